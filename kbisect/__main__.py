@@ -1,0 +1,3 @@
+from kbisect.cli.main import main
+
+main()

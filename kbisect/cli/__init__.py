@@ -1,0 +1,1 @@
+"""The command line: a thin view of the engine's events."""

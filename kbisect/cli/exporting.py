@@ -1,0 +1,60 @@
+"""The commands that turn a session into a file."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from kbisect.cli.browsing import SessionName
+from kbisect.cli.options import Json, Sessions
+from kbisect.cli.printing import print_json, say
+from kbisect.engine.conclusion import current_result
+from kbisect.errors import UsageError
+from kbisect.export.files import unused_path, write_export
+from kbisect.export.repro import reproduces, write_repro
+from kbisect.hunt.result import SCHEMA_VERSION
+from kbisect.session.session import Session
+from kbisect.session.store import Store
+
+Destination = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Default: named after the session.")]
+
+
+def report(
+    session: SessionName = None, output: Destination = None, json: Json = False, sessions: Sessions = None
+) -> None:
+    """Write a session as one self-contained HTML page."""
+    from kbisect.export.report import render_report  # late: no other command needs jinja2
+
+    opened = Session(Store(sessions).find(session))
+    path = output or unused_path(Path(f"{opened.name}.html"))
+    write_export(path, render_report(opened))
+    if json:
+        print_json({"schema_version": SCHEMA_VERSION, "session": opened.name, "path": str(path)})
+    else:
+        say(f"Wrote {path}.")
+
+
+def repro(
+    session: SessionName = None,
+    output: Destination = None,
+    finding: Annotated[int, Option(metavar="N", min=1, help="Which finding, counting from 1.")] = 1,
+    json: Json = False,
+    sessions: Sessions = None,
+) -> None:
+    """Write a script that fails while a finding's bug is there, and check that it does."""
+    opened = Session(Store(sessions).find(session))
+    result = current_result(opened)
+    if finding > len(result.findings):
+        raise UsageError(f"{opened.name} has no finding {finding}. `kbisect show {opened.name}` prints what it has.")
+    path = output or unused_path(Path(f"{opened.name}-repro.py"))
+    write_repro(opened, result, result.findings[finding - 1], path)
+    say(f"Running {path} in a fresh interpreter...", error=True)
+    fails = reproduces(path)
+    if json:
+        print_json({"schema_version": SCHEMA_VERSION, "session": opened.name, "path": str(path), "reproduces": fails})
+    else:
+        say(
+            f"Wrote {path}. "
+            + ("It fails, as it should." if fails else "It does not show the failure now: has that been mended?")
+        )
+    raise Exit(0 if fails else 3)

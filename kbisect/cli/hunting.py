@@ -1,0 +1,140 @@
+"""The commands that start a hunt or go on with one."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from kbisect.cli.options import Name, Shared, Tui, with_shared
+from kbisect.cli.printing import Progress, ask_verdict, print_result, say
+from kbisect.demos import find_demo
+from kbisect.engine import blocking, origins
+from kbisect.engine.conclusion import current_result
+from kbisect.errors import UsageError
+from kbisect.hunt.options import Options
+from kbisect.hunt.result import Outcome, Result
+from kbisect.session.session import Session
+from kbisect.session.store import is_session
+
+Flags = Annotated[list[str] | None, Option("--flag", metavar="NAME=VALUE", help="A config flag as one more change.")]
+Variables = Annotated[list[str] | None, Option("--env", metavar="NAME=VALUE", help="A variable as one more change.")]
+
+
+@with_shared
+def run(
+    shared: Shared,
+    hunt: Annotated[str, Argument(metavar="HUNT", help="A Python file with a module-level `hunt`.")],
+    name: Name = None,
+    tui: Tui = False,
+    flag: Flags = None,
+    env: Variables = None,
+) -> None:
+    """Run a hunt, with progress on stderr and the result on stdout."""
+    options = Options().updated(**shared.hunt_options, flags=flag, env=env)
+    source = origins.file_source(hunt, shared.store)
+    raise Exit(conduct(start(source, options, shared, name, tui), shared, tui).exit_code)
+
+
+@with_shared
+def tui(
+    shared: Shared,
+    target: Annotated[str | None, Argument(metavar="[HUNT or SESSION]", help="Default: pick from a list.")] = None,
+    name: Name = None,
+) -> None:
+    """Open the terminal app. It starts paused: `a` runs the search, `q` quits."""
+    require_terminal()
+    store = shared.store
+    if target is None:
+        session = None
+    elif is_session(store.root / target) or not _looks_like_file(target):
+        session = reopen(target, shared, may_follow=True)
+    else:
+        session = start(
+            origins.file_source(target, store), Options().updated(**shared.hunt_options), shared, name, True
+        )
+    result = _show_app(session, shared, autostart=False)
+    if result and (result.trials or shared.json):
+        print_result(result, shared.json)
+
+
+@with_shared
+def resume(
+    shared: Shared,
+    session: Annotated[str | None, Argument(metavar="[SESSION]", help="A name or a path. Default: the latest.")] = None,
+    tui: Tui = False,
+    salvage: Annotated[bool, Option("--salvage", help="Skip the damaged records of the journal.")] = False,
+) -> None:
+    """Go on with a saved hunt: in the app on a terminal, plain otherwise."""
+    if tui:
+        require_terminal()
+    in_app = tui or (is_terminal() and not shared.json)
+    raise Exit(conduct(reopen(session, shared, in_app, salvage), shared, in_app).exit_code)
+
+
+@with_shared
+def demo(
+    shared: Shared,
+    which: Annotated[str, Argument(metavar="[NAME]", help="kernels or compile.")] = "kernels",
+    name: Name = None,
+    tui: Tui = False,
+) -> None:
+    """Run a bundled hunt: in the app on a terminal, plain otherwise."""
+    chosen = find_demo(which)
+    in_app = tui or (is_terminal() and not shared.json)
+    session = start({"kind": "demo", "name": which}, Options().updated(**shared.hunt_options), shared, name, in_app)
+    if not in_app:
+        say(f"{chosen.summary}.", error=True)
+    result = conduct(session, shared, in_app)
+    if result.outcome == Outcome.NO_FAILURE and chosen.if_mended:
+        say(chosen.if_mended, error=True)
+    if chosen.ended_as_it_should(result):
+        return
+    if result.outcome != Outcome.STOPPED:
+        say(f"The demo should have named {' and '.join(sorted(chosen.culprit))}.", error=True)
+    raise Exit(result.exit_code or 3)
+
+
+def is_terminal() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
+
+
+def require_terminal() -> None:
+    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+        raise UsageError("The app needs a terminal. Without one, use `kbisect run` or `kbisect resume`.")
+
+
+def start(source: origins.Source, options: Options, shared: Shared, name: str | None, in_app: bool) -> Session:
+    if in_app:
+        require_terminal()
+    return origins.start_session(source, options, shared.store, name)
+
+
+def reopen(reference: str | None, shared: Shared, may_follow: bool, salvage: bool = False) -> Session:
+    return blocking.reopen(shared.store.find(reference), shared.hunt_options, may_follow, salvage)
+
+
+def conduct(session: Session, shared: Shared, in_app: bool) -> Result:
+    """Run the hunt in one view or the other, and print how it ended."""
+    if in_app:
+        result = _show_app(session, shared, autostart=True) or current_result(session)
+    else:
+        progress = Progress(session, shared.verbose or session.state.options.manual)
+        try:
+            result = blocking.hunt_to_the_end(session, progress, lambda trial: ask_verdict(session, trial))
+        except KeyboardInterrupt:
+            if session.folder.exists():
+                print_result(current_result(Session(session.folder)), shared.json)
+            raise
+    print_result(result, shared.json)
+    return result
+
+
+def _show_app(session: Session | None, shared: Shared, autostart: bool) -> Result | None:
+    from kbisect.tui.app import show  # late: Textual takes longer to import than a plain command takes to run
+
+    return show(shared.store, session, shared.hunt_options, autostart)
+
+
+def _looks_like_file(target: str) -> bool:
+    return target.endswith(".py") or (Path(target).is_file() and not is_session(Path(target).parent))

@@ -1,0 +1,69 @@
+"""The `kbisect` command."""
+
+import os
+import signal
+import sys
+import traceback
+from typing import Annotated, NoReturn
+
+import typer
+
+import kbisect
+from kbisect.cli import browsing, exporting, hunting, starting
+from kbisect.cli.printing import print_json, say
+from kbisect.errors import KbisectError
+from kbisect.hunt.result import SCHEMA_VERSION
+
+app = typer.Typer(
+    no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+
+for panel, commands in {
+    "Hunt": (hunting.tui, hunting.run, hunting.resume),
+    "Sessions": (browsing.sessions, browsing.show, browsing.mark, exporting.repro, exporting.report),
+    "Get started": (hunting.demo, starting.init, starting.doctor),
+}.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kbisect {kbisect.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find the custom kernel or torch.compile flag that broke a PyTorch model."""
+
+
+def main() -> None:
+    # Exiting through the stack stops the workers at once and leaves the session's result up to date.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        app(prog_name="kbisect")
+    except KbisectError as error:
+        _fail(str(error), error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except Exception as error:
+        traceback.print_exc()
+        _fail(f"This is a fault in kbisect ({error!r}). The trials recorded so far are safe.", KbisectError.exit_code)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    say(("error: ", "bold red"), message, error=True)
+    own_arguments = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
+    if "--json" in own_arguments:
+        print_json({"schema_version": SCHEMA_VERSION, "error": message})
+    sys.exit(code)

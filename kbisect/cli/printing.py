@@ -1,0 +1,101 @@
+"""Results on stdout and progress on stderr, for people and for programs."""
+
+import json
+import sys
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from kbisect.engine.conclusion import name_some
+from kbisect.engine.events import Event, Finished, Note, Output, Planned, Preparing
+from kbisect.export import wording
+from kbisect.export.wording import one_line, printable
+from kbisect.hunt.result import Outcome, Result, strict_json
+from kbisect.hunt.trial import Status, Trial
+from kbisect.session.session import Session
+
+_OUTCOME_STYLES = {Outcome.FOUND: "bold red", Outcome.NO_FAILURE: "bold green"}
+_MOST_LISTED = 12
+
+
+def say(*parts: str | tuple[str, str], error: bool = False) -> None:
+    """Each part is text, or text and a style. None of it is read as markup."""
+    pairs = [(part, "") if isinstance(part, str) else part for part in parts]
+    Console(stderr=error, soft_wrap=True).print(Text.assemble(*((printable(text), style) for text, style in pairs)))
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(strict_json(document), indent=2, allow_nan=False), flush=True)
+
+
+def print_result(result: Result, as_json: bool) -> None:
+    if as_json:
+        print_json(result.to_json())
+        return
+    say(
+        (wording.headline(result), _OUTCOME_STYLES.get(result.outcome, "bold yellow")),
+        (f"  (session {result.session})", "dim"),
+    )
+    for finding in result.findings:
+        say()
+        say((wording.finding_title(finding), "bold"))
+        for change in finding.changes[:_MOST_LISTED]:
+            say((f"    {one_line(change)}", "bold cyan"))
+        if finding.changes[_MOST_LISTED:]:
+            say(f"    and {len(finding.changes) - _MOST_LISTED} more")
+        for fact in wording.finding_facts(finding):
+            say(f"  {fact}")
+    for label, changes in (("Pinned on", result.pinned), ("Excluded", result.excluded)):
+        if changes:
+            say(f"{label}: {name_some(changes)}")
+    if result.reason:
+        say("\n" if result.findings else "", result.reason)
+
+
+def print_trial(session: Session, trial: Trial, error: bool = False) -> None:
+    status = trial.verdict.status
+    style = "dim" if trial.set_aside else "green" if status == Status.PASS else "red" if status.failed else "yellow"
+    say(
+        (f"{trial.number:>4}  {trial.purpose:<9}{trial.on.bit_count():>5} on  ", "dim"),
+        (f"{status.words:<15}", style),
+        (f"{wording.duration(trial.seconds):>6}  ", "dim"),
+        wording.remarks(session.history, trial) + one_line(trial.verdict.detail, 100),
+        error=error,
+    )
+
+
+class Progress:
+    def __init__(self, session: Session, verbose: bool) -> None:
+        self.session, self.verbose = session, verbose
+        self.result: Result | None = None
+        self._findings = 0
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Note(text):
+                say(("note: ", "bold yellow"), text, error=True)
+            case Preparing(text) if text:
+                say((f"{text}...", "dim"), error=True)
+            case Output(_, data) if self.verbose:
+                sys.stderr.buffer.write(data)
+                sys.stderr.flush()
+            case Finished(trial):
+                print_trial(self.session, trial, error=True)
+            case Planned(plan, result):
+                if plan.request and len(result.findings) > self._findings:
+                    say(("found: ", "bold"), name_some(result.findings[-1].changes), error=True)
+                self.result, self._findings = result, len(result.findings)
+
+
+def ask_verdict(session: Session, trial: Trial) -> str | None:
+    say(f"On in trial {trial.number}: {name_some(session.ids(trial.on)) or 'nothing'}", error=True)
+    while True:
+        print(f"Is trial {trial.number} good, bad or to be skipped? [g/b/s] ", end="", file=sys.stderr, flush=True)
+        answer = sys.stdin.readline() if sys.stdin else ""
+        if not answer:
+            say(f"\nAnswer with `kbisect mark {session.name} {trial.number} good|bad|skip`, then resume.", error=True)
+            return None
+        for verdict in ("good", "bad", "skip"):
+            if answer.strip() and verdict.startswith(answer.strip().lower()):
+                return verdict

@@ -1,0 +1,115 @@
+"""The commands that help someone get started."""
+
+import json as json_module
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit
+
+import kbisect
+from kbisect.cli.options import Json, Sessions
+from kbisect.cli.printing import print_json, say
+from kbisect.errors import UsageError
+from kbisect.hunt.places import DEMOS
+from kbisect.hunt.result import SCHEMA_VERSION
+from kbisect.hunt.signature import first_line
+from kbisect.session.store import Store
+
+# In a process of its own, since a broken torch can crash or hang as it is imported.
+_PROBE = """
+import json, torch
+gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+names = [f"cuda:{index} {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB" for index, gpu in enumerate(gpus)]
+print(json.dumps({"torch": torch.__version__, "gpus": names}))
+"""
+_SECONDS_TO_PROBE = 180
+_OLDEST_TORCH = (2, 11)
+
+
+def init(path: Annotated[Path, Argument(metavar="[FILE]", help="Where to write it.")] = Path("hunt.py")) -> None:
+    """Write a starter hunt file, with a bug in it to find."""
+    path = path / "hunt.py" if path.is_dir() else path
+    try:
+        with path.open("x") as file:
+            file.write((DEMOS / "starter.py").read_text())
+    except FileExistsError:
+        raise UsageError(f"{path} exists, and was left as it is. Name another file: `kbisect init FILE`.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
+    say(f"Wrote {path}. Try it with `kbisect tui {path}`, then put in your own model and changes.")
+
+
+def doctor(json: Json = False, sessions: Sessions = None) -> None:
+    """Say what this machine can do."""
+    checks = [
+        _check("kbisect", True, f"{kbisect.__version__} on Python {platform.python_version()}"),
+        *_torch_checks(),
+        _tool("C++ compiler", ("g++", "clang++"), "torch.compile on the CPU needs one"),
+        _package("triton", "torch.compile on a GPU needs it"),
+        _check(
+            "process clean-up",
+            sys.platform == "linux",
+            "complete" if sys.platform == "linux" else "daemons that a workload starts may outlive it",
+        ),
+        _sessions_check(Store(sessions).root),
+    ]
+    if json:
+        print_json({"schema_version": SCHEMA_VERSION, "checks": checks})
+    else:
+        for check in checks:
+            say(
+                ("yes ", "green") if check["ok"] else ("no  ", "yellow"),
+                (f"{check['name']:<18}", "bold"),
+                check["detail"],
+            )
+    raise Exit(0 if all(check["ok"] for check in checks if check["name"] == "torch") else 3)
+
+
+def _check(name: str, ok: bool, detail: str) -> dict[str, Any]:
+    return {"name": name, "ok": ok, "detail": detail}
+
+
+def _torch_checks() -> list[dict[str, Any]]:
+    try:
+        probe = subprocess.run(
+            [sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True, timeout=_SECONDS_TO_PROBE
+        )
+    except subprocess.TimeoutExpired:
+        return [_check("torch", False, f"importing it took over {_SECONDS_TO_PROBE} s")]
+    if probe.returncode:
+        return [_check("torch", False, first_line("\n".join(reversed(probe.stderr.splitlines()))) or "it crashed")]
+    found = json_module.loads(probe.stdout.splitlines()[-1])
+    recent = tuple(int(part) for part in found["torch"].split(".")[:2]) >= _OLDEST_TORCH
+    return [
+        _check("torch", recent, found["torch"] + ("" if recent else "; kbisect needs 2.11 or newer")),
+        _check(
+            "GPU", bool(found["gpus"]), "; ".join(found["gpus"]) or "none that torch can use, so hunts run on the CPU"
+        ),
+    ]
+
+
+def _tool(name: str, commands: tuple[str, ...], need: str) -> dict[str, Any]:
+    path = next(filter(None, map(shutil.which, commands)), None)
+    return _check(name, path is not None, path or f"not found; {need}")
+
+
+def _package(name: str, need: str) -> dict[str, Any]:
+    try:
+        return _check(name, True, metadata.version(name))
+    except metadata.PackageNotFoundError:
+        return _check(name, False, f"not installed; {need}")
+
+
+def _sessions_check(root: Path) -> dict[str, Any]:
+    existing = next(folder for folder in (root, *root.parents) if folder.exists())
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        return _check("sessions", False, f"cannot write to {root}: {error.strerror}")
+    return _check("sessions", True, f"{root}, {shutil.disk_usage(existing).free / 2**30:.0f} GiB free")

@@ -1,0 +1,37 @@
+"""Bundled hunts. Each is an ordinary hunt file; this module only says what they are and how they should end."""
+
+from dataclasses import dataclass
+
+from kbisect.errors import UsageError, did_you_mean
+from kbisect.hunt.result import Outcome, Result
+
+
+@dataclass(frozen=True)
+class Demo:
+    summary: str
+    culprit: frozenset[str]  # only to check the search's answer; the search never sees it
+    if_mended: str = ""  # for a real bug, which a later torch may not have
+
+    def ended_as_it_should(self, result: Result) -> bool:
+        if result.outcome == Outcome.NO_FAILURE:
+            return bool(self.if_mended)
+        return result.outcome == Outcome.FOUND and [set(found.changes) for found in result.findings] == [self.culprit]
+
+
+DEMOS = {
+    "kernels": Demo(
+        "A small transformer with 49 kernel replacements, two of which are wrong only together",
+        frozenset({"fused_mlp@blocks.7.mlp", "layernorm@blocks.8.norm1"}),
+    ),
+    "compile": Demo(
+        "A real Inductor miscompile that takes two flags, hidden among 30 harmless ones",
+        frozenset({"torch._inductor.config.freezing=True", "torch._inductor.config.enable_linear_binary_folding=True"}),
+        if_mended="This torch has mended the miscompile that the demo hunts (torch 2.13 has it), so nothing fails.",
+    ),
+}
+
+
+def find_demo(name: str) -> Demo:
+    if name not in DEMOS:
+        raise UsageError(f"There is no demo {name!r}.{did_you_mean(name, DEMOS)} The demos are: {', '.join(DEMOS)}.")
+    return DEMOS[name]

@@ -1,0 +1,1 @@
+"""The one loop: ask the search, run, record, emit events."""

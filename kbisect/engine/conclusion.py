@@ -1,0 +1,113 @@
+"""The search's plan, put into the words and ids that a user reads."""
+
+from kbisect.bits import members
+from kbisect.engine.reading import Reading
+from kbisect.hunt.result import Finding, Outcome, Result
+from kbisect.hunt.trial import Verdict
+from kbisect.search.model import Discovery, Doubt, Plan
+from kbisect.session.session import Session
+
+_MOST_NAMED = 6
+
+
+def current_result(session: Session) -> Result:
+    """From the journal alone. Runs nothing and writes nothing."""
+    if session.history.result:
+        session.history.result.session = session.name
+        return session.history.result
+    reading = Reading(session)
+    return conclude(reading, reading.plan())
+
+
+def conclude(reading: Reading, plan: Plan) -> Result:
+    session, problem = reading.session, reading.problem
+    findings = [_finding(reading, plan, found) for found in plan.discoveries if found.kind != "unjudged"]
+    caveats = [_doubt(reading, doubt) for doubt in plan.doubts]
+    for found in plan.discoveries:
+        if found.kind == "unjudged":
+            why = _verdict(reading, found.witness).detail
+            caveats.append(f"{name_some(session.ids(found.changes))} could not be judged: {why}")
+    if plan.never_ran:
+        caveats.append(
+            f"{name_some(session.ids(plan.never_ran))} never ran, and so could not be judged. "
+            "Narrow the target, or use inputs that reach it."
+        )
+
+    if plan.request:
+        outcome, reasons = Outcome.STOPPED, [f"The search has not ended. Go on with `kbisect resume {session.name}`."]
+    elif findings:
+        outcome, reasons = Outcome.FOUND, []
+    elif plan.baseline_failure is not None:
+        outcome, reasons = Outcome.BASELINE_FAILS, [_baseline_failure(reading, plan.baseline_failure)]
+    else:
+        outcome, reasons = Outcome.INCONCLUSIVE if caveats else Outcome.NO_FAILURE, []
+    return Result(
+        session.name,
+        outcome,
+        len(session.history.trials),
+        findings,
+        reason=" ".join(reasons + caveats),
+        never_ran=session.ids(plan.never_ran),
+        pinned=session.ids(problem.pinned),
+        excluded=session.ids(problem.excluded & session.present),
+        notes=list(session.history.notes),
+    )
+
+
+def name_some(ids: list[str]) -> str:
+    more = f" and {len(ids) - _MOST_NAMED} more" if len(ids) > _MOST_NAMED else ""
+    return ", ".join(ids[:_MOST_NAMED]) + more
+
+
+def _verdict(reading: Reading, trial: int) -> Verdict:
+    return reading.verdict(reading.session.history.trials[trial])
+
+
+def _finding(reading: Reading, plan: Plan, found: Discovery) -> Finding:
+    session = reading.session
+    witness = plan.baseline_failure if found.kind == "cure" and plan.baseline_failure else found.witness
+    verdict = _verdict(reading, witness)
+    largest = [session.ids(change)[0] for change, _ in found.contributors if change & found.changes]
+    return Finding(
+        kind=found.kind,
+        changes=list(dict.fromkeys(largest + session.ids(found.changes))),
+        status=verdict.status,
+        detail=verdict.detail,
+        failure_rate=1.0 if found.kind == "cure" else found.rate,
+        confidence=found.confidence,
+        proof=found.proof,
+        signature=verdict.signature,
+        witness=witness,
+        kernel_wide=[session.state.changes[members(site)[0]].kernel for site in found.wide],
+        hidden_by=session.ids(found.hidden_by),
+        unproven=session.ids(found.unproven),
+        minimal=found.minimal,
+        contributors=[{"change": session.ids(change)[0], "margin": margin} for change, margin in found.contributors],
+    )
+
+
+def _baseline_failure(reading: Reading, trial: int) -> str:
+    verdict = _verdict(reading, trial)
+    when = "With only the pinned changes on" if reading.problem.pinned else "With no change on"
+    sentence = f"{when} it already fails ({verdict.status.words}, trial {trial}): {verdict.detail}."
+    return f"{sentence} No cure was found." if reading.problem.cure else sentence
+
+
+def _doubt(reading: Reading, doubt: Doubt) -> str:
+    verdict = _verdict(reading, doubt.trial)
+    failure = f"{verdict.status.words} (trial {doubt.trial}: {verdict.detail})"
+    match doubt.kind:
+        case "background":
+            return (
+                f"The baseline is flaky, so no change is blamed for the {failure}. "
+                f"It showed in {doubt.seen} of {doubt.runs} runs with no change on."
+            )
+        case "too_rare":
+            return (
+                f"The {failure} showed in only {doubt.seen} of {doubt.runs} runs, too rarely to trace. "
+                "Make the workload hit it more often, with a loop for instance."
+            )
+        case "baseline_invalid":
+            return f"The baseline could not be judged (trial {doubt.trial}): {verdict.detail}"
+        case _:
+            return f"The remaining changes could not be judged (trial {doubt.trial}): {verdict.detail}"

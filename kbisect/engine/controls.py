@@ -1,0 +1,128 @@
+"""What a person can ask of a running engine. Safe to call from any thread."""
+
+import functools
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec
+
+from kbisect.engine.events import Note
+from kbisect.engine.loop import Engine
+from kbisect.errors import UsageError
+from kbisect.hunt.assignments import parse_flag_value
+from kbisect.hunt.result import Finding
+from kbisect.search.model import Request
+
+P = ParamSpec("P")
+
+
+def _posted(method: Callable[Concatenate["Controls", P], None]) -> Callable[Concatenate["Controls", P], None]:
+    @functools.wraps(method)
+    def post(controls: "Controls", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        controls.engine.post(lambda: method(controls, *args, **kwargs))
+
+    return post
+
+
+class Controls:
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.session = engine, engine.session
+
+    @_posted
+    def search(self) -> None:
+        self._lift_budget()
+        self.engine.searching = True
+
+    @_posted
+    def pause(self) -> None:
+        self.engine.searching, self.engine.steps = False, 0
+
+    @_posted
+    def step(self) -> None:
+        self._lift_budget()
+        self.engine.searching, self.engine.steps = False, 1
+
+    @_posted
+    def kill(self) -> None:
+        """And pause, or the search would start the same trial again."""
+        self.engine.searching, self.engine.steps = False, 0
+        for attempt in self.engine.flight.attempts:
+            self.engine.flight.cancel(attempt, by_hand=True)
+
+    @_posted
+    def set_timeout(self, seconds: float) -> None:
+        self._set_options(timeout=seconds)
+        for attempt in self.engine.flight.attempts:
+            attempt.task.limit = self.engine.flight.limit(attempt.on)
+
+    @_posted
+    def try_set(self, on: int) -> None:
+        self._lift_budget()
+        self.engine.requested.append(Request(on & self.session.present, "by hand"))
+
+    @_posted
+    def recheck(self, finding: Finding) -> None:
+        """Against the sources as they are now, in a clean process."""
+        self._lift_budget()
+        on = self.session.mask(finding.changes) & self.session.present | self.engine.reading.problem.pinned
+        self.engine.requested.append(Request(on, "recheck", clean=True))
+
+    @_posted
+    def narrow_from(self, on: int) -> None:
+        self._lift_budget()
+        self.session.record("focus", changes=self.session.ids(on))
+        self.engine.searching = True
+
+    @_posted
+    def mark(self, trial: int, verdict: str) -> None:
+        self.session.mark(trial, verdict)
+
+    @_posted
+    def pin(self, changes: int, state: str) -> None:
+        """`state` is on, off or free."""
+        self.session.record("pin", changes=self.session.ids(changes), state=state)
+
+    @_posted
+    def undo(self) -> None:
+        if not self.session.history.decisions:
+            raise UsageError("There is nothing to undo.")
+        last = self.session.history.decisions[-1]
+        self.session.record("undo")
+        what = {"mark": f"the verdict on trial {last.get('trial')}", "pin": "the last pin", "focus": "the narrowing"}
+        self.engine.emit(Note(f"Undid {what[last['type']]}."))
+
+    @_posted
+    def select(self, on: int) -> None:
+        self.session.state.selection = None if on == self.session.present else self.session.ids(on)
+        self.session.save_state()
+
+    @_posted
+    def edit_flag(self, change_id: str, text: str) -> None:
+        """Another value is another change. The old one is excluded, so its trials keep their meaning."""
+        state = self.session.state
+        old = next(change for change in state.changes if change.id == change_id)
+        before, known = state.options, {change.id for change in state.changes if change.present}
+        state.options = before.updated(flags=[*before.flags, f"{old.target}={text}"])
+        try:
+            self.engine.reload()
+        except UsageError:
+            state.options = before
+            raise
+        same_flag = [change for change in state.changes if change.present and change.target == old.target]
+        typed = parse_flag_value(old.target, text, None, is_boolean=old.value in ("True", "False"))
+        new = next((each.id for each in same_flag if each.id not in known or each.value == repr(typed)), change_id)
+        if new == change_id:
+            return
+        if new in known:
+            self.session.record("pin", changes=[new], state="free")
+        self.session.record("pin", changes=[change_id], state="off")
+        if state.selection is not None:
+            state.selection = [new if each == change_id else each for each in state.selection]
+            self.session.save_state()
+
+    def _lift_budget(self) -> None:
+        options = self.session.state.options
+        if options.max_trials is not None and self.engine.flight.started >= options.max_trials:
+            self._set_options(max_trials=2**62)
+
+    def _set_options(self, **given: object) -> None:
+        self.session.state.options = self.session.state.options.updated(**given)
+        self.session.save_state()

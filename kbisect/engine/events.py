@@ -1,0 +1,66 @@
+"""What the engine tells its views."""
+
+from dataclasses import dataclass
+
+from kbisect.hunt.result import Result
+from kbisect.hunt.trial import Trial
+from kbisect.runner.task import Task
+from kbisect.search.model import Plan
+
+
+@dataclass(eq=False)
+class Attempt:
+    """A trial in flight."""
+
+    number: int
+    on: int
+    purpose: str
+    task: Task
+    wants_clean: bool = False
+    speculative: bool = False
+    alone: bool = True  # nothing else has run beside it
+    killed: bool = False
+
+
+@dataclass
+class Note:
+    text: str
+
+
+@dataclass
+class Preparing:
+    """Slow work before a trial. Empty text means that it is over."""
+
+    text: str
+
+
+@dataclass
+class Planned:
+    plan: Plan
+    result: Result
+
+
+@dataclass
+class Started:
+    attempt: Attempt
+
+
+@dataclass
+class Output:
+    trial: int | None  # None for loading and the reference
+    data: bytes
+
+
+@dataclass
+class Finished:
+    trial: Trial
+
+
+@dataclass
+class Halted:
+    """Bad input stopped the hunt. It can go on once that is mended."""
+
+    message: str
+
+
+Event = Note | Preparing | Planned | Started | Output | Finished | Halted

@@ -1,0 +1,180 @@
+"""Trials in flight: starting them, and recording how each one ended."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from kbisect.engine import spread, timeouts
+from kbisect.engine.bench import Bench
+from kbisect.engine.events import Attempt, Event, Finished, Output, Preparing, Started
+from kbisect.engine.reading import Reading
+from kbisect.hunt.trial import Status, Trial, Verdict
+from kbisect.runner.gpus import visible_gpus
+from kbisect.runner.task import Limit, Task
+from kbisect.search.model import Request
+from kbisect.session.logs import LogWriter
+
+CANCELLED = "cancelled: no longer needed"
+KILLED = "killed by hand"
+RETRY_ALONE = "tried again alone"
+RETRY_LONGER = "tried again with more time"
+_LOSSES_TO_BLAME_THE_TRIAL = 3
+
+
+class Flight:
+    def __init__(self, bench: Bench, reading: Reading, emit: Callable[[Event], None]) -> None:
+        self.bench, self.reading, self.session, self._emit = bench, reading, bench.session, emit
+        self.attempts: list[Attempt] = []
+        self.started = 0
+        self._logs: dict[Attempt, LogWriter] = {}
+        self._losses: Counter[int] = Counter()
+        self._last_number = max(self.session.history.trials, default=0)
+        self._gpus = visible_gpus() if self.session.state.options.jobs > 1 else []
+        self._revision: int | None = None
+
+    def must_run_alone(self, on: int) -> bool:
+        self._review()
+        return bool(self.session.state.traits.get("slower_than")) or on in self._crowded
+
+    def lacks_baseline_values(self) -> bool:
+        self._review()
+        return self._saw_values and spread.sample(self._baseline_values) is None and self._baseline_gives_values
+
+    def limit(self, on: int) -> Limit:
+        self._review()
+        return timeouts.trial_limit(self.bench.chosen_timeout, self._slowest, on in self._hurried)
+
+    def launch(self, request: Request, speculative: bool = False) -> None:
+        runner = self.bench.load()
+        failed_reference = self.bench.prepare_reference()
+        self._last_number = number = self._last_number + 1
+        log = LogWriter(self.session.log_path(number))
+
+        def output(data: bytes) -> None:
+            log.write(data)
+            self._emit(Output(number, data))
+
+        task = failed_reference or self.bench.task(request.on, self.limit(request.on), request.clean, output)
+        attempt = Attempt(
+            number, request.on, request.purpose, task, request.clean, speculative, alone=not self.attempts
+        )
+        self._assign_gpu(task)
+        for other in self.attempts:
+            other.alone = False
+        self.attempts.append(attempt)
+        self._logs[attempt] = log
+        self.started += 1
+        self._emit(Started(attempt))
+        if failed_reference and failed_reference.verdict:
+            failed_reference.clean = True
+            output(failed_reference.verdict.traceback.encode(errors="replace"))
+        else:
+            runner.start(task)
+            self._emit(Preparing(""))
+
+    def cancel(self, attempt: Attempt, by_hand: bool = False) -> None:
+        attempt.killed = by_hand
+        if self.bench.runner:
+            self.bench.runner.cancel(attempt.task)
+
+    def land(self) -> bool:
+        """Record the trials that have ended. True if there were any."""
+        ended = [attempt for attempt in self.attempts if attempt.task.ended]
+        for attempt in ended:
+            self.attempts.remove(attempt)
+            self._logs.pop(attempt).close()
+            trial = self._trial(attempt)
+            self.session.record("trial", **trial.to_record())
+            self._emit(Finished(trial))
+        return bool(ended)
+
+    def abandon(self) -> None:
+        """The workers are going away, and what they were running with them."""
+        for attempt in self.attempts:
+            self._logs.pop(attempt).close()
+        self.attempts = []
+
+    def _trial(self, attempt: Attempt) -> Trial:
+        task = attempt.task
+        verdict, set_aside = self._judge(attempt)
+        return Trial(
+            attempt.number,
+            attempt.on,
+            verdict,
+            phase=task.phase,
+            purpose=attempt.purpose,
+            seconds=task.seconds + task.loading_seconds,
+            timeout=task.limit.seconds,
+            fingerprint=self.bench.record_fingerprint(),
+            clean=task.clean,
+            speculative=attempt.speculative,
+            set_aside=set_aside,
+        )
+
+    def _judge(self, attempt: Attempt) -> tuple[Verdict, str]:
+        """The verdict, and the reason if it is not to be believed."""
+        task, verdict = attempt.task, attempt.task.verdict
+        self._review()
+        if task.lost:
+            self._losses[attempt.on] += 1
+            lost = Verdict(Status.INVALID, "the process that it was forked from died", "invalid: lost worker")
+            return lost, "" if self._losses[attempt.on] >= _LOSSES_TO_BLAME_THE_TRIAL else "its worker was lost"
+        if verdict is None:
+            reason = KILLED if attempt.killed else CANCELLED
+            return Verdict(Status.INVALID, reason, "invalid: skipped"), reason
+        if verdict.status in (Status.TIMEOUT, Status.OUT_OF_MEMORY) and not attempt.alone:
+            return verdict, RETRY_ALONE
+        if verdict.status == Status.TIMEOUT and task.limit.compiling and attempt.on not in self._hurried:
+            return verdict, RETRY_LONGER
+        if verdict.values is None or verdict.status != Status.PASS:
+            return verdict, ""
+        if broken := spread.not_finite(verdict):
+            return broken, ""
+        if runs := spread.sample(self._baseline_values):
+            traits = self.session.state.traits
+            return spread.judge(verdict, runs, traits.get("atol"), traits.get("rtol")), ""
+        return verdict, "the baseline's spread was not known yet" if attempt.on and self._baseline_gives_values else ""
+
+    def _assign_gpu(self, task: Task) -> None:
+        chosen = (
+            ":" in self.session.state.traits.get("device", "").split(" ")[0]
+            or "CUDA_VISIBLE_DEVICES" in task.environment
+        )
+        if len(self._gpus) > 1 and not chosen:
+            busy = Counter(other.task.job.get("environment", {}).get("CUDA_VISIBLE_DEVICES") for other in self.attempts)
+            task.job["environment"] = {"CUDA_VISIBLE_DEVICES": min(self._gpus, key=busy.__getitem__)}
+
+    def _review(self) -> None:
+        """Keep up with what the recorded trials say about limits and baselines."""
+        history = self.session.history
+        self.reading.update()
+        if self._revision != history.revision:
+            self._revision, self._reviewed = history.revision, 0
+            self._slowest: float | None = None
+            self._hurried: set[int] = set()
+            self._crowded: set[int] = set()
+            self._baseline_values: list[list[float]] = []
+            self._saw_values, self._valueless_baselines = False, 0
+        for trial in list(history.trials.values())[self._reviewed :]:
+            if self.reading.is_current(trial):
+                self._take_in(trial)
+        self._reviewed = len(history.trials)
+
+    @property
+    def _baseline_gives_values(self) -> bool:
+        """A baseline that keeps failing has no spread, and then any finite value passes."""
+        return self._valueless_baselines <= 1 + 2 * len(self._baseline_values)
+
+    def _take_in(self, trial: Trial) -> None:
+        verdict = trial.verdict
+        if verdict.status in (Status.PASS, Status.WRONG_RESULT, Status.WRONG_GRADIENT, Status.SLOW):
+            self._slowest = max(self._slowest or 0.0, trial.seconds)
+        if trial.set_aside == RETRY_LONGER:
+            self._hurried.add(trial.on)
+        if trial.set_aside in (RETRY_LONGER, RETRY_ALONE):
+            self._crowded.add(trial.on)
+        self._saw_values |= verdict.values is not None
+        if not trial.on and not trial.set_aside:
+            if verdict.values is not None and verdict.status == Status.PASS:
+                self._baseline_values.append(verdict.values)
+            else:
+                self._valueless_baselines += 1

@@ -1,0 +1,223 @@
+"""The engine: decide, run, record, until the search ends or someone says stop.
+
+It runs in one thread. Other threads steer it through `post`.
+"""
+
+import queue
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from kbisect.engine.bench import Bench
+from kbisect.engine.conclusion import conclude, name_some
+from kbisect.engine.events import Event, Halted, Note, Planned
+from kbisect.engine.flight import Flight
+from kbisect.engine.reading import Reading
+from kbisect.errors import KbisectError, UsageError
+from kbisect.hunt.result import Result
+from kbisect.hunt.trial import Trial
+from kbisect.search.model import Plan, Request
+from kbisect.search.planner import answers, look_ahead
+from kbisect.session.session import Session
+
+_TICK = 0.05
+_SECONDS_BETWEEN_LOOKS_AT_SOURCES = 0.5
+_MOST_RELOADS_IN_A_ROW = 5
+
+
+class _StopError(Exception):
+    pass
+
+
+class Engine:
+    def __init__(self, session: Session, emit: Callable[[Event], None]) -> None:
+        self.session, self.emit = session, emit
+        self.reading = Reading(session)
+        self.bench = Bench(session, emit, self._take_commands)
+        self.flight = Flight(self.bench, self.reading, emit)
+        self.plan = Plan()
+        self.awaiting: Trial | None = None  # needs a verdict from a person
+        self.searching = False
+        self.steps = 0  # trials of the search to run although it is paused
+        self.requested: deque[Request] = deque()  # the user's own trials, which go first
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._stopping = self._reviewed = self._must_plan = False
+        self._wanted: list[Request] = []
+        self._next_look = 0.0
+        self._reloads = 0
+
+    def post(self, command: Callable[[], None]) -> None:
+        self._commands.put(command)
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    def run(self) -> Result:
+        """Search until the end, the trial budget, a verdict that only a person can give, or `stop`."""
+        self.searching = True
+        with suppress(_StopError):
+            while self._turn():
+                pass
+        self._replan()
+        return self._result
+
+    def serve(self) -> None:
+        """Stay ready for commands until `stop`. Bad input pauses the hunt instead of ending it."""
+        self._must_plan = True
+        self._mention_edits()
+        with suppress(_StopError):
+            while True:
+                try:
+                    if not self._turn():
+                        self._idle()
+                except KbisectError as error:
+                    self.searching, self.steps = False, 0
+                    self.requested.clear()
+                    self._unload()
+                    self.emit(Halted(str(error)))
+                    self._wait_for_command()
+
+    def close(self) -> None:
+        self._unload()
+        if self.session.is_writable and self.session.history.result is None and self.session.history.trials:
+            with suppress(UsageError):
+                self._replan()
+                self.session.record("result", result=self._result.to_json())
+
+    def _turn(self) -> bool:
+        """False when there is nothing to do."""
+        self._take_commands()
+        if not self.session.state.traits:
+            self.reload()
+        active = self.searching or self.steps or self.requested
+        if active or self.flight.attempts:
+            self._look_at_sources()
+        if self._must_plan:
+            self._replan()
+        if active:
+            self._launch()
+        if not self.flight.attempts:
+            return self._must_plan
+        assert self.bench.runner is not None
+        if not any(attempt.task.ended for attempt in self.flight.attempts):
+            self.bench.runner.pump(_TICK)
+        if self.flight.land():
+            self._must_plan, self._next_look = True, 0.0
+        return True
+
+    def _mention_edits(self) -> None:
+        """Only looking at a session changes nothing in it."""
+        with suppress(UsageError):
+            fingerprint = self.session.state.fingerprint
+            if fingerprint and (edited := self.bench.freshness.differences(fingerprint)):
+                self.emit(Note(f"Changed since this session last ran: {name_some(edited)}."))
+
+    def _idle(self) -> None:
+        if not self.awaiting:
+            self.searching, self.steps = False, 0
+        self._reviewed = False  # the user may edit before the next run
+        if self.bench.runner:
+            self.bench.runner.pump(0)
+        self._wait_for_command(_TICK)
+
+    def _wait_for_command(self, seconds: float | None = None) -> None:
+        give_up = time.monotonic() + (seconds or float("inf"))
+        while not self._stopping and time.monotonic() < give_up:
+            with suppress(queue.Empty):
+                self._obey(self._commands.get(timeout=_TICK))
+                return
+
+    def _take_commands(self) -> None:
+        while not self._commands.empty():
+            self._obey(self._commands.get())
+        if self._stopping:
+            raise _StopError
+
+    def _obey(self, command: Callable[[], None]) -> None:
+        try:
+            command()
+        except UsageError as error:
+            self.emit(Note(str(error)))
+        self._must_plan = True
+
+    def _look_at_sources(self) -> None:
+        if self._reviewed and time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS_AT_SOURCES
+        freshness, revision = self.bench.freshness, self.session.history.revision
+        loaded = freshness.loaded if self.bench.runner else self.session.state.fingerprint
+        edited = freshness.differences(loaded) if loaded else []
+        if edited or not self._reviewed:
+            self.bench.review_results()
+            self._must_plan |= not self._reviewed or revision != self.session.history.revision
+            self._reviewed = True
+        if not edited:
+            self._reloads = 0 if self.flight.started and not self.flight.attempts else self._reloads
+            return
+        self._reloads += 1
+        if self._reloads > _MOST_RELOADS_IN_A_ROW:
+            self._reloads = 0
+            raise UsageError(f"{edited[0]} changes on every run, so no result stays valid. Does the hunt write to it?")
+        self.reload()
+
+    def reload(self) -> None:
+        self._unload()
+        self.bench.load()
+        self._must_plan = True
+
+    def _unload(self) -> None:
+        self.flight.abandon()
+        self.bench.unload()
+
+    def _replan(self) -> None:
+        self._must_plan = False
+        while True:
+            self.plan = self.reading.plan()
+            request, spare = self.plan.request, self.reading.spare()
+            ready = next((seen for seen in spare if request and answers(seen, request)), None)
+            if ready is None:
+                break
+            self.session.record("adopt", trial=ready.trial)
+        self.awaiting = self.reading.awaiting_verdict()
+        jobs = 1 if self.session.state.options.manual else self.session.state.options.jobs
+        if self.flight.lacks_baseline_values():
+            self._wanted = [Request(0, "baseline")]
+        elif request is None or self.awaiting:
+            self._wanted = []
+        elif jobs == 1 or self.flight.must_run_alone(request.on) or not self.reading.observations:
+            self._wanted = [request]
+        else:
+            ahead = look_ahead(self.reading.search, self.reading.observations, spare, jobs)
+            self._wanted = [each for each in ahead if not self.flight.must_run_alone(each.on)]
+        self._result = conclude(self.reading, self.plan)
+        self.emit(Planned(self.plan, self._result))
+
+    def _launch(self) -> None:
+        options = self.session.state.options
+        waiting = list(self._wanted if self.searching else self._wanted[: min(self.steps, 1)])
+        for attempt in self.flight.attempts:
+            match = next(
+                (each for each in waiting if each.on == attempt.on and attempt.wants_clean >= each.clean), None
+            )
+            if match and not attempt.task.cancelled:
+                attempt.speculative &= match is not self._wanted[0]
+                waiting.remove(match)
+            elif attempt.speculative and self.searching:
+                self.flight.cancel(attempt)
+        if options.max_trials is not None and self.flight.started >= options.max_trials:
+            return
+        if not (self.requested or waiting) or len(self.flight.attempts) >= options.jobs:
+            return
+        if self.bench.runner is None:
+            self.reload()  # the hunt may list other changes than it did, so plan again
+            return
+        request = self.requested[0] if self.requested else waiting[0]
+        beside = [request.on, *(attempt.on for attempt in self.flight.attempts)]
+        if self.flight.attempts and any(map(self.flight.must_run_alone, beside)):
+            return
+        if self.requested:
+            self.flight.launch(self.requested.popleft())
+        else:
+            self.steps = max(0, self.steps - 1)
+            self.flight.launch(request, speculative=request is not self._wanted[0])

@@ -1,0 +1,22 @@
+"""Errors that are shown as a message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class KbisectError(Exception):
+    """kbisect itself could not go on."""
+
+    exit_code = 70
+
+
+class UsageError(KbisectError):
+    """Bad input. The message names the cause and the mend."""
+
+    exit_code = 2
+
+
+def did_you_mean(typed: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known names, or nothing."""
+    nearest = difflib.get_close_matches(typed, list(known), n=3, cutoff=0.55)
+    return f" Did you mean {' or '.join(nearest)}?" if nearest else ""

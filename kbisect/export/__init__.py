@@ -1,0 +1,1 @@
+"""Sessions as text and files for people to read."""

@@ -1,0 +1,129 @@
+"""How results, trials and times are put into words, the same in every view."""
+
+import re
+import time
+
+from kbisect.engine.conclusion import name_some
+from kbisect.hunt.result import Finding, Outcome, Result
+from kbisect.hunt.trial import Trial
+from kbisect.session.history import History
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Outside text with each control code spelled out, so that it cannot steer a terminal."""
+    return _UNPRINTABLE.sub(lambda found: found.group().encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str, longest: int = 300) -> str:
+    text = printable(text[: longest + 1]).replace("\n", "\\n").replace("\t", " ")
+    return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.2f}s" if seconds < 1 else f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes}m{rest:02d}s" if minutes else f"{rest}s"
+    return f"{minutes // 60}h{minutes % 60:02d}m"
+
+
+def age(moment: float) -> str:
+    seconds = time.time() - moment
+    for size, unit in ((86400, "day"), (3600, "hour"), (60, "minute")):
+        if seconds >= size:
+            return f"{count(int(seconds // size), unit)} ago"
+    return "just now"
+
+
+def headline(result: Result) -> str:
+    trials = count(result.trials, "trial")
+    kinds = {finding.kind for finding in result.findings}
+    found = count(len(result.findings), kinds.pop() if kinds in ({"culprit"}, {"cure"}) else "finding")
+    return {
+        Outcome.FOUND: f"Found {found} in {trials}",
+        Outcome.NO_FAILURE: f"No failure in {trials}",
+        Outcome.BASELINE_FAILS: f"The baseline fails ({trials})",
+        Outcome.INCONCLUSIVE: f"Inconclusive after {trials}",
+        Outcome.STOPPED: f"Stopped after {trials}" + (f", with {found} so far" if result.findings else ""),
+    }[result.outcome]
+
+
+def finding_title(finding: Finding) -> str:
+    size = len(finding.changes)
+    if not finding.minimal:
+        return f"This configuration fails ({finding.status.words}); it was not narrowed down"
+    if finding.kind == "cumulative":
+        return f"Cumulative {finding.status.words}: no one change is at fault; small effects add up, as in these {size}"
+    if finding.kind == "cure":
+        return f"Cure for the {finding.status.words}" + (f": these {size} together" if size > 1 else "")
+    return f"Culprit: {finding.status.words}" + (f", only with these {size} together" if size > 1 else "")
+
+
+def finding_facts(finding: Finding) -> list[str]:
+    """What there is to know beyond the changes themselves."""
+    facts = [finding.detail] if finding.detail else []
+    facts += [f"Kernel-wide: {kernel} failed at every other site tried too." for kernel in finding.kernel_wide]
+    if finding.hidden_by:
+        facts.append(f"Hidden when this is on too: {name_some(finding.hidden_by)}.")
+    if finding.unproven:
+        facts.append(f"Not proved: without {name_some(finding.unproven)} it fails in another way or cannot be judged.")
+    if finding.contributors:
+        shares = [
+            f"{each['change']} ({each['margin']:.0%})" for each in finding.contributors if each["margin"] is not None
+        ]
+        facts.append(f"Largest alone, as a share of the limit: {', '.join(shares)}.")
+    rate = finding.failure_rate
+    sentence = (
+        ""
+        if rate is None or finding.kind == "cure"
+        else "Fails every time. "
+        if rate == 1
+        else f"Flaky: fails {rate:.0%} of the time. "
+    )
+    sentence += f"Confidence {finding.confidence:.1%}. " if finding.confidence else ""
+    return [*facts, f"{sentence}Proof: trials {_runs(finding.proof)}."]
+
+
+def finding_text(finding: Finding) -> str:
+    return "\n".join(
+        [finding_title(finding), *(f"    {change}" for change in finding.changes), *finding_facts(finding)]
+    )
+
+
+def _runs(numbers: list[int]) -> str:
+    """1, 4-7, 9"""
+    spans: list[list[int]] = []
+    for number in numbers:
+        if spans and number == spans[-1][-1] + 1:
+            spans[-1].append(number)
+        else:
+            spans.append([number])
+    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 2 else ", ".join(map(str, span)) for span in spans)
+
+
+def part_in_proof(finding: Finding, on: list[str], pinned: list[str]) -> str:
+    """How a trial's set stands to the finding's."""
+    lacking = [change for change in finding.changes if change not in on]
+    beyond = [change for change in on if change not in finding.changes and change not in pinned]
+    if not lacking and not beyond:
+        return "the set itself"
+    return "; ".join(f"{word} {name_some(ids)}" for word, ids in (("without", lacking), ("with", beyond)) if ids)
+
+
+def remarks(history: History, trial: Trial) -> str:
+    """Why a trial does not count as it stands, in brackets."""
+    found = [
+        trial.set_aside,
+        "outdated" if history.is_outdated(trial) else "",
+        "ran ahead" if history.is_spare(trial) else "",
+    ]
+    found += [f"marked {history.marks[trial.number]}"] if trial.number in history.marks else []
+    found += [f"{len(trial.verdict.idle)} never ran"] if trial.verdict.idle else []
+    return "".join(f"({remark}) " for remark in found if remark and remark != trial.verdict.detail)

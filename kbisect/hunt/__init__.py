@@ -1,0 +1,1 @@
+"""What a user declares, and the plain values that all parts share."""

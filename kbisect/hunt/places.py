@@ -1,0 +1,58 @@
+"""Which files are the user's, as opposed to Python's, an installed package's or kbisect's."""
+
+import functools
+import hashlib
+import importlib.util
+import os
+import sysconfig
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent.parent
+DEMOS = PACKAGE / "demos"
+_STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
+
+
+@functools.cache
+def _torch_folder() -> str:
+    """A checkout of torch is fingerprinted like the user's code, but its frames are a library's."""
+    spec = importlib.util.find_spec("torch")
+    return os.path.dirname(spec.origin) + os.sep if spec and spec.origin else "\0"
+
+
+def content_hash(path: str) -> str:
+    """Of a file, or of all the files under a folder."""
+    digest = hashlib.sha256()
+    try:
+        for file in files_under(path):
+            with open(file, "rb") as handle:
+                digest.update(os.fsencode(os.path.relpath(file, path)) + hashlib.file_digest(handle, "sha256").digest())
+    except OSError:
+        return "missing"
+    return digest.hexdigest()[:16]
+
+
+def files_under(path: str) -> list[str]:
+    if not os.path.isdir(path):
+        return [path]
+    return sorted(str(file) for file in Path(path).rglob("*") if file.is_file() and "__pycache__" not in file.parts)
+
+
+def is_user_file(path: str) -> bool:
+    return is_local_file(path) and not path.startswith(_torch_folder())
+
+
+def is_kbisect_file(path: str) -> bool:
+    return path.startswith(f"{PACKAGE}{os.sep}") and not path.startswith(f"{DEMOS}{os.sep}")
+
+
+@functools.lru_cache(maxsize=4096)
+def is_local_file(path: str) -> bool:
+    """Not installed, and so liable to be edited."""
+    if path.startswith("<") or ("/site-packages/" in path and not path.startswith(str(PACKAGE))):
+        return False
+    real = os.path.realpath(path)
+    if real.startswith(f"{DEMOS}{os.sep}"):
+        return True
+    installed = "/site-packages/" in real or "/dist-packages/" in real
+    generated = "/torchinductor_" in real or "/kbisect-scratch-" in real
+    return not (installed or generated or real.startswith(_STANDARD_LIBRARY) or is_kbisect_file(real))

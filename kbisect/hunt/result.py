@@ -1,0 +1,86 @@
+"""The answer to a hunt. `Result.to_json()` is the document that `--json` prints."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum
+from typing import Any
+
+from kbisect.hunt.plain import from_plain
+from kbisect.hunt.trial import Status
+
+SCHEMA_VERSION = 1
+
+
+class Outcome(StrEnum):
+    FOUND = "found"
+    NO_FAILURE = "no_failure"
+    BASELINE_FAILS = "baseline_fails"
+    INCONCLUSIVE = "inconclusive"
+    STOPPED = "stopped"
+
+    @property
+    def exit_code(self) -> int:
+        return {Outcome.NO_FAILURE: 0, Outcome.FOUND: 1}.get(self, 3)
+
+
+@dataclass
+class Finding:
+    kind: str  # culprit, cure or cumulative
+    changes: list[str]
+    status: Status  # of the failure that these changes cause or cure
+    detail: str
+    failure_rate: float | None
+    confidence: float | None
+    proof: list[int]
+    signature: str = ""
+    witness: int | None = None  # a trial that shows the failure
+    kernel_wide: list[str] = field(default_factory=list)  # kernels that failed at every site tried
+    hidden_by: list[str] = field(default_factory=list)
+    unproven: list[str] = field(default_factory=list)  # members without which it failed otherwise, or was invalid
+    minimal: bool = True  # False for an exact configuration that was only run, not searched
+    contributors: list[dict[str, Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.status = Status(self.status)
+
+
+@dataclass
+class Result:
+    session: str
+    outcome: Outcome
+    trials: int
+    findings: list[Finding] = field(default_factory=list)
+    reason: str = ""
+    never_ran: list[str] = field(default_factory=list)
+    pinned: list[str] = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    schema_version: int = SCHEMA_VERSION
+
+    def __post_init__(self) -> None:
+        self.outcome = Outcome(self.outcome)
+
+    @property
+    def exit_code(self) -> int:
+        return self.outcome.exit_code
+
+    def to_json(self) -> dict[str, Any]:
+        return {"schema_version": self.schema_version, **strict_json(dataclasses.asdict(self))}
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Result":
+        return from_plain(cls, {**document, "findings": [from_plain(Finding, item) for item in document["findings"]]})
+
+
+def strict_json(value: Any) -> Any:
+    """The same value in JSON's own types, with null for each number that is not finite."""
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, dict):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    return value

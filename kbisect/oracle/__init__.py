@@ -1,0 +1,1 @@
+"""Judging tensors. Runs in workers only."""

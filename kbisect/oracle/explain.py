@@ -1,0 +1,130 @@
+"""Saying what is wrong with a tensor: how many elements, the worst one, where they lie, and any pattern."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from kbisect.oracle.rules import Rule
+from kbisect.oracle.tolerance import chunk_pairs
+
+HEAT_ROWS, HEAT_COLUMNS = 8, 32
+
+
+@dataclass
+class _Tally:
+    """Over the tensor seen as rows of its last dimension."""
+
+    rows: int
+    columns: int
+    count: int = 0
+    zeros: int = 0
+    worst: tuple[float, int, float, float] = (-1.0, 0, 0.0, 0.0)  # excess, place, actual, expected
+    largest_difference: float = 0.0
+    row_span: tuple[float, float] = (math.inf, -1)
+    column_span: tuple[float, float] = (math.inf, -1)
+    products: torch.Tensor = field(default_factory=lambda: torch.zeros(3, dtype=torch.float64, device="cpu"))
+
+    def __post_init__(self) -> None:
+        self.grid = (min(self.rows, HEAT_ROWS), min(self.columns, HEAT_COLUMNS))
+        self.heat = torch.zeros(math.prod(self.grid), dtype=torch.int64, device="cpu")
+
+    def add(self, start: int, got: torch.Tensor, wanted: torch.Tensor, excess: torch.Tensor) -> None:
+        pair = torch.stack((got, wanted)).double().nan_to_num(0, 0, 0)
+        self.products += torch.stack((pair[0] @ pair[0], pair[0] @ pair[1], pair[1] @ pair[1])).cpu()
+        self.largest_difference = max(self.largest_difference, float((pair[0] - pair[1]).abs().max()))
+        place = int(excess.argmax())
+        if float(excess[place]) > self.worst[0]:
+            self.worst = (float(excess[place]), start + place, got[place].item(), wanted[place].item())
+        wrong = (excess > 1).nonzero().squeeze(1)
+        if not wrong.numel():
+            return
+        self.count += wrong.numel()
+        self.zeros += int((got[wrong] == 0).sum())
+        rows, columns = (wrong + start) // self.columns, (wrong + start) % self.columns
+        self.row_span = (min(self.row_span[0], int(rows.min())), max(self.row_span[1], int(rows.max())))
+        self.column_span = (min(self.column_span[0], int(columns.min())), max(self.column_span[1], int(columns.max())))
+        cells = rows * self.grid[0] // self.rows * self.grid[1] + columns * self.grid[1] // self.columns
+        self.heat += torch.bincount(cells, minlength=self.heat.numel()).cpu()
+
+    def heat_map(self) -> list[str]:
+        """A digit for each cell: 0 if none of it is wrong, up to 9 if all of it is."""
+        per_cell = self.rows * self.columns / self.heat.numel()
+        levels = (9 * self.heat / per_cell).ceil().clamp(max=9).long().view(self.grid)
+        return ["".join(map(str, row)) for row in levels.tolist()]
+
+
+def explain(
+    name: str, actual: torch.Tensor, expected: torch.Tensor, kind: str, rule: Rule | None
+) -> tuple[str, dict[str, Any]]:
+    shape = (*actual.shape, 2) if actual.is_complex() else tuple(actual.shape)
+    total, columns = math.prod(shape), shape[-1] if shape else 1
+    # An error too small to stand out in any one element is still shown where it is largest.
+    for sensitivity in (1, 16):
+        tally = _Tally(total // columns, columns)
+        for start, got, wanted in chunk_pairs(actual, expected):
+            tally.add(start, got, wanted, sensitivity * _excess(got, wanted, kind, rule))
+        if tally.count:
+            break
+    _, place, got_there, wanted_there = tally.worst
+    index = [int(part) for part in np.unravel_index(place, shape)]
+    pattern = _pattern(tally, kind, actual)
+    what = "are off" if kind == "values" else f"differ in being {kind}"
+    detail = f"{name}: {tally.count:,} of {total:,} elements {what}"
+    detail += f" ({pattern})" if pattern else ""
+    detail += f"; worst at {index}: {_number(got_there)}, expected {_number(wanted_there)}"
+    facts = {
+        "tensor": name,
+        "shape": list(shape),
+        "dtype": str(actual.dtype).removeprefix("torch."),
+        "wrong": tally.count,
+        "total": total,
+        "index": index,
+        "actual": got_there,
+        "expected": wanted_there,
+        "max_abs_error": tally.largest_difference,
+        "pattern": pattern,
+        "heat": tally.heat_map(),
+    }
+    return detail, facts
+
+
+def _excess(got: torch.Tensor, wanted: torch.Tensor, kind: str, rule: Rule | None) -> torch.Tensor:
+    if kind == "NaN":
+        return 2.0 * (got.isnan() != wanted.isnan())
+    if kind == "Inf":
+        return 2.0 * ((got != wanted) & (got.isinf() | wanted.isinf()))
+    return rule.excess(got, wanted) if rule else (got != wanted) * (1.0 + (got - wanted).abs().clamp(min=1))
+
+
+def _pattern(tally: _Tally, kind: str, actual: torch.Tensor) -> str:
+    parts = []
+    for span, length, unit in ((tally.row_span, tally.rows, "row"), (tally.column_span, tally.columns, "column")):
+        first, last = span
+        width = int(last - first + 1) if tally.count else length
+        if width == 1 < length:
+            parts.append(f"only the last {unit}" if last == length - 1 else f"only {unit} {first}")
+        elif width <= length // 2:
+            where = f"the last {width} {unit}s" if last == length - 1 else f"{unit}s {first} to {last}"
+            parts.append(f"only {where}")
+    if tally.count and tally.zeros == tally.count:
+        parts.append("all zero")
+    elif kind == "values" and actual.is_floating_point() and actual.numel() > 1:
+        parts += _size_pattern(*tally.products.tolist())
+    return ", ".join(parts)
+
+
+def _size_pattern(actual_squared: float, product: float, expected_squared: float) -> list[str]:
+    if not 0 < expected_squared < math.inf:
+        return []
+    error = actual_squared - 2 * product + expected_squared
+    factor = product / expected_squared
+    if actual_squared - factor * product < 0.01 * error:
+        return [f"a constant factor of {factor:.6g}"]
+    return []
+
+
+def _number(value: float) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,115 @@
+"""How far a tensor may be from the reference: a few times as far as the reference is from float64.
+
+An element's error is its difference over (its own size + the tensor's typical size). Two limits apply: one to the
+root mean square, which sees a small error everywhere, and one to the worst element, which a norm would hide.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from kbisect.oracle.leaves import CHUNK, flat
+
+# Kernels for half types accumulate in float32, so honest ones differ by little more than their last rounding. In
+# float32 the order of a long sum matters, and a sequential one is tens of times worse than torch's pairwise one.
+_HALF_FACTOR, _SINGLE_FACTOR = 3.0, 32.0
+_SINGLE_FACTOR_UP_TO = 5e-5
+_PEAK_OVER_RMS = 8.0
+# The reference's own error on a few elements can be tiny by luck.
+_FEW = 64
+# Masks such as -10000 are not the tensor's typical size.
+_MASK_SIZE = 9e3
+# Further than this from float64, the two runs did not compute the same thing.
+_MOST_NOISE = 0.15
+
+
+class Tolerance(NamedTuple):
+    scale: float  # the tensor's typical size
+    rms: float
+    peak: float
+
+
+def roundoff(dtype: torch.dtype) -> float:
+    return float(torch.finfo(dtype).eps) / 2
+
+
+def _floor(dtype: torch.dtype) -> tuple[float, float]:
+    """Where the reference is exact, an honest kernel still rounds."""
+    unit = roundoff(dtype)
+    if unit > roundoff(torch.float32):
+        return 0.75 * unit, 4 * unit
+    rms = 128 * unit if unit == roundoff(torch.float32) else 1e-12
+    return rms, _PEAK_OVER_RMS * rms
+
+
+def chunk_pairs(actual: torch.Tensor, expected: torch.Tensor) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+    """Both tensors piece by piece, on the first one's device, wide enough for exact differences."""
+    actual, expected = flat(actual), flat(expected)
+    wide = torch.float64 if torch.float64 in (actual.dtype, expected.dtype) else torch.float32
+    kind = wide if expected.is_floating_point() else torch.int64
+    for start in range(0, actual.numel(), CHUNK):
+        piece = slice(start, start + CHUNK)
+        yield start, actual[piece].to(kind), expected[piece].to(actual.device).to(kind)
+
+
+def relative_errors(actual: torch.Tensor, expected: torch.Tensor, scale: float) -> torch.Tensor:
+    """Zero where either side is not finite: those places are checked apart."""
+    errors = (actual - expected).abs_().div_(expected.abs().add_(scale))
+    return errors.masked_fill_(~(actual.isfinite() & expected.isfinite()), 0).nan_to_num_(0.0, posinf=1e30)
+
+
+def error_sizes(actual: torch.Tensor, expected: torch.Tensor, scale: float) -> tuple[float, float]:
+    """The root mean square and the peak of the errors."""
+    squares = peak = 0.0
+    for _, got, wanted in chunk_pairs(actual, expected):
+        errors = relative_errors(got, wanted, scale)
+        squares += float(torch.linalg.vector_norm(errors, dtype=torch.float64)) ** 2
+        peak = max(peak, float(errors.max()))
+    return math.sqrt(squares / max(1, flat(actual).numel())), peak
+
+
+def typical_size(tensor: torch.Tensor) -> float:
+    values = flat(tensor)
+    sample = values[:: max(1, values.numel() // (1 << 20)) | 1].double().abs()
+    sample = sample[sample.isfinite()]
+    if not (nonzero := sample[sample > 0]).numel():
+        return 0.0
+    low = float(nonzero.kthvalue(1 + nonzero.numel() // 10).values)
+    ordinary = sample[sample < max(_MASK_SIZE, 1e3 * low)]
+    largest = float(ordinary.max())
+    return largest * float((ordinary / largest).square().mean().sqrt())
+
+
+def calibrated(reference: torch.Tensor, truth: torch.Tensor, narrowest: torch.dtype) -> Tolerance | None:
+    """None where the float64 run says nothing about this tensor."""
+    size, true_size = typical_size(reference), typical_size(truth)
+    if true_size < 1e-3 * size:
+        # It is zero in exact arithmetic, like the gradient of a key's bias, so all of it is rounding.
+        return Tolerance(size / roundoff(narrowest), *(4 * limit for limit in _floor(narrowest)))
+    scale = max(size, _least_scale(reference, size))
+    rms, peak = error_sizes(truth, reference, scale)
+    if rms > _MOST_NOISE:
+        return None
+    floor = _floor(reference.dtype)
+    if reference.numel() < _FEW:
+        floor = max(floor, _floor(narrowest))
+        rms = peak = 2 * peak
+    return Tolerance(
+        scale,
+        max(floor[0], _HALF_FACTOR * rms, min(_SINGLE_FACTOR * rms, _SINGLE_FACTOR_UP_TO)),
+        max(floor[1], (_HALF_FACTOR + 1) * peak, min(_SINGLE_FACTOR * peak, _PEAK_OVER_RMS * _SINGLE_FACTOR_UP_TO)),
+    )
+
+
+def uncalibrated(reference: torch.Tensor, narrowest: torch.dtype) -> Tolerance:
+    """By type alone, with room for a deep model's rounding."""
+    rms, peak = max(_floor(reference.dtype), _floor(narrowest))
+    size = typical_size(reference)
+    return Tolerance(max(size, _least_scale(reference, size)), 8 * rms, 8 * peak)
+
+
+def _least_scale(reference: torch.Tensor, size: float) -> float:
+    """Near the bottom of a type's range its steps stop shrinking. An all-zero tensor has no size of its own."""
+    return max(float(torch.finfo(reference.dtype).tiny), 1e-30) if size else 1e-3

@@ -1,0 +1,79 @@
+"""The search's inputs and outputs. Every set of changes is a bit mask."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+PASS = "pass"
+
+
+class Observation(NamedTuple):
+    trial: int
+    on: int
+    outcome: str  # PASS, or a signature
+    judged: bool = True  # False for an invalid trial
+    margin: float | None = None
+    clean: bool = True
+    idle: int = 0  # on, but never ran
+    family: str = ""
+
+
+@dataclass(frozen=True)
+class Problem:
+    size: int
+    kernels: Sequence[str] = ()  # for each change, the kernel that it is a site of, or ""
+    prior: Mapping[int, float] = field(default_factory=dict)  # weight by index; 1 where not given
+    pinned: int = 0
+    excluded: int = 0
+    focus: int = 0  # failures within this set are hunted first
+    repeat: int = 3
+    cure: bool = False  # when the baseline fails, look for a cure even if all-on fails too
+    trusting: bool = False  # a person gives the verdicts: do not ask twice
+
+
+class Request(NamedTuple):
+    on: int
+    purpose: str  # baseline, all, search, repeat, proof, probe or rest
+    clean: bool = False
+
+
+@dataclass
+class Discovery:
+    kind: str  # culprit, cure, cumulative or unjudged
+    outcome: str
+    changes: int
+    witness: int
+    proof: list[int]
+    rate: float | None = None
+    confidence: float | None = None
+    wide: dict[int, int] = field(default_factory=dict)  # witness site -> every site of its kernel
+    hidden_by: int = 0
+    unproven: int = 0
+    minimal: bool = True
+    contributors: list[tuple[int, float]] = field(default_factory=list)  # change, its margin alone
+
+    def breakers(self, members: list[int]) -> list[int]:
+        """For each member, what must be off for this discovery to be out of the way."""
+        return [self.wide.get(member, member) for member in members]
+
+
+class Doubt(NamedTuple):
+    """Something that the search saw and could not pin on any change."""
+
+    kind: str  # baseline_invalid, background, too_rare or unjudged
+    trial: int
+    seen: int = 0
+    runs: int = 0
+
+
+@dataclass
+class Plan:
+    request: Request | None = None  # None once the search has ended
+    activity: str = ""
+    guess: tuple[str, str, float] = (PASS, PASS, 1.0)  # two outcomes of the request, and the chance of the first
+    expected: int = 0  # trials still to run, roughly
+    suspects: int = 0
+    discoveries: list[Discovery] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
+    baseline_failure: int | None = None  # a trial, when the baseline always fails
+    never_ran: int = 0

@@ -1,0 +1,107 @@
+"""The search's face: what to run next, and what else is worth running meanwhile."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Protocol
+
+from kbisect.search.evidence import Evidence
+from kbisect.search.model import Discovery, Observation, Plan, Problem, Request
+from kbisect.search.order import Order
+from kbisect.search.strategy import Strategy
+
+_LEAST_CHANCE_WORTH_A_JOB = 0.02
+
+
+class Planner(Protocol):
+    def plan(self, observations: Sequence[Observation]) -> Plan: ...
+
+
+class Search:
+    """`plan` depends on its argument alone, so resume, undo and manual verdicts need no path of their own."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._order = Order(problem)
+        self._on_line: dict[Observation, Observation] = {}
+
+    def plan(self, observations: Sequence[Observation]) -> Plan:
+        evidence = Evidence([self._inward(seen) for seen in observations])
+        plan = Strategy(self._problem, self._order, evidence).decide()
+        outward = self._order.outward
+        return replace(
+            plan,
+            request=plan.request and plan.request._replace(on=outward(plan.request.on)),
+            suspects=outward(plan.suspects),
+            never_ran=outward(plan.never_ran),
+            discoveries=[self._outward(discovery) for discovery in _one_for_each_set(plan.discoveries)],
+        )
+
+    def _inward(self, seen: Observation) -> Observation:
+        if seen not in self._on_line:
+            self._on_line[seen] = seen._replace(on=self._order.inward(seen.on), idle=self._order.inward(seen.idle))
+        return self._on_line[seen]
+
+    def _outward(self, discovery: Discovery) -> Discovery:
+        outward = self._order.outward
+        return replace(
+            discovery,
+            changes=outward(discovery.changes),
+            hidden_by=outward(discovery.hidden_by),
+            unproven=outward(discovery.unproven),
+            wide={outward(site): outward(sites) for site, sites in discovery.wide.items()},
+            contributors=[(outward(change), margin) for change, margin in discovery.contributors],
+        )
+
+
+def _one_for_each_set(discoveries: list[Discovery]) -> list[Discovery]:
+    """A set that fails now one way and now another, as with corrupted memory, is one finding."""
+    merged: dict[tuple[str, int], Discovery] = {}
+    for discovery in discoveries:
+        first = merged.setdefault((discovery.kind, discovery.changes), discovery)
+        if first is not discovery:
+            first.proof = sorted({*first.proof, *discovery.proof})
+            first.rate = min(1.0, (first.rate or 0) + (discovery.rate or 0))
+    return list(merged.values())
+
+
+def answers(seen: Observation, request: Request) -> bool:
+    return seen.on == request.on and (seen.clean or not request.clean)
+
+
+def look_ahead(
+    planner: Planner, observations: Sequence[Observation], spare: Sequence[Observation], jobs: int
+) -> list[Request]:
+    """The next trial, then the likeliest of those that one job would run after it.
+
+    `spare` are finished speculative trials. They count only once the search asks for exactly them, so the search sees
+    the same evidence in the same order as with one job, and ends with the same findings.
+    """
+    wanted: dict[tuple[Request, int], None] = {}
+    tiebreak = count()
+    futures: list[tuple[float, int, list[Observation], list[Observation]]] = [(-1.0, next(tiebreak), [], list(spare))]
+    for _ in range(8 * jobs + len(spare)):
+        if not futures or len(wanted) == jobs:
+            break
+        chance, _, imagined, unused = heapq.heappop(futures)
+        plan = planner.plan([*observations, *imagined])
+        if (request := plan.request) is None:
+            continue
+        if known := next((seen for seen in unused if answers(seen, request)), None):
+            others = [seen for seen in unused if seen is not known]
+            heapq.heappush(futures, (chance, next(tiebreak), [*imagined, known], others))
+            continue
+        wanted[request, sum(seen.on == request.on and seen.trial < 0 for seen in imagined)] = None
+        first, second, chance_of_first = plan.guess
+        for outcome, share in ((first, chance_of_first), (second, 1 - chance_of_first)):
+            if -chance * share >= _LEAST_CHANCE_WORTH_A_JOB:
+                guess = Observation(
+                    -1 - len(imagined), request.on, outcome, clean=request.clean or _all_clean(observations)
+                )
+                heapq.heappush(futures, (chance * share, next(tiebreak), [*imagined, guess], unused))
+    return [request for request, _ in wanted]
+
+
+def _all_clean(observations: Sequence[Observation]) -> bool:
+    return all(seen.clean for seen in observations)

@@ -1,0 +1,90 @@
+"""Proving a set: it fails again, once in a clean process, and passes with any one member off.
+
+The confidence is a posterior. The rivals of "this set is the cause" are "this set less one member is the cause, and
+its passes were luck"; with no member left, that rival is a failure that needs no change at all.
+"""
+
+from kbisect.bits import singles, within
+from kbisect.search.evidence import Case
+from kbisect.search.model import Discovery
+from kbisect.search.odds import Rate
+from kbisect.search.order import Order
+
+STEADY_HITS = 3
+_FLAKY_HITS = 5
+_MOST_DOUBT = 0.005
+# A flaky hunt starts only because its first trial happened to fail, which flatters the rate. So its bar is higher.
+_MOST_FLAKY_DOUBT = 0.0005
+# No model of the trials deserves more belief than this.
+_MOST_CONFIDENCE = 0.999
+# Tries at a set that gives neither the hunted outcome nor a calm run, before its member is left unproven.
+_MOST_SPOILED_RUNS = 2
+_LEAST_RIVAL_ODDS = 4.0
+# A hit without one member takes a second cause to explain, whereas the rival explains it for free.
+_SECOND_CAUSE_ODDS = 300.0
+
+
+def hits_to_prove(case: Case, rate: Rate) -> int:
+    return _FLAKY_HITS if rate.flaky else 1 if case.trusting else STEADY_HITS
+
+
+def confirm(case: Case, changes: int, rate: Rate) -> list[int]:
+    """The trials in which exactly this set gave the outcome."""
+    hits = case.hits_at(changes)
+    missing = hits_to_prove(case, rate) - len(hits)
+    if missing > 0:
+        clean = missing == 1 and not any(seen.clean for seen in hits)
+        raise case.need(changes, "proof", "Proving: the set alone, again", rate.mean, missing + 1, clean)
+    if not any(seen.clean for seen in hits):
+        raise case.need(changes, "proof", "Proving: the set in a clean process", rate.mean, 2, clean=True)
+    return [seen.trial for seen in hits]
+
+
+def prove(case: Case, order: Order, changes: int, rate: Rate) -> Discovery:
+    members = singles(changes)
+    unproven = 0
+    for done, member in enumerate(members):
+        if case.calm_at(changes ^ member):
+            continue
+        spoiled = case.runs(changes ^ member)
+        if len(spoiled) < _MOST_SPOILED_RUNS + (len({seen.outcome for seen in spoiled}) > 1):
+            raise case.need(changes ^ member, "proof", "Proving: one member off", 0.05, len(members) - done + 3)
+        unproven |= member
+    hits = confirm(case, changes, rate)
+
+    calm = [seen for seen in case.misses if case.is_calm(seen)]
+    lacking = [changes & ~seen.on for seen in calm]
+    dispensable = {changes & ~seen.on for seen in case.hits}
+    doubts = {
+        member: _rival_odds(order, member, len(members))
+        * (_SECOND_CAUSE_ODDS if member in dispensable else 1)
+        * rate.chance_of_misses(lacking.count(member))
+        for member in members
+        if not member & unproven
+    }
+    doubt = sum(doubts.values())
+    if doubt > (_MOST_FLAKY_DOUBT if rate.flaky else _MOST_DOUBT) and (rate.flaky or not case.trusting):
+        weakest = max(doubts, key=doubts.__getitem__)
+        # A set that is mostly spoiled by other failures would be asked for without end.
+        if len(case.runs(changes ^ weakest)) <= 10 * len(case.calm_at(changes ^ weakest)):
+            activity = "Proving: one member off, until the passes cannot be luck"
+            raise case.need(changes ^ weakest, "proof", activity, 0.05, round(3 / rate.mean**2))
+
+    one_off = [
+        seen.trial for member in members for seen in case.calm_at(changes ^ member) or case.runs(changes ^ member)
+    ]
+    confidence = None if unproven else min(1 / (1 + doubt), _MOST_CONFIDENCE)
+    observed = rate.hits / rate.runs
+    return Discovery(
+        "culprit", case.target, changes, hits[-1], sorted(hits + one_off), observed, confidence, unproven=unproven
+    )
+
+
+def _rival_odds(order: Order, member: int, size: int) -> float:
+    """How much likelier the set is without this member, before any trial. It was one of many that could have been."""
+    return max(_LEAST_RIVAL_ODDS, 1 / (order.share(member) * size))
+
+
+def is_minimal(case: Case, changes: int) -> bool:
+    on = changes | case.base
+    return not any(seen.on != on and within(seen.on, on) for seen in case.hits)

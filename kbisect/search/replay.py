@@ -1,0 +1,26 @@
+"""No search: exact sets, run once each."""
+
+from collections.abc import Sequence
+
+from kbisect.search.model import PASS, Discovery, Observation, Plan, Request
+from kbisect.search.strategy import ANY_FAILURE
+
+
+class Replay:
+    def __init__(self, sets: Sequence[int]) -> None:
+        self._sets = list(dict.fromkeys(sets))
+
+    def plan(self, observations: Sequence[Observation]) -> Plan:
+        latest = {seen.on: seen for seen in observations}
+        plan = Plan()
+        for seen in filter(None, map(latest.get, self._sets)):
+            if seen.outcome == PASS:
+                plan.never_ran |= seen.idle
+            else:
+                kind = "culprit" if seen.judged else "unjudged"
+                plan.discoveries.append(Discovery(kind, seen.outcome, seen.on, seen.trial, [seen.trial], minimal=False))
+        if waiting := [on for on in self._sets if on not in latest]:
+            plan.request = Request(waiting[0], "replay", clean=True)
+            plan.activity, plan.expected = "Running the given configurations", len(waiting)
+            plan.guess = (PASS, ANY_FAILURE, 1.0)
+        return plan

@@ -1,0 +1,1 @@
+"""A hunt's saved state: the pickle, the journal and the lock."""

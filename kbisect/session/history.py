@@ -1,0 +1,77 @@
+"""What the journal's records add up to."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from kbisect.hunt.result import Result
+from kbisect.hunt.trial import Trial
+
+VERDICTS = ("good", "bad", "skip")
+_DECISIONS = ("mark", "pin", "focus")
+
+
+@dataclass
+class History:
+    trials: dict[int, Trial] = field(default_factory=dict)
+    adopted: set[int] = field(default_factory=set)
+    sequence: list[int] = field(default_factory=list)  # trials, in the order in which they became evidence
+    fingerprints: dict[str, dict[str, dict[str, str]]] = field(default_factory=dict)
+    outdated: set[str] = field(default_factory=set)  # fingerprints whose trials are only hints
+    kept: set[str] = field(default_factory=set)  # outdated, but the user vouched for them
+    notes: list[str] = field(default_factory=list)
+    result: Result | None = None  # as last worked out; None once anything has happened since
+    decisions: list[dict[str, Any]] = field(default_factory=list)  # the user's, less those undone
+    marks: dict[int, str] = field(default_factory=dict)
+    pins: dict[str, str] = field(default_factory=dict)  # change id -> "on" or "off"
+    focus: list[str] = field(default_factory=list)
+    revision: int = 0  # grows whenever old trials may have taken a new meaning
+
+    def apply(self, record: dict[str, Any]) -> None:
+        kind = record["type"]
+        if kind == "trial":
+            trial = Trial.from_record(record)
+            self.trials[trial.number] = trial
+            if not (trial.speculative or trial.set_aside):
+                self.sequence.append(trial.number)
+            self.result = None
+        elif kind == "adopt" and record["trial"] in self.trials:
+            self.adopted.add(record["trial"])
+            self.sequence.append(record["trial"])
+        elif kind == "fingerprint":
+            self.fingerprints[record["id"]] = record["parts"]
+        elif kind == "note":
+            self.notes.append(record["text"])
+        elif kind == "result":
+            self.result = Result.from_json(record["result"])
+        elif kind == "outdated":
+            self.outdated, self.kept = set(record["fingerprints"]), set(record["kept"])
+            self._reconsider()
+        elif kind in _DECISIONS:
+            self.decisions.append(record)
+            self._reconsider()
+        elif kind == "undo" and self.decisions:
+            self.decisions.pop()
+            self._reconsider()
+
+    def is_outdated(self, trial: Trial) -> bool:
+        return trial.fingerprint in self.outdated
+
+    def is_spare(self, trial: Trial) -> bool:
+        """Run ahead of the search, which has not asked for it."""
+        return trial.speculative and not trial.set_aside and trial.number not in self.adopted
+
+    def _reconsider(self) -> None:
+        marks: dict[int, str] = {}
+        pins: dict[str, str] = {}
+        focus: list[str] = []
+        for decision in self.decisions:
+            if decision["type"] == "mark":
+                marks[decision["trial"]] = decision["verdict"]
+            elif decision["type"] == "pin":
+                pins.update(dict.fromkeys(decision["changes"], decision["state"]))
+            else:
+                focus = decision["changes"]
+        self.marks, self.focus = marks, focus
+        self.pins = {change: state for change, state in pins.items() if state != "free"}
+        self.result = None
+        self.revision += 1

@@ -1,0 +1,174 @@
+"""One session folder, open to read or to write."""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from kbisect.bits import mask_of, members
+from kbisect.errors import UsageError, did_you_mean
+from kbisect.session import journal
+from kbisect.session.history import VERDICTS, History
+from kbisect.session.state import read_state, write_state
+
+
+class SessionBusyError(UsageError):
+    pass
+
+
+class Session:
+    def __init__(self, folder: Path, *, write: bool = False, salvage: bool = False) -> None:
+        self.folder = folder
+        self.history = History()
+        self._journal = folder / journal.JOURNAL_FILE
+        self._read_upto = 0
+        self._writer: journal.JournalWriter | None = None
+        self.state = read_state(folder)
+        if not self._journal.exists() and not salvage:
+            raise UsageError(self._damage("is missing"))
+        try:
+            if write:
+                self._lock()
+            self.refresh(salvage)
+            if write:
+                self._set_aside_torn_tail()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def is_writable(self) -> bool:
+        return self._writer is not None
+
+    @property
+    def is_running_elsewhere(self) -> bool:
+        return not self._writer and journal.is_locked(self._journal)
+
+    def refresh(self, salvage: bool = False) -> bool:
+        """Take in what has been appended since the last look. True if there was anything."""
+        try:
+            with self._journal.open("rb") as file:
+                file.seek(self._read_upto)
+                found = journal.scan(file.read())
+        except OSError as error:
+            raise UsageError(f"Cannot read {self._journal}: {error.strerror}.") from error
+        salvaged = salvage or any(record.get("type") == "salvaged" for record in found.records)
+        if found.damage and not salvaged and (found.records or not self._read_upto):
+            raise UsageError(self._damage(f"is damaged at byte {self._read_upto + found.damage[0]}"))
+        if found.records:
+            # The state is saved before the records that rely on it, so it is read after them.
+            self.state = read_state(self.folder)
+        try:
+            for record in found.records:
+                self.history.apply(record)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise UsageError(f"{self._journal} holds a record that this kbisect cannot read ({error!r}).") from error
+        self._read_upto += found.end
+        self._check_changes_match()
+        if found.damage and salvage:
+            self._set_aside_torn_tail()
+            self.record("salvaged")
+            self.record("note", text=f"{len(found.damage)} damaged places in the journal were skipped.")
+        return bool(found.records)
+
+    def record(self, kind: str, **fields: Any) -> None:
+        """Append to the journal. It is on disk when this returns."""
+        if self._writer is None:
+            raise UsageError(f"The session {self.name} is open read-only.")
+        record = {"type": kind, **fields}
+        try:
+            self._writer.append(record)
+        except OSError as error:
+            raise self._cannot_write(error) from error
+        self._read_upto = self._journal.stat().st_size
+        self.history.apply(record)
+
+    def mark(self, trial: int, verdict: str) -> None:
+        if verdict not in VERDICTS:
+            raise UsageError(f"A verdict is good, bad or skip, not {verdict!r}.")
+        if trial not in self.history.trials:
+            raise UsageError(f"{self.name} has no trial {trial}. `kbisect show {self.name} --trials` lists them.")
+        self.record("mark", trial=trial, verdict=verdict)
+
+    def save_state(self) -> None:
+        try:
+            write_state(self.folder, self.state)
+        except OSError as error:
+            raise self._cannot_write(error) from error
+
+    def log_path(self, trial: int | str) -> Path:
+        return self.folder / "logs" / (f"{trial:04d}.log" if isinstance(trial, int) else f"{trial}.log")
+
+    def ids(self, mask: int) -> list[str]:
+        return [self.state.changes[index].id for index in members(mask)]
+
+    def mask(self, ids: Iterable[str]) -> int:
+        wanted = set(ids)
+        return mask_of(index for index, change in enumerate(self.state.changes) if change.id in wanted)
+
+    def checked_mask(self, ids: Iterable[str]) -> int:
+        known = [change.id for change in self.state.changes if change.present]
+        for unknown in set(ids) - set(known):
+            raise UsageError(f"The hunt has no change {unknown!r}.{did_you_mean(unknown, known)}")
+        return self.mask(ids)
+
+    @property
+    def present(self) -> int:
+        return mask_of(index for index, change in enumerate(self.state.changes) if change.present)
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+            self._writer = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def _lock(self) -> None:
+        try:
+            self._writer = journal.JournalWriter(self._journal)
+        except BlockingIOError:
+            raise SessionBusyError(
+                f"The session {self.name} is in use by another kbisect. Stop that one first, or follow it with "
+                f"`kbisect tui {self.folder}`."
+            ) from None
+        except OSError as error:
+            raise self._cannot_write(error) from error
+
+    def _set_aside_torn_tail(self) -> None:
+        """A kill in mid-write leaves part of a record, which must not end up in the middle of the journal."""
+        with self._journal.open("rb") as file:
+            file.seek(self._read_upto)
+            tail = file.read()
+        if tail and self._writer:
+            try:
+                aside = self.log_path(f"torn-record-{time.time_ns()}")
+                aside.parent.mkdir(exist_ok=True)
+                aside.write_bytes(tail)
+                self._writer.cut(self._read_upto)
+            except OSError as error:
+                raise self._cannot_write(error) from error
+
+    def _check_changes_match(self) -> None:
+        if any(trial.on.bit_length() > len(self.state.changes) for trial in self.history.trials.values()):
+            raise UsageError(f"{self._journal} names changes that session.pkl lacks: they are from different sessions.")
+
+    def _damage(self, problem: str) -> str:
+        return (
+            f"{self._journal} {problem}. Nothing was changed. `kbisect resume {self.folder} --salvage` goes on with "
+            "every record that is whole."
+        )
+
+    def _cannot_write(self, error: OSError) -> UsageError:
+        return UsageError(
+            f"Cannot write to {self.folder}: {error.strerror}. The trials recorded so far are safe; mend that and run "
+            f"`kbisect resume {self.folder}`."
+        )

@@ -1,0 +1,102 @@
+"""`session.pkl`: plain built-in values, replaced atomically, and read without running anything."""
+
+import dataclasses
+import io
+import os
+import pickle
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from kbisect.errors import UsageError
+from kbisect.hunt.changes import ChangeInfo
+from kbisect.hunt.options import Options
+from kbisect.hunt.plain import from_plain, to_plain
+
+FORMAT_VERSION = 1
+STATE_FILE = "session.pkl"
+
+
+@dataclass
+class State:
+    source: dict[str, Any]  # how to load the hunt
+    options: Options
+    # Only ever grows, since a trial names its changes by their places here.
+    changes: list[ChangeInfo] = field(default_factory=list)
+    traits: dict[str, Any] = field(default_factory=dict)  # what the worker said of the hunt
+    fingerprint: dict[str, dict[str, str]] = field(default_factory=dict)
+    selection: list[str] | None = None  # what is switched on in the app; None is everything
+    created: float = field(default_factory=time.time)
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and a session holds plain values only")
+
+
+def read_state(folder: Path) -> State:
+    path = folder / STATE_FILE
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    try:
+        plain = _PlainUnpickler(io.BytesIO(data)).load()
+        if plain["format_version"] > FORMAT_VERSION:
+            raise UsageError(
+                f"The session {folder} was saved by a newer kbisect (format {plain['format_version']}; this one reads "
+                f"up to {FORMAT_VERSION}). Upgrade kbisect to open it."
+            )
+        changes = [from_plain(ChangeInfo, change) for change in plain["changes"]]
+        state = from_plain(State, {**plain, "changes": changes, "options": from_plain(Options, plain["options"])})
+        _check_types(state)
+    except UsageError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise UsageError(
+            f"{path} is damaged ({type(error).__name__}: {error}). Restore it from a copy, or start the hunt again "
+            "with `kbisect run`. Nothing was changed."
+        ) from error
+    return state
+
+
+def _check_types(state: State) -> None:
+    expected = [
+        (state.source["kind"], str),
+        (state.traits, dict),
+        (state.fingerprint, dict),
+        (state.selection or [], list),
+        (state.created, float),
+        *((change.id, str) for change in state.changes),
+    ]
+    for value, kind in expected:
+        if not isinstance(value, kind):
+            raise TypeError(f"{value!r} is no {kind.__name__}")
+
+
+def write_state(folder: Path, state: State) -> None:
+    plain = {
+        "format_version": FORMAT_VERSION,
+        **{item.name: getattr(state, item.name) for item in dataclasses.fields(state)},
+        "options": to_plain(state.options.lasting()),
+        "changes": [to_plain(change) for change in state.changes],
+    }
+    draft = folder / f".{STATE_FILE}.new"
+    try:
+        with draft.open("wb") as file:
+            pickle.dump(plain, file, protocol=5)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(folder / STATE_FILE)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_folder(folder)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

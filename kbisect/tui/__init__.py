@@ -1,0 +1,1 @@
+"""The terminal app: a thin view of the engine's events."""

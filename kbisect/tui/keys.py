@@ -1,0 +1,96 @@
+"""Every action, once. The bindings, the footer, the help and the command palette are all made from these lists."""
+
+from typing import NamedTuple
+
+from textual.binding import Binding, BindingType
+
+
+class Key(NamedTuple):
+    key: str
+    action: str
+    label: str
+    help: str
+    in_footer: bool = False
+
+    @property
+    def shown(self) -> str:
+        names = {
+            "slash": "/",
+            "question_mark": "?",
+            "left_square_bracket": "[",
+            "right_square_bracket": "]",
+            "escape": "esc",
+        }
+        return names.get(self.key, self.key)
+
+
+SEARCH = [
+    Key("a", "search", "Run", "Run the search", in_footer=True),
+    Key("p", "pause", "Pause", "Pause once the running trial has ended", in_footer=True),
+    Key("s", "step", "Step", "Run the search's next trial only", in_footer=True),
+    Key("K", "kill", "Kill", "Kill the running trial, and pause"),
+    Key("t", "timeout", "Timeout", "Change the timeout"),
+]
+CHANGES = [
+    Key("space", "toggle_change", "Toggle", "Switch a change or a group on or off", in_footer=True),
+    Key("slash", "filter", "Filter", "Filter the changes; esc clears the filter"),
+    Key("left_square_bracket", "keep_half(0)", "First half", "Keep the first half of the selection"),
+    Key("right_square_bracket", "keep_half(1)", "Second half", "Keep the second half of the selection"),
+    Key("A", "select_all", "All", "Select all that is shown, or none"),
+    Key("r", "run_selection", "Try", "Run a trial with this selection", in_footer=True),
+    Key("n", "narrow", "Narrow", "Narrow from this selection, or from the chosen failed trial", in_footer=True),
+    Key("P", "pin('on')", "Pin", "Pin on in every trial, or unpin"),
+    Key("x", "pin('off')", "Exclude", "Exclude from every trial, or include again"),
+    Key("e", "edit_flag", "Edit", "Edit a flag's value"),
+]
+TRIALS = [
+    Key("g", "mark('good')", "Good", "Mark the trial good", in_footer=True),
+    Key("b", "mark('bad')", "Bad", "Mark the trial bad", in_footer=True),
+    Key("S", "mark('skip')", "Skip", "Mark the trial skipped"),
+    Key("u", "undo", "Undo", "Undo the last mark, pin or narrowing"),
+    Key("c", "compare", "Compare", "Compare this trial with the next one you move to"),
+    Key("v", "adopt_selection", "Select", "Make this trial's changes the selection"),
+    Key("T", "unfold", "Frames", "Show or fold the libraries' frames"),
+]
+FINDING = [
+    Key("o", "open_editor", "Open", "Open the failing frame, or the kernel, in $EDITOR"),
+    Key("R", "recheck", "Re-run", "Re-run the finding against the sources as they are now"),
+    Key("y", "copy", "Copy", "Copy the finding"),
+    Key("E", "export", "Export", "Export the finding's repro and the session's report"),
+]
+VIEW = [
+    Key("f", "findings", "Findings", "The findings and their proofs", in_footer=True),
+    Key("z", "zoom", "Zoom", "Fill the screen with this pane, or go back"),
+    Key("l", "app.leave", "Sessions", "Leave this hunt for the list of sessions"),
+]
+START = [
+    Key("r", "rename", "Rename", "Rename the session", in_footer=True),
+    Key("d", "delete", "Delete", "Delete the session, after a question", in_footer=True),
+]
+EVERYWHERE = [
+    Key("question_mark", "app.help", "Help", "This help", in_footer=True),
+    Key("q", "app.quit", "Quit", "Quit; the session is saved", in_footer=True),
+]
+# Handled by the widgets and by Textual, and listed for the help alone.
+MOVING = [
+    Key("tab", "", "", "Next pane; shift+tab goes back"),
+    Key("↑ ↓ j k", "", "", "Move; also page up, page down, home and end"),
+    Key("← →", "", "", "Fold or unfold a group of changes"),
+    Key("enter", "", "", "Open a session, or go to a trial of a proof"),
+    Key("ctrl+p", "", "", "The command palette, with themes"),
+]
+
+SECTIONS = {
+    "Search": SEARCH,
+    "Changes": CHANGES,
+    "Trials": TRIALS,
+    "Findings": FINDING,
+    "Around the app": VIEW + MOVING + EVERYWHERE,
+    "List of sessions": START,
+}
+
+
+def bindings(keys: list[Key], all_in_footer: bool = False) -> list[BindingType]:
+    return [
+        Binding(key.key, key.action, key.label, show=key.in_footer or all_in_footer, tooltip=key.help) for key in keys
+    ]

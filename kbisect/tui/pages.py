@@ -1,0 +1,160 @@
+"""The text of the detail pane: a trial, two trials side by side, or the result."""
+
+import os
+from itertools import groupby
+from typing import Any
+
+from rich.highlighter import ReprHighlighter
+from rich.syntax import Syntax
+from rich.text import Text
+
+from kbisect.engine.events import Attempt
+from kbisect.export import wording
+from kbisect.export.wording import one_line, printable
+from kbisect.hunt.changes import short_flag_name
+from kbisect.hunt.result import Finding, Result
+from kbisect.hunt.trial import Frame, Trial, Verdict
+from kbisect.session.session import Session
+from kbisect.tui.looks import Looks
+
+_MOST_CHANGES = 30
+_LONGEST_MESSAGE = 3000
+_MOST_OWN_FRAMES = 12
+_HEAT = "·░░░▒▒▒▓▓█"
+
+
+def trial_page(session: Session, trial: Trial | Attempt, looks: Looks, unfolded: bool) -> Text:
+    if isinstance(trial, Attempt):
+        return _joined(
+            Text.assemble((f"▶ running: {trial.task.phase}", looks.accent)), _changes(session, trial.on, "On", looks)
+        )
+    verdict = trial.verdict
+    return _joined(
+        Text("\n").join(filter(None, [_summary(session, trial, looks), Text(one_line(verdict.detail, 1000))])),
+        _heat_map(verdict.mismatch, looks),
+        _traceback(verdict, looks, unfolded),
+        _changes(session, session.mask(verdict.idle), "Never ran", looks) if verdict.idle else Text(),
+        _changes(session, trial.on, "On", looks),
+    )
+
+
+def comparison_page(session: Session, first: Trial, second: Trial, looks: Looks) -> Text:
+    def side(trial: Trial, other: Trial) -> Text:
+        lines = [
+            Text.assemble((f"#{trial.number} ", "bold"), _summary(session, trial, looks)),
+            Text(one_line(trial.verdict.detail)),
+        ]
+        return Text("\n").join(
+            [*filter(None, lines), _changes(session, trial.on & ~other.on, f"Only in #{trial.number}", looks)]
+        )
+
+    shared = f"On in both: {(first.on & second.on).bit_count()}."
+    if first.verdict.status.failed and second.verdict.status.failed:
+        shared += (
+            " The same failure." if first.verdict.signature == second.verdict.signature else " Different failures."
+        )
+    return _joined(side(first, second), side(second, first), Text(shared))
+
+
+def result_page(result: Result, looks: Looks) -> Text:
+    findings = [finding_page(finding, looks) for finding in result.findings]
+    return _joined(*findings or [Text.assemble((wording.headline(result), "bold"))], Text(printable(result.reason)))
+
+
+def finding_page(finding: Finding, looks: Looks) -> Text:
+    style = looks.standing("cure" if finding.kind == "cure" else "culprit")
+    lines = [Text.assemble((wording.finding_title(finding), "bold"))]
+    lines += [
+        Text.assemble((f"  {one_line(short_flag_name(change))}", style)) for change in finding.changes[:_MOST_CHANGES]
+    ]
+    lines += [Text(f"  and {len(finding.changes) - _MOST_CHANGES} more")] if finding.changes[_MOST_CHANGES:] else []
+    return Text("\n").join(lines + [Text(one_line(fact, 1000)) for fact in wording.finding_facts(finding)])
+
+
+def welcome_page(looks: Looks) -> Text:
+    steps = [
+        ("a", "runs the search"),
+        ("space", "switches a change"),
+        ("r", "tries your selection"),
+        ("?", "lists every key"),
+    ]
+    return Text("\n").join(Text.assemble((f"{key:>5}  ", looks.accent), words) for key, words in steps)
+
+
+def _joined(*parts: Text) -> Text:
+    return Text("\n\n").join(part for part in parts if part)
+
+
+def _summary(session: Session, trial: Trial, looks: Looks) -> Text:
+    glyph, style = looks.status(trial)
+    margin = trial.verdict.margin
+    facts = [f"in {trial.phase}"] if trial.verdict.frames else []
+    facts += (
+        [f"{margin:,.3g}× the limit" if margin < 1000 else f"{margin:,.0f}× the limit"]
+        if margin and margin < float("inf")
+        else []
+    )
+    facts += [wording.duration(trial.seconds), wording.remarks(session.history, trial).strip()]
+    return Text.assemble(
+        (f"{glyph} {trial.verdict.status.words}", style), (f"  {' · '.join(filter(None, facts))}", looks.dim)
+    )
+
+
+def _changes(session: Session, on: int, title: str, looks: Looks) -> Text:
+    ids = session.ids(on)
+    lines = [Text.assemble((f"{title}: {len(ids) or 'nothing'}", looks.dim))]
+    lines += [Text(f"  {one_line(short_flag_name(change))}") for change in ids[:_MOST_CHANGES]]
+    lines += [Text.assemble((f"  and {len(ids) - _MOST_CHANGES:,} more", looks.dim))] if ids[_MOST_CHANGES:] else []
+    return Text("\n").join(lines)
+
+
+def _heat_map(mismatch: dict[str, Any], looks: Looks) -> Text:
+    if not mismatch.get("heat"):
+        return Text()
+    title = f"Where, in {one_line(mismatch['tensor'])} {mismatch['shape']} {mismatch['dtype']}:"
+    rows = [
+        Text.assemble(*((_HEAT[int(level)], looks.bad if int(level) else looks.dim) for level in row))
+        for row in mismatch["heat"]
+    ]
+    return Text("\n").join([Text.assemble((title, looks.dim)), *rows])
+
+
+def _traceback(verdict: Verdict, looks: Looks, unfolded: bool) -> Text:
+    """The user's frames first, innermost on top. The libraries' follow, folded."""
+    if not verdict.traceback:
+        return Text()
+    frames = verdict.frames[::-1]
+    own, others = [frame for frame in frames if frame.mine], [frame for frame in frames if not frame.mine]
+    lines = [_frame(frame, looks) for frame in (frames if unfolded else own[:_MOST_OWN_FRAMES])]
+    if others and not unfolded:
+        libraries = ", ".join(dict.fromkeys(name for name, _ in groupby(others, lambda frame: _library(frame.path))))
+        lines.append(
+            Text.assemble((one_line(f"▸ {wording.count(len(others), 'frame')} in {libraries} (T unfolds)"), looks.dim))
+        )
+        lines += [_frame(others[0], looks)] if not own else []
+    # The rest of a long message, such as a compiler's log.
+    message = [line for line in verdict.traceback.split("\n") if line][
+        sum(1 + bool(frame.source) for frame in frames) + bool(frames) :
+    ]
+    if len(message) > 1:
+        text = "\n".join(message)
+        cut = "\n[the output pane has the rest]" if len(text) > _LONGEST_MESSAGE else ""
+        lines += [Text(), ReprHighlighter()(Text(printable(text[:_LONGEST_MESSAGE]) + cut))]
+    return Text("\n").join(lines)
+
+
+def _frame(frame: Frame, looks: Looks) -> Text:
+    place = Text.assemble(
+        (one_line(f"{os.path.basename(frame.path)}:{frame.line}"), looks.accent if frame.mine else looks.dim),
+        (one_line(f" in {frame.function}"), "bold" if frame.mine else looks.dim),
+    )
+    if not frame.source:
+        return place
+    source = one_line(frame.source)
+    code = Syntax("", "python", theme="ansi_dark" if looks.dark else "ansi_light").highlight(source)
+    code.rstrip()
+    return Text.assemble(place, "\n  ", code if frame.mine else (source, looks.dim))
+
+
+def _library(path: str) -> str:
+    return path.partition("-packages/")[2].partition("/")[0] or ("torch" if "/torch/" in path else "Python")

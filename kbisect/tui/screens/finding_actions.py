@@ -1,0 +1,87 @@
+"""What can be done with a finding, from the hunt's screen or from the findings'."""
+
+import threading
+from pathlib import Path
+
+from textual.message import Message
+
+from kbisect.engine.controls import Controls
+from kbisect.errors import UsageError
+from kbisect.export import wording
+from kbisect.export.files import unused_path, write_export
+from kbisect.export.repro import reproduces, write_repro
+from kbisect.hunt.result import Finding
+from kbisect.hunt.trial import Trial
+from kbisect.session.session import Session
+from kbisect.tui.editor import open_in_editor, place_to_open
+from kbisect.tui.live import LiveHunt
+from kbisect.tui.screens.base import BaseScreen
+
+
+class FindingActions(BaseScreen):
+    class WantsControl(Message):
+        """The session was opened read-only, and its writer has gone."""
+
+    live: LiveHunt
+
+    def chosen_finding(self) -> Finding | None:
+        raise NotImplementedError
+
+    def chosen_trial(self) -> Trial | None:
+        raise NotImplementedError
+
+    def steer(self) -> Controls | None:
+        if self.live.controls is None:
+            if self.live.is_running_elsewhere:
+                self.tell("Another kbisect is running this session, so it is read-only here.", warning=True)
+            else:
+                self.post_message(self.WantsControl())
+        return self.live.controls
+
+    def action_open_editor(self) -> None:
+        finding = self.chosen_finding()
+        with self.telling_errors():
+            open_in_editor(
+                self.app, *place_to_open(self.live.session, self.chosen_trial(), finding.changes if finding else [])
+            )
+
+    def action_recheck(self) -> None:
+        if (finding := self._finding()) and (controls := self.steer()):
+            controls.recheck(finding)
+            self.tell("Re-running the finding against the sources as they are now.")
+
+    def action_copy(self) -> None:
+        if finding := self._finding():
+            self.app.copy_to_clipboard(wording.printable(wording.finding_text(finding)))
+            self.tell("Copied the finding.")
+
+    def action_export(self) -> None:
+        # Not a Textual worker: one that is still running would hold up the exit.
+        threading.Thread(target=self._export, args=(self.chosen_finding(),), daemon=True).start()
+
+    def _export(self, finding: Finding | None) -> None:
+        from kbisect.export.report import render_report  # late, for the sake of the first frame
+
+        result = self.live.result
+        try:
+            session = Session(self.live.session.folder)  # a still copy, as the engine may be writing to the other
+            report = unused_path(Path(f"{session.name}.html"))
+            write_export(report, render_report(session))
+            if not (finding and result):
+                self.tell(f"Wrote {report}. There is no finding to make a repro of yet.")
+                return
+            repro = unused_path(Path(f"{session.name}-repro.py"))
+            write_repro(session, result, finding, repro)
+            self.tell(f"Wrote {report} and {repro}. Checking that the repro fails...")
+            fails = reproduces(repro)
+            self.tell(
+                f"{repro} fails, as it should." if fails else f"{repro} does not show the failure now.",
+                warning=not fails,
+            )
+        except UsageError as error:
+            self.tell(str(error), warning=True)
+
+    def _finding(self) -> Finding | None:
+        if (finding := self.chosen_finding()) is None:
+            self.tell("There is no finding yet.")
+        return finding

@@ -1,0 +1,30 @@
+"""Every key, and what the glyphs mean."""
+
+from typing import ClassVar
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.screen import ModalScreen
+
+from kbisect.tui import keys
+from kbisect.tui.looks import MIXED, OFF, ON, STANDINGS, Looks
+from kbisect.tui.widgets.page import Page
+
+
+class HelpScreen(ModalScreen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q", "dismiss", "Close")]
+
+    def compose(self) -> ComposeResult:
+        looks = Looks.of(self.app)
+        legend = Text("  ").join(
+            Text.assemble((glyph, looks.standing(name)), f"\N{NO-BREAK SPACE}{name}")
+            for name, glyph in STANDINGS.items()
+        )
+        lines = [Text(f"{ON} on  {OFF} off  {MIXED} partly on"), legend]
+        for title, section in keys.SECTIONS.items():
+            lines += [Text(), Text.assemble((title, "bold"))]
+            lines += [Text.assemble((f"{key.shown:>8}  ", looks.accent), key.help) for key in section]
+        page = Page(id="help")
+        page.text, page.border_title, page.border_subtitle = Text("\n").join(lines), "Help", "↑ ↓ scroll · esc closes"
+        yield page

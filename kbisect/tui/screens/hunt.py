@@ -1,0 +1,170 @@
+"""What the keys do on the hunt's screen."""
+
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
+
+from kbisect.bits import mask_of, members, within
+from kbisect.hunt.trial import Trial
+from kbisect.tui import keys
+from kbisect.tui.screens.dialogs import Ask
+from kbisect.tui.screens.findings import FindingsScreen
+from kbisect.tui.screens.hunt_view import HuntView
+
+
+class HuntScreen(HuntView):
+    KEYS = keys.SEARCH + keys.CHANGES + keys.TRIALS + keys.FINDING + keys.VIEW + keys.EVERYWHERE
+    BINDINGS: ClassVar[list[BindingType]] = [*keys.bindings(KEYS), Binding("escape", "back", show=False)]
+
+    def action_search(self) -> None:
+        if controls := self.steer():
+            self.trials.following = True
+            controls.search()
+
+    def action_pause(self) -> None:
+        if controls := self.steer():
+            controls.pause()
+
+    def action_step(self) -> None:
+        if controls := self.steer():
+            self.trials.following = True
+            controls.step()
+
+    def action_kill(self) -> None:
+        if not self.live.attempts and self.live.controls:
+            self.tell("No trial is running.")
+        elif controls := self.steer():
+            controls.kill()
+
+    def action_timeout(self) -> None:
+        def change(answer: str | None) -> None:
+            if controls and answer:
+                try:
+                    controls.set_timeout(float(answer.strip().removesuffix("s")))
+                except ValueError:
+                    self.tell(f"{answer!r} is no number of seconds.", warning=True)
+
+        if controls := self.steer():
+            now = self.session.state.options.timeout
+            self.app.push_screen(Ask("Seconds that a trial may take", f"{now:g}" if now else ""), change)
+
+    def action_toggle_change(self) -> None:
+        if self.changes.node:
+            self._toggle(self.changes.node.mask)
+
+    def action_select_all(self) -> None:
+        self._toggle(self.changes.shown)
+
+    def action_keep_half(self, half: int) -> None:
+        on = members(self.selection & self.changes.shown)
+        middle = (len(on) + 1) // 2
+        if len(on) > 1:
+            self._select(self.selection & ~mask_of(on[:middle] if half else on[middle:]))
+
+    def action_filter(self) -> None:
+        def apply(text: str | None) -> None:
+            self.changes.set_filter(text or "")
+            self.redraw()
+
+        self.changes.focus()
+        self.app.push_screen(Ask("Show the changes whose name holds", self.changes.filter, as_typed=apply), apply)
+
+    def action_run_selection(self) -> None:
+        if controls := self.steer():
+            self.trials.following = True
+            pinned, excluded = self._standings.get("pinned", 0), self._standings.get("excluded", 0)
+            controls.try_set(self.selection & ~excluded | pinned)
+
+    def action_narrow(self) -> None:
+        on = self.selection
+        if not self.changes.has_focus:
+            trial = self._trial()
+            if trial is None:
+                return
+            mark = self.session.history.marks.get(trial.number)
+            if not (mark == "bad" or (trial.verdict.status.failed and mark is None)):
+                self.tell(f"Trial {trial.number} did not fail, so there is nothing to narrow.")
+                return
+            on = trial.on
+        if not on:
+            self.tell("No change is on, so there is nothing to narrow.")
+        elif controls := self.steer():
+            self.trials.following = True
+            controls.narrow_from(on)
+
+    def action_pin(self, state: str) -> None:
+        node = self.changes.node
+        if node and (controls := self.steer()):
+            pins = self.session.history.pins
+            already = all(pins.get(change) == state for change in self.session.ids(node.mask))
+            controls.pin(node.mask, "free" if already else state)
+
+    def action_edit_flag(self) -> None:
+        def edit(text: str | None) -> None:
+            if controls and change and text and text != change.value:
+                controls.edit_flag(change.id, text)
+
+        change = self.changes.node.change if self.changes.node else None
+        if change is None or change.kind != "flag":
+            self.tell("Move to a config flag first.")
+        elif controls := self.steer():
+            self.app.push_screen(Ask(f"A new value for {change.target} (default {change.default})", change.value), edit)
+
+    def action_mark(self, verdict: str) -> None:
+        trial = self.live.awaiting if self.trials.following and self.live.awaiting else self._trial()
+        if trial and (controls := self.steer()):
+            controls.mark(trial.number, verdict)
+
+    def action_undo(self) -> None:
+        if controls := self.steer():
+            controls.undo()
+
+    def action_compare(self) -> None:
+        if self.trials.compared is not None:
+            self.trials.compared = None
+        elif trial := self._trial():
+            self.trials.compared = trial.number
+            self.trials.focus()
+            self.tell(f"Move to another trial to compare it with trial {trial.number}. c ends the comparison.")
+        self.trials.refresh()
+        self.redraw()
+
+    def action_adopt_selection(self) -> None:
+        if trial := self._trial():
+            self._select(trial.on & self.present)
+
+    def action_unfold(self) -> None:
+        self.unfolded = not self.unfolded
+        self.redraw()
+
+    def action_findings(self) -> None:
+        self.app.push_screen(FindingsScreen(self.live))
+
+    def action_zoom(self) -> None:
+        if self.maximized:
+            self.minimize()
+        elif self.focused:
+            self.maximize(self.focused, container=False)
+
+    def action_back(self) -> None:
+        self.trials.compared = None
+        self.trials.refresh()
+        if self.changes.filter:
+            self.changes.set_filter("")
+        self.redraw()
+
+    def _trial(self) -> Trial | None:
+        if isinstance(self.trials.item, Trial):
+            return self.trials.item
+        self.tell("Move to a finished trial first.")
+        return None
+
+    def _toggle(self, mask: int) -> None:
+        self._select(self.selection & ~mask if within(mask, self.selection) else self.selection | mask)
+
+    def _select(self, on: int) -> None:
+        self.selection = on
+        self.changes.focus()
+        self.redraw()
+        if self.live.controls:
+            self.live.controls.select(on)

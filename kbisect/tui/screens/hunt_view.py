@@ -1,0 +1,158 @@
+"""The four panes, kept in step with the hunt."""
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.containers import Grid
+from textual.widgets import Footer
+
+from kbisect.engine.events import Attempt, Finished, Note
+from kbisect.export.wording import one_line, printable
+from kbisect.hunt.changes import ChangeInfo
+from kbisect.hunt.result import Finding, Outcome
+from kbisect.hunt.trial import Trial
+from kbisect.tui import pages
+from kbisect.tui.live import LiveHunt
+from kbisect.tui.looks import Looks
+from kbisect.tui.screens.finding_actions import FindingActions
+from kbisect.tui.standings import standings
+from kbisect.tui.widgets.changes import ChangesPane
+from kbisect.tui.widgets.header import Header
+from kbisect.tui.widgets.output import OutputPane
+from kbisect.tui.widgets.page import Page
+from kbisect.tui.widgets.trials import TrialsPane
+
+_SECONDS_BETWEEN_FRAMES = 0.1
+
+
+class HuntView(FindingActions):
+    AUTO_FOCUS = "#changes"
+    ALLOW_IN_MAXIMIZED_VIEW = "Header, Footer"
+    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (130, "wide")]  # noqa: RUF012
+
+    def __init__(self, live: LiveHunt) -> None:
+        super().__init__()
+        self.live, self.session = live, live.session
+        self.header, self.changes, self.trials = Header(live), ChangesPane(), TrialsPane(live.session)
+        self.output, self.detail = OutputPane(), Page(id="detail")
+        self.selection = self.present = 0
+        self.unfolded = False
+        self._declared: list[ChangeInfo] | None = None
+        self._standings: dict[str, int] = {}
+        self._seen = (-1, -1)
+
+    def compose(self) -> ComposeResult:
+        yield self.header
+        yield Grid(self.changes, self.trials, self.output, self.detail, id="panes")
+        yield Footer(compact=True, show_command_palette=False)
+
+    def on_mount(self) -> None:
+        self._keep_up()
+        self.set_interval(_SECONDS_BETWEEN_FRAMES, self._keep_up)
+        self.app.theme_changed_signal.subscribe(self, lambda _: self.redraw())
+
+    def on_rows_moved(self) -> None:
+        self.redraw()
+
+    def on_descendant_focus(self) -> None:
+        self.redraw()
+
+    def chosen_trial(self) -> Trial | None:
+        finding = self.chosen_finding()
+        if self._shows_result and finding:
+            return self.session.history.trials.get(finding.witness or 0)
+        return self.trials.item if isinstance(self.trials.item, Trial) else None
+
+    def chosen_finding(self) -> Finding | None:
+        """The one that the chosen trial helps to prove, or else the first."""
+        findings, item = self.live.findings, self.trials.item
+        proved = (finding for finding in findings if item and item.number in finding.proof and not self._shows_result)
+        return next(proved, findings[0] if findings else None)
+
+    def redraw(self) -> None:
+        item, looks = self.trials.item, Looks.of(self.app)
+        # The tree shows the selection, except while a trial is the thing being looked at.
+        watched = (
+            item
+            if item and (not self.changes.has_focus or isinstance(item, Attempt)) and not self._shows_result
+            else None
+        )
+        self.changes.show(self.session.state.changes, watched.on if watched else self.selection, self._standings)
+        what = (
+            f"in trial {watched.number}"
+            if watched
+            else f"{self.selection.bit_count()} of {self.present.bit_count()} selected"
+        )
+        self.changes.border_title = f"Changes: {what}"
+        self.changes.border_subtitle = Text(one_line(f"/{self.changes.filter}") if self.changes.filter else "")
+        self.trials.border_title = "Trials"
+        self._draw_output()
+        title, text = self._detail(looks)
+        self.detail.border_title = title
+        self.detail.show(text)
+
+    @property
+    def _shows_result(self) -> bool:
+        result, item = self.live.result, self.trials.item
+        by_hand = item is not None and item.purpose in ("by hand", "recheck")
+        ended = result is not None and result.outcome != Outcome.STOPPED and not self.live.attempts
+        return ended and self.trials.following and not self.trials.has_focus and not by_hand
+
+    def _detail(self, looks: Looks) -> tuple[str, Text]:
+        item = self.trials.item
+        compared = self.session.history.trials.get(self.trials.compared or 0)
+        if self.live.halted:
+            return "Error", Text.assemble((printable(self.live.halted[:3000]), looks.bad))
+        if compared and isinstance(item, Trial) and item is not compared:
+            return f"Trial {compared.number} and trial {item.number}", pages.comparison_page(
+                self.session, compared, item, looks
+            )
+        if self._shows_result and self.live.result:
+            return "Result", pages.result_page(self.live.result, looks)
+        if item is None:
+            return "Traceback", pages.welcome_page(looks)
+        has_stack = isinstance(item, Trial) and item.verdict.traceback
+        return f"{'Traceback of trial' if has_stack else 'Trial'} {item.number}", pages.trial_page(
+            self.session, item, looks, self.unfolded
+        )
+
+    def _draw_output(self) -> None:
+        item = self.trials.item
+        elsewhere = self.trials.following and (self.live.preparing or self.live.is_running_elsewhere)
+        number = item.number if item and not elsewhere else None
+        self.output.border_title = f"Output of trial {number}" if number else "Output"
+        self.output.show(number, self.live.output(number))
+
+    def _keep_up(self) -> None:
+        live = self.live
+        self.header.refresh()
+        if live.attempts:
+            self.trials.refresh()
+        seen, self._seen = self._seen, (live.version, live.output_version)
+        if seen[0] != self._seen[0]:
+            self._take_in()
+            self.redraw()
+        elif seen != self._seen:
+            self._draw_output()
+        while live.messages:
+            match live.messages.popleft():
+                case Note(text):
+                    self.tell(text)
+                case Finished(trial) if trial.purpose == "recheck" and not trial.set_aside:
+                    status = trial.verdict.status
+                    self.tell(
+                        f"Trial {trial.number}, the finding again: {status.words}. {trial.verdict.detail}",
+                        warning=status.failed,
+                    )
+
+    def _take_in(self) -> None:
+        session, state = self.session, self.session.state
+        if state.changes is not self._declared:
+            self._declared, self.present = state.changes, session.present
+            self.selection = self.present & (-1 if state.selection is None else session.mask(state.selection))
+        before, self._standings = self._standings, standings(self.live, self.present)
+        if found := self._standings.get("culprit", 0) & ~before.get("culprit", 0):
+            self.call_after_refresh(self.changes.reveal, found)
+        attempts = self.live.attempts
+        finished = dict(session.history.trials)
+        items: list[Trial | Attempt] = [*finished.values(), *(each for each in attempts if each.number not in finished)]
+        self.trials.show(sorted(items, key=lambda item: item.number), self.present)

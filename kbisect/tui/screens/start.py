@@ -1,0 +1,123 @@
+"""The list of saved sessions and demos."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.message import Message
+from textual.widgets import Footer, Static
+
+from kbisect.demos import DEMOS
+from kbisect.export import wording
+from kbisect.export.listing import Listing, list_sessions
+from kbisect.export.wording import one_line, printable
+from kbisect.session.store import Store
+from kbisect.tui import keys, pages
+from kbisect.tui.looks import Looks
+from kbisect.tui.screens.base import BaseScreen
+from kbisect.tui.screens.dialogs import Ask, Confirm
+from kbisect.tui.widgets.page import Page
+from kbisect.tui.widgets.rows import Rows
+
+_WIDEST_NAME = 28
+
+
+class Choices(Rows):
+    """Sessions, then the names of the demos."""
+
+    items: list[Listing | str]
+
+    def row(self, index: int, width: int, looks: Looks) -> Text:
+        item = self.items[index]
+        names = min(_WIDEST_NAME, max(len(each.name if isinstance(each, Listing) else each) for each in self.items))
+        if isinstance(item, str):
+            return Text.assemble(
+                (f"{item:<{names}}  ", "bold"), (f"{'demo':<15}", looks.accent), (DEMOS[item].summary, looks.dim)
+            )
+        styles = {"found": looks.bad, "no_failure": looks.good, "running": looks.accent}
+        return Text.assemble(
+            (f"{one_line(item.name, names):<{names}}  ", "bold"),
+            (f"{item.state.replace('_', ' '):<15}", styles.get(item.state, looks.warning)),
+            (f"{wording.age(item.changed):<15}{wording.count(item.trials, 'trial'):>10}  ", looks.dim),
+            one_line(item.summary),
+        )
+
+
+class StartScreen(BaseScreen):
+    KEYS = keys.START + keys.EVERYWHERE
+    BINDINGS: ClassVar[list[BindingType]] = keys.bindings(KEYS)
+
+    class Picked(Message):
+        def __init__(self, choice: Path | str) -> None:
+            super().__init__()
+            self.choice = choice  # a session's folder, or a demo's name
+
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self.store, self.choices, self.preview = store, Choices(), Page(id="preview")
+
+    def compose(self) -> ComposeResult:
+        yield Static(
+            Text.assemble(("kbisect", "bold"), "  Find the kernel or flag that broke your model."), id="banner"
+        )
+        self.choices.border_title, self.choices.border_subtitle = "Sessions and demos", "enter opens"
+        yield self.choices
+        yield self.preview
+        yield Footer(compact=True)
+
+    def on_mount(self) -> None:
+        self._list()
+
+    def on_rows_moved(self) -> None:
+        item, looks = self.choices.items[self.choices.cursor], Looks.of(self.app)
+        if isinstance(item, str):
+            about = (
+                f"{DEMOS[item].summary}.\n\nFor a model of your own, `kbisect init` writes a hunt file to start from."
+            )
+            title, text = f"demo {item}", Text(about)
+        else:
+            title, text = (
+                item.hunt,
+                pages.result_page(item.result, looks) if item.result else Text(printable(item.error)),
+            )
+        self.preview.border_title = Text(one_line(title))
+        self.preview.show(text)
+
+    def on_rows_chosen(self) -> None:
+        item = self.choices.items[self.choices.cursor]
+        self.post_message(self.Picked(item if isinstance(item, str) else item.folder))
+
+    def action_rename(self) -> None:
+        def rename(name: str | None) -> None:
+            if listing and name and name != listing.name:
+                with self.telling_errors():
+                    self.store.rename(listing.folder, name)
+                self._list()
+
+        if listing := self._session():
+            self.app.push_screen(Ask(f"A new name for {listing.name}", listing.name), rename)
+
+    def action_delete(self) -> None:
+        def delete(sure: bool | None) -> None:
+            if listing and sure:
+                with self.telling_errors():
+                    self.store.delete(listing.folder)
+                self._list()
+
+        if listing := self._session():
+            question = f"Delete {listing.name} and its {wording.count(listing.trials, 'trial')}? This cannot be undone."
+            self.app.push_screen(Confirm(question), delete)
+
+    def _session(self) -> Listing | None:
+        item = self.choices.items[self.choices.cursor]
+        if isinstance(item, str):
+            self.tell("That is a demo, not a saved session.")
+            return None
+        return item
+
+    def _list(self) -> None:
+        self.choices.items = [*list_sessions(self.store), *DEMOS]
+        self.choices.set_count(len(self.choices.items))
+        self.on_rows_moved()

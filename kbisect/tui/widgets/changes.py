@@ -1,0 +1,142 @@
+"""The changes as a tree: by kind, then by kernel, then site."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from rich.text import Text
+from textual.binding import Binding, BindingType
+
+from kbisect.export.wording import one_line
+from kbisect.hunt.changes import ChangeInfo, short_flag_name
+from kbisect.tui.looks import MIXED, OFF, ON, STANDINGS, Looks
+from kbisect.tui.widgets.rows import Rows
+
+_HEADINGS = {
+    "flag": "Config flags",
+    "replace": "Kernels",
+    "patch": "Patches",
+    "env": "Environment",
+    "toggle": "Toggles",
+    "arg": "Arguments",
+}
+
+
+@dataclass
+class Node:
+    key: tuple[str, ...]
+    label: str
+    mask: int = 0
+    change: ChangeInfo | None = None
+    children: dict[str, "Node"] = field(default_factory=dict)
+
+
+class ChangesPane(Rows):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("left", "fold(True)", show=False),
+        Binding("right", "fold(False)", show=False),
+    ]
+    when_empty = "Loading..."
+
+    def __init__(self) -> None:
+        super().__init__(id="changes")
+        self.filter = ""
+        self.shown = 0  # the changes that pass the filter
+        self._changes: list[ChangeInfo] = []
+        self._rows: list[Node] = []
+        self._root = Node((), "")
+        self._folded: set[tuple[str, ...]] = set()
+        self._on = 0
+        self._standings: dict[str, int] = {}
+
+    @property
+    def node(self) -> Node | None:
+        return self._rows[self.cursor] if self._rows else None
+
+    def show(self, changes: list[ChangeInfo], on: int, standings: dict[str, int]) -> None:
+        if changes is not self._changes:
+            self._changes = changes
+            self._grow()
+        if (on, standings) != (self._on, self._standings):
+            self._on, self._standings = on, standings
+            self.refresh()
+
+    def set_filter(self, text: str) -> None:
+        self.filter, self.cursor = text, 0
+        self._grow()
+
+    def reveal(self, mask: int) -> None:
+        self.go_to(
+            next((index for index, node in enumerate(self._rows) if node.change and node.mask & mask), self.cursor)
+        )
+
+    def action_fold(self, fold: bool) -> None:
+        if node := self.node:
+            key = node.key if node.children and not (fold and node.key in self._folded) else node.key[:-1] or node.key
+            self._folded = self._folded | {key} if fold else self._folded - {node.key}
+            self._flatten()
+            self.go_to(next(index for index, each in enumerate(self._rows) if each.key == (key if fold else node.key)))
+
+    def action_choose(self) -> None:
+        if self.node and self.node.children:
+            self.action_fold(self.node.key not in self._folded)
+
+    def row(self, index: int, width: int, looks: Looks) -> Text:
+        node = self._rows[index]
+        on = node.mask & self._on
+        switch = ON if on == node.mask else MIXED if on else OFF
+        standing = next((name for name in STANDINGS if self._standings.get(name, 0) & node.mask), "")
+        style = looks.standing(standing) if standing else ""
+        text = Text.assemble(
+            " " * (len(node.key) - 1),
+            (switch, looks.accent if on else looks.dim),
+            " ",
+            (STANDINGS.get(standing, " "), style),
+            " ",
+        )
+        if node.change is None:
+            arrow = "▸ " if node.key in self._folded else ""
+            return text.append(arrow + node.label, "bold").append(
+                f"  {on.bit_count()}/{node.mask.bit_count()}", looks.dim
+            )
+        change = node.change
+        values = one_line(f"{change.default}→{change.value}" if change.kind == "flag" else "", max(12, width // 2))
+        room = width - len(text) - len(values) - 1
+        # The end of a long name is what tells it from its neighbours.
+        label = node.label if len(node.label) <= room else "…" + node.label[-max(1, room - 1) :]
+        text.append(label, style if standing == "culprit" else "").append(f" {values}", looks.dim)
+        if standing and standing not in ("suspect", "cleared") and len(text) + len(standing) + 1 < width:
+            text.append(f" {standing}", style)
+        return text
+
+    def _grow(self) -> None:
+        self._root, wanted = Node((), ""), self.filter.lower()
+        for place, change in enumerate(self._changes):
+            if change.present and (wanted in change.id.lower() or wanted in change.target.lower()):
+                node = self._root
+                for group in filter(None, (_HEADINGS.get(change.kind, change.kind), change.kernel)):
+                    if group not in node.children:
+                        node.children[group] = Node((*node.key, group), one_line(group))
+                    node = node.children[group]
+                    node.mask |= 1 << place
+                node.children[change.id] = Node((*node.key, change.id), _label(change), 1 << place, change)
+        self.shown = sum(node.mask for node in self._root.children.values())
+        self.when_empty = "Nothing matches." if self.filter else "No changes." if self._changes else self.when_empty
+        self._flatten()
+
+    def _flatten(self) -> None:
+        def walk(node: Node) -> None:
+            for child in node.children.values():
+                self._rows.append(child)
+                if child.children and child.key not in self._folded:
+                    walk(child)
+
+        self._rows = []
+        walk(self._root)
+        self.set_count(len(self._rows))
+
+
+def _label(change: ChangeInfo) -> str:
+    if change.kind == "replace":
+        return one_line(change.target or "the whole model")
+    unnamed_flag = change.kind == "flag" and change.id.startswith(f"{change.target}=")
+    return one_line(short_flag_name(change.target) if unnamed_flag else change.id)

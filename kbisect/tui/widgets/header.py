@@ -1,0 +1,98 @@
+"""Three lines: which hunt, what the search is doing, and how far it has come."""
+
+from rich.style import Style
+from rich.text import Text
+from textual.strip import Strip
+from textual.widget import Widget
+
+from kbisect.engine import origins
+from kbisect.engine.events import Attempt
+from kbisect.export import wording
+from kbisect.export.wording import duration, one_line
+from kbisect.hunt.result import Outcome
+from kbisect.tui.live import LiveHunt
+from kbisect.tui.looks import Looks
+
+_BAR = 10
+
+
+class Header(Widget):
+    def __init__(self, live: LiveHunt) -> None:
+        super().__init__()
+        self.live = live
+
+    def render_line(self, y: int) -> Strip:
+        looks, width = Looks.of(self.app), self.size.width
+        left, right = (self._identity, self._activity, self._progress)[min(y, 2)](looks)
+        left.truncate(max(1, width - right.cell_len - 1), overflow="ellipsis", pad=True)
+        line = Text.assemble(left, " ", right)
+        return (
+            Strip(line.render(self.app.console)).apply_style(self.rich_style).adjust_cell_length(width, self.rich_style)
+        )
+
+    def _identity(self, looks: Looks) -> tuple[Text, Text]:
+        session = self.live.session
+        about = filter(None, (origins.title(session.state.source), session.state.traits.get("device")))
+        left = Text.assemble(
+            ("kbisect  ", looks.accent),
+            (one_line(session.name), "bold"),
+            (one_line("".join(f" · {part}" for part in about)), looks.dim),
+        )
+        state, style = self._state(looks)
+        return left, Text.assemble((f" {state} ", style + Style(reverse=True, bold=True)))
+
+    def _state(self, looks: Looks) -> tuple[str, Style]:
+        live = self.live
+        if not live.engine:
+            return "FOLLOWING" if live.is_running_elsewhere else "READ-ONLY", looks.accent
+        if live.halted:
+            return "ERROR", looks.bad
+        if live.awaiting:
+            return "YOUR VERDICT", looks.warning
+        if live.attempts or (live.is_searching and (not live.plan or live.plan.request)):
+            return "RUNNING", looks.accent
+        if live.result and live.result.outcome != Outcome.STOPPED:
+            styles = {Outcome.FOUND: looks.bad, Outcome.NO_FAILURE: looks.good}
+            return live.result.outcome.replace("_", " ").upper(), styles.get(live.result.outcome, looks.warning)
+        return "PAUSED", looks.warning
+
+    def _activity(self, looks: Looks) -> tuple[Text, Text]:
+        live, plan = self.live, self.live.plan
+        if live.halted:
+            words = f"Stopped: {live.halted}"
+        elif live.awaiting:
+            words = f"Was trial {live.awaiting.number} good (g), bad (b), or to be skipped (S)?"
+        elif live.preparing:
+            words = f"{live.preparing}..."
+        elif live.result and live.result.outcome != Outcome.STOPPED:
+            words = wording.headline(live.result) + (". Press f for the proof." if live.result.findings else "")
+        elif plan is None:
+            words = "Reading the session..."
+        elif live.is_searching or live.is_running_elsewhere:
+            words = plan.activity
+        else:
+            words = f"Paused. Next: {plan.activity[:1].lower()}{plan.activity[1:]}"
+        return Text(one_line(words)), Text()
+
+    def _progress(self, looks: Looks) -> tuple[Text, Text]:
+        live, plan = self.live, self.live.plan
+        done = len(live.session.history.trials)
+        parts = [wording.count(done, "trial")]
+        if plan and plan.request:
+            parts = [wording.count(plan.suspects.bit_count(), "suspect"), f"trials {done} of ~{done + plan.expected}"]
+            if usual := live.usual_seconds:
+                parts.append(f"~{duration(usual * plan.expected)} left")
+        attempts = live.attempts
+        return Text.assemble((" · ".join(parts), looks.dim)), _clock(attempts, looks) if attempts else Text()
+
+
+def _clock(attempts: list[Attempt], looks: Looks) -> Text:
+    task = attempts[0].task
+    filled = min(_BAR, round(_BAR * task.seconds / task.limit.seconds))
+    return Text.assemble(
+        f"#{attempts[0].number} {task.phase} ",
+        ("━" * filled, looks.warning if filled > _BAR // 2 else looks.accent),
+        ("─" * (_BAR - filled), looks.dim),
+        f" {duration(task.seconds)}/{duration(task.limit.seconds)}",
+        f" +{len(attempts) - 1}" if attempts[1:] else "",
+    )

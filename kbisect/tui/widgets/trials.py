@@ -1,0 +1,75 @@
+"""The trials, each with a strip of the changes that were on."""
+
+from rich.text import Text
+
+from kbisect.engine.events import Attempt
+from kbisect.export import wording
+from kbisect.export.strip import StripPainter
+from kbisect.hunt.trial import Trial
+from kbisect.session.session import Session
+from kbisect.tui.looks import Looks
+from kbisect.tui.widgets.rows import Rows
+
+_STATUS_WIDTH = 14
+_WIDE, _VERY_WIDE = 64, 100
+
+
+class TrialsPane(Rows):
+    when_empty = "No trials yet. Press a to run the search."
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(id="trials")
+        self.session = session
+        self.following = True  # the cursor stays on the newest trial
+        self.compared: int | None = None
+        self._items: list[Trial | Attempt] = []
+        self._present = 0
+        self._painter: tuple[object, StripPainter] | None = None
+
+    @property
+    def item(self) -> Trial | Attempt | None:
+        return self._items[self.cursor] if self._items else None
+
+    def show(self, items: list[Trial | Attempt], present: int) -> None:
+        self._items, self._present = items, present
+        self.set_count(len(items))
+        if self.following:
+            self.go_to(self.count - 1)
+
+    def go_to_trial(self, number: int) -> None:
+        self.following = False
+        self.go_to(next((index for index, item in enumerate(self._items) if item.number == number), self.cursor))
+
+    def action_move(self, rows: int) -> None:
+        self.following = self.cursor + rows >= self.count - 1
+        super().action_move(rows)
+
+    def row(self, index: int, width: int, looks: Looks) -> Text:
+        item, history = self._items[index], self.session.history
+        if isinstance(item, Trial):
+            (glyph, style), words, seconds = looks.status(item), item.verdict.status.words, item.seconds
+            if mark := history.marks.get(item.number):
+                glyph, style = {"good": ("✓", looks.good), "bad": ("✗", looks.bad), "skip": ("!", looks.warning)}[mark]
+                words = f"marked {mark}"
+            if item.set_aside or history.is_outdated(item):
+                glyph, style, words = "–", looks.dim, words if item.set_aside else "outdated"
+        else:
+            glyph, style, words, seconds = "▶", looks.accent, f"{item.task.phase}...", item.task.seconds
+        number = f"{item.number:>{len(str(self._items[-1].number)) + 1}}{'◆' if item.number == self.compared else ' '}"
+        text = Text.assemble((number, looks.dim), (f"{glyph} {words:<{_STATUS_WIDTH}}", style))
+        if width >= _WIDE:
+            text.append(f"{item.purpose:<9}{wording.duration(seconds):>6} ", looks.dim)
+        text.append(f"{item.on.bit_count():>{len(str(self._present.bit_count())) + 1}} ", looks.dim)
+        room = width - len(text) - 1
+        strip = self._paint(item.on, room * 2 // 3 if width >= _VERY_WIDE else room)
+        strip.stylize(style)
+        strip.highlight_regex("·+", looks.dim)
+        text.append(strip)
+        if isinstance(item, Trial) and width - len(text) > 12:
+            text.append("  " + wording.one_line(wording.remarks(history, item) + item.verdict.detail), looks.dim)
+        return text
+
+    def _paint(self, on: int, width: int) -> Text:
+        if not self._painter or self._painter[0] != (width, self._present):
+            self._painter = ((width, self._present), StripPainter(self._present, width))
+        return Text(self._painter[1].paint(on))

@@ -1,0 +1,86 @@
+"""What a newly forked child does: prepare and become a template, or do one job and end."""
+
+import importlib
+import os
+import socket
+import sys
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from kbisect import wire
+from kbisect.errors import UsageError
+from kbisect.hunt.places import content_hash
+from kbisect.hunt.plain import to_plain
+from kbisect.worker import compiling, forking, imports
+from kbisect.worker.failures import verdict_of
+from kbisect.worker.loading import load_workload
+from kbisect.worker.reporter import Reporter
+
+# What this process has inherited from the templates above it.
+_restraint = forking.Restraint()
+_workload: Any = None
+
+
+def perform(channel: socket.socket) -> bool:
+    """True if this process is now a template."""
+    job = wire.receive(channel)
+    reporter = Reporter(channel, Path(job["folder"]))
+    imports.watch_local_sources(lambda path: _report_source(reporter, path))
+    compiling.isolate_caches(Path(job["cache"]))
+    prepare = _PREPARATIONS.get(job["do"])
+    answer: wire.Message
+    try:
+        answer = _prepare(prepare, job) if prepare else _work(job, reporter)
+    except BaseException as error:
+        verdict = verdict_of(error)
+        answer = {"verdict": to_plain(verdict), "refusal": str(error) if isinstance(error, UsageError) else None}
+        if job["do"] == "trial":
+            with suppress(Exception):
+                print(verdict.traceback, file=sys.stderr)
+    reporter.finish(
+        **answer, packages=imports.top_level_names(), used_caches=compiling.has_used_caches(Path(job["cache"]))
+    )
+    return bool(answer.get("ready"))
+
+
+def _report_source(reporter: Reporter, path: str) -> None:
+    reporter.send("source", path=os.path.abspath(path), hash=content_hash(path))
+
+
+def _prepare(prepare: Any, job: wire.Message) -> wire.Message:
+    _restraint.impose()
+    prepare(job)
+    if reason := forking.why_fork_is_unsafe():
+        libraries = {"modules": imports.installed_modules(), "environment": _restraint.environment_at_torch_import}
+        return {"unsafe": reason, "libraries": libraries}
+    return {"ready": True}
+
+
+def _load(job: wire.Message) -> None:
+    global _workload
+    _workload = load_workload(job["spec"])
+
+
+def _import_libraries(job: wire.Message) -> None:
+    os.environ.update(job["environment"])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in job["modules"]:
+            with suppress(Exception):
+                importlib.import_module(name)
+
+
+_PREPARATIONS = {"load": _load, "libraries": _import_libraries, "warm": lambda _: compiling.warm_up()}
+
+
+def _work(job: wire.Message, reporter: Reporter) -> wire.Message:
+    _restraint.lift()
+    os.environ.update(job["environment"])
+    with suppress(OSError):  # if memory runs out, the kernel should take this process and not kbisect
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    reporter.watch()
+    if _workload is None:
+        _load(job)
+    return getattr(_workload, job["do"])(job, reporter)  # type: ignore[no-any-return]
