@@ -1,6 +1,6 @@
 """Find the custom kernel or torch.compile flag that broke a PyTorch model."""
 
-from kbisect.api import run
+from kbisect.api import fuzz, run
 from kbisect.errors import KbisectError, UsageError
 from kbisect.hunt.changes import Env, Flag, Patch, Replace, Toggle
 from kbisect.hunt.declaration import Hunt
@@ -22,5 +22,6 @@ __all__ = [
     "Status",
     "Toggle",
     "UsageError",
+    "fuzz",
     "run",
 ]

@@ -1,9 +1,11 @@
 """kbisect from Python."""
 
+import inspect
 import os
 from typing import Any
 
-from kbisect.hunt.options import Options
+from kbisect.hunt.flag_files import read_configurations, read_flags
+from kbisect.hunt.options import Options, as_words, fuzz_settings
 from kbisect.hunt.result import Result
 
 PathLike = str | os.PathLike[str]
@@ -14,6 +16,10 @@ def run(path: PathLike, *, name: str | None = None, sessions: PathLike | None = 
 
     Raises `UsageError` for bad input.
     """
+    if flags_from := options.pop("flags_from", None):
+        options["flags"] = [*read_flags(flags_from), *as_words(options.get("flags", []))]
+    if replay := options.pop("replay", None):
+        options["only"] = read_configurations(replay)
     # Late, because every worker and hunt file imports this package, and none of them needs the engine.
     from kbisect.engine import blocking, origins
     from kbisect.session.store import Store
@@ -21,3 +27,9 @@ def run(path: PathLike, *, name: str | None = None, sessions: PathLike | None = 
     store = Store(sessions)
     session = origins.start_session(origins.file_source(path, store), Options().updated(**options), store, name)
     return blocking.hunt_to_the_end(session, lambda _: None)
+
+
+def fuzz(path: PathLike, **options: Any) -> Result:
+    """Fuzz the hunt in the file at `path`, as `kbisect fuzz` does. The options are that command's, with underscores."""
+    own = {name: options.pop(name) for name in inspect.signature(fuzz_settings).parameters if name in options}
+    return run(path, fuzz=fuzz_settings(**own), **options)

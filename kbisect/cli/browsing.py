@@ -116,6 +116,7 @@ def _trial_json(session: Session, trial: Trial) -> dict[str, object]:
         "traceback": verdict.traceback,
         "margin": verdict.margin,
         "never_ran": verdict.idle,
+        "compile": verdict.compile or None,
         "seconds": trial.seconds,
         "purpose": trial.purpose,
         "mark": session.history.marks.get(trial.number),

@@ -1,5 +1,6 @@
 """The commands that start a hunt or go on with one."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -12,27 +13,86 @@ from kbisect.demos import find_demo
 from kbisect.engine import blocking, origins
 from kbisect.engine.conclusion import current_result
 from kbisect.errors import UsageError
+from kbisect.hunt.flag_files import read_configurations, read_flags
 from kbisect.hunt.options import Options
 from kbisect.hunt.result import Outcome, Result
 from kbisect.session.session import Session
 from kbisect.session.store import is_session
 
-Flags = Annotated[list[str] | None, Option("--flag", metavar="NAME=VALUE", help="A config flag as one more change.")]
-Variables = Annotated[list[str] | None, Option("--env", metavar="NAME=VALUE", help="A variable as one more change.")]
+_CHANGES, _COMMAND = "Changes", "For a command"
 
 
 @with_shared
 def run(
     shared: Shared,
-    hunt: Annotated[str, Argument(metavar="HUNT", help="A Python file with a module-level `hunt`.")],
+    target: Annotated[
+        list[str],
+        Argument(
+            metavar="HUNT | -- COMMAND...", help="A Python file with a module-level `hunt`, or any command after --."
+        ),
+    ],
     name: Name = None,
     tui: Tui = False,
-    flag: Flags = None,
-    env: Variables = None,
+    cure: Annotated[
+        bool, Option("--cure", help="It fails on the stock config: find the flags that make it pass.")
+    ] = False,
+    flag: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="A config flag, such as inductor.freezing=true.", rich_help_panel=_CHANGES),
+    ] = None,
+    flags_from: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Flags from a JSON or TOML file.", rich_help_panel=_CHANGES)
+    ] = None,
+    env: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="An environment variable.", rich_help_panel=_CHANGES)
+    ] = None,
+    arg: Annotated[
+        list[str] | None, Option(metavar="WORDS", help="Added to the end of the command.", rich_help_panel=_CHANGES)
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        Option(metavar="ID...", help="No search: run once with exactly these on.", rich_help_panel=_CHANGES),
+    ] = None,
+    replay: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="No search: run each saved configuration once.", rich_help_panel=_CHANGES),
+    ] = None,
+    fail_regex: Annotated[
+        str | None, Option(metavar="REGEX", help="Only output that matches is the failure.", rich_help_panel=_COMMAND)
+    ] = None,
+    metric: Annotated[
+        str | None,
+        Option(
+            metavar="REGEX", help="Judge the numbers that it captures against the baseline's.", rich_help_panel=_COMMAND
+        ),
+    ] = None,
+    reset: Annotated[
+        str | None, Option(metavar="CMD", help="A shell command to run before each trial.", rich_help_panel=_COMMAND)
+    ] = None,
+    gpus_per_trial: Annotated[
+        int | None, Option(metavar="N", help="GPUs that each trial sees.", rich_help_panel=_COMMAND)
+    ] = None,
 ) -> None:
     """Run a hunt, with progress on stderr and the result on stdout."""
-    options = Options().updated(**shared.hunt_options, flags=flag, env=env)
-    source = origins.file_source(hunt, shared.store)
+    command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    words = target[: len(target) - len(command)]
+    # An option takes one word, so the further ids of --only arrive among the arguments.
+    hunt, further = (None, words) if command else (words[0], words[1:])
+    if further and not only:
+        raise UsageError(f"Give one hunt file, or a command after --, as in `kbisect run -- {shlex.join(target)}`.")
+    options = Options().updated(
+        **shared.hunt_options,
+        cure=cure,
+        flags=[*(each for path in flags_from or [] for each in read_flags(path)), *(flag or [])],
+        env=env,
+        args=arg,
+        only=([list(filter(None, only + further))] if only else []) + (read_configurations(replay) if replay else []),
+        fail_regex=fail_regex,
+        metric=metric,
+        reset=reset,
+        gpus_per_trial=gpus_per_trial,
+    )
+    source = origins.file_source(hunt, shared.store) if hunt else origins.command_source(command)
     raise Exit(conduct(start(source, options, shared, name, tui), shared, tui).exit_code)
 
 

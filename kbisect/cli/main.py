@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import kbisect
-from kbisect.cli import browsing, exporting, hunting, starting
+from kbisect.cli import browsing, exporting, fuzzing, hunting, starting
 from kbisect.cli.printing import print_json, say
 from kbisect.errors import KbisectError
 from kbisect.hunt.result import SCHEMA_VERSION
@@ -19,7 +19,7 @@ app = typer.Typer(
 )
 
 for panel, commands in {
-    "Hunt": (hunting.tui, hunting.run, hunting.resume),
+    "Hunt": (hunting.tui, hunting.run, fuzzing.fuzz, hunting.resume),
     "Sessions": (browsing.sessions, browsing.show, browsing.mark, exporting.repro, exporting.report),
     "Get started": (hunting.demo, starting.init, starting.doctor),
 }.items():
@@ -47,6 +47,7 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job starts with it ignored
     try:
         app(prog_name="kbisect")
     except KbisectError as error:

@@ -38,6 +38,13 @@ class Shared:
     max_trials: Annotated[int | None, Option(metavar="N", help="Stop after N more trials.", rich_help_panel=_PANEL)] = (
         None
     )
+    time_limit: Annotated[
+        float | None, Option(metavar="SECONDS", help="Start no trial after this long.", rich_help_panel=_PANEL)
+    ] = None
+    allow_fallback: Annotated[
+        bool,
+        Option("--allow-fallback", help="Let a pass count although some of it ran eagerly.", rich_help_panel=_PANEL),
+    ] = False
     repeat: Annotated[
         int | None,
         Option(metavar="N", help="Passes of all-on that mean no failure. Default: 3.", rich_help_panel=_PANEL),

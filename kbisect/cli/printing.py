@@ -37,6 +37,8 @@ def print_result(result: Result, as_json: bool) -> None:
         (wording.headline(result), _OUTCOME_STYLES.get(result.outcome, "bold yellow")),
         (f"  (session {result.session})", "dim"),
     )
+    for line in wording.diagnosis(result):
+        say(line)
     for finding in result.findings:
         say()
         say((wording.finding_title(finding), "bold"))
@@ -46,6 +48,12 @@ def print_result(result: Result, as_json: bool) -> None:
             say(f"    and {len(finding.changes) - _MOST_LISTED} more")
         for fact in wording.finding_facts(finding):
             say(f"  {fact}")
+        if finding.lines:
+            say("\nTo paste, before torch.compile runs:\n", ("\n".join(finding.lines), "bold green"))
+    if result.missing_tools:
+        say(("\nNot bugs: these fail because this machine lacks a tool", "bold"))
+        for finding in result.missing_tools:
+            say(f"    {name_some(finding.changes)}: ", (one_line(finding.detail, 100), "dim"))
     for label, changes in (("Pinned on", result.pinned), ("Excluded", result.excluded)):
         if changes:
             say(f"{label}: {name_some(changes)}")

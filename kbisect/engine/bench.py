@@ -1,7 +1,9 @@
 """Everything that must be in place before a trial can run: workers, the list of changes and the reference."""
 
 import copy
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,13 +12,14 @@ from kbisect.engine import origins, timeouts
 from kbisect.engine.conclusion import name_some
 from kbisect.engine.events import Event, Note, Output, Preparing
 from kbisect.engine.freshness import Freshness, digest
-from kbisect.errors import KbisectError, UsageError
+from kbisect.errors import KbisectError, UsageError, did_you_mean
 from kbisect.hunt.changes import ChangeInfo
 from kbisect.hunt.frames import blamed_frame
 from kbisect.hunt.plain import from_plain, to_plain
 from kbisect.runner.local import Hooks, LocalRunner
 from kbisect.runner.task import Limit, Task
-from kbisect.session.logs import LogWriter
+from kbisect.search.model import Request
+from kbisect.session.logs import HEAD_BYTES, LogWriter
 from kbisect.session.session import Session
 from kbisect.wire import Message
 
@@ -32,6 +35,7 @@ class Bench:
         self._has_reference = False
         self._log: LogWriter | None = None
         self._declared: list[str] = []
+        self.discovery: tuple[Task, bytes] | None = None  # a run of the command, and its output, yet to be recorded
 
     @property
     def freshness(self) -> Freshness:
@@ -99,17 +103,39 @@ class Bench:
             if traits["calibrates"]:
                 self._status("Calibrating against float64")
                 self._calibrate()
+            # Without compiling, the baseline is the reference's second run. With it, that takes a run of its own.
+            if traits["compiles"]:
+                again = self._run(
+                    {"do": "trial", "on": [], "parts": []}, timeouts.preparation_limit(self.chosen_timeout)
+                )
+                if again.verdict and again.verdict.status != "pass":
+                    return again
             self._has_reference = True
             return None
         finally:
             self._status("")
 
-    def task(self, on: int, limit: Limit, clean: bool, on_output: Callable[[bytes], None]) -> Task:
-        changes = [self.session.state.changes[index] for index in members(on)]
+    def task(self, request: Request, limit: Limit, on_output: Callable[[bytes], None]) -> Task:
+        changes = [self.session.state.changes[index] for index in members(request.on)]
         rank = {change: place for place, change in enumerate(self._declared)}
         variables = sorted((change for change in changes if change.kind == "env"), key=lambda change: rank[change.id])
-        job = {"do": "trial", "on": [change.id for change in changes], "reference": self._reference_folder}
-        return Task(job, limit, on_output, {change.target: change.value for change in variables}, clean)
+        environment = {change.target: change.value for change in variables}
+        question, _, subject = request.variant.partition("=")
+        job: Message = {"do": "trial", "on": [change.id for change in changes], "reference": self._reference_folder}
+        job |= {"stage": subject if question == "stage" else ""} | (
+            {"parts": subject.split()} if question == "parts" else {}
+        )
+        if self.session.state.source["kind"] != "command":
+            return Task(job, limit, on_output, environment, request.clean)
+        # A command starts its own interpreter anyway, so its variables need no template of their own.
+        job |= {
+            "environment": environment,
+            "variables": list(environment),
+            "plans": self.session.state.traits.get("plans", {}),
+        }
+        if not self.session.history.trials:
+            job["leave_alone"] = [self.session.folder.parent.stat().st_ino, *_own_streams()]
+        return Task(job, limit, on_output, clean=request.clean)
 
     def record_fingerprint(self) -> str:
         """Of what the workers have loaded so far."""
@@ -144,7 +170,19 @@ class Bench:
         return str(self.load().scratch / "reference")
 
     def _describe(self, runner: LocalRunner) -> None:
-        task = self._run({"do": "describe"}, timeouts.preparation_limit(None))
+        job = {"do": "describe", "discovery": str(runner.scratch / "discovery")}
+        task = self._run(job, timeouts.preparation_limit(None))
+        if task.answer.get("discovers"):
+            if self._remembers_discovery():
+                self._declared = [change.id for change in self.session.state.changes]
+                return
+            self._discover(job["discovery"])
+            task = self._run(job, timeouts.preparation_limit(None))
+            if not task.answer["changes"] and not task.verdict:
+                self.note(
+                    "The command sets no Inductor, Dynamo or functorch flag. "
+                    "Give changes with --flag, --env or --arg, or try --cure."
+                )
         if verdict := task.verdict:
             frame = blamed_frame(verdict.frames)
             place = f"\n  {frame.path}, line {frame.line}: {frame.source}" if frame else ""
@@ -156,10 +194,34 @@ class Bench:
         known = [found.pop(change.id, replace(change, present=False)) for change in state.changes]
         for path in task.answer["watch"]:
             self.freshness.saw_file(path)
+        meanings = task.answer["traits"]["meanings"]
+        for typed in {typed for exact in state.options.only for typed in exact} - {*self._declared, *meanings}:
+            raise UsageError(f"The hunt has no change {typed!r}.{did_you_mean(typed, self._declared)}")
         state.changes, state.traits = [*known, *found.values()], task.answer["traits"]
         state.fingerprint = copy.deepcopy(self.freshness.loaded)
         self.session.save_state()
         runner.warms_up = state.traits["warms_up"]
+
+    def _remembers_discovery(self) -> bool:
+        fingerprint = self.session.state.fingerprint
+        if not fingerprint or self.freshness.differences(fingerprint):
+            return False
+        self.freshness.loaded = copy.deepcopy(fingerprint)
+        return True
+
+    def _discover(self, events: str) -> None:
+        """Run the command as it is, and see which flags it sets. That is a trial too: the one with everything on."""
+        self._status("Running the command to see which flags it sets")
+        output = bytearray()
+
+        def keep(data: bytes) -> None:
+            output.extend(data)
+            del output[:-HEAD_BYTES]
+            self._output(data)
+
+        task = self.task(Request(0, "all", clean=True), timeouts.trial_limit(self.chosen_timeout, None, False), keep)
+        task.job |= {"discovery": events, "plans": {}}
+        self.discovery = (self.load().run(task), bytes(output))
 
     def _calibrate(self) -> None:
         limit = timeouts.preparation_limit(self.chosen_timeout, in_float64=True)
@@ -191,3 +253,12 @@ class Bench:
         if self._log:
             self._log.write(data)
         self._emit(Output(None, data))
+
+
+def _own_streams() -> list[int]:
+    """The inodes of kbisect's own output, which may have been sent to a file beside the command."""
+    inodes = []
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            inodes.append(os.fstat(descriptor).st_ino)
+    return inodes

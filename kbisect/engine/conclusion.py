@@ -1,6 +1,9 @@
 """The search's plan, put into the words and ids that a user reads."""
 
+import re
+
 from kbisect.bits import members
+from kbisect.engine.diagnosis import diagnose
 from kbisect.engine.reading import Reading
 from kbisect.hunt.result import Finding, Outcome, Result
 from kbisect.hunt.trial import Verdict
@@ -8,6 +11,10 @@ from kbisect.search.model import Discovery, Doubt, Plan
 from kbisect.session.session import Session
 
 _MOST_NAMED = 6
+_LACKS_A_TOOL = re.compile(
+    r"ModuleNotFoundError|No module named|TritonMissing|working triton|not compiled with|no NVIDIA driver|not installed"
+    r"|(?:FileNotFoundError|command not found).*'[\w+-]+'$|NVTX functions|InvalidCxxCompiler|No CUDA GPUs"
+)
 
 
 def current_result(session: Session) -> Result:
@@ -22,6 +29,10 @@ def current_result(session: Session) -> Result:
 def conclude(reading: Reading, plan: Plan) -> Result:
     session, problem = reading.session, reading.problem
     findings = [_finding(reading, plan, found) for found in plan.discoveries if found.kind != "unjudged"]
+    is_fuzz = session.state.options.fuzz is not None
+    missing_tools = [finding for finding in findings if is_fuzz and _LACKS_A_TOOL.search(finding.detail)]
+    findings = [finding for finding in findings if finding not in missing_tools]
+    diagnosis = diagnose(reading, plan)
     caveats = [_doubt(reading, doubt) for doubt in plan.doubts]
     for found in plan.discoveries:
         if found.kind == "unjudged":
@@ -33,7 +44,7 @@ def conclude(reading: Reading, plan: Plan) -> Result:
             "Narrow the target, or use inputs that reach it."
         )
 
-    if plan.request:
+    if plan.request or diagnosis.request:
         outcome, reasons = Outcome.STOPPED, [f"The search has not ended. Go on with `kbisect resume {session.name}`."]
     elif findings:
         outcome, reasons = Outcome.FOUND, []
@@ -50,6 +61,9 @@ def conclude(reading: Reading, plan: Plan) -> Result:
         never_ran=session.ids(plan.never_ran),
         pinned=session.ids(problem.pinned),
         excluded=session.ids(problem.excluded & session.present),
+        stage=diagnosis.stage,
+        submodule=diagnosis.submodule,
+        missing_tools=missing_tools,
         notes=list(session.history.notes),
     )
 
@@ -81,16 +95,37 @@ def _finding(reading: Reading, plan: Plan, found: Discovery) -> Finding:
         kernel_wide=[session.state.changes[members(site)[0]].kernel for site in found.wide],
         hidden_by=session.ids(found.hidden_by),
         unproven=session.ids(found.unproven),
+        phase=session.history.trials[witness].phase,
+        lines=_lines(session, found.changes) if found.kind == "cure" else [],
         minimal=found.minimal,
         contributors=[{"change": session.ids(change)[0], "margin": margin} for change, margin in found.contributors],
     )
+
+
+def _lines(session: Session, on: int) -> list[str]:
+    changes = [session.state.changes[place] for place in members(on)]
+    flags = [change for change in changes if change.kind == "flag"]
+    modules = {
+        "".join(flag.target.partition(".config.")[:2]).rstrip(".")
+        if ".config." in flag.target
+        else flag.target.partition(".")[0]
+        for flag in flags
+    }
+    variables = [f"os.environ[{change.target!r}] = {change.value!r}" for change in changes if change.kind == "env"]
+    return [
+        *(["import os", *variables] if variables else []),
+        *(f"import {module}" for module in sorted(modules)),
+        *(f"{flag.target} = {flag.value}" for flag in flags),
+    ]
 
 
 def _baseline_failure(reading: Reading, trial: int) -> str:
     verdict = _verdict(reading, trial)
     when = "With only the pinned changes on" if reading.problem.pinned else "With no change on"
     sentence = f"{when} it already fails ({verdict.status.words}, trial {trial}): {verdict.detail}."
-    return f"{sentence} No cure was found." if reading.problem.cure else sentence
+    if reading.problem.cure:
+        return f"{sentence} No cure was found."
+    return f"{sentence} `kbisect run --cure` looks for flags that make it pass." if verdict.compile else sentence
 
 
 def _doubt(reading: Reading, doubt: Doubt) -> str:

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Concatenate, ParamSpec
 
 from kbisect.engine.events import Note
 from kbisect.engine.loop import Engine
 from kbisect.errors import UsageError
-from kbisect.hunt.assignments import parse_flag_value
 from kbisect.hunt.result import Finding
 from kbisect.search.model import Request
 
@@ -99,29 +99,28 @@ class Controls:
         """Another value is another change. The old one is excluded, so its trials keep their meaning."""
         state = self.session.state
         old = next(change for change in state.changes if change.id == change_id)
-        before, known = state.options, {change.id for change in state.changes if change.present}
-        state.options = before.updated(flags=[*before.flags, f"{old.target}={text}"])
+        if state.traits.get("plans", {}).get(change_id, {}).get("discovered") or old.target.endswith("]"):
+            raise UsageError("This value comes from the script or from a dict. Edit it there.")
+        before, assignment = state.options, f"{old.target}={text}"
+        state.options = before.updated(flags=[*before.flags, assignment])
         try:
             self.engine.reload()
         except UsageError:
             state.options = before
             raise
-        same_flag = [change for change in state.changes if change.present and change.target == old.target]
-        typed = parse_flag_value(old.target, text, None, is_boolean=old.value in ("True", "False"))
-        new = next((each.id for each in same_flag if each.id not in known or each.value == repr(typed)), change_id)
-        if new == change_id:
+        new = state.traits["meanings"][assignment]
+        if change_id in new:
             return
-        if new in known:
-            self.session.record("pin", changes=[new], state="free")
+        if self.session.history.pins.keys() & set(new):
+            self.session.record("pin", changes=new, state="free")
         self.session.record("pin", changes=[change_id], state="off")
-        if state.selection is not None:
-            state.selection = [new if each == change_id else each for each in state.selection]
+        if state.selection is not None and change_id in state.selection:
+            state.selection = [each for each in state.selection if each != change_id] + new
             self.session.save_state()
 
     def _lift_budget(self) -> None:
-        options = self.session.state.options
-        if options.max_trials is not None and self.engine.flight.started >= options.max_trials:
-            self._set_options(max_trials=2**62)
+        if self.engine.is_out_of_budget:
+            self.session.state.options = replace(self.session.state.options, max_trials=None, time_limit=None)
 
     def _set_options(self, **given: object) -> None:
         self.session.state.options = self.session.state.options.updated(**given)

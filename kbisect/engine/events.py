@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kbisect.hunt.result import Result
 from kbisect.hunt.trial import Trial
 from kbisect.runner.task import Task
-from kbisect.search.model import Plan
+from kbisect.search.model import Plan, Request
 
 
 @dataclass(eq=False)
@@ -13,13 +13,23 @@ class Attempt:
     """A trial in flight."""
 
     number: int
-    on: int
-    purpose: str
+    request: Request
     task: Task
-    wants_clean: bool = False
     speculative: bool = False
     alone: bool = True  # nothing else has run beside it
     killed: bool = False
+
+    @property
+    def on(self) -> int:
+        return self.request.on
+
+    @property
+    def purpose(self) -> str:
+        return self.request.purpose
+
+    def answers(self, request: Request) -> bool:
+        mine = self.request
+        return (mine.on, mine.variant) == (request.on, request.variant) and mine.clean >= request.clean
 
 
 @dataclass

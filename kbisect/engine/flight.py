@@ -1,12 +1,15 @@
 """Trials in flight: starting them, and recording how each one ended."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
-from kbisect.engine import spread, timeouts
+from kbisect.engine import timeouts
 from kbisect.engine.bench import Bench
 from kbisect.engine.events import Attempt, Event, Finished, Output, Preparing, Started
 from kbisect.engine.reading import Reading
+from kbisect.hunt import spread
 from kbisect.hunt.trial import Status, Trial, Verdict
 from kbisect.runner.gpus import visible_gpus
 from kbisect.runner.task import Limit, Task
@@ -18,6 +21,7 @@ KILLED = "killed by hand"
 RETRY_ALONE = "tried again alone"
 RETRY_LONGER = "tried again with more time"
 _LOSSES_TO_BLAME_THE_TRIAL = 3
+_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 class Flight:
@@ -28,7 +32,11 @@ class Flight:
         self._logs: dict[Attempt, LogWriter] = {}
         self._losses: Counter[int] = Counter()
         self._last_number = max(self.session.history.trials, default=0)
-        self._gpus = visible_gpus() if self.session.state.options.jobs > 1 else []
+        options = self.session.state.options
+        self._gpus = visible_gpus() if options.jobs > 1 or options.gpus_per_trial else []
+        self.jobs = 1 if options.manual else options.jobs
+        if options.gpus_per_trial:
+            self.jobs = max(1, min(self.jobs, len(self._gpus) // options.gpus_per_trial))
         self._revision: int | None = None
 
     def must_run_alone(self, on: int) -> bool:
@@ -53,10 +61,8 @@ class Flight:
             log.write(data)
             self._emit(Output(number, data))
 
-        task = failed_reference or self.bench.task(request.on, self.limit(request.on), request.clean, output)
-        attempt = Attempt(
-            number, request.on, request.purpose, task, request.clean, speculative, alone=not self.attempts
-        )
+        task = failed_reference or self.bench.task(request, self.limit(request.on), output)
+        attempt = Attempt(number, request, task, speculative, alone=not self.attempts)
         self._assign_gpu(task)
         for other in self.attempts:
             other.alone = False
@@ -70,6 +76,20 @@ class Flight:
         else:
             runner.start(task)
             self._emit(Preparing(""))
+
+    def record_discovery(self) -> None:
+        if self.bench.discovery:
+            (task, output), self.bench.discovery = self.bench.discovery, None
+            self._last_number += 1
+            self.started += 1
+            attempt = Attempt(self._last_number, Request(self.session.present, "all"), task)
+            self.attempts.append(attempt)
+            self._logs[attempt] = LogWriter(self.session.log_path(attempt.number))
+            self._logs[attempt].write(output)
+            self.land()
+            # With all that the command imported, so that a later run can tell whether to look for flags again.
+            self.session.state.fingerprint = copy.deepcopy(self.bench.freshness.loaded)
+            self.session.save_state()
 
     def cancel(self, attempt: Attempt, by_hand: bool = False) -> None:
         attempt.killed = by_hand
@@ -96,6 +116,8 @@ class Flight:
     def _trial(self, attempt: Attempt) -> Trial:
         task = attempt.task
         verdict, set_aside = self._judge(attempt)
+        for note in task.answer.get("notes", []):
+            self.bench.note(note)
         return Trial(
             attempt.number,
             attempt.on,
@@ -107,6 +129,7 @@ class Flight:
             fingerprint=self.bench.record_fingerprint(),
             clean=task.clean,
             speculative=attempt.speculative,
+            variant=attempt.request.variant,
             set_aside=set_aside,
         )
 
@@ -121,6 +144,7 @@ class Flight:
         if verdict is None:
             reason = KILLED if attempt.killed else CANCELLED
             return Verdict(Status.INVALID, reason, "invalid: skipped"), reason
+        verdict = self._with_compile_facts(verdict, task)
         if verdict.status in (Status.TIMEOUT, Status.OUT_OF_MEMORY) and not attempt.alone:
             return verdict, RETRY_ALONE
         if verdict.status == Status.TIMEOUT and task.limit.compiling and attempt.on not in self._hurried:
@@ -134,14 +158,29 @@ class Flight:
             return spread.judge(verdict, runs, traits.get("atol"), traits.get("rtol")), ""
         return verdict, "the baseline's spread was not known yet" if attempt.on and self._baseline_gives_values else ""
 
-    def _assign_gpu(self, task: Task) -> None:
-        chosen = (
-            ":" in self.session.state.traits.get("device", "").split(" ")[0]
-            or "CUDA_VISIBLE_DEVICES" in task.environment
+    def _with_compile_facts(self, verdict: Verdict, task: Task) -> Verdict:
+        state = self.session.state
+        facts = verdict.compile = task.answer.get("compile", {})
+        if verdict.status.failed and "reads" in task.answer:
+            read = set(task.answer["reads"])
+            verdict.reads = [change.id for change in state.changes if change.target.partition("[")[0] in read]
+        should_compile = self._baseline_compiles or (state.traits["compiles"] and state.traits["has_reference"])
+        lost = facts.get("fallbacks") or (
+            ["no graph was compiled"] if should_compile and not facts.get("graphs") else []
         )
+        if verdict.status != Status.PASS or not lost or state.options.allow_fallback:
+            return verdict
+        reason = f"it passed, but ran eagerly: {lost[0]} (--allow-fallback accepts that)"
+        return replace(verdict, status=Status.INVALID, detail=reason, signature="invalid: compilation lost")
+
+    def _assign_gpu(self, task: Task) -> None:
+        state, variables = self.session.state, task.job.setdefault("environment", {})
+        count = state.options.gpus_per_trial or 1
+        chosen = ":" in state.traits["device"].split(" ")[0] or _GPUS in task.environment | variables
         if len(self._gpus) > 1 and not chosen:
-            busy = Counter(other.task.job.get("environment", {}).get("CUDA_VISIBLE_DEVICES") for other in self.attempts)
-            task.job["environment"] = {"CUDA_VISIBLE_DEVICES": min(self._gpus, key=busy.__getitem__)}
+            given = (other.task.job["environment"].get(_GPUS, "") for other in self.attempts)
+            busy = Counter(",".join(given).split(","))
+            variables[_GPUS] = ",".join(sorted(self._gpus, key=busy.__getitem__)[:count])
 
     def _review(self) -> None:
         """Keep up with what the recorded trials say about limits and baselines."""
@@ -153,6 +192,7 @@ class Flight:
             self._hurried: set[int] = set()
             self._crowded: set[int] = set()
             self._baseline_values: list[list[float]] = []
+            self._baseline_compiles = False
             self._saw_values, self._valueless_baselines = False, 0
         for trial in list(history.trials.values())[self._reviewed :]:
             if self.reading.is_current(trial):
@@ -173,7 +213,10 @@ class Flight:
         if trial.set_aside in (RETRY_LONGER, RETRY_ALONE):
             self._crowded.add(trial.on)
         self._saw_values |= verdict.values is not None
-        if not trial.on and not trial.set_aside:
+        if not (trial.on or trial.set_aside or trial.variant):
+            self._baseline_compiles |= bool(verdict.compile.get("graphs")) or (
+                verdict.status == Status.COMPILE_ERROR and bool(verdict.compile)
+            )
             if verdict.values is not None and verdict.status == Status.PASS:
                 self._baseline_values.append(verdict.values)
             else:

@@ -8,9 +8,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from kbisect.engine.bench import Bench
 from kbisect.engine.conclusion import conclude, name_some
+from kbisect.engine.diagnosis import diagnose
 from kbisect.engine.events import Event, Halted, Note, Planned
 from kbisect.engine.flight import Flight
 from kbisect.engine.reading import Reading
@@ -46,6 +48,13 @@ class Engine:
         self._wanted: list[Request] = []
         self._next_look = 0.0
         self._reloads = 0
+        self._began = time.monotonic()
+
+    @property
+    def is_out_of_budget(self) -> bool:
+        options = self.session.state.options
+        out_of_time = options.time_limit is not None and time.monotonic() - self._began > options.time_limit
+        return out_of_time or (options.max_trials is not None and self.flight.started >= options.max_trials)
 
     def post(self, command: Callable[[], None]) -> None:
         self._commands.put(command)
@@ -164,6 +173,7 @@ class Engine:
     def reload(self) -> None:
         self._unload()
         self.bench.load()
+        self.flight.record_discovery()
         self._must_plan = True
 
     def _unload(self) -> None:
@@ -180,8 +190,12 @@ class Engine:
                 break
             self.session.record("adopt", trial=ready.trial)
         self.awaiting = self.reading.awaiting_verdict()
-        jobs = 1 if self.session.state.options.manual else self.session.state.options.jobs
-        if self.flight.lacks_baseline_values():
+        jobs = self.flight.jobs
+        diagnosis = diagnose(self.reading, self.plan)
+        if diagnosis.request:
+            self._wanted = [diagnosis.request]
+            self.plan = replace(self.plan, request=diagnosis.request, activity=diagnosis.activity)
+        elif self.flight.lacks_baseline_values():
             self._wanted = [Request(0, "baseline")]
         elif request is None or self.awaiting:
             self._wanted = []
@@ -194,20 +208,15 @@ class Engine:
         self.emit(Planned(self.plan, self._result))
 
     def _launch(self) -> None:
-        options = self.session.state.options
         waiting = list(self._wanted if self.searching else self._wanted[: min(self.steps, 1)])
         for attempt in self.flight.attempts:
-            match = next(
-                (each for each in waiting if each.on == attempt.on and attempt.wants_clean >= each.clean), None
-            )
+            match = next((each for each in waiting if attempt.answers(each)), None)
             if match and not attempt.task.cancelled:
                 attempt.speculative &= match is not self._wanted[0]
                 waiting.remove(match)
             elif attempt.speculative and self.searching:
                 self.flight.cancel(attempt)
-        if options.max_trials is not None and self.flight.started >= options.max_trials:
-            return
-        if not (self.requested or waiting) or len(self.flight.attempts) >= options.jobs:
+        if self.is_out_of_budget or not (self.requested or waiting) or len(self.flight.attempts) >= self.flight.jobs:
             return
         if self.bench.runner is None:
             self.reload()  # the hunt may list other changes than it did, so plan again

@@ -1,12 +1,14 @@
 """How a session finds its hunt again, from any folder and after the project has moved."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 
 from kbisect.errors import UsageError
 from kbisect.hunt.options import Options
 from kbisect.hunt.places import DEMOS
+from kbisect.runner.gpus import visible_gpus
 from kbisect.session.session import Session
 from kbisect.session.state import State
 from kbisect.session.store import Store, is_session
@@ -30,13 +32,32 @@ def file_source(path: str | os.PathLike[str], store: Store) -> Source:
     }
 
 
+def command_source(argv: list[str]) -> Source:
+    return {"kind": "command", "argv": argv, "cwd": os.getcwd()}
+
+
 def title(source: Source) -> str:
+    if source["kind"] == "command":
+        return shlex.join([Path(source["argv"][0]).name, *source["argv"][1:]])
     return f"demo {source['name']}" if source["kind"] == "demo" else Path(source["path"]).name
 
 
 def start_session(source: Source, options: Options, store: Store, name: str | None) -> Session:
-    stem = source["name"] if source["kind"] == "demo" else Path(source["path"]).stem
-    return store.create(State(source, options), name, stem)
+    if source["kind"] != "command":
+        given = [name for name in ("args", "fail_regex", "metric", "reset") if getattr(options, name)]
+        if given:
+            option = given[0].replace("_", "-").replace("args", "arg")
+            raise UsageError(f"--{option} is for a command, as in `kbisect run --{option} ... -- python train.py`.")
+    if options.gpus_per_trial and options.gpus_per_trial > len(gpus := visible_gpus()):
+        raise UsageError(f"--gpus-per-trial is {options.gpus_per_trial}, but {len(gpus)} GPUs are visible.")
+    stem = source.get("name") or Path(source.get("path") or _script_of(source["argv"])).stem
+    session = store.create(State(source, options), name, stem)
+    session.state.options = options  # with those that hold for this command only, and are not saved
+    return session
+
+
+def _script_of(argv: list[str]) -> str:
+    return next((word for word in argv if word.endswith((".py", ".sh"))), argv[0])
 
 
 def locate(session: Session) -> Source:
@@ -44,6 +65,10 @@ def locate(session: Session) -> Source:
     source = session.state.source
     if source["kind"] == "demo":
         return {**source, "path": str(DEMOS / f"{source['name']}.py"), "cwd": None}
+    if source["kind"] == "command":
+        if not os.path.isdir(source["cwd"]):
+            raise UsageError(f"The command's working folder {source['cwd']} is gone. Put it back to go on.")
+        return {**source, "path": os.path.join(source["cwd"], os.path.basename(_script_of(source["argv"])))}
     saved = Path(source["path"])
     beside = Path(os.path.normpath(session.folder.resolve().parent / source["from_sessions"]))
     # A copy of the whole project should run its own files, not the original's.

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from kbisect.bits import mask_of, members
 from kbisect.hunt.trial import Status, Trial, Verdict
+from kbisect.search import configurations
 from kbisect.search.model import PASS, Observation, Plan, Problem
 from kbisect.search.planner import Planner, Search
 from kbisect.search.replay import Replay
@@ -11,6 +12,8 @@ from kbisect.session.session import Session
 
 # How the likely suspects' weight stands to that of all the others together.
 _HINT_ODDS = 4.0
+# Not zero: a flag may be read only once another has changed, or only by way of a copy of the whole config.
+_UNREAD_WEIGHT = 0.03
 _BAD = Verdict(Status.WRONG_RESULT, "marked bad", "marked bad")
 
 
@@ -21,6 +24,8 @@ class Reading:
         self.problem = Problem(0)
         self.search: Planner = Search(self.problem)
         self._key: object = None
+        self._revision = -1
+        self._reads: list[str] | None = None  # the flags that the first failing trial read
         self._read = 0
         self._places: dict[str, int] = {}
         self._marked_sets: dict[int, str] = {}
@@ -33,10 +38,20 @@ class Reading:
 
     def update(self) -> None:
         session, history = self.session, self.session.history
-        key = (history.revision, session.state.changes, session.state.options)
+        if history.revision != self._revision:
+            self._revision, self._reads = history.revision, None
+            unread = history.sequence
+        else:
+            unread = history.sequence[self._read :]
+        if self._reads is None:
+            trials = (history.trials[number] for number in unread)
+            self._reads = next(
+                (each.verdict.reads for each in trials if each.verdict.reads and not history.is_outdated(each)), None
+            )
+        key = (history.revision, session.state.changes, session.state.options, self._reads)
         if key != self._key:
             self._start_over()
-            self._key = (history.revision, list(session.state.changes), session.state.options)
+            self._key = key
         for number in history.sequence[self._read :]:
             trial = history.trials[number]
             if self.counts(trial):
@@ -101,7 +116,8 @@ class Reading:
         )
         hunted = next((trial.verdict for trial in failures if self._marked_sets.get(trial.on) != "good"), _BAD)
         self._bad = _BAD if options.manual else replace(_BAD, status=hunted.status, signature=hunted.signature)
-        pins = history.pins
+        traits = session.state.traits
+        pins = dict.fromkeys(traits.get("always_on", []), "on") | history.pins
         problem = Problem(
             size=len(changes),
             kernels=[change.kernel for change in changes],
@@ -112,14 +128,17 @@ class Reading:
             focus=session.mask(history.focus),
             repeat=options.repeat,
             cure=options.cure,
+            remedies=session.mask(traits.get("remedies", [])),
+            sets=self._fuzzed_sets(),
             trusting=options.manual,
         )
         self.problem = problem
-        exact = [session.checked_mask(ids) for ids in options.only] if changes or session.state.traits else []
+        meanings = traits.get("meanings", {})
+        exact = [session.mask(each for typed in ids for each in meanings.get(typed, [typed])) for ids in options.only]
         self.search = Replay(exact) if options.only else Search(problem)
 
     def _prior(self) -> dict[int, float]:
-        """The smallest set that failed before an edit is the first place to look after it."""
+        """First the smallest set that failed before an edit; last the flags that a failing trial never read."""
         history = self.session.history
         old = [
             trial.on & self._present
@@ -127,4 +146,27 @@ class Reading:
             if history.is_outdated(trial) and trial.verdict.status.failed
         ]
         suspects = members(min(filter(None, old), key=int.bit_count, default=0))
-        return dict.fromkeys(suspects, max(2.0, _HINT_ODDS * self._present.bit_count() / max(1, len(suspects))))
+        hints = dict.fromkeys(suspects, max(2.0, _HINT_ODDS * self._present.bit_count() / max(1, len(suspects))))
+        read = set(self._reads or [])
+        flags = [(place, change) for place, change in enumerate(self.session.state.changes) if change.kind == "flag"]
+        unread = [place for place, change in flags if read and change.id not in read and ".config." in change.target]
+        return dict.fromkeys(unread, _UNREAD_WEIGHT) | hints
+
+    def _fuzzed_sets(self) -> list[int] | None:
+        state = self.session.state
+        settings, seed = state.options.fuzz, state.options.seed or 0
+        if settings is None:
+            return None
+        by_flag: dict[str, int] = {}
+        for place, change in enumerate(state.changes):
+            if change.present and change.id not in state.traits["always_on"]:
+                flag = change.target if change.kind == "flag" else change.id
+                by_flag[flag] = by_flag.get(flag, 0) | 1 << place
+        factors = list(by_flag.values())
+        if "attempts" in settings:
+            return configurations.random_sets(factors, settings["attempts"], settings["p"], seed)
+        if "tuples" in settings:
+            return configurations.tuples(
+                factors, min(settings["tuples"], len(factors)), settings["max_combinations"], seed
+            )
+        return configurations.covering_array(factors, seed)

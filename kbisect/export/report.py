@@ -6,7 +6,9 @@ import kbisect
 from kbisect.engine import origins
 from kbisect.engine.conclusion import current_result
 from kbisect.export import wording
+from kbisect.export.pairs import pair_matrix
 from kbisect.export.strip import StripPainter
+from kbisect.hunt.changes import short_flag_name
 from kbisect.session.session import Session
 
 _STRIP_WIDTH = 48
@@ -22,10 +24,13 @@ def render_report(session: Session) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    result = current_result(session)
     return templates.get_template("report.html").render(
         session=session,
         hunt=origins.title(session.state.source),
-        result=current_result(session),
+        result=result,
+        pairs=pair_matrix(session, result) if session.state.options.fuzz is not None else None,
+        short=short_flag_name,
         trials=dict(sorted(session.history.trials.items())),
         changes=[change for change in session.state.changes if change.present],
         strip=StripPainter(session.present, _STRIP_WIDTH).paint,

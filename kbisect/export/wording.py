@@ -55,6 +55,22 @@ def headline(result: Result) -> str:
     }[result.outcome]
 
 
+def diagnosis(result: Result) -> list[str]:
+    stages = {
+        "eager": "eager (Dynamo alone)",
+        "aot_eager": "aot_eager (Dynamo passes)",
+        "inductor": "inductor (eager and aot_eager pass)",
+    }
+    lines = [f"It first fails at the stage {stages[result.stage]}."] if result.stage else []
+    if result.submodule is not None:
+        lines.append(
+            f"Compiling {result.submodule} alone is enough to fail."
+            if result.submodule
+            else "No submodule fails when it alone is compiled."
+        )
+    return lines
+
+
 def finding_title(finding: Finding) -> str:
     size = len(finding.changes)
     if not finding.minimal:
@@ -63,7 +79,8 @@ def finding_title(finding: Finding) -> str:
         return f"Cumulative {finding.status.words}: no one change is at fault; small effects add up, as in these {size}"
     if finding.kind == "cure":
         return f"Cure for the {finding.status.words}" + (f": these {size} together" if size > 1 else "")
-    return f"Culprit: {finding.status.words}" + (f", only with these {size} together" if size > 1 else "")
+    when = " in eager" if finding.phase == "reference" else ""
+    return f"Culprit: {finding.status.words}{when}" + (f", only with these {size} together" if size > 1 else "")
 
 
 def finding_facts(finding: Finding) -> list[str]:
@@ -93,7 +110,12 @@ def finding_facts(finding: Finding) -> list[str]:
 
 def finding_text(finding: Finding) -> str:
     return "\n".join(
-        [finding_title(finding), *(f"    {change}" for change in finding.changes), *finding_facts(finding)]
+        [
+            finding_title(finding),
+            *(f"    {change}" for change in finding.changes),
+            *finding_facts(finding),
+            *finding.lines,
+        ]
     )
 
 
@@ -124,6 +146,7 @@ def remarks(history: History, trial: Trial) -> str:
         "outdated" if history.is_outdated(trial) else "",
         "ran ahead" if history.is_spare(trial) else "",
     ]
+    found += [one_line(trial.variant.partition("=")[2], 40)]
     found += [f"marked {history.marks[trial.number]}"] if trial.number in history.marks else []
     found += [f"{len(trial.verdict.idle)} never ran"] if trial.verdict.idle else []
     return "".join(f"({remark}) " for remark in found if remark and remark != trial.verdict.detail)

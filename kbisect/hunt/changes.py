@@ -1,7 +1,7 @@
 """The kinds of change. These only describe; a worker applies them."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
 from typing import Any
 
@@ -16,8 +16,8 @@ _SHORT_FORMS = {
 
 def full_flag_name(name: str) -> str:
     for short, full in _SHORT_FORMS.items():
-        if name.startswith(short):
-            return full + name.removeprefix(short).removeprefix("config.")
+        if name.lstrip("_").startswith(short):
+            return full + name.lstrip("_").removeprefix(short).removeprefix("config.")
     return name
 
 
@@ -103,6 +103,7 @@ class Flag:
     dotted_name: str
     value: Any
     name: str | None = None
+    is_entry: bool = field(default=False, kw_only=True, repr=False)  # `value` is one key of a dict that was split
 
     def __post_init__(self) -> None:
         _require_dotted(self.dotted_name, "Flag", "torch._inductor.config.freezing")
@@ -115,6 +116,9 @@ class Flag:
 
     @property
     def id(self) -> str:
+        if self.is_entry:
+            ((key, value),) = self.value.items()
+            return f"{self.name}[{key!r}]" if self.name else f"{self.dotted_name}[{key!r}]={stable_repr(value)}"
         return self.name or f"{self.dotted_name}={stable_repr(self.value)}"
 
 

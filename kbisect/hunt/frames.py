@@ -28,13 +28,19 @@ def frames_at(places: Iterable[tuple[str, int, str]]) -> list[Frame]:
 
 
 def frames_from_dump(dump: str) -> list[Frame]:
-    """The thread that took the signal, unless it was only kbisect's own."""
+    """The first thread that was in the user's code, preferring the one that took the signal."""
     threads = re.split(r"^(?=Current thread |Thread 0x|Stack \()", dump, flags=re.MULTILINE)
-    for thread in sorted(threads[::-1], key=lambda text: not text.startswith("Current")):
+    threads.reverse()  # the main thread is printed last
+    stacks = []
+    for thread in sorted(threads, key=lambda text: not text.startswith("Current")):
         places = [(_unescape(path), int(line), name) for path, line, name in _DUMPED_FRAME.findall(thread)]
         if not any(name == "_sample_stacks" for _, _, name in places) and (frames := frames_at(reversed(places))):
-            return frames
-    return []
+            stacks.append(frames)
+    # A command's dump has its launcher's stack too.
+    return next(
+        (frames for frames in stacks if any(frame.mine and "/bin/" not in frame.path for frame in frames)),
+        stacks[0] if stacks else [],
+    )
 
 
 def _unescape(path: str) -> str:

@@ -38,6 +38,8 @@ class Finding:
     kernel_wide: list[str] = field(default_factory=list)  # kernels that failed at every site tried
     hidden_by: list[str] = field(default_factory=list)
     unproven: list[str] = field(default_factory=list)  # members without which it failed otherwise, or was invalid
+    phase: str = ""  # in which the witness failed
+    lines: list[str] = field(default_factory=list)  # for a cure: Python to paste
     minimal: bool = True  # False for an exact configuration that was only run, not searched
     contributors: list[dict[str, Any]] = field(default_factory=list)
 
@@ -55,6 +57,9 @@ class Result:
     never_ran: list[str] = field(default_factory=list)
     pinned: list[str] = field(default_factory=list)
     excluded: list[str] = field(default_factory=list)
+    stage: str | None = None  # with --cure: eager, aot_eager or inductor
+    submodule: str | None = None  # with --cure: the smallest that fails when it alone is compiled; "" is the model
+    missing_tools: list[Finding] = field(default_factory=list)  # of a fuzz: failures that are no bugs
     notes: list[str] = field(default_factory=list)
     schema_version: int = SCHEMA_VERSION
 
@@ -70,7 +75,10 @@ class Result:
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Result":
-        return from_plain(cls, {**document, "findings": [from_plain(Finding, item) for item in document["findings"]]})
+        lists = {
+            key: [from_plain(Finding, item) for item in document.get(key, [])] for key in ("findings", "missing_tools")
+        }
+        return from_plain(cls, document | lists)
 
 
 def strict_json(value: Any) -> Any:

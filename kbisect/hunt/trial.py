@@ -48,7 +48,8 @@ class Verdict:
     mismatch: dict[str, Any] = field(default_factory=dict)  # which tensor, how wrong, and where
     idle: list[str] = field(default_factory=list)  # changes that were on and never ran
     values: list[float] | None = None  # numbers to judge against the baseline's
-    reads: list[str] | None = None  # flags that were on and were read
+    reads: list[str] | None = None  # of a failing trial: the flags that torch read, on or off
+    compile: dict[str, Any] = field(default_factory=dict)  # compiles, graphs, breaks and fallbacks
 
     def __post_init__(self) -> None:
         self.status = Status(self.status)
@@ -69,6 +70,7 @@ class Trial:
     fingerprint: str = ""
     clean: bool = True  # no warm-up and no shared cache stood behind it
     speculative: bool = False  # run ahead of the search; counts only once adopted
+    variant: str = ""  # compiled otherwise than the hunt says, to answer a side question
     set_aside: str = ""  # why this result is no evidence, if it is none
 
     def to_record(self) -> dict[str, Any]:

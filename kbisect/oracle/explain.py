@@ -51,8 +51,11 @@ class _Tally:
 
     def heat_map(self) -> list[str]:
         """A digit for each cell: 0 if none of it is wrong, up to 9 if all of it is."""
-        per_cell = self.rows * self.columns / self.heat.numel()
-        levels = (9 * self.heat / per_cell).ceil().clamp(max=9).long().view(self.grid)
+        heights, widths = (
+            torch.tensor([-(-cell * length // cells) for cell in range(cells + 1)], device="cpu").diff()
+            for length, cells in zip((self.rows, self.columns), self.grid, strict=True)
+        )
+        levels = (9 * self.heat.view(self.grid).double() / torch.outer(heights, widths)).ceil().long()
         return ["".join(map(str, row)) for row in levels.tolist()]
 
 

@@ -66,7 +66,8 @@ class Reference:
         draft.replace(self._tolerances_path)
         return failed
 
-    def judge(self, observed: Observed, fixed: Rule | None) -> Verdict:
+    def judge(self, observed: Observed, fixed: Rule | None, calibrated: bool = True) -> Verdict:
+        self._tolerances = self._tolerances if calibrated else {}
         overwritten = [name for name in observed.overwritten if name not in self.observed.overwritten]
         results = self._differences(observed.results, self.observed.results, fixed)
         results += [Difference(math.inf, "overwrite", f"the call overwrote the weight {name}") for name in overwritten]

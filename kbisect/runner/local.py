@@ -88,7 +88,14 @@ class LocalRunner:
         shares = not task.clean
         task.clean = not is_warm
         cache = self.scratch / "cache" if shares else folder / "cache"
-        task.job = {"environment": {}, **task.job, "spec": self.spec, "cache": str(cache), "shares_cache": shares}
+        task.job = {
+            "environment": {},
+            **task.job,
+            "spec": self.spec,
+            "cache": str(cache),
+            "toolchain": str(self.scratch / "toolchain"),
+            "shares_cache": shares,
+        }
         if not self._running:
             self._last_tick = time.monotonic()
         process = self._running[task] = template.fork(task, folder)

@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 
 from kbisect import wire
+from kbisect.hunt import deaths
 from kbisect.hunt.frames import frames_at, frames_from_dump
 from kbisect.hunt.plain import from_plain
 from kbisect.hunt.trial import Frame, Verdict
-from kbisect.runner import deaths
 from kbisect.runner.task import Task
 
 _READ_BYTES = 1 << 20

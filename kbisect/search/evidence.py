@@ -72,6 +72,12 @@ class Case:
         # For a cure, any failure shows that the cure is absent.
         return seen.judged and seen.outcome != PASS if self.target == PASS else seen.outcome == self.usual
 
+    @property
+    def telling_misses(self) -> list[Observation]:
+        """Another failure may have cut a trial short, unless a larger set shows that the hunted one comes first."""
+        hit_sets = {seen.on for seen in self.hits}
+        return [seen for seen in self.misses if self.is_calm(seen) or any(within(seen.on, on) for on in hit_sets)]
+
     def runs(self, changes: int) -> list[Observation]:
         return self.evidence.at(changes | self.base)
 

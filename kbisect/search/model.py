@@ -28,13 +28,16 @@ class Problem:
     focus: int = 0  # failures within this set are hunted first
     repeat: int = 3
     cure: bool = False  # when the baseline fails, look for a cure even if all-on fails too
+    remedies: int = 0  # tried only when the baseline fails
+    sets: Sequence[int] | None = None  # for a fuzz: tried in the place of all-on
     trusting: bool = False  # a person gives the verdicts: do not ask twice
 
 
 class Request(NamedTuple):
     on: int
-    purpose: str  # baseline, all, search, repeat, proof, probe or rest
+    purpose: str  # such as baseline, all, search, repeat, proof, probe or rest
     clean: bool = False
+    variant: str = ""  # never set by the search
 
 
 @dataclass

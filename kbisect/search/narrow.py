@@ -92,7 +92,7 @@ class Line:
 
 def narrow(case: Case, order: Order, failing: int, rate: Rate) -> tuple[int, Need | None]:
     """The members of `failing` that look needed, and the trial to run next if there are others."""
-    lacking = [failing & ~seen.on for seen in case.misses if not within(failing, seen.on)]
+    lacking = [failing & ~seen.on for seen in case.telling_misses if not within(failing, seen.on)]
     held, candidates = 0, failing
     line = Line(order, candidates)
     while candidates:

@@ -7,6 +7,7 @@ from itertools import count
 from typing import Protocol
 
 from kbisect.search.evidence import Evidence
+from kbisect.search.fuzzing import FuzzStrategy
 from kbisect.search.model import Discovery, Observation, Plan, Problem, Request
 from kbisect.search.order import Order
 from kbisect.search.strategy import Strategy
@@ -28,7 +29,8 @@ class Search:
 
     def plan(self, observations: Sequence[Observation]) -> Plan:
         evidence = Evidence([self._inward(seen) for seen in observations])
-        plan = Strategy(self._problem, self._order, evidence).decide()
+        strategy = Strategy if self._problem.sets is None else FuzzStrategy
+        plan = strategy(self._problem, self._order, evidence).decide()
         outward = self._order.outward
         return replace(
             plan,

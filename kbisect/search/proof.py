@@ -54,7 +54,9 @@ def prove(case: Case, order: Order, changes: int, rate: Rate) -> Discovery:
 
     calm = [seen for seen in case.misses if case.is_calm(seen)]
     lacking = [changes & ~seen.on for seen in calm]
-    dispensable = {changes & ~seen.on for seen in case.hits}
+    dispensable = {
+        member for seen in case.hits if (member := changes & ~seen.on) and not order.siblings(member) & seen.on
+    }
     doubts = {
         member: _rival_odds(order, member, len(members))
         * (_SECOND_CAUSE_ODDS if member in dispensable else 1)

@@ -43,7 +43,7 @@ class Strategy:
 
     def _check_controls(self) -> bool:
         """Try none and all. False if there is nothing to search."""
-        baseline, everything = self.evidence.at(self.base), self.evidence.at(self.allowed)
+        baseline = self.evidence.at(self.base)
         judged = [seen for seen in baseline if seen.judged]
         if not judged:
             if len(baseline) < _TRIES_WHEN_INVALID:
@@ -56,9 +56,15 @@ class Strategy:
                 raise self._need(self.base, "baseline", "The baseline failed: is that steady?", 0.9)
             self.retired = {seen.outcome for seen in judged}
             self.plan.baseline_failure = judged[0].trial
+        else:
+            self.allowed &= ~self.order.inward(self.problem.remedies) | self.base
+            self.plan.suspects &= self.allowed
         if self.focus and not self.evidence.at(self.focus & self.allowed | self.base):
             raise self._need(self.focus & self.allowed | self.base, "all", "Trying the chosen changes", 0.2)
-        if not everything:
+        return self._check_all_on()
+
+    def _check_all_on(self) -> bool:
+        if not self.evidence.at(self.allowed):
             raise self._need(self.allowed, "all", "Trying with every change on", 0.1)
         if self.usual != PASS and not self.problem.cure:
             return any(within(seen.on, self.allowed) for seen in self._case(PASS).hits)
@@ -120,8 +126,8 @@ class Strategy:
         self.plan.suspects = 0 if self.slots else self.plan.suspects
         first = self._without_causes(keep=0)
         # A second choice of what to leave off finds causes that share a member with a known one.
-        for rest in (first, self._without_causes(keep=self.allowed & ~first)):
-            if self._is_blocked(rest, self._runs_for_rest(), clean=not self.slots):
+        for rest, runs in ((first, self._runs_for_rest()), (self._without_causes(keep=self.allowed & ~first), 1)):
+            if self._is_blocked(rest, runs, clean=not self.slots):
                 return True
         # A change that a later one overrode has not been tried yet. Try those that never ran, without the others.
         idle = first & ~self.base
@@ -142,10 +148,15 @@ class Strategy:
     def _without_causes(self, keep: int) -> int:
         rest = self.allowed
         for _, slots in self.slots:
-            if all(slot & rest for slot in slots):
-                choices = [slot for slot in slots if not slot & keep] or slots
-                rest &= ~choices[0 if keep else -1]
-        return rest | self.base
+            rest = self._without(rest, slots, keep)
+        return rest
+
+    def _without(self, on: int, slots: list[int], keep: int) -> int:
+        """`on`, less one member of this cause if it holds the cause; one that is not in `keep`, if possible."""
+        if not all(slot & on for slot in slots):
+            return on
+        choices = [slot for slot in slots if not slot & keep] or slots
+        return on & ~choices[0 if keep else -1] | self.base
 
     def _runs_for_rest(self) -> int:
         if self.problem.trusting or self.usual != PASS:

@@ -31,7 +31,7 @@ class History:
         if kind == "trial":
             trial = Trial.from_record(record)
             self.trials[trial.number] = trial
-            if not (trial.speculative or trial.set_aside):
+            if not (trial.speculative or trial.set_aside or trial.variant):
                 self.sequence.append(trial.number)
             self.result = None
         elif kind == "adopt" and record["trial"] in self.trials:

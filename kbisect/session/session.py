@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from kbisect.bits import mask_of, members
-from kbisect.errors import UsageError, did_you_mean
+from kbisect.errors import UsageError
 from kbisect.session import journal
 from kbisect.session.history import VERDICTS, History
 from kbisect.session.state import read_state, write_state
@@ -110,12 +110,6 @@ class Session:
     def mask(self, ids: Iterable[str]) -> int:
         wanted = set(ids)
         return mask_of(index for index, change in enumerate(self.state.changes) if change.id in wanted)
-
-    def checked_mask(self, ids: Iterable[str]) -> int:
-        known = [change.id for change in self.state.changes if change.present]
-        for unknown in set(ids) - set(known):
-            raise UsageError(f"The hunt has no change {unknown!r}.{did_you_mean(unknown, known)}")
-        return self.mask(ids)
 
     @property
     def present(self) -> int:

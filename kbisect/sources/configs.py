@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import sys
 import typing
 from dataclasses import dataclass
 from types import ModuleType
@@ -92,3 +93,13 @@ def _attribute(owner: Any, name: str) -> Any:
             if error.name != submodule:
                 raise
     return _MISSING
+
+
+def module_and_key(dotted_name: str) -> tuple[str, str]:
+    """The module whose import makes this flag exist, and the rest of its name."""
+    slot = resolve(dotted_name)
+    if config_entries(slot.owner):
+        return slot.owner.__name__, slot.attribute
+    steps = dotted_name.split(".")
+    depth = max(depth for depth in range(1, len(steps)) if ".".join(steps[:depth]) in sys.modules)
+    return ".".join(steps[:depth]), ".".join(steps[depth:])

@@ -44,8 +44,8 @@ CHANGES = [
     Key("e", "edit_flag", "Edit", "Edit a flag's value"),
 ]
 TRIALS = [
-    Key("g", "mark('good')", "Good", "Mark the trial good", in_footer=True),
-    Key("b", "mark('bad')", "Bad", "Mark the trial bad", in_footer=True),
+    Key("g", "mark('good')", "Good", "Mark the trial good"),
+    Key("b", "mark('bad')", "Bad", "Mark the trial bad"),
     Key("S", "mark('skip')", "Skip", "Mark the trial skipped"),
     Key("u", "undo", "Undo", "Undo the last mark, pin or narrowing"),
     Key("c", "compare", "Compare", "Compare this trial with the next one you move to"),

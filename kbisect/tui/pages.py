@@ -25,9 +25,7 @@ _HEAT = "·░░░▒▒▒▓▓█"
 
 def trial_page(session: Session, trial: Trial | Attempt, looks: Looks, unfolded: bool) -> Text:
     if isinstance(trial, Attempt):
-        return _joined(
-            Text.assemble((f"▶ running: {trial.task.phase}", looks.accent)), _changes(session, trial.on, "On", looks)
-        )
+        return _joined(Text.assemble(("▶ running", looks.accent)), _changes(session, trial.on, "On", looks))
     verdict = trial.verdict
     return _joined(
         Text("\n").join(filter(None, [_summary(session, trial, looks), Text(one_line(verdict.detail, 1000))])),
@@ -57,8 +55,12 @@ def comparison_page(session: Session, first: Trial, second: Trial, looks: Looks)
 
 
 def result_page(result: Result, looks: Looks) -> Text:
+    lacking = [f"Lacks a tool, no bug: {', '.join(finding.changes)}" for finding in result.missing_tools]
     findings = [finding_page(finding, looks) for finding in result.findings]
-    return _joined(*findings or [Text.assemble((wording.headline(result), "bold"))], Text(printable(result.reason)))
+    return _joined(
+        *findings or [Text.assemble((wording.headline(result), "bold"))],
+        *(Text(printable(line)) for line in [*wording.diagnosis(result), *lacking, result.reason]),
+    )
 
 
 def finding_page(finding: Finding, looks: Looks) -> Text:
@@ -68,7 +70,9 @@ def finding_page(finding: Finding, looks: Looks) -> Text:
         Text.assemble((f"  {one_line(short_flag_name(change))}", style)) for change in finding.changes[:_MOST_CHANGES]
     ]
     lines += [Text(f"  and {len(finding.changes) - _MOST_CHANGES} more")] if finding.changes[_MOST_CHANGES:] else []
-    return Text("\n").join(lines + [Text(one_line(fact, 1000)) for fact in wording.finding_facts(finding)])
+    return Text("\n").join(
+        lines + [Text(one_line(fact, 1000)) for fact in wording.finding_facts(finding) + finding.lines]
+    )
 
 
 def welcome_page(looks: Looks) -> Text:
@@ -94,6 +98,8 @@ def _summary(session: Session, trial: Trial, looks: Looks) -> Text:
         if margin and margin < float("inf")
         else []
     )
+    if compiled := trial.verdict.compile:
+        facts.append(f"{wording.count(compiled['graphs'], 'graph')}, {wording.count(compiled['breaks'], 'break')}")
     facts += [wording.duration(trial.seconds), wording.remarks(session.history, trial).strip()]
     return Text.assemble(
         (f"{glyph} {trial.verdict.status.words}", style), (f"  {' · '.join(filter(None, facts))}", looks.dim)

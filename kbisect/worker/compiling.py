@@ -1,4 +1,4 @@
-"""torch.compile inside a worker: private caches, the warm-up, and what was compiled."""
+"""torch.compile inside a worker: private caches, the warm-up, and compiling a whole model or some of its parts."""
 
 import os
 import sys
@@ -6,30 +6,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kbisect.worker.imports import after_import
-
-# A cached graph can hide a failure, since not every flag is in its key. Compiled objects are keyed by their source
-# text and compiler options, and are safe to share.
-_NO_GRAPH_CACHES = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0", "TORCHINDUCTOR_AUTOGRAD_CACHE": "0"}
+from kbisect.inject.compiler import NO_GRAPH_CACHES, around_each_compile
+from kbisect.worker.reporter import Reporter
 
 
-def cache_environment(folder: Path) -> dict[str, str]:
+def _cache_environment(folder: Path) -> dict[str, str]:
     return {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
 
 
 def isolate_caches(folder: Path) -> None:
     """Nothing is read from the user's own caches, and nothing is left there."""
-    os.environ.update(cache_environment(folder))
-    for name, value in _NO_GRAPH_CACHES.items():
+    os.environ.update(_cache_environment(folder))
+    for name, value in NO_GRAPH_CACHES.items():
         os.environ.setdefault(name, value)
     for name in [name for name in os.environ if name.startswith("TORCH_BISECT_")]:
         del os.environ[name]
 
-    def move_headers(codecache: Any) -> None:
-        codecache._HEADER_DIR = str(folder / "headers")
-        codecache._HEADER_LOCK_DIR = str(folder / "headers" / "locks")
 
-    after_import("torch._inductor.codecache", move_headers)
+def has_filled_caches(folder: Path) -> bool:
+    return any(any(Path(path).glob("*")) for path in _cache_environment(folder).values())
 
 
 def import_compiler() -> None:
@@ -47,28 +42,19 @@ def warm_up() -> None:
     torch._dynamo.utils.counters.clear()
 
 
-def has_used_caches(folder: Path) -> bool:
-    """Whether this process may have taken compiled code from the shared folder."""
-    compiled = "torch._inductor.codecache" in sys.modules or "triton.compiler" in sys.modules
-    return compiled and any(any(Path(path).glob("*")) for path in cache_environment(folder).values())
+def report_compile_phases(reporter: Reporter) -> None:
+    outer: list[str] = []
 
+    def start() -> None:
+        outer.append(reporter.current_phase)
+        reporter.phase("compile")
 
-def report_compile_phases(enter: Callable[[str], None], current: Callable[[], str]) -> None:
-    def hook(dynamo: Any) -> None:
-        outer: list[str] = []
+    def end() -> None:
+        # After an error the trial has reached no further than the compiler.
+        if outer and sys.exc_info()[1] is None:
+            reporter.phase(outer.pop())
 
-        def start(*_: Any) -> None:
-            outer.append(current())
-            enter("compile")
-
-        def end(*_: Any) -> None:
-            if outer:
-                enter(outer.pop())
-
-        dynamo.callback_handler.register_start_callback(start)
-        dynamo.callback_handler.register_end_callback(end)
-
-    after_import("torch._dynamo", hook)
+    around_each_compile(start, end)
 
 
 def compiled(function: Callable[..., Any], arguments: bool | dict[str, Any]) -> Callable[..., Any]:
@@ -77,3 +63,19 @@ def compiled(function: Callable[..., Any], arguments: bool | dict[str, Any]) -> 
     if arguments is False:
         return function
     return torch.compile(function, **({} if arguments is True else arguments))
+
+
+def compile_parts(model: Any, names: list[str], arguments: bool | dict[str, Any]) -> None:
+    import torch
+
+    # Every part enters through the same few lines of torch, and must not use up their recompiles.
+    torch._dynamo.config.recompile_limit += len(names)
+    torch._dynamo.config.accumulated_recompile_limit += len(names)
+    for name in names:
+        part = model.get_submodule(name)
+        part.forward = compiled(_entry_to(part.forward), arguments)
+
+
+def _entry_to(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo does not start tracing in a frame of torch.nn's own."""
+    return lambda *args, **kwargs: forward(*args, **kwargs)

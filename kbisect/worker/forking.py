@@ -5,19 +5,21 @@ it. So a template runs on one thread, and each trial takes back the settings tha
 """
 
 import ctypes
+import functools
 import os
+import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kbisect.worker.imports import after_import
+from kbisect.inject.hooks import after_import
 
 _TEMPLATE_ENVIRONMENT = {
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # torch.cuda.is_available() then leaves CUDA alone
     "TOKENIZERS_PARALLELISM": "false",
 }
 _FORK_AWARE_THREADS = {"jemalloc_bg_thd"}
@@ -47,6 +49,10 @@ class Restraint:
             self._threads, self._set_threads = torch.get_num_threads(), torch.set_num_threads
             torch.set_num_threads(1)
             torch.set_num_threads = self._remember_threads
+            # What torch.cuda.is_available() and device_count() ask the driver.
+            for owner, name in ((torch._C, "_cuda_getDeviceCount"), (torch.cuda, "_device_count_nvml")):
+                if ask := getattr(owner, name, None):
+                    setattr(owner, name, self._from_afar(ask))
 
         after_import("torch", restrain_torch)
         # A progress bar starts a thread to watch itself, and never ends it.
@@ -56,7 +62,13 @@ class Restraint:
         self._threads = count
         self._set_threads(count)
 
+    def _from_afar(self, ask: Callable[[], int]) -> Callable[[], int]:
+        """Merely counting GPUs starts the driver, so a template has a throwaway child count them."""
+        remembered = functools.cache(lambda: _in_a_child(ask))
+        return lambda: remembered() if self._imposed and not _cuda_has_started() else ask()
+
     def lift(self) -> None:
+        self._imposed = False
         for name in self._added:
             if os.environ.get(name) == _TEMPLATE_ENVIRONMENT[name]:
                 del os.environ[name]
@@ -68,14 +80,26 @@ class Restraint:
             config.compile_threads = config.decide_compile_threads()
 
 
+def _in_a_child(ask: Callable[[], int]) -> int:
+    answer, tell = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            os.write(tell, str(ask()).encode())
+        finally:
+            os.kill(os.getpid(), signal.SIGKILL)
+    os.close(tell)
+    with os.fdopen(answer) as pipe:
+        text = pipe.read()
+    with suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+    return int(text or 0)
+
+
 def why_fork_is_unsafe() -> str | None:
     if _cuda_has_started():
         return "started CUDA"
     # OpenBLAS ends its own threads before a fork. This one lets it, so that only the dangerous ones are counted.
-    if (pid := os.fork()) == 0:
-        os.kill(os.getpid(), 9)
-    with suppress(ChildProcessError):
-        os.waitpid(pid, 0)
+    _in_a_child(int)
     give_up = time.monotonic() + _PATIENCE_WITH_THREADS
     while _has_other_threads():
         if time.monotonic() > give_up:

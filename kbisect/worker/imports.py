@@ -1,48 +1,17 @@
-"""Watching imports: to act as soon as a module is in, and to learn which sources a result depends on."""
+"""Watching imports, to learn which sources and packages a result depends on."""
 
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
-from typing import Any
 
 from kbisect.hunt.places import is_local_file
 
 # A .pyc knows its source by size and whole seconds, so it cannot be trusted across an edit this close to it.
 _PYC_BLIND_SECONDS = 2.0
-
-
-class _AfterImport:
-    def __init__(self, name: str, act: Callable[[Any], None]) -> None:
-        self.name, self.act, self.searching = name, act, False
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self.name or self.searching:
-            return None
-        self.searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self.searching = False
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_act(module: ModuleType) -> None:
-                execute(module)
-                self.act(module)
-
-            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
-        return spec
-
-
-def after_import(name: str, act: Callable[[Any], None]) -> None:
-    if name in sys.modules:
-        act(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _AfterImport(name, act))
 
 
 _get_code, _create_extension = SourceFileLoader.get_code, ExtensionFileLoader.create_module

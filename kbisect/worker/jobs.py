@@ -13,6 +13,8 @@ from kbisect import wire
 from kbisect.errors import UsageError
 from kbisect.hunt.places import content_hash
 from kbisect.hunt.plain import to_plain
+from kbisect.inject.compiler import CompileWatch, share_toolchain, stop_at_stage
+from kbisect.inject.errors import chain_of
 from kbisect.worker import compiling, forking, imports
 from kbisect.worker.failures import verdict_of
 from kbisect.worker.loading import load_workload
@@ -21,27 +23,37 @@ from kbisect.worker.reporter import Reporter
 # What this process has inherited from the templates above it.
 _restraint = forking.Restraint()
 _workload: Any = None
+_shares_toolchain = False
 
 
 def perform(channel: socket.socket) -> bool:
     """True if this process is now a template."""
+    global _shares_toolchain
     job = wire.receive(channel)
     reporter = Reporter(channel, Path(job["folder"]))
     imports.watch_local_sources(lambda path: _report_source(reporter, path))
     compiling.isolate_caches(Path(job["cache"]))
     prepare = _PREPARATIONS.get(job["do"])
+    if not _shares_toolchain:
+        share_toolchain(job["toolchain"])
+        _shares_toolchain = True
+    watch = CompileWatch() if job["do"] == "trial" else None
     answer: wire.Message
     try:
         answer = _prepare(prepare, job) if prepare else _work(job, reporter)
     except BaseException as error:
-        verdict = verdict_of(error)
+        verdict = verdict_of(chain_of(error))
         answer = {"verdict": to_plain(verdict), "refusal": str(error) if isinstance(error, UsageError) else None}
         if job["do"] == "trial":
             with suppress(Exception):
                 print(verdict.traceback, file=sys.stderr)
-    reporter.finish(
-        **answer, packages=imports.top_level_names(), used_caches=compiling.has_used_caches(Path(job["cache"]))
-    )
+    seen: wire.Message = {
+        "packages": imports.top_level_names(),
+        "used_caches": compiling.has_filled_caches(Path(job["cache"])),
+    }
+    if watch and watch.compiles:
+        seen |= {"compile": watch.summary(), "reads": sorted(watch.reads)}
+    reporter.finish(**seen | answer)
     return bool(answer.get("ready"))
 
 
@@ -81,6 +93,8 @@ def _work(job: wire.Message, reporter: Reporter) -> wire.Message:
     with suppress(OSError):  # if memory runs out, the kernel should take this process and not kbisect
         Path("/proc/self/oom_score_adj").write_text("1000")
     reporter.watch()
+    if job.get("stage"):
+        stop_at_stage(job["stage"])
     if _workload is None:
         _load(job)
     return getattr(_workload, job["do"])(job, reporter)  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ from typing import Any
 
 from kbisect.errors import UsageError, did_you_mean
 from kbisect.hunt.changes import Change, ChangeInfo, Env, Flag, Patch, Replace, Toggle, stable_repr
-from kbisect.sources.configs import Slot, resolve
+from kbisect.sources.configs import resolve
 
 MAX_CHANGES = 100_000
 _LONGEST_VALUE = 200
@@ -61,10 +61,16 @@ def _describe(change: Change, model: Any) -> list[ChangeInfo]:
     match change:
         case Replace():
             sites = sites_of(change, model) or _no_sites(change, model)
-            value = _brief(change.fn)
             return [
-                ChangeInfo(site_id(change, site), "replace", kernel=change.kernel, target=site, value=value)
+                ChangeInfo(site_id(change, site), "replace", kernel=change.kernel, target=site, value=_brief(change.fn))
                 for site in sites
+            ]
+        case Flag(is_entry=True):
+            ((key, value),) = change.value.items()
+            return [
+                ChangeInfo(
+                    change.id, "flag", target=f"{change.dotted_name}[{key!r}]", value=_brief(value), default="unset"
+                )
             ]
         case Patch() | Flag():
             kind, default = type(change).__name__.lower(), _brief(resolve(change.dotted_name).get())
@@ -106,7 +112,7 @@ class Switchboard:
         self._claims: dict[Any, str] = {}
         self._overridden: set[str] = set()
         self._undo = ExitStack()
-        self.flags: dict[str, Slot] = {}
+        self._entries: dict[Any, dict[Any, Any]] = {}
         self.acted_before_build = False
 
     @property
@@ -123,9 +129,7 @@ class Switchboard:
             elif isinstance(change, Env):
                 self._claim(change.variable, change.id)
             elif isinstance(change, Flag):
-                slot = self.flags[change.id] = resolve(change.dotted_name)
-                self._claim(slot.identity, change.id)
-                slot.set(change.value)
+                self._set(change)
             else:
                 self._patch(change)
 
@@ -141,6 +145,16 @@ class Switchboard:
     def undo_patches(self) -> None:
         """The oracle must not judge with the very functions that are on trial."""
         self._undo.close()
+
+    def _set(self, flag: Flag) -> None:
+        slot = resolve(flag.dotted_name)
+        if flag.is_entry:
+            self._claim((slot.identity, *flag.value), flag.id)
+            slot.set(self._entries.setdefault(slot.identity, {}))
+            self._entries[slot.identity].update(flag.value)
+        else:
+            self._claim(slot.identity, flag.id)
+            slot.set(flag.value)
 
     def _patch(self, change: Patch) -> None:
         slot = resolve(change.dotted_name)

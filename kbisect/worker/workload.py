@@ -1,6 +1,8 @@
 """The jobs that a loaded hunt can do."""
 
+import copy
 import dataclasses
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import numpy as np
 import torch
 
 from kbisect.errors import UsageError
+from kbisect.hunt import spread
 from kbisect.hunt.changes import Flag, Replace
 from kbisect.hunt.declaration import Hunt
 from kbisect.hunt.plain import to_plain
@@ -23,8 +26,8 @@ from kbisect.worker.reporter import Reporter
 
 
 class HuntWorkload:
-    def __init__(self, hunt: Hunt, folder: Path) -> None:
-        self.hunt, self.folder = hunt, folder
+    def __init__(self, hunt: Hunt, folder: Path, options: Message, traits: Message) -> None:
+        self.hunt, self.folder, self.options, self.traits = hunt, folder, options, traits
         # Checked before the slow setup, and imported once for all trials.
         for change in hunt.changes:
             if isinstance(change, Flag):
@@ -43,9 +46,13 @@ class HuntWorkload:
         execution.as_dtype(None if isinstance(hunt.autocast, bool) else hunt.autocast, "autocast")
         reporter.phase("build")
         has_sites = any(isinstance(change, Replace) for change in hunt.changes)
-        model = execution.build_model(hunt, self.shared) if has_sites else None
+        model = (
+            execution.build_model(hunt, self.shared) if has_sites or (self.options.get("cure") and hunt.model) else None
+        )
         on_gpu = torch.cuda.is_initialized()
         traits = {
+            **self.traits,
+            "children": _children(model) if self.options.get("cure") and hunt.compiles else {},
             "device": f"{hunt.device or 'cuda'} ({torch.cuda.get_device_name(hunt.device)})"
             if on_gpu and "cpu" not in str(hunt.device)
             else str(hunt.device or "cpu"),
@@ -85,7 +92,7 @@ class HuntWorkload:
 
     def trial(self, job: Message, reporter: Reporter) -> Message:
         board = switches.Switchboard(self.hunt.changes, job["on"])
-        compiling.report_compile_phases(reporter.phase, lambda: reporter.current_phase)
+        compiling.report_compile_phases(reporter)
         reporter.phase("build")
         verdict = self._try_test(board, reporter) if self.hunt.test else self._try_model(job, board, reporter)
         return {"verdict": to_plain(dataclasses.replace(verdict, idle=board.idle))}
@@ -97,9 +104,18 @@ class HuntWorkload:
             # Otherwise Inductor draws other random numbers than eager does.
             resolve("torch._inductor.config.fallback_random").set(True)
         board.apply_before_build()
+        if "fuzz" in self.options and job["on"]:
+            reporter.phase("reference")  # a flag can break eager too, and that is another kind of bug
+            eager = Subject.build(hunt, copy.deepcopy(self.shared))
+            eager.observe(eager.model, lambda _: None)
+            reporter.phase("build")
         subject = Subject.build(hunt, self.shared)
         board.apply_to(subject.model)
-        observed = subject.observe(compiling.compiled(subject.model, hunt.compile), reporter.phase, board.undo_patches)
+        is_eager = job.get("parts") == [] or not hunt.compiles
+        if "parts" in job:
+            compiling.compile_parts(subject.model, job["parts"], hunt.compile)
+        call = subject.model if "parts" in job else compiling.compiled(subject.model, hunt.compile)
+        observed = subject.observe(call, reporter.phase, board.undo_patches)
         reporter.phase("compare")
         unlike = _first_unlike(observed, reference.observed)
         if unlike and not board.acted_before_build:
@@ -108,8 +124,10 @@ class HuntWorkload:
             )
             return Verdict(Status.INVALID, reason, "invalid: unseeded build")
         fixed = None if hunt.atol is None and hunt.rtol is None else Fixed(hunt.atol or 0.0, hunt.rtol or 0.0)
-        verdict = reference.judge(observed, fixed)
-        if verdict.status.failed and not job["on"] and not hunt.compiles:
+        is_reference_again = is_eager and not job["on"]
+        # Calibration cannot tell rounding from a difference between two runs, and would make room for both.
+        verdict = reference.judge(observed, fixed, calibrated=not is_reference_again)
+        if verdict.status.failed and is_reference_again:
             reason = f"The reference disagrees with itself from run to run: {verdict.detail}"
             return Verdict(Status.INVALID, reason, "invalid: unstable reference", mismatch=verdict.mismatch)
         if verdict.status.failed and unlike:
@@ -126,13 +144,39 @@ class HuntWorkload:
             torch.set_default_dtype(execution.as_dtype(hunt.dtype, "dtype"))  # type: ignore[arg-type]
         test = compiling.compiled(hunt.test, hunt.compile)
         cast = execution.as_dtype(None if isinstance(hunt.autocast, bool) else hunt.autocast, "autocast")
-        execution.seed_everything(hunt.seed)
-        reporter.phase("run")
-        with torch.autocast(torch.device(hunt.device or "cpu").type, cast) if hunt.autocast else nullcontext():
-            answer = test(*self.shared)
-        execution.wait_for_device()
-        board.undo_patches()
-        return _verdict_of_answer(answer)
+
+        def attempt(function: Callable[..., Any], phase: str) -> Verdict:
+            execution.seed_everything(hunt.seed)
+            reporter.phase(phase)
+            with torch.autocast(torch.device(hunt.device or "cpu").type, cast) if hunt.autocast else nullcontext():
+                answer = function(*self.shared)
+            execution.wait_for_device()
+            return _verdict_of_answer(answer)
+
+        if "fuzz" not in self.options:
+            return attempt(test, "run")
+        # A fuzz always compares with eager, and never with a baseline that was itself compiled.
+        resolve("torch._inductor.config.fallback_random").set(True)
+        if (eager := attempt(hunt.test, "reference")).status != Status.PASS:
+            return eager
+        verdict = attempt(test, "run")
+        if eager.values and verdict.values:
+            verdict = spread.not_finite(verdict) or spread.judge(verdict, [eager.values] * 2, hunt.atol, hunt.rtol)
+        return dataclasses.replace(verdict, values=None)
+
+
+def _children(model: Any) -> dict[str, list[str]]:
+    """For each module that has any, the parts that can be compiled alone. A mere container stands for what it holds."""
+
+    def parts(prefix: str, module: torch.nn.Module) -> list[str]:
+        found = []
+        for name, child in module.named_children():
+            is_container = type(child).forward is torch.nn.Module.forward
+            found += parts(f"{prefix}{name}.", child) if is_container else [prefix + name]
+        return found
+
+    modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
+    return {name: found for name, module in modules if (found := parts(f"{name}." if name else "", module))}
 
 
 def _first_unlike(observed: Observed, reference: Observed) -> str | None:

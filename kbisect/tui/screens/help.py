@@ -17,11 +17,9 @@ class HelpScreen(ModalScreen[None]):
 
     def compose(self) -> ComposeResult:
         looks = Looks.of(self.app)
-        legend = Text("  ").join(
-            Text.assemble((glyph, looks.standing(name)), f"\N{NO-BREAK SPACE}{name}")
-            for name, glyph in STANDINGS.items()
-        )
-        lines = [Text(f"{ON} on  {OFF} off  {MIXED} partly on"), legend]
+        legend = [Text(f"{ON} on"), Text(f"{OFF} off"), Text(f"{MIXED} partly on")]
+        legend += [Text.assemble((glyph, looks.standing(name)), f" {name}") for name, glyph in STANDINGS.items()]
+        lines = [Text("   ").join(legend[:5]), Text("   ").join(legend[5:])]
         for title, section in keys.SECTIONS.items():
             lines += [Text(), Text.assemble((title, "bold"))]
             lines += [Text.assemble((f"{key.shown:>8}  ", looks.accent), key.help) for key in section]

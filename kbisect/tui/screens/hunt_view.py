@@ -82,7 +82,7 @@ class HuntView(FindingActions):
             if watched
             else f"{self.selection.bit_count()} of {self.present.bit_count()} selected"
         )
-        self.changes.border_title = f"Changes: {what}"
+        self.changes.border_title = f"Changes: {what}" if self.present else "Changes"
         self.changes.border_subtitle = Text(one_line(f"/{self.changes.filter}") if self.changes.filter else "")
         self.trials.border_title = "Trials"
         self._draw_output()

@@ -60,7 +60,9 @@ class Rows(TextLines):
         self.cursor = max(0, min(index, self.count - 1))
         top, height = round(self.scroll_y), self.scrollable_content_region.height
         if height and not top <= self.cursor < top + height:
-            self.scroll_to(y=self.cursor if self.cursor < top else self.cursor - height + 1, animate=False)
+            self.scroll_to(
+                y=self.cursor if self.cursor < top else self.cursor - height + 1, animate=False, immediate=True
+            )
         self.refresh()
 
     def action_move(self, rows: int) -> None:

@@ -1,0 +1,40 @@
+"""An exception and its causes as plain values."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+_LONGEST_MESSAGE = 100_000
+
+
+def chain_of(error: BaseException) -> list[dict[str, Any]]:
+    """From what was raised down to what caused it."""
+    chain = [error]
+    while True:
+        cause = getattr(chain[-1], "inner_exception", None) or chain[-1].__cause__
+        # A failed build wraps the bare exit status of its tool, and is itself the one that holds the log.
+        if (
+            not isinstance(cause, BaseException)
+            or type(cause).__name__ == "CalledProcessError"
+            or any(cause is link for link in chain)
+        ):
+            return [_plain(link) for link in chain]
+        chain.append(cause)
+
+
+def _plain(error: BaseException) -> dict[str, Any]:
+    try:
+        message = str(error)
+    except Exception:
+        message = "<its message could not be printed>"
+    if (excess := len(message) - _LONGEST_MESSAGE) > 0:
+        half = _LONGEST_MESSAGE // 2
+        message = f"{message[:half]}\n[kbisect: {excess:,} characters cut here]\n{message[-half:]}"
+    steps = traceback.walk_tb(error.__traceback__)
+    return {
+        "name": type(error).__name__,
+        "module": type(error).__module__,
+        "message": message,
+        "places": [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in steps],
+    }

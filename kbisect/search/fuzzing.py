@@ -1,0 +1,45 @@
+"""A fuzz: the hunt's own strategy, with many sets in the place of all-on.
+
+Each failure is isolated and proved as in any hunt. From then on every set is steered round it, so that a common
+failure does not hide the rare ones behind it.
+"""
+
+from kbisect.search.evidence import Evidence, Need
+from kbisect.search.model import PASS, Problem
+from kbisect.search.order import Order
+from kbisect.search.strategy import Strategy
+
+
+class FuzzStrategy(Strategy):
+    def __init__(self, problem: Problem, order: Order, evidence: Evidence) -> None:
+        super().__init__(problem, order, evidence)
+        self.sets = [order.inward(on) & self.allowed | self.base for on in problem.sets or ()]
+
+    def _check_all_on(self) -> bool:
+        return self.usual == PASS
+
+    def _check_rest(self) -> bool:
+        self.plan.suspects = 0
+        for done, on in enumerate(self.sets):
+            try:
+                # Two ways round each failure, so that both members of a failing pair still meet the other flags.
+                first = self._steered(on, keep=0)
+                if any(self._is_blocked(way, 1, clean=False) for way in (first, self._steered(on, keep=on & ~first))):
+                    return True
+            except Need as need:
+                need.request = need.request._replace(purpose="fuzz")
+                need.activity, need.expected = (
+                    f"Fuzzing: configuration {done + 1} of {len(self.sets)}",
+                    len(self.sets) - done,
+                )
+                raise
+        if self.plan.discoveries or not self.sets:
+            return False
+        return self._is_blocked(max(self.sets, key=int.bit_count), 1, clean=True)
+
+    def _steered(self, on: int, keep: int) -> int:
+        for _, slots in self.slots:
+            if any(seen.outcome == PASS for seen in self.evidence.at(on)):
+                break
+            on = self._without(on, slots, keep)
+        return on

@@ -1,0 +1,125 @@
+"""Bad input, and the commands that run nothing."""
+
+import subprocess
+import sys
+import zipfile
+from html.parser import HTMLParser
+
+import pytest
+from support import ROOT
+
+import kbisect
+
+MODEL = "model=lambda: nn.Sequential(nn.ReLU()), inputs=lambda: torch.ones(2)"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("x = 1", "no module-level `hunt`"),
+        ("def broken(:", "Syntax error in"),
+        ("import nonesuch", "No module named 'nonesuch'"),
+        ("ctypes.string_at(0)", "SIGSEGV"),
+        (f"hunt = kbisect.Hunt({MODEL}, changes=[kbisect.Replace(nn.GELU, print)])", "The model has: ReLU, Sequential"),
+        (f"hunt = kbisect.Hunt({MODEL}, changes=[kbisect.Replace('blocks.*', print)])", "matches no module"),
+        (f"hunt = kbisect.Hunt({MODEL}, changes=[kbisect.Flag('inductor.frezing', True)])", "Did you mean freezing"),
+        (f"hunt = kbisect.Hunt({MODEL}, changes=[kbisect.Patch('torch.sofmax', print)])", "softmax"),
+        (f"hunt = kbisect.Hunt({MODEL}, changes=toggles(1) * 2)", "Two changes have the id 't0'"),
+        (f"hunt = kbisect.Hunt({MODEL}, changes=toggles(1), device='cuda:99')", "cannot be used"),
+    ],
+)
+def test_a_bad_hunt_gets_a_short_message_and_leaves_no_session(project, text, words):
+    project.hunt(text)
+    done = project.run("run", "hunt.py", "--name", "mine")
+    assert done.returncode == 2
+    assert words in done.stderr
+    assert len(done.stderr.splitlines()) < 7
+    assert not list((project.folder / "sessions").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["run", "missing.py"], "does not exist"),
+        (["run", "hunt.py", "--name", "../escape"], "cannot name a session"),
+        (["run", "hunt.py", "--timeout", "nan"], "--timeout"),
+        (["run", "hunt.py", "--jobs", "0"], "--jobs"),
+        (["resume"], "no session"),
+        (["show", "nonesuch"], "no session 'nonesuch'"),
+        (["demo", "kernel"], "Did you mean kernels"),
+        (["init"], "left as it is"),
+        (["tui"], "needs a terminal"),
+    ],
+)
+def test_bad_arguments(project, arguments, words):
+    project.write("hunt.py", "mine")
+    done = project.run(*arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert words in done.stderr
+    assert [path.name for path in project.folder.iterdir()] == ["hunt.py"]
+
+
+@pytest.mark.parametrize(
+    ("declare", "words"),
+    [
+        (lambda: kbisect.Hunt(model=list), "needs model= and inputs="),
+        (lambda: kbisect.Hunt(test=list, changes=[kbisect.Replace("a", print)]), "use Patch"),
+        (lambda: kbisect.Hunt(test=list, changes=["freezing"]), "takes Replace"),
+        (lambda: kbisect.Flag("inductor.post_grad_custom_pre_pass", lambda graph: None), "name="),
+        (lambda: kbisect.Env("A=B", "1"), "cannot be the name"),
+    ],
+)
+def test_bad_declarations(declare, words):
+    with pytest.raises(kbisect.UsageError, match=words):
+        declare()
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["sessions"], ["show", "example"]])
+def test_looking_imports_neither_torch_nor_textual(project, arguments):
+    done = project.run(*arguments, PYTHONPROFILEIMPORTTIME="1", KBISECT_SESSIONS=str(ROOT / "sessions"))
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0
+    assert "kbisect" in imported
+    assert not {"torch", "textual", "numpy"} & imported
+
+
+def test_an_unreadable_session_does_not_hide_the_others(project):
+    project.write("sessions/broken/session.pkl", "junk")
+    (listed,) = project.json("sessions")["sessions"]
+    assert (listed["session"], listed["state"]) == ("broken", "unreadable")
+    assert project.json("show", "broken")["exit"] == 2
+
+
+def test_doctor_reports_torch(project):
+    import torch
+
+    checks = {check["name"]: check for check in project.json("doctor")["checks"]}
+    assert checks["torch"] == {"name": "torch", "ok": True, "detail": torch.__version__}
+
+
+def test_text_stays_text_in_the_shell_the_report_and_the_repro(project):
+    nasty = "<script>[/a/b.py]\x1b[2J'''\"\"\"\nraise SystemExit(9)"
+    project.hunt(f"""
+        def fail(): raise ValueError({nasty!r})
+        hunt = kbisect.Hunt(test=lambda: None, changes=[kbisect.Toggle({nasty!r}, fail)])
+    """)
+    done = project.run("run", "hunt.py")
+    assert "<script>[/a/b.py]\\x1b[2J" in done.stdout
+    assert "\x1b" not in done.stdout + done.stderr
+    assert project.json("repro")["reproduces"]
+    project.run("report", "-o", "report.html")
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
+    parser.feed((project.folder / "report.html").read_text())
+    assert "script" not in tags
+    assert any("<script>[/a/b.py]" in text for text in texts)
+
+
+def test_the_wheel_runs_outside_the_checkout(project):
+    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", project.folder]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    with zipfile.ZipFile(next(project.folder.glob("*.whl"))) as wheel:
+        assert {"kbisect/tui/app.tcss", "kbisect/export/templates/report.html"} <= set(wheel.namelist())
+        wheel.extractall(project.folder / "site-packages")
+    result = project.json("demo", PYTHONPATH=str(project.folder / "site-packages"))
+    assert (result["exit"], result["outcome"]) == (0, "found")
