@@ -44,7 +44,16 @@ def hunt(name, way, jobs):
     result = json.loads(done.stdout)
     found = [sorted(finding["changes"]) for finding in result.get("findings", [])]
     is_right = found == [sorted(f"torch._inductor.config.{key}={value}" for key, value in truth.items())]
-    verdict = "exact" if is_right else f"NOT AS EXPECTED: {found} {result.get('reason') or result.get('error')}"
+    if is_cure and len(found) == 1:  # a narrower cure than the known one is as good, if plain PyTorch agrees
+        cure = [change.removeprefix("torch._inductor.config.") for change in found[0]]
+        is_right = (
+            subprocess.run([sys.executable, compile_cases.__file__, name, *cure], capture_output=True).returncode == 0
+        )
+    verdict = (
+        (f"cured by {cure}" if is_cure else "exact")
+        if is_right
+        else f"NOT AS EXPECTED: {found} {result.get('reason') or result.get('error')}"
+    )
     print(
         f"{name:<21}{way:<11}{result.get('trials', 0):>4} trials {time.perf_counter() - start:>5.0f} s  {verdict}",
         flush=True,

@@ -265,12 +265,12 @@ async def test_outside_text_stays_text_in_a_light_theme(project):
         def fail():
             os.write(1, b"[/a/b.py] layers[i] \x1b[2J\x07 \xff\n" + b"x" * 1_000_000)
             raise ValueError("[/bold] \x1b]0;title\x07 \udcff " + "y" * 1_000_000 + "\n[red]more")
-        hunt = kbisect.Hunt(test=lambda: None, changes=[kbisect.Toggle("[/a] [b]\x1b[31m\n" + "z" * 1_000_000, fail)])
+        hunt = kbisect.Hunt(test=lambda: None, changes=[kbisect.Toggle("[/a][b]\x1b[31m\n" + "z" * 1_000_000, fail)])
     """
     async with driving(new_session(project, text), (200, 60)) as user:
         user.app.theme = "textual-light"
         await user.press("a")
-        await user.see("FOUND", r"[/a] [b]\x1b[31m\n")
+        await user.see("FOUND", r"[/a][b]\x1b[31m\n")
         await user.press("tab", "home", "down")
         await user.see(r"ValueError: [/bold] \x1b]0;title\x07 \udcff")
         assert any(r"[/a/b.py] layers[i] \x1b[2J\x07 \xff" in line for line in user.app.screen.output.lines)

@@ -165,6 +165,13 @@ class Flight:
             read = set(task.answer["reads"])
             verdict.reads = [change.id for change in state.changes if change.target.partition("[")[0] in read]
         should_compile = self._baseline_compiles or (state.traits["compiles"] and state.traits["has_reference"])
+        if (
+            state.traits["compiles"]
+            and not should_compile
+            and verdict.status == Status.PASS
+            and not facts.get("graphs")
+        ):
+            self.bench.note("Dynamo made no graph of the test, so nothing that Inductor does is being tried.")
         lost = facts.get("fallbacks") or (
             ["no graph was compiled"] if should_compile and not facts.get("graphs") else []
         )

@@ -15,7 +15,9 @@ from kbisect.hunt.changes import full_flag_name
 
 _LARGEST_FILE = 16 << 20
 # A string, which is kept, or a comment or trailing comma, which is not.
-_JSON_EXTRAS = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/|,(?=(?:\s|//[^\n]*)*[}\]])', re.DOTALL)
+_JSON_EXTRAS = re.compile(
+    r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/|,(?=(?:\s|//[^\n]*\n|/\*(?:(?!\*/).)*\*/)*[}\]])', re.DOTALL
+)
 _WRAPPERS = ("flags", "options", "config", "configs")
 
 

@@ -14,6 +14,7 @@ import psutil
 from kbisect.runner.family import Family
 from kbisect.runner.process import Process
 from kbisect.runner.task import Limit, Task
+from kbisect.runner.toolchain import toolchain_folder
 from kbisect.wire import Message
 
 _MOST_FAMILIES = 4
@@ -37,6 +38,7 @@ class LocalRunner:
         self.spec, self.cwd, self.hooks = spec, cwd, hooks
         self.warms_up = False
         self.scratch = Path(tempfile.mkdtemp(prefix="kbisect-scratch-"))
+        self._toolchain = toolchain_folder(fallback=self.scratch / "toolchain")
         self._selector = selectors.DefaultSelector()
         self._families: dict[tuple[tuple[str, str], ...], Family] = {}
         self._running: dict[Task, Process] = {}
@@ -93,7 +95,7 @@ class LocalRunner:
             **task.job,
             "spec": self.spec,
             "cache": str(cache),
-            "toolchain": str(self.scratch / "toolchain"),
+            "toolchain": str(self._toolchain),
             "shares_cache": shares,
         }
         if not self._running:
@@ -103,6 +105,7 @@ class LocalRunner:
 
     def _settle(self, task: Task) -> None:
         self.hooks.packages(task.answer.get("packages", []))
+        self.warms_up |= task.answer.get("would_gain_from_warm_up", False)  # the workload compiles by itself
         self._caches_in_use |= task.answer.get("used_caches", False)
         task.clean &= not (task.job["shares_cache"] and self._caches_in_use)
 

@@ -1,11 +1,12 @@
 """All of a session's changes: those that its hunt declares, and those that its options add."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from kbisect.hunt.assignments import split_assignment
-from kbisect.hunt.changes import Change, Env, Flag, Replace, full_flag_name
+from kbisect.hunt.changes import Change, Env, Flag, Replace
 from kbisect.sources.config_space import space_flags
 from kbisect.sources.cures import cure_flags
 from kbisect.sources.typed_flags import flags_of, split_dicts
@@ -38,7 +39,7 @@ def gather(declared: list[Change], options: dict[str, Any], known: Collection[st
     gathered.add([Env(*split_assignment(assignment, "--env")) for assignment in options.get("env", [])])
     ids = {change.id for change in gathered.changes if not isinstance(change, Replace)}
     for typed in {typed for exact in options.get("only", []) for typed in exact} - ids - set(known):
-        if full_flag_name(typed).startswith("torch.") and "=" in typed and "]=" not in typed:
+        if re.match(r"\w+(\.\w+)+=", typed):
             gathered.meanings[typed] = gathered.add(flags_of(typed))
     if options.get("cure"):
         own = {change.dotted_name for change in gathered.changes if isinstance(change, Flag)}

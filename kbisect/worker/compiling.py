@@ -1,7 +1,6 @@
 """torch.compile inside a worker: private caches, the warm-up, and compiling a whole model or some of its parts."""
 
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -50,8 +49,7 @@ def report_compile_phases(reporter: Reporter) -> None:
         reporter.phase("compile")
 
     def end() -> None:
-        # After an error the trial has reached no further than the compiler.
-        if outer and sys.exc_info()[1] is None:
+        if outer:
             reporter.phase(outer.pop())
 
     around_each_compile(start, end)

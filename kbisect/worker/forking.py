@@ -65,7 +65,7 @@ class Restraint:
     def _from_afar(self, ask: Callable[[], int]) -> Callable[[], int]:
         """Merely counting GPUs starts the driver, so a template has a throwaway child count them."""
         remembered = functools.cache(lambda: _in_a_child(ask))
-        return lambda: remembered() if self._imposed and not _cuda_has_started() else ask()
+        return lambda: remembered() if self._imposed and not cuda_has_started() else ask()
 
     def lift(self) -> None:
         self._imposed = False
@@ -96,7 +96,7 @@ def _in_a_child(ask: Callable[[], int]) -> int:
 
 
 def why_fork_is_unsafe() -> str | None:
-    if _cuda_has_started():
+    if cuda_has_started():
         return "started CUDA"
     # OpenBLAS ends its own threads before a fork. This one lets it, so that only the dangerous ones are counted.
     _in_a_child(int)
@@ -108,7 +108,7 @@ def why_fork_is_unsafe() -> str | None:
     return None
 
 
-def _cuda_has_started() -> bool:
+def cuda_has_started() -> bool:
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         return True
     try:

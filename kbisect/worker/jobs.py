@@ -13,6 +13,7 @@ from kbisect import wire
 from kbisect.errors import UsageError
 from kbisect.hunt.places import content_hash
 from kbisect.hunt.plain import to_plain
+from kbisect.hunt.trial import Status
 from kbisect.inject.compiler import CompileWatch, share_toolchain, stop_at_stage
 from kbisect.inject.errors import chain_of
 from kbisect.worker import compiling, forking, imports
@@ -45,6 +46,8 @@ def perform(channel: socket.socket) -> bool:
         verdict = verdict_of(chain_of(error))
         answer = {"verdict": to_plain(verdict), "refusal": str(error) if isinstance(error, UsageError) else None}
         if job["do"] == "trial":
+            if verdict.status == Status.COMPILE_ERROR and reporter.current_phase != "load":
+                reporter.phase("compile")
             with suppress(Exception):
                 print(verdict.traceback, file=sys.stderr)
     seen: wire.Message = {
@@ -52,6 +55,9 @@ def perform(channel: socket.socket) -> bool:
         "used_caches": compiling.has_filled_caches(Path(job["cache"])),
     }
     if watch and watch.compiles:
+        seen["would_gain_from_warm_up"] = (
+            "torch._inductor.config.cpp.simdlen" in watch.reads and not forking.cuda_has_started()
+        )
         seen |= {"compile": watch.summary(), "reads": sorted(watch.reads)}
     reporter.finish(**seen | answer)
     return bool(answer.get("ready"))

@@ -49,6 +49,7 @@ class HuntWorkload:
         model = (
             execution.build_model(hunt, self.shared) if has_sites or (self.options.get("cure") and hunt.model) else None
         )
+        backend = hunt.compile.get("backend", "inductor") if isinstance(hunt.compile, dict) else "inductor"
         on_gpu = torch.cuda.is_initialized()
         traits = {
             **self.traits,
@@ -57,7 +58,7 @@ class HuntWorkload:
             if on_gpu and "cpu" not in str(hunt.device)
             else str(hunt.device or "cpu"),
             "compiles": hunt.compiles,
-            "warms_up": hunt.compiles and not on_gpu,
+            "warms_up": hunt.compiles and backend == "inductor" and not on_gpu,
             "has_reference": hunt.model is not None,
             "calibrates": hunt.atol is None and hunt.rtol is None,
             "timeout": hunt.timeout,

@@ -1,0 +1,110 @@
+"""Wall time to isolate `silent-pair` among 128 flags: kbisect beside the reducer of torch's ConfigFuzzer.
+
+Both start in a new interpreter, and get the same flags in the same order and the same comparison. Their caches are in
+the same state: each has compiled another model, and so has its precompiled header, but none of this model's code.
+With --cold, the caches are empty.
+
+python -m benchmarks.config_fuzzer [--seeds N]
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.compile_cases import CASES, FOLDING, among_others
+
+HUNT = """
+import kbisect
+from benchmarks.compile_cases import CASES
+
+model, inputs, _ = CASES["silent-pair"]
+changes = [kbisect.Flag(f"inductor.{{name}}", value) for name, value in {flags!r}.items()]
+hunt = kbisect.Hunt(model, inputs, changes, compile=True, atol=1e-3, rtol=1e-3)
+"""
+OTHER = """
+import torch, kbisect
+hunt = kbisect.Hunt(torch.nn.Tanh, lambda: torch.ones(3), compile=True)
+if __name__ == "__main__":
+    torch.compile(lambda x: x.tanh())(torch.ones(3))
+"""
+
+
+def reduce_with_config_fuzzer(flags, seed):
+    import torch
+    from torch._inductor import config, fuzzer
+
+    model, inputs, _ = CASES["silent-pair"]
+    trials = []
+
+    def factory():
+        torch.manual_seed(0)
+        module, arguments = model().eval(), inputs()
+        expected = module(*arguments)
+        trials.append(None)
+        return lambda: torch.allclose(module(*arguments), expected, atol=1e-3, rtol=1e-3)
+
+    reducer = fuzzer.ConfigFuzzer(config, factory, seed, default={})
+    random.seed(seed)
+    with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):
+        found = reducer._bisect_failing_config(fuzzer.ResultType(), flags)
+    print(json.dumps({"trials": len(trials) // 2, "found": sorted(found or [])}))
+
+
+def timed(command, caches):
+    environment = os.environ | {"TMPDIR": str(caches), "XDG_CACHE_HOME": str(caches)}
+    start = time.perf_counter()
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    return time.perf_counter() - start, json.loads(done.stdout or "null")
+
+
+def prime(caches):
+    """The header's key holds its path, so every run uses this folder, restored to this state."""
+    (hunt := caches / "other.py").write_text(OTHER)
+    timed([sys.executable, "-m", "kbisect", "run", hunt, "--json", "--sessions", caches, "--max-trials=1"], caches)
+    timed([sys.executable, hunt], caches)
+
+
+def compare(seed, caches, primed):
+    flags = list(among_others(FOLDING, 126).items())
+    random.Random(seed).shuffle(flags)
+    shutil.rmtree(caches)
+    shutil.copytree(primed, caches)
+    (hunt := caches / "hunt.py").write_text(HUNT.format(flags=dict(flags)))
+    ours, result = timed([sys.executable, "-m", "kbisect", "run", hunt, "--json", "--sessions", caches], caches)
+    theirs, peer = timed([sys.executable, "-m", __spec__.name, "--reduce", json.dumps([dict(flags), seed])], caches)
+    found = sorted(
+        change.partition("=")[0].rpartition(".")[2] for finding in result["findings"] for change in finding["changes"]
+    )
+    print(
+        f"seed {seed}: kbisect {ours:.0f} s, {result['trials']} trials, exact: {found == sorted(FOLDING)}; "
+        f"ConfigFuzzer {theirs:.0f} s, {peer['trials']} trials, exact: {peer['found'] == sorted(FOLDING)}",
+        flush=True,
+    )
+    return ours, theirs
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--cold", action="store_true")
+    parser.add_argument("--reduce", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.reduce:
+        reduce_with_config_fuzzer(*json.loads(given.reduce))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            (caches := Path(scratch, "caches")).mkdir()
+            if not given.cold:
+                prime(caches)
+            primed = shutil.copytree(caches, Path(scratch, "primed"))
+            times = [compare(seed, caches, primed) for seed in range(given.seeds)]
+        ours, theirs = map(sum, zip(*times, strict=True))
+        print(f"kbisect takes {ours / theirs:.2f} of ConfigFuzzer's time")

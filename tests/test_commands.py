@@ -1,0 +1,254 @@
+"""An unmodified command as the workload."""
+
+import codecs
+import sys
+
+import pytest
+from support import culprits, wait_until
+
+from kbisect import UsageError
+from kbisect.hunt.flag_files import read_configurations, read_flags
+
+PYTHON = ["--", sys.executable, "train.py"]
+INDUCTOR = "torch._inductor.config."
+
+
+def test_arguments_and_variables_with_a_scratch_folder_for_each_trial(project):
+    project.write(
+        "train.py",
+        """
+        import os, sys
+        out = sys.argv[1]
+        assert out == os.environ["KBISECT_TRIAL_DIR"] and not os.listdir(out)
+        open(os.path.join(out, "checkpoint"), "w").close()
+        def step(): raise ValueError("boom")
+        if sys.argv[-2:] == ["--lr", "9"] and os.environ.get("FAST") == "a b": step()
+        """,
+    )
+    changes = ["--arg=--amp", "--arg=--lr 9", "--env", "FAST=a b", "--env", "OTHER=1"]
+    result = project.json("run", *changes, *PYTHON, "{trial_dir}")
+    assert (culprits(result), result["notes"]) == ([["--lr 9", "FAST=a b"]], [])
+    assert result["findings"][0]["detail"] == "ValueError: boom"
+    assert "in step" in project.trials("train-1")[1].verdict.traceback
+    assert project.json("repro")["reproduces"]
+    (project.folder / "train.py").write_text("")
+    assert project.json("resume")["outcome"] == "no_failure"
+
+
+def test_exit_125_crashes_and_hangs(project):
+    project.write(
+        "train.py",
+        """
+        import ctypes, sys, time
+        def segfault(): ctypes.string_at(0)
+        def hang(): time.sleep(1000)
+        if "skip" in sys.argv: sys.exit(125)
+        if "segfault" in sys.argv: segfault()
+        if "hang" in sys.argv: hang()
+        if "leave" in sys.argv: sys.exit(3)
+        """,
+    )
+    result = project.json(
+        "run", *(f"--arg={word}" for word in ("skip", "segfault", "hang", "leave")), "--timeout", 2, *PYTHON
+    )
+    details = {finding["changes"][0]: (finding["status"], finding["detail"]) for finding in result["findings"]}
+    assert details == {
+        "segfault": ("crash", "SIGSEGV (Segmentation fault), in segfault (train.py:3)"),
+        "hang": ("timeout", "still in run after 2 s, in hang (train.py:4)"),
+        "leave": ("exception", "the command exited with status 3"),
+    }
+    assert "skip could not be judged" in result["reason"]
+
+
+def test_fail_regex_narrows_the_failure(project):
+    project.write("run.sh", 'case "$*" in *b*) echo "disk full"; exit 1;; *c*) echo "loss is nan"; exit 1;; esac')
+    result = project.json("run", "--arg=a", "--arg=b", "--arg=c", "--fail-regex", "is nan", "--", "sh", "run.sh")
+    assert (culprits(result), result["findings"][0]["detail"]) == ([["c"]], "loss is nan")
+
+
+def test_a_metric_is_judged_against_the_baseline(project):
+    project.write(
+        "train.py",
+        """
+        import sys
+        for step in range(1, 5):
+            print("loss:", 1 / step + 1e-7 * ("a" in sys.argv) + 0.1 * (step > 3) * ("b" in sys.argv))
+        """,
+    )
+    result = project.json("run", "--arg=a", "--arg=b", "--metric", r"loss: (\S+)", *PYTHON)
+    assert culprits(result) == [["b"]]
+    assert result["findings"][0]["detail"].startswith("step 3 is 0.35")
+
+
+def test_a_write_in_the_working_folder_is_warned_of_and_reset_mends_it(project):
+    command = ["--", "sh", "-c", "test ! -e checkpoint && touch checkpoint"]
+    assert "wrote in its working folder (checkpoint)" in project.json("run", "--env=A=1", *command)["stderr"]
+    result = project.json("run", "--env=A=1", "--reset", "rm -f checkpoint", *command)
+    assert (result["outcome"], result["notes"]) == ("no_failure", [])
+
+
+def test_flags_reach_child_processes_and_hold_against_the_script(project):
+    project.write("settings.py", "tile = 1")
+    project.write(
+        "train.py",
+        """
+        import subprocess, sys
+        if not sys.argv[1:]: sys.exit(subprocess.call([sys.executable, __file__, "child"]))
+        import settings, torch._inductor.config as config
+        settings.tile, config.freezing, config.triton.cudagraphs = 2, False, False
+        config.post_grad_fusion_options = {"own": {}}
+        with config.patch(freezing=False):
+            print(settings.tile, config.freezing, config.triton.cudagraphs, sorted(config.post_grad_fusion_options))
+        """,
+    )
+    project.write(
+        "flags.toml", "[inductor]\nfreezing = true\ntriton.cudagraphs = 1\npost_grad_fusion_options = {a = {}, b = {}}"
+    )
+    only = [
+        "settings.tile=8",
+        f"{INDUCTOR}freezing=True",
+        "inductor.triton.cudagraphs=true",
+        f"{INDUCTOR}post_grad_fusion_options['b']={{}}",
+    ]
+    assert (
+        project.json("run", "--flags-from", "flags.toml", "--flag", "settings.tile=8", "--only", *only, *PYTHON)["exit"]
+        == 0
+    )
+    assert project.json("show", "--trial", 1)["output"] == "8 True True ['b', 'own']\n"
+
+
+def test_discovers_each_way_to_set_a_flag_and_can_turn_each_off(project):
+    project.write(
+        "train.py",
+        """
+        import os
+        os.environ["TORCHINDUCTOR_MEMORY_PLANNING"] = "1"
+        import torch, torch._inductor.config as config, torch._dynamo.config, torch._functorch.config
+        config.triton.cudagraphs = True
+        config.dce = config.dce
+        torch._dynamo.config.recompile_limit = 3
+        torch._functorch.config.cse = False
+        config.post_grad_fusion_options["mine"] = {}
+        options = torch._TorchCompileInductorWrapper(None, {"epilogue_fusion": False}, None).config
+        with config.patch({"max_fusion_size": 7}):
+            torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+            print(config.memory_planning, config.freezing, config.triton.cudagraphs,
+                  torch._dynamo.config.recompile_limit, torch._functorch.config.cse,
+                  config.post_grad_fusion_options, options, config.max_fusion_size)
+        """,
+    )
+    project.environment["TORCHINDUCTOR_FREEZING"] = "1"
+    assert project.json("run", "--max-trials", 2, *PYTHON)["trials"] == 2
+    discovery, baseline = (project.json("show", "--trial", number) for number in (1, 2))
+    inductor = ["memory_planning=True", "freezing=True", "triton.cudagraphs=True", "epilogue_fusion=False"]
+    inductor += ["max_fusion_size=7", "post_grad_fusion_options['mine']={}"]
+    others = ["torch._dynamo.config.recompile_limit=3", "torch._functorch.config.cse=False"]
+    assert sorted(discovery["changes"]) == sorted([INDUCTOR + each for each in inductor] + others)
+    assert discovery["output"].endswith("True True True 3 False {'mine': {}} {'epilogue_fusion': False} 7\n")
+    assert baseline["output"].endswith("False False False 8 True {} {} 64\n")
+    assert baseline["compile"] == {"compiles": 1, "graphs": 1, "breaks": 0, "fallbacks": []}
+
+
+TWO_RANKS = """
+    import os, sys, time, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    print("port", os.environ["MASTER_PORT"])
+    def shard(): raise IndexError("bad shard")
+    if "fail" in sys.argv and dist.get_rank() == 1: shard()
+    if "hang" in sys.argv:
+        open(f"hanging{dist.get_rank()}", "w").close()
+        time.sleep(1000)
+    dist.all_reduce(torch.ones(1))
+    dist.destroy_process_group()
+"""
+TORCHRUN = [
+    "--",
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node=2",
+    "--master-addr=127.0.0.1",
+    "train.py",
+]
+
+
+def test_torchrun_blames_the_first_failing_rank_and_gives_each_trial_a_port(project):
+    project.write("train.py", TWO_RANKS)
+    project.run("run", "--arg=fail", "--max-trials", 2, *TORCHRUN, GLOO_SOCKET_IFNAME="lo")
+    baseline, failing = (project.json("show", "--trial", number) for number in (1, 2))
+    assert (baseline["status"], failing["detail"]) == ("pass", "IndexError: bad shard (rank 1)")
+    ports = [
+        {line for line in trial["output"].splitlines() if line.startswith("port")} for trial in (baseline, failing)
+    ]
+    assert ports[0] and ports[1] and ports[0].isdisjoint(ports[1])
+
+
+def test_no_rank_is_left_behind(project):
+    project.write("train.py", TWO_RANKS)
+    project.environment["GLOO_SOCKET_IFNAME"] = "lo"
+    process = project.start("run", "--arg=hang", "--only=hang", *TORCHRUN)
+    wait_until(lambda: len(list(project.folder.glob("hanging*"))) == 2)
+    process.kill()
+    process.communicate()
+    wait_until(lambda: not project.processes())
+
+
+def test_gpus_per_trial(project):
+    command = [
+        "--gpus-per-trial",
+        2,
+        "--jobs",
+        2,
+        "--env=A=1",
+        "--",
+        "sh",
+        "-c",
+        "echo $CUDA_VISIBLE_DEVICES; sleep 0.2",
+    ]
+    project.run("run", *command, CUDA_VISIBLE_DEVICES="0,1,2,3")
+    assert {log.read_text() for log in project.folder.glob("sessions/*/logs/0*.log")} - {""} == {"0,1\n", "2,3\n"}
+    assert "1 GPUs are visible" in project.run("run", *command, CUDA_VISIBLE_DEVICES="0").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--", "nonesuch"], "was not found"),
+        (["--", sys.executable, "missing.py"], "does not exist"),
+        (["python", "train.py"], "after --"),
+        (["--flag", "inductor.frezing=1", "--", "true"], "Did you mean freezing"),
+        (["--flag", "inductor.freezing=maybe", "--", "true"], "true or false"),
+        (["--metric", "(", "--", "true"], "no regular expression"),
+        (["--env=A=1", "--only", "B=1", "--", "true"], "no change 'B=1'"),
+    ],
+)
+def test_bad_commands(project, arguments, words):
+    done = project.run("run", *arguments)
+    assert (done.returncode, words in done.stderr) == (2, True)
+    assert not list(project.folder.glob("sessions/*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.json", b'{"inductor.freezing": true}'),
+        ("a.json", codecs.BOM_UTF8 + b'{\r\n// why\r\n"freezing": true, /* and */\r\n}'),
+        ("a.json", '{"options": {"torch._inductor.config.freezing": true}}'.encode("utf-16")),
+        ("a.json", b"{'freezing': True}\n"),
+        ("a.toml", codecs.BOM_UTF8 + b'"inductor.freezing" = True # why\r\n'),
+        ("flägs 1.txt", b"freezing = true"),
+    ],
+)
+def test_flag_files_as_people_save_them(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    assert read_flags(tmp_path / name) == [f"{INDUCTOR}freezing=True"]
+    assert read_configurations(tmp_path / name) == [[f"{INDUCTOR}freezing=True"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [("{", "line 1"), ("{}", "no flags"), ("3", "table of flags"), ('{"a": 1, "a": 2}', "twice")]
+)
+def test_bad_flag_files(tmp_path, text, words):
+    (tmp_path / "flags.json").write_text(text)
+    with pytest.raises(UsageError, match=words):
+        read_flags(tmp_path / "flags.json")
