@@ -79,7 +79,10 @@ def measure(folder, size, trials, loud):
     first_frame = terminal.seconds_until("Trials")
     if loud:
         terminal.seconds_until("noise", "r")
-    toggles = [terminal.seconds_until(f" {size - count} of", "j ") for count in range(1, 21)]
+    toggles = []
+    for count in range(1, 21):
+        terminal.seconds_until("▌", "j")
+        toggles.append(terminal.seconds_until(f" {size - count} of", " "))
     terminal.seconds_until("in trial 1 ", "\t\x1b[H")
     moves = [terminal.seconds_until(f"in trial {number} ", "j") for number in range(2, 22)]
     terminal.process.kill()

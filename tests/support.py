@@ -30,6 +30,8 @@ class Project:
         self.folder = folder
         self.tag = uuid.uuid4().hex
         self.environment = os.environ | {
+            "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
+            "OMP_WAIT_POLICY": "PASSIVE",  # two tests share two cores, and a spinning thread starves the other's
             "KBISECT_TEST_TAG": self.tag,
             "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep),
         }

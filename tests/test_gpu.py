@@ -69,3 +69,68 @@ def test_a_compile_hunt(project):
     """)
     result = project.json("run", "hunt.py")
     assert (culprits(result), result["notes"]) == ([["pass"]], [])
+
+
+RELU = """
+    class Model(nn.Module):
+        def forward(self, x): return x.relu()
+    def get_inputs(): return [torch.rand(2048, 4096) - 0.5]
+"""
+TRITON = """
+    import triton, triton.language as tl
+
+    @triton.jit
+    def relu(source, target, count, BLOCK: tl.constexpr):
+        places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        values = tl.load(source + places, mask=places < count)
+        tl.store(target + places, tl.maximum(values, 0), mask=(places < count) {also})
+
+    side = torch.cuda.Stream()
+    class ModelNew(nn.Module):
+        def forward(self, x):
+            x = x.contiguous()
+            y = torch.empty_like(x)
+            {before}
+            with torch.cuda.stream({stream}):
+                relu[(triton.cdiv(x.numel(), 1024),)](x, y, x.numel(), 1024, num_warps=1)
+            {after}
+            return y
+"""
+
+
+def test_eval_of_triton_solutions(project):
+    main, wait, join = (
+        "torch.cuda.current_stream()",
+        "side.wait_stream(torch.cuda.current_stream())",
+        "torch.cuda.current_stream().wait_stream(side)",
+    )
+    project.write("relu.py", RELU)
+    for name, also, stream, before, after in [
+        ("a_right", "", main, "", ""),
+        ("b_joined", "", "side", wait, join),
+        ("c_skips_zeros", "& (values > 0)", main, "", ""),
+        ("d_never_waits", "", "side", "", join),
+        ("e_never_joins", "", "side", wait, ""),
+    ]:
+        project.write(f"run/{name}.py", TRITON.format(also=also, stream=stream, before=before, after=after))
+    result = project.json("eval", "--problem", "relu.py", "--code", "run", "--profile", "--jobs", 5, "--timeout", 90)
+    right, joined, skips, *racing = result["evaluations"]
+    assert (right["error"], joined["error"]) == (None, None)
+    (kernel,) = right["kernels"]
+    assert (kernel["name"], kernel["grid"], kernel["block"], kernel["calls"]) == ("relu", [8192, 1, 1], [32, 1, 1], 1)
+    assert kernel["registers"] > 0
+    assert "small blocks" in right["perf_analysis"]
+    assert "no custom kernel" not in right["perf_analysis"]
+    assert "never written" in skips["error"]
+    assert all("does not keep to the current stream" in row["error"] for row in racing)
+
+
+def test_a_slowdown_on_a_side_stream_counts(project):
+    project.hunt("""
+        def busy(module, x):
+            with torch.cuda.stream(torch.cuda.Stream()): torch.cuda._sleep(50_000_000)
+            return x.relu()
+        hunt = kbisect.Hunt(lambda: nn.Sequential(nn.ReLU()), lambda: torch.randn(99), [kbisect.Replace("0", busy)],
+                            device="cuda", slower_than=10, timeout=60)
+    """)
+    assert project.json("run", "hunt.py")["findings"][0]["status"] == "slow"

@@ -3,13 +3,12 @@
 from datetime import datetime
 from typing import Annotated
 
-from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 from typer import Argument, Option
 
 from kbisect.cli.options import Json, Sessions
-from kbisect.cli.printing import print_json, print_result, print_trial, say
+from kbisect.cli.printing import print_json, print_result, print_table, print_trial, say
 from kbisect.engine.conclusion import current_result
 from kbisect.errors import UsageError
 from kbisect.export.listing import Listing, list_sessions
@@ -45,7 +44,7 @@ def sessions(json: Json = False, sessions: Sessions = None) -> None:
         for each in listings:
             cells = (each.name, each.hunt, each.state, str(each.trials), age(each.changed), each.summary)
             table.add_row(*(Text(one_line(cell)) for cell in cells))
-        Console(width=None if Console().is_terminal else 1000).print(table)
+        print_table(table)
 
 
 def show(

@@ -175,7 +175,13 @@ def reopen(reference: str | None, shared: Shared, may_follow: bool, salvage: boo
 
 
 def conduct(session: Session, shared: Shared, in_app: bool) -> Result:
-    """Run the hunt in one view or the other, and print how it ended."""
+    """Run the hunt, and print how it ended."""
+    result = conduct_quietly(session, shared, in_app)
+    print_result(result, shared.json)
+    return result
+
+
+def conduct_quietly(session: Session, shared: Shared, in_app: bool) -> Result:
     if in_app:
         result = _show_app(session, shared, autostart=True) or current_result(session)
     else:
@@ -186,7 +192,6 @@ def conduct(session: Session, shared: Shared, in_app: bool) -> Result:
             if session.folder.exists():
                 print_result(current_result(Session(session.folder)), shared.json)
             raise
-    print_result(result, shared.json)
     return result
 
 

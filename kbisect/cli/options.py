@@ -18,7 +18,7 @@ Sessions = Annotated[
 ]
 Name = Annotated[str | None, Option("--name", help="A name for the new session.")]
 Tui = Annotated[bool, Option("--tui", help="Open the hunt in the app.")]
-_PANEL = "Running"
+_PANEL, _JUDGING = "Running", "Judging"
 
 
 @dataclass
@@ -54,6 +54,21 @@ class Shared:
     )
     seed: Annotated[int | None, Option(help="Overrides the hunt's.", rich_help_panel=_PANEL)] = None
     manual: Annotated[bool, Option("--manual", help="Ask me for each verdict.", rich_help_panel=_PANEL)] = False
+    oracle: Annotated[
+        str | None,
+        Option(
+            metavar="RULE", help="calibrated (the default), kernelbench, autokernel or loose.", rich_help_panel=_JUDGING
+        ),
+    ] = None
+    precision: Annotated[
+        str | None, Option(metavar="tf32|bf16|fp16", help="Allow that much rounding error.", rich_help_panel=_JUDGING)
+    ] = None
+    suites: Annotated[
+        bool, Option("--suites", help="Try other seeds, values and parameters too.", rich_help_panel=_JUDGING)
+    ] = False
+    strict: Annotated[
+        bool, Option("--strict", help="Fail on odd shapes and strides as well.", rich_help_panel=_JUDGING)
+    ] = False
     keep_results: Annotated[
         bool, Option("--keep-results", help="Let old results count although sources changed.", rich_help_panel=_PANEL)
     ] = False

@@ -2,9 +2,11 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
 from kbisect.engine.conclusion import name_some
@@ -33,6 +35,9 @@ def print_result(result: Result, as_json: bool) -> None:
     if as_json:
         print_json(result.to_json())
         return
+    if result.evaluations:
+        _print_evaluations(result)
+        return
     say(
         (wording.headline(result), _OUTCOME_STYLES.get(result.outcome, "bold yellow")),
         (f"  (session {result.session})", "dim"),
@@ -59,6 +64,36 @@ def print_result(result: Result, as_json: bool) -> None:
             say(f"{label}: {name_some(changes)}")
     if result.reason:
         say("\n" if result.findings else "", result.reason)
+
+
+def _print_evaluations(result: Result) -> None:
+    rows = result.evaluations
+    table = Table(
+        Column("solution", overflow="fold"), "status", "speed-up", "max diff", "remark", box=None, pad_edge=False
+    )
+    for row in rows:
+        style = {"pass": "green", "slow": "yellow"}.get(row["status"], "red")
+        numbers = [
+            "" if row[key] is None else format(row[key], form)
+            for key, form in (("speedup", ".2f"), ("max_diff", ".2g"))
+        ]
+        warned = ", ".join(suite["suite"] for suite in row["suites"] if suite["status"] == "warning")
+        remark = (row["error"] or (f"warning: fails on {warned}" if warned else "")).partition("\n")[0]
+        table.add_row(
+            Text(one_line(Path(row["code_path"]).name)),
+            Text(row["status"].replace("_", " "), style),
+            *numbers,
+            Text(one_line(remark, 80)),
+        )
+    print_table(table)
+    say((wording.headline(result), "bold"), (f"  (session {result.session})", "dim"))
+    if result.outcome == Outcome.STOPPED:
+        say(result.reason)
+
+
+def print_table(table: Table) -> None:
+    """In a pipe, a row stays on one line."""
+    Console(width=None if Console().is_terminal else 1000).print(table)
 
 
 def print_trial(session: Session, trial: Trial, error: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from kbisect.errors import KbisectError, UsageError, did_you_mean
 from kbisect.hunt.changes import ChangeInfo
 from kbisect.hunt.frames import blamed_frame
 from kbisect.hunt.plain import from_plain, to_plain
+from kbisect.hunt.trial import Status
 from kbisect.runner.local import Hooks, LocalRunner
 from kbisect.runner.task import Limit, Task
 from kbisect.search.model import Request
@@ -32,7 +34,7 @@ class Bench:
         self.runner: LocalRunner | None = None
         self._freshness: Freshness | None = None
         self._said: set[str] = set()
-        self._has_reference = False
+        self._references: set[str] = set()
         self._log: LogWriter | None = None
         self._declared: list[str] = []
         self.discovery: tuple[Task, bytes] | None = None  # a run of the command, and its output, yet to be recorded
@@ -83,37 +85,56 @@ class Bench:
         if self.runner:
             self.runner.close()
             self.freshness.forget()
-        self.runner, self._has_reference = None, False
+        self.runner, self._references = None, set()
         if self._log:
             self._log.close()
             self._log = None
 
-    def prepare_reference(self) -> Task | None:
-        """Returns the task that failed, if the untouched model does not run."""
-        traits = self.session.state.traits
-        if self._has_reference or not traits["has_reference"]:
+    def prepare_reference(self, on: int, in_flight: list[int]) -> Task | None:
+        """Returns the task that failed, if the untouched model does not run or does not repeat itself."""
+        subject = self._subject(on)
+        if not self.session.state.traits["has_reference"] or subject in self._references:
             return None
+        for unused in self._references - set(map(self._subject, in_flight)):
+            shutil.rmtree(self._about(unused)["reference"], ignore_errors=True)
+            self._references.remove(unused)
         try:
-            self._status("Computing the reference")
-            task = self._run({"do": "reference"}, timeouts.preparation_limit(self.chosen_timeout))
-            if task.verdict:
-                return task
-            if task.answer["device"] != "cpu":
-                self.load().warms_up = False
-            if traits["calibrates"]:
-                self._status("Calibrating against float64")
-                self._calibrate()
-            # Without compiling, the baseline is the reference's second run. With it, that takes a run of its own.
-            if traits["compiles"]:
-                again = self._run(
-                    {"do": "trial", "on": [], "parts": []}, timeouts.preparation_limit(self.chosen_timeout)
-                )
-                if again.verdict and again.verdict.status != "pass":
-                    return again
-            self._has_reference = True
-            return None
+            failed = self._compute_reference(subject)
         finally:
             self._status("")
+        if failed is None:
+            self._references.add(subject)
+        elif subject and failed.verdict:
+            detail = f"The problem itself fails: {failed.verdict.detail}"
+            failed.verdict = replace(failed.verdict, status=Status.INVALID, detail=detail)
+        return failed
+
+    def _compute_reference(self, subject: str) -> Task | None:
+        traits, about = self.session.state.traits, self._about(subject)
+        limit = timeouts.preparation_limit(self.chosen_timeout)
+        self._status("Computing the reference" + (f" for {Path(subject).stem}" if subject else ""))
+        task = self._run({"do": "reference", **about}, limit, refusal_is_fatal=not subject)
+        if task.verdict:
+            return task
+        if task.answer["device"] != "cpu":
+            self.load().warms_up = False
+        if traits["calibrates"]:
+            self._status("Calibrating against float64")
+            self._calibrate(about)
+        # In an eager hunt the baseline is the reference's second run. Otherwise that takes a run of its own.
+        if traits["compiles"] or subject:
+            again = self._run({"do": "trial", "on": [], "parts": [], **about}, limit)
+            return again if again.verdict and again.verdict.status != Status.PASS else None
+        return None
+
+    def _subject(self, on: int) -> str:
+        """Which reference judges this set: a hunt has one, and each KernelBench problem has its own."""
+        if self.session.state.source["kind"] != "solutions":
+            return ""
+        return self.session.state.changes[max(0, on.bit_length() - 1)].target
+
+    def _about(self, subject: str) -> Message:
+        return {"subject": subject, "reference": str(self.load().scratch / f"reference-{digest(subject)}")}
 
     def task(self, request: Request, limit: Limit, on_output: Callable[[bytes], None]) -> Task:
         changes = [self.session.state.changes[index] for index in members(request.on)]
@@ -121,7 +142,12 @@ class Bench:
         variables = sorted((change for change in changes if change.kind == "env"), key=lambda change: rank[change.id])
         environment = {change.target: change.value for change in variables}
         question, _, subject = request.variant.partition("=")
-        job: Message = {"do": "trial", "on": [change.id for change in changes], "reference": self._reference_folder}
+        job: Message = {
+            "do": "trial",
+            "on": [change.id for change in changes],
+            **self._about(self._subject(request.on)),
+        }
+        job["untouched"] = {name: os.environ.get(name) for name in environment}
         job |= {"stage": subject if question == "stage" else ""} | (
             {"parts": subject.split()} if question == "parts" else {}
         )
@@ -164,10 +190,6 @@ class Bench:
             fate = "still count, as you asked" if keep else "are kept as hints only (--keep-results makes them count)"
             last = max(history.trials, default=0)
             self.note(f"Changed since trial {last}: {name_some(list(changed))}. Earlier results {fate}.")
-
-    @property
-    def _reference_folder(self) -> str:
-        return str(self.load().scratch / "reference")
 
     def _describe(self, runner: LocalRunner) -> None:
         job = {"do": "describe", "discovery": str(runner.scratch / "discovery")}
@@ -223,23 +245,24 @@ class Bench:
         task.job |= {"discovery": events, "plans": {}}
         self.discovery = (self.load().run(task), bytes(output))
 
-    def _calibrate(self) -> None:
+    def _calibrate(self, about: Message) -> None:
         limit = timeouts.preparation_limit(self.chosen_timeout, in_float64=True)
-        task = self._run({"do": "calibrate", "whole": False}, limit)
+        task = self._run({"do": "calibrate", "whole": False, **about}, limit)
         if task.verdict and task.verdict.status == "exception":
-            task = self._run({"do": "calibrate", "whole": True}, limit)
+            task = self._run({"do": "calibrate", "whole": True, **about}, limit)
+        model = f"The model of {Path(about['subject']).stem}" if about["subject"] else "The model"
         if task.verdict:
-            self.note(f"The model does not run in float64 ({task.verdict.detail}), so tolerances go by dtype alone.")
+            self.note(f"{model} does not run in float64 ({task.verdict.detail}), so tolerances go by dtype alone.")
         elif failed := task.answer["failed"]:
             self.note(
                 f"Float64 gave another result for {name_some(failed)}, so the tolerance there goes by dtype alone."
             )
 
-    def _run(self, job: Message, limit: Limit) -> Task:
+    def _run(self, job: Message, limit: Limit, refusal_is_fatal: bool = True) -> Task:
         runner = self.load()
         for _ in range(_TRIES_WHEN_LOST):
-            task = runner.run(Task({**job, "reference": self._reference_folder}, limit, self._output))
-            if refusal := task.answer.get("refusal"):
+            task = runner.run(Task({**self._about(""), **job}, limit, self._output))
+            if refusal_is_fatal and (refusal := task.answer.get("refusal")):
                 frame = blamed_frame(task.verdict.frames) if task.verdict else None
                 raise UsageError(refusal + (f"\n  {frame.path}, line {frame.line}" if frame and frame.mine else ""))
             if not task.lost:

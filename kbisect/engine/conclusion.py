@@ -5,6 +5,7 @@ import re
 from kbisect.bits import members
 from kbisect.engine.diagnosis import diagnose
 from kbisect.engine.reading import Reading
+from kbisect.engine.solutions import evaluations
 from kbisect.hunt.result import Finding, Outcome, Result
 from kbisect.hunt.trial import Verdict
 from kbisect.search.model import Discovery, Doubt, Plan
@@ -64,6 +65,7 @@ def conclude(reading: Reading, plan: Plan) -> Result:
         stage=diagnosis.stage,
         submodule=diagnosis.submodule,
         missing_tools=missing_tools,
+        evaluations=evaluations(reading),
         notes=list(session.history.notes),
     )
 

@@ -53,7 +53,7 @@ class Flight:
 
     def launch(self, request: Request, speculative: bool = False) -> None:
         runner = self.bench.load()
-        failed_reference = self.bench.prepare_reference()
+        failed_reference = self.bench.prepare_reference(request.on, [attempt.on for attempt in self.attempts])
         self._last_number = number = self._last_number + 1
         log = LogWriter(self.session.log_path(number))
 

@@ -34,7 +34,9 @@ class Freshness:
         variables = {name: value for name, value in os.environ.items() if _TELLING_VARIABLES.match(name)}
         self._settings = {
             "--device": str(options.device),
-            "--seed": str(options.seed),
+            **{
+                f"--{name}": str(getattr(options, name)) for name in ("seed", "oracle", "precision", "suites", "strict")
+            },
             "Python": platform.python_version(),
             "the compiler's environment variables": digest(variables),  # a digest, since a value may be a secret
         }

@@ -199,8 +199,14 @@ class Engine:
             self._wanted = [Request(0, "baseline")]
         elif request is None or self.awaiting:
             self._wanted = []
-        elif jobs == 1 or self.flight.must_run_alone(request.on) or not self.reading.observations:
+        elif (
+            jobs == 1
+            or self.flight.must_run_alone(request.on)
+            or not (self.reading.observations or self.plan.in_any_order)
+        ):
             self._wanted = [request]
+        elif self.plan.in_any_order:
+            self._wanted = self.plan.in_any_order[:jobs]
         else:
             ahead = look_ahead(self.reading.search, self.reading.observations, spare, jobs)
             self._wanted = [each for each in ahead if not self.flight.must_run_alone(each.on)]
@@ -229,4 +235,4 @@ class Engine:
             self.flight.launch(self.requested.popleft())
         else:
             self.steps = max(0, self.steps - 1)
-            self.flight.launch(request, speculative=request is not self._wanted[0])
+            self.flight.launch(request, speculative=request is not self._wanted[0] and not self.plan.in_any_order)

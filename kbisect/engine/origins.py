@@ -65,6 +65,15 @@ def locate(session: Session) -> Source:
     source = session.state.source
     if source["kind"] == "demo":
         return {**source, "path": str(DEMOS / f"{source['name']}.py"), "cwd": None}
+    if source["kind"] == "solutions":
+        folder = source["path"] if os.path.isdir(source["path"]) else os.path.dirname(source["path"])
+        for path in (path for pair in source["solutions"].values() for path in pair if not os.path.isfile(path)):
+            raise UsageError(f"{path} is gone. Put it back to go on; `kbisect show` works without it.")
+        return {
+            **source,
+            "path": os.path.join(folder, "*"),
+            "cwd": source["cwd"] if os.path.isdir(source["cwd"]) else folder,
+        }
     if source["kind"] == "command":
         if not os.path.isdir(source["cwd"]):
             raise UsageError(f"The command's working folder {source['cwd']} is gone. Put it back to go on.")

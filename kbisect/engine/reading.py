@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kbisect.bits import mask_of, members
+from kbisect.bits import mask_of, members, singles
 from kbisect.hunt.trial import Status, Trial, Verdict
 from kbisect.search import configurations
 from kbisect.search.model import PASS, Observation, Plan, Problem
@@ -135,7 +135,10 @@ class Reading:
         self.problem = problem
         meanings = traits.get("meanings", {})
         exact = [session.mask(each for typed in ids for each in meanings.get(typed, [typed])) for ids in options.only]
-        self.search = Replay(exact) if options.only else Search(problem)
+        if session.state.source["kind"] == "solutions":
+            self.search = Replay(singles(self._present & ~problem.excluded))
+        else:
+            self.search = Replay(exact) if options.only else Search(problem)
 
     def _prior(self) -> dict[int, float]:
         """First the smallest set that failed before an edit; last the flags that a failing trial never read."""

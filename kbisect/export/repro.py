@@ -55,8 +55,11 @@ def write_repro(session: Session, result: Result, finding: Finding, path: Path) 
 def _options(session: Session, changes: list[str]) -> list[str]:
     options = session.state.options
     words = [f"--only={change}" for change in changes or [""]]
-    for name in ("device", "seed", "timeout", "fail_regex", "metric", "reset", "gpus_per_trial"):
+    for name in ("device", "seed", "timeout", "fail_regex", "metric", "reset", "gpus_per_trial", "oracle", "precision"):
         words += [f"--{name.replace('_', '-')}={value}"] if (value := getattr(options, name)) is not None else []
+    words += [
+        f"--{name.replace('_', '-')}" for name in ("suites", "strict", "allow_fallback") if getattr(options, name)
+    ]
     for option, values in (("flag", options.flags), ("env", options.env), ("arg", options.args)):
         words += [f"--{option}={value}" for value in values]
     return words

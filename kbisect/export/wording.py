@@ -43,6 +43,9 @@ def age(moment: float) -> str:
 
 
 def headline(result: Result) -> str:
+    if rows := result.evaluations:
+        right, fast = sum(row["accuracy_pass"] for row in rows), sum(row["status"] == "pass" for row in rows)
+        return f"{right} of {count(len(rows), 'solution')} right, and {fast} of those at least as fast as the reference"
     trials = count(result.trials, "trial")
     kinds = {finding.kind for finding in result.findings}
     found = count(len(result.findings), kinds.pop() if kinds in ({"culprit"}, {"cure"}) else "finding")

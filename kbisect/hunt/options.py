@@ -10,6 +10,8 @@ from typing import Any
 
 from kbisect.errors import UsageError, did_you_mean
 
+ORACLES = ("calibrated", "kernelbench", "autokernel", "loose")
+PRECISIONS = ("tf32", "bf16", "fp16")
 _MOST_CONFIGURATIONS = 100_000
 
 
@@ -29,6 +31,12 @@ class Options:
     metric: str | None = None
     reset: str | None = None
     gpus_per_trial: int | None = None
+    oracle: str = "calibrated"
+    precision: str | None = None
+    suites: bool = False
+    strict: bool = False
+    profile: bool = False
+    dtype: str | None = None
     allow_fallback: bool = False
     fuzz: dict[str, Any] | None = None  # see fuzz_settings
     only: list[list[str]] = field(default_factory=list)  # exact sets of ids to run once, in place of a search
@@ -49,6 +57,12 @@ class Options:
                 re.compile(pattern or "")
             except re.error as error:
                 raise UsageError(f"{option} is no regular expression: {error}.") from None
+        for option, value, choices in (
+            ("--oracle", self.oracle, ORACLES),
+            ("--precision", self.precision, (None, *PRECISIONS)),
+        ):
+            if value not in choices:
+                raise UsageError(f"{option} is one of {', '.join(filter(None, choices))}, not {value!r}.")
         for argument in self.args:
             try:
                 shlex.split(argument)

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib.util
 import os
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -56,3 +57,12 @@ def is_local_file(path: str) -> bool:
     installed = "/site-packages/" in real or "/dist-packages/" in real
     generated = "/torchinductor_" in real or "/kbisect-scratch-" in real
     return not (installed or generated or real.startswith(_STANDARD_LIBRARY) or is_kbisect_file(real))
+
+
+def python_calling(module: str, *arguments: str) -> list[str]:
+    """The command that runs `main()` of one of kbisect's modules in a new interpreter.
+
+    kbisect may not be installed, so its folder is on the path, but only for as long as its own import takes.
+    """
+    boot = f"import sys; sys.path.insert(0, sys.argv.pop()); import kbisect; del sys.path[0]; import {module} as m"
+    return [sys.executable, "-u", "-P", "-c", f"{boot}; m.main()", *arguments, str(PACKAGE.parent)]

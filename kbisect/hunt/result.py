@@ -60,6 +60,7 @@ class Result:
     stage: str | None = None  # with --cure: eager, aot_eager or inductor
     submodule: str | None = None  # with --cure: the smallest that fails when it alone is compiled; "" is the model
     missing_tools: list[Finding] = field(default_factory=list)  # of a fuzz: failures that are no bugs
+    evaluations: list[dict[str, Any]] = field(default_factory=list)  # of `kbisect eval`: a row for each solution
     notes: list[str] = field(default_factory=list)
     schema_version: int = SCHEMA_VERSION
 
@@ -68,7 +69,10 @@ class Result:
 
     @property
     def exit_code(self) -> int:
-        return self.outcome.exit_code
+        if not self.evaluations:
+            return self.outcome.exit_code
+        codes = [{"pass": 0, "slow": 1}.get(row["status"], 2) for row in self.evaluations]
+        return 2 if self.outcome == Outcome.STOPPED else max(codes)
 
     def to_json(self) -> dict[str, Any]:
         return {"schema_version": self.schema_version, **strict_json(dataclasses.asdict(self))}

@@ -49,6 +49,8 @@ class Verdict:
     idle: list[str] = field(default_factory=list)  # changes that were on and never ran
     values: list[float] | None = None  # numbers to judge against the baseline's
     reads: list[str] | None = None  # of a failing trial: the flags that torch read, on or off
+    suites: list[dict[str, Any]] = field(default_factory=list)  # how each input suite went
+    report: dict[str, Any] = field(default_factory=dict)  # of `kbisect eval`: differences, times and the profile
     compile: dict[str, Any] = field(default_factory=dict)  # compiles, graphs, breaks and fallbacks
 
     def __post_init__(self) -> None:

@@ -7,10 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from kbisect.oracle.leaves import CHUNK, flat
+from kbisect.oracle.poison import is_poison
 from kbisect.oracle.rules import Rule
 from kbisect.oracle.tolerance import chunk_pairs
 
 HEAT_ROWS, HEAT_COLUMNS = 8, 32
+_ROUNDINGS = [
+    (1e-4, 1.2e-3, "the size of TF32 or fp16 rounding, which --precision tf32 allows"),
+    (1.2e-3, 8e-3, "the size of bf16 rounding, which --precision bf16 allows"),
+]
 
 
 @dataclass
@@ -112,21 +118,29 @@ def _pattern(tally: _Tally, kind: str, actual: torch.Tensor) -> str:
         elif width <= length // 2:
             where = f"the last {width} {unit}s" if last == length - 1 else f"{unit}s {first} to {last}"
             parts.append(f"only {where}")
-    if tally.count and tally.zeros == tally.count:
+    if kind == "NaN" and _count_poison(actual) >= tally.count:
+        parts.append("never written")
+    elif tally.count and tally.zeros == tally.count:
         parts.append("all zero")
     elif kind == "values" and actual.is_floating_point() and actual.numel() > 1:
-        parts += _size_pattern(*tally.products.tolist())
+        is_widespread_in_float32 = actual.dtype == torch.float32 and not parts and tally.count > actual.numel() / 10
+        parts += _size_pattern(is_widespread_in_float32, *tally.products.tolist())
     return ", ".join(parts)
 
 
-def _size_pattern(actual_squared: float, product: float, expected_squared: float) -> list[str]:
+def _count_poison(tensor: torch.Tensor) -> int:
+    return sum(int(is_poison(piece).sum()) for piece in flat(tensor).contiguous().split(CHUNK))
+
+
+def _size_pattern(may_be_rounding: bool, actual_squared: float, product: float, expected_squared: float) -> list[str]:
     if not 0 < expected_squared < math.inf:
         return []
     error = actual_squared - 2 * product + expected_squared
     factor = product / expected_squared
     if actual_squared - factor * product < 0.01 * error:
         return [f"a constant factor of {factor:.6g}"]
-    return []
+    relative = math.sqrt(max(error, 0) / expected_squared)
+    return [words for low, high, words in _ROUNDINGS if may_be_rounding and low <= relative < high]
 
 
 def _number(value: float) -> str:

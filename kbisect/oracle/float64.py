@@ -16,9 +16,28 @@ _WIDE |= dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.flo
 # These read a few rows of a large table. It is cheaper to widen what they return.
 _LOOKUPS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor, aten.gather.default)
 
+_RANKINGS = (aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.topk.default, aten.sort.default)
+
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(_WIDE[tensor.dtype]) if tensor.dtype in _WIDE else tensor
+
+
+def dithered(tensor: torch.Tensor) -> torch.Tensor:
+    """A wide copy, moved by one float32 rounding, so that calibration sees how much the model magnifies one.
+
+    Round values, as in masks and counts, stay exact.
+    """
+    if tensor.dtype != torch.float32 or tensor.layout != torch.strided:
+        return widen(tensor) if tensor.dtype in _WIDE else tensor.clone()
+    generator = torch.Generator(tensor.device).manual_seed(0)
+    nudges = torch.rand(tensor.shape, generator=generator, device=tensor.device).sub_(0.5).mul_(2.0**-23)
+    wide = widen(tensor)
+    return wide.add_(
+        nudges.mul_(tensor)
+        .masked_fill_((tensor.bfloat16() == tensor) | (tensor == tensor.round()), 0)
+        .nan_to_num_(0, 0, 0)
+    )
 
 
 class Float64Mode(TorchDispatchMode):
@@ -27,6 +46,18 @@ class Float64Mode(TorchDispatchMode):
         self.drawn_in = drawn_in
         self.narrowest = torch.float64  # of the types that the model itself would have used
         self.in_backward = False
+        self._ties: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def ties_in(self, indices: torch.Tensor) -> torch.Tensor | None:
+        """If these indices came straight from a ranking: the places where another answer is as good."""
+        for ranked, tied in self._ties:
+            if (
+                ranked.data_ptr() == indices.data_ptr()
+                and ranked.numel() == indices.numel()
+                and indices.is_contiguous()
+            ):
+                return tied.reshape(indices.shape)
+        return None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -42,6 +73,9 @@ class Float64Mode(TorchDispatchMode):
             kwargs["dtype"] = _WIDE[kwargs["dtype"]]
         wide_args, wide_kwargs = tree_map_only(torch.Tensor, widen, (args, kwargs))
         result = func(*wide_args, **wide_kwargs)
+        if func in _RANKINGS and args[0].is_floating_point() and args[0].dim():
+            indices = tree_leaves(result)[-1]
+            self._ties.append((indices, _near_ties(func, wide_args, wide_kwargs, torch.finfo(self.narrowest).eps)))
         if not func._schema.is_mutable:
             return tree_map_only(torch.Tensor, widen, result)
         for index, parameter in enumerate(func._schema.arguments):
@@ -77,3 +111,16 @@ class Float64Mode(TorchDispatchMode):
             dtype = operand.dtype if isinstance(operand, torch.Tensor) else operand
             if isinstance(dtype, torch.dtype) and dtype.is_floating_point:
                 self.narrowest = max(self.narrowest, dtype, key=lambda kind: torch.finfo(kind).eps)
+
+
+def _near_ties(func: Any, args: Any, kwargs: dict[str, Any], eps: float) -> torch.Tensor:
+    """For each index that a ranking returns, whether its value is within rounding of a neighbour in the ranking."""
+    given = {each.name: each.default_value for each in func._schema.arguments}
+    given |= dict(zip(given, args, strict=False)) | kwargs
+    values, dim = (args[0].flatten(), 0) if given["dim"] is None else (args[0], given["dim"])
+    count = values.shape[dim] if func is aten.sort.default else given.get("k", 1)
+    largest = given.get("largest", given.get("descending", "max" in func.__name__))
+    ranked = values.topk(min(count + 1, values.shape[dim]), dim, largest).values.movedim(dim, -1)
+    close = ranked.diff().abs() <= eps * ranked[..., 1:].abs()
+    edge = torch.zeros_like(ranked[..., :1], dtype=torch.bool)
+    return (torch.cat((close, edge), -1) | torch.cat((edge, close), -1))[..., :count].movedim(-1, dim)

@@ -114,7 +114,9 @@ def checksum(leaf: Any) -> str:
         return str(leaf)
     if leaf.is_meta or not leaf.numel() or type(leaf.data) is not torch.Tensor:
         return f"{leaf.dtype}{tuple(leaf.shape)}"
-    values = flat(dense(leaf)).contiguous()
+    leaf = dense(leaf)
+    values = flat(leaf).contiguous()
     bits = values.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()])
     sample = bits[:: max(1, bits.numel() // _SAMPLE) | 1].cpu().contiguous().numpy()
-    return f"{tuple(leaf.shape)}:{int(bits.sum(dtype=bits.dtype))}:{zlib.crc32(sample.tobytes())}"
+    layout = f"{leaf.dtype}{tuple(leaf.shape)}{leaf.stride()}"
+    return f"{layout}:{int(bits.sum(dtype=bits.dtype))}:{zlib.crc32(sample.tobytes())}"

@@ -1,77 +1,94 @@
-"""What the untouched model computed, kept in a scratch folder for every trial to be judged against."""
+"""What the untouched model computed on one suite, kept in a scratch folder for every trial to be judged against."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from kbisect.hunt.trial import Status, Verdict
+from kbisect.oracle import tolerance
 from kbisect.oracle.compare import Difference, compare
-from kbisect.oracle.leaves import Leaves
-from kbisect.oracle.rules import Calibrated, Rule
-from kbisect.oracle.tolerance import Tolerance, calibrated, uncalibrated
+from kbisect.oracle.leaves import Leaves, flat
+from kbisect.oracle.observed import Observed, is_inexact, narrowest
+from kbisect.oracle.rules import Calibrated, Rule, Standard
+from kbisect.oracle.tolerance import Noise
 
 _KINDS_WORST_FIRST = ("structure", "shape", "dtype", "NaN", "Inf", "values", "overwrite")
-
-
-@dataclass
-class Observed:
-    """One run of a model."""
-
-    results: Leaves  # outputs, then inputs and buffers after the call
-    gradients: Leaves = field(default_factory=dict)
-    before: dict[str, str] = field(default_factory=dict)  # checksums of the weights and inputs
-    overwritten: list[str] = field(default_factory=list)  # weights that the call changed
-    narrowest: torch.dtype = torch.float64
-    random: bool = False  # the call drew random numbers
-
-    @property
-    def leaves(self) -> Leaves:
-        return self.results | self.gradients
+# Past this many elements, an input that the call left alone is kept as its checksum, and on every suite but the
+# user's own an output is kept as this many blocks spread over it.
+LARGE, _BLOCKS = 1 << 24, 64
 
 
 class Reference:
     def __init__(self, folder: Path) -> None:
-        self._tolerances_path = folder / "tolerances.pt"
-        self.observed = Observed(**torch.load(folder / "reference.pt", mmap=True, weights_only=True))
-        self._tolerances = (
-            torch.load(self._tolerances_path, weights_only=True) if self._tolerances_path.exists() else {}
-        )
+        self._calibration_path = folder / "calibration.pt"
+        saved = torch.load(folder / "reference.pt", mmap=True, weights_only=True)
+        self._sampled: dict[str, tuple[int, ...]] = saved.pop("sampled")
+        self.observed = Observed(**saved)
+        self._noise: dict[str, tuple[Any, ...]] = {}
+        self.is_calibrated = self._calibration_path.exists()
+        if self.is_calibrated:
+            self._noise, self.observed.unsure, self.observed.narrowest = torch.load(
+                self._calibration_path, weights_only=True
+            )
 
     @staticmethod
-    def save(folder: Path, observed: Observed) -> None:
+    def save(folder: Path, observed: Observed, whole: bool = True) -> None:
+        def is_large(leaf: Any) -> bool:
+            return isinstance(leaf, torch.Tensor) and leaf.numel() > LARGE
+
         def portable(leaves: Leaves) -> Leaves:
-            return {
-                name: _own_storage(leaf) if isinstance(leaf, torch.Tensor) else leaf for name, leaf in leaves.items()
-            }
+            kept = {name: leaf for name, leaf in leaves.items() if not (is_large(leaf) and name in untouched)}
+            sampled.update({name: tuple(leaf.shape) for name, leaf in kept.items() if is_large(leaf) and not whole})
+            return {name: _own_storage(_sample(leaf) if name in sampled else leaf) for name, leaf in kept.items()}
 
+        sampled: dict[str, tuple[int, ...]] = {}
+        untouched = observed.before.keys() - observed.overwritten
         folder.mkdir(parents=True, exist_ok=True)
-        saved = {**vars(observed), "results": portable(observed.results), "gradients": portable(observed.gradients)}
-        torch.save(saved, folder / "reference.pt")
+        leaves = {"results": portable(observed.results), "gradients": portable(observed.gradients)}
+        torch.save({**vars(observed), **leaves, "sampled": sampled}, folder / "reference.pt")
 
-    def calibrate(self, truth: Observed) -> list[str]:
-        """Measure the reference against a float64 run. Returns the tensors for which that failed."""
-        narrowest = max(self.observed.narrowest, truth.narrowest, key=lambda dtype: torch.finfo(dtype).eps)
-        failed, true_leaves = [], truth.leaves
-        for name, leaf in self.observed.leaves.items():
-            if _is_inexact(leaf):
-                true = true_leaves.get(name)
-                comparable = _is_inexact(true) and true.shape == leaf.shape  # type: ignore[union-attr]
-                tolerance = calibrated(leaf, true, narrowest) if comparable else None  # type: ignore[arg-type]
-                failed += [] if tolerance else [name]
-                self._tolerances[name] = tuple(tolerance or uncalibrated(leaf, narrowest))
-        draft = self._tolerances_path.with_suffix(".new")
-        torch.save(self._tolerances, draft)
-        draft.replace(self._tolerances_path)
+    def calibrate(self, truth: Observed, rounded: Observed | None = None) -> list[str]:
+        """Measure the reference against a float64 run, and return the tensors for which that failed.
+
+        For a large batch, `truth` and `rounded` are runs on its first rows: rounding is alike in all of them.
+        """
+        observed, failed = self.observed, []
+        observed.narrowest = narrowest(observed.narrowest, truth.narrowest)
+        true_leaves, rounded_leaves = truth.leaves, (rounded or observed).leaves
+        for name in (name for name, leaf in observed.leaves.items() if is_inexact(leaf)):
+            true, leaf = true_leaves.get(name), rounded_leaves.get(name)
+            true = true if rounded else self._alike(name, true)
+            comparable = isinstance(true, torch.Tensor) and isinstance(leaf, torch.Tensor) and true.shape == leaf.shape
+            if noise := tolerance.measure_noise(leaf, true) if comparable else None:  # type: ignore[arg-type]
+                self._noise[name] = tuple(noise)
+            else:
+                failed.append(name)
+        unsure = {} if rounded else {name: _own_storage(self._alike(name, mask)) for name, mask in truth.unsure.items()}
+        draft = self._calibration_path.with_suffix(".new")
+        torch.save((self._noise, unsure, observed.narrowest), draft)
+        draft.replace(self._calibration_path)
         return failed
 
-    def judge(self, observed: Observed, fixed: Rule | None, calibrated: bool = True) -> Verdict:
-        self._tolerances = self._tolerances if calibrated else {}
-        overwritten = [name for name in observed.overwritten if name not in self.observed.overwritten]
-        results = self._differences(observed.results, self.observed.results, fixed)
-        results += [Difference(math.inf, "overwrite", f"the call overwrote the weight {name}") for name in overwritten]
-        gradients = self._differences(observed.gradients, self.observed.gradients, fixed)
+    @property
+    def noisiest(self) -> float:
+        """The reference's own error, in roundings of the narrowest type that it uses."""
+        errors = [Noise(*noise).rms for name, noise in self._noise.items() if name.startswith("output")]
+        return max(errors, default=0.0) / tolerance.roundoff(self.observed.narrowest)
+
+    def judge(self, observed: Observed, standard: Standard) -> Verdict:
+        reference = self.observed
+        results = self._differences(observed.results, reference.results, standard, observed)
+        for name in set(observed.subclassed) - set(reference.subclassed):
+            results.append(
+                Difference(math.inf, "structure", f"{name} is a tensor subclass, which may not have been computed yet")
+            )
+        for name in observed.overwritten:
+            if name not in reference.overwritten and (name not in reference.results or standard.inputs_may_stay):
+                results.append(Difference(math.inf, "overwrite", f"the call overwrote {name}"))
+        gradients = self._differences(observed.gradients, reference.gradients, standard, observed)
         margin = max((difference.margin for difference in results + gradients), default=0.0)
         for status, differences in ((Status.WRONG_RESULT, results), (Status.WRONG_GRADIENT, gradients)):
             if wrong := [difference for difference in differences if difference.kind]:
@@ -84,32 +101,83 @@ class Reference:
                 )
         return Verdict(Status.PASS, margin=margin)
 
-    def _differences(self, actual: Leaves, expected: Leaves, fixed: Rule | None) -> list[Difference]:
+    def absolute_errors(self, observed: Observed) -> dict[str, Any]:
+        """Over all outputs. Null where they cannot be compared."""
+        largest, total, count, has_nan, has_inf = 0.0, 0.0, 0, False, False
+        for name, expected in self.observed.outputs.items():
+            actual = self._alike(name, observed.results.get(name))
+            if not isinstance(actual, torch.Tensor) or actual.shape != expected.shape:
+                return {"max_diff": None, "mean_diff": None, "has_nan": has_nan, "has_inf": has_inf}
+            for _, got, wanted in tolerance.chunk_pairs(actual, expected):
+                has_nan, has_inf = has_nan or bool(got.isnan().any()), has_inf or bool(got.isinf().any())
+                errors = (got - wanted).abs().masked_fill((got == wanted) | (got.isnan() & wanted.isnan()), 0).double()
+                worst = float(errors.max())
+                largest = worst if math.isnan(worst) else max(largest, worst)
+                total, count = total + float(errors.sum()), count + errors.numel()
+        return {"max_diff": largest, "mean_diff": total / max(1, count), "has_nan": has_nan, "has_inf": has_inf}
+
+    def _differences(
+        self, actual: Leaves, expected: Leaves, standard: Standard, observed: Observed
+    ) -> list[Difference]:
+        if standard.inputs_may_stay:
+            expected = {
+                name: leaf
+                for name, leaf in expected.items()
+                if name.startswith("output")
+                or (name in set(observed.overwritten) & set(self.observed.overwritten) and name.startswith("input"))
+            }
         missing = [Difference(math.inf, "structure", f"{name} is missing") for name in expected if name not in actual]
-        # A replacement may keep buffers of its own.
-        extra = [name for name in actual if name not in expected and not name.startswith(("buffer ", "gradient "))]
+        extra = [name for name in actual if name not in expected and name.startswith("output")]
         return [
             *missing,
             *(Difference(math.inf, "structure", f"{name} is not in the reference") for name in extra),
-            *(
-                compare(name, actual[name], leaf, self._rule(name, leaf, fixed))
-                for name, leaf in expected.items()
-                if name in actual
-            ),
+            *(self._compare(name, actual[name], leaf, standard) for name, leaf in expected.items() if name in actual),
         ]
 
-    def _rule(self, name: str, leaf: object, fixed: Rule | None) -> Rule | None:
-        if not (isinstance(leaf, torch.Tensor) and _is_inexact(leaf)):
+    def _compare(self, name: str, actual: Any, expected: Any, standard: Standard) -> Difference:
+        if name in self._sampled and isinstance(actual, torch.Tensor) and tuple(actual.shape) != self._sampled[name]:
+            return Difference(
+                math.inf, "shape", f"{name} has shape {tuple(actual.shape)}; expected {self._sampled[name]}"
+            )
+        actual = self._alike(name, actual)
+        unsure = self.observed.unsure.get(name)
+        if (
+            unsure is not None
+            and standard.is_calibrated
+            and getattr(actual, "shape", None) == unsure.shape == expected.shape
+        ):
+            actual = torch.where(unsure.to(actual.device), expected.to(actual), actual)
+        difference = compare(name, actual, expected, self._rule(name, expected, standard))
+        return (
+            replace(difference, detail=f"in a sample of {difference.detail}") if name in self._sampled else difference
+        )
+
+    def _rule(self, name: str, leaf: Any, standard: Standard) -> Rule | None:
+        if not is_inexact(leaf):
             return None
-        known = self._tolerances.get(name)
-        return fixed or Calibrated(Tolerance(*known) if known else uncalibrated(leaf, self.observed.narrowest))
+        if not standard.is_calibrated:
+            return standard.fixed_rule(leaf)
+        noise = Noise(*self._noise[name]) if name in self._noise and not standard.by_dtype else None
+        return Calibrated(tolerance.allowance(leaf, noise, self.observed.narrowest, standard.precision, standard.slack))
+
+    def _alike(self, name: str, leaf: Any) -> Any:
+        """Sampled as the reference's own was."""
+        return (
+            _sample(leaf)
+            if name in self._sampled and tuple(getattr(leaf, "shape", ())) == self._sampled[name]
+            else leaf
+        )
 
 
-def _is_inexact(leaf: object) -> bool:
-    return isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    values, length = flat(tensor), LARGE // _BLOCKS
+    starts = [block * (values.numel() - length) // (_BLOCKS - 1) for block in range(_BLOCKS)]
+    return torch.cat([values[start : start + length] for start in starts])
 
 
-def _own_storage(tensor: torch.Tensor) -> torch.Tensor:
+def _own_storage(leaf: Any) -> Any:
     """On the CPU, and not a small view that would be saved with all that it is a view of."""
-    tensor = tensor.as_subclass(torch.Tensor).cpu().contiguous()
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    tensor = leaf.as_subclass(torch.Tensor).cpu().contiguous()
     return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor

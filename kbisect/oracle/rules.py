@@ -40,3 +40,33 @@ class Fixed:
 
     def excess(self, actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
         return ((actual - expected).abs() / (self.atol + self.rtol * expected.abs())).nan_to_num(0.0, posinf=1e30)
+
+
+@dataclass(frozen=True)
+class Standard:
+    """Which rule a hunt asks for."""
+
+    oracle: str = "calibrated"  # or another tool's: kernelbench, autokernel, loose
+    atol: float | None = None
+    rtol: float | None = None
+    precision: str | None = None  # allow this much error: tf32, bf16 or fp16
+    by_dtype: bool = False  # ignore the calibration
+    slack: float = 1.0
+    inputs_may_stay: bool = False  # a rewrite need not repeat the reference's writes to its inputs and buffers
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.oracle == "calibrated" and self.atol is None and self.rtol is None
+
+    def fixed_rule(self, expected: torch.Tensor) -> Fixed:
+        is_half = expected.dtype in (torch.float16, torch.bfloat16)
+        if self.oracle == "kernelbench":
+            return Fixed(*[1e-2 if is_half or self.precision else 1e-4] * 2)
+        if self.oracle == "autokernel":
+            return Fixed(*[{torch.float16: 1e-3, torch.bfloat16: 2e-3}.get(expected.dtype, 1e-5)] * 2)
+        if self.oracle == "loose":
+            peak = max(
+                float(wanted.nan_to_num(0, 0, 0).abs().max()) for _, wanted, _ in chunk_pairs(expected, expected)
+            )
+            return Fixed(max(1.0, 0.05 * peak), 0.0)
+        return Fixed(self.atol or 0.0, self.rtol or 0.0)

@@ -17,12 +17,23 @@ from kbisect.oracle.leaves import CHUNK, flat
 _HALF_FACTOR, _SINGLE_FACTOR = 3.0, 32.0
 _SINGLE_FACTOR_UP_TO = 5e-5
 _PEAK_OVER_RMS = 8.0
+_UNCALIBRATED_FACTOR = 8.0
+# Unit roundoffs. Tensor cores cut TF32 inputs short without rounding them.
+PRECISIONS = {"tf32": 2.0**-10, "fp16": 2.0**-11, "bf16": 2.0**-8}
 # The reference's own error on a few elements can be tiny by luck.
 _FEW = 64
 # Masks such as -10000 are not the tensor's typical size.
 _MASK_SIZE = 9e3
 # Further than this from float64, the two runs did not compute the same thing.
 _MOST_NOISE = 0.15
+
+
+class Noise(NamedTuple):
+    """The reference's own error."""
+
+    rms: float
+    peak: float
+    is_all_rounding: bool = False  # zero in exact arithmetic, like the gradient of a key's bias
 
 
 class Tolerance(NamedTuple):
@@ -39,7 +50,7 @@ def _floor(dtype: torch.dtype) -> tuple[float, float]:
     """Where the reference is exact, an honest kernel still rounds."""
     unit = roundoff(dtype)
     if unit > roundoff(torch.float32):
-        return 0.75 * unit, 4 * unit
+        return unit, 6 * unit
     rms = 128 * unit if unit == roundoff(torch.float32) else 1e-12
     return rms, _PEAK_OVER_RMS * rms
 
@@ -76,38 +87,43 @@ def typical_size(tensor: torch.Tensor) -> float:
     sample = sample[sample.isfinite()]
     if not (nonzero := sample[sample > 0]).numel():
         return 0.0
-    low = float(nonzero.kthvalue(1 + nonzero.numel() // 10).values)
+    low = float(nonzero[:: 1 + nonzero.numel() // 1000].quantile(0.1, interpolation="lower"))
     ordinary = sample[sample < max(_MASK_SIZE, 1e3 * low)]
     largest = float(ordinary.max())
     return largest * float((ordinary / largest).square().mean().sqrt())
 
 
-def calibrated(reference: torch.Tensor, truth: torch.Tensor, narrowest: torch.dtype) -> Tolerance | None:
+def measure_noise(reference: torch.Tensor, truth: torch.Tensor) -> Noise | None:
     """None where the float64 run says nothing about this tensor."""
-    size, true_size = typical_size(reference), typical_size(truth)
-    if true_size < 1e-3 * size:
-        # It is zero in exact arithmetic, like the gradient of a key's bias, so all of it is rounding.
-        return Tolerance(size / roundoff(narrowest), *(4 * limit for limit in _floor(narrowest)))
-    scale = max(size, _least_scale(reference, size))
-    rms, peak = error_sizes(truth, reference, scale)
-    if rms > _MOST_NOISE:
-        return None
-    floor = _floor(reference.dtype)
-    if reference.numel() < _FEW:
-        floor = max(floor, _floor(narrowest))
-        rms = peak = 2 * peak
-    return Tolerance(
-        scale,
-        max(floor[0], _HALF_FACTOR * rms, min(_SINGLE_FACTOR * rms, _SINGLE_FACTOR_UP_TO)),
-        max(floor[1], (_HALF_FACTOR + 1) * peak, min(_SINGLE_FACTOR * peak, _PEAK_OVER_RMS * _SINGLE_FACTOR_UP_TO)),
-    )
-
-
-def uncalibrated(reference: torch.Tensor, narrowest: torch.dtype) -> Tolerance:
-    """By type alone, with room for a deep model's rounding."""
-    rms, peak = max(_floor(reference.dtype), _floor(narrowest))
     size = typical_size(reference)
-    return Tolerance(max(size, _least_scale(reference, size)), 8 * rms, 8 * peak)
+    if typical_size(truth) < 1e-3 * size:
+        return Noise(0.0, 0.0, is_all_rounding=True)
+    rms, peak = error_sizes(truth, reference, max(size, _least_scale(reference, size)))
+    return Noise(rms, peak) if rms <= _MOST_NOISE else None
+
+
+def allowance(
+    reference: torch.Tensor, noise: Noise | None, narrowest: torch.dtype, precision: str | None, slack: float
+) -> Tolerance:
+    size = typical_size(reference)
+    scale = max(size, _least_scale(reference, size))
+    floor, widest_floor = _floor(reference.dtype), max(_floor(reference.dtype), _floor(narrowest))
+    if noise is None:  # by type alone, with room for a deep model's rounding
+        rms, peak = (_UNCALIBRATED_FACTOR * limit for limit in widest_floor)
+    elif noise.is_all_rounding:
+        scale, (rms, peak) = size / roundoff(narrowest), (4 * limit for limit in _floor(narrowest))
+    else:
+        if reference.numel() < _FEW:
+            floor, noise = widest_floor, Noise(2 * noise.peak, 2 * noise.peak)
+        rms = max(floor[0], _HALF_FACTOR * noise.rms, min(_SINGLE_FACTOR * noise.rms, _SINGLE_FACTOR_UP_TO))
+        peak_up_to = _PEAK_OVER_RMS * _SINGLE_FACTOR_UP_TO
+        peak = max(floor[1], (_HALF_FACTOR + 1) * noise.peak, min(_SINGLE_FACTOR * noise.peak, peak_up_to))
+    if precision:
+        # A computation that magnifies the reference's rounding magnifies the coarser rounding as well.
+        magnified = max(1.0, noise.rms / (4 * roundoff(narrowest))) if noise else 1.0
+        coarse = min(2 * PRECISIONS[precision] * magnified, _MOST_NOISE)
+        rms, peak = max(rms, coarse), max(peak, _PEAK_OVER_RMS * coarse)
+    return Tolerance(scale, slack * rms, slack * peak)
 
 
 def _least_scale(reference: torch.Tensor, size: float) -> float:

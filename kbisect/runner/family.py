@@ -4,21 +4,15 @@ import os
 import selectors
 import socket
 import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from kbisect.errors import UsageError
-from kbisect.hunt.places import PACKAGE
+from kbisect.hunt.places import python_calling
 from kbisect.runner.process import Process
 from kbisect.runner.task import Limit, Task
 
-# kbisect may not be installed, so its folder is on the path, but only for as long as its own import takes.
-_BOOT = (
-    "import sys; sys.path.insert(0, sys.argv.pop()); import kbisect; del sys.path[0]; "
-    "from kbisect.worker.keeper import main; main()"
-)
 _SECONDS_TO_CLEAN_UP = 10
 
 
@@ -35,10 +29,10 @@ class Family:
         ours, theirs = socket.socketpair()
         their_lifeline, self._lifeline = os.pipe()
         output, their_output = os.pipe()
-        arguments = [str(theirs.fileno()), str(their_lifeline), str(scratch), str(PACKAGE.parent)]
+        arguments = [str(theirs.fileno()), str(their_lifeline), str(scratch)]
         try:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-c", _BOOT, *arguments],
+                python_calling("kbisect.worker.keeper", *arguments),
                 env=os.environ | environment,
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,

@@ -53,6 +53,7 @@ class Process:
         self._children: dict[int, Process] = {}
         self._stack: list[tuple[str, int, str]] = []
         self._oom_kills = deaths.oom_kills()
+        self._fallback: Verdict | None = None  # stands if the process dies in checks that only warn
         self._overdue: float | None = None
         self._compiled_until = 0.0
         self._next_look = 0.0
@@ -91,7 +92,7 @@ class Process:
             if self._overdue > _SECONDS_FOR_A_DUMP:
                 self._kill()
             return
-        if task.phase == "load":
+        if task.phase in ("load", "waiting"):
             task.loading_seconds += seconds
             late = task.loading_seconds > limit.loading
         else:
@@ -168,6 +169,8 @@ class Process:
                     self.task.phase = message["phase"]
             case "stack":
                 self._stack = [(path, line, function) for path, line, function in message["stack"]]
+            case "fallback":
+                self._fallback = from_plain(Verdict, message["verdict"])
             case "source":
                 self._on_source(message["path"], message["hash"])
             case "done":
@@ -203,6 +206,12 @@ class Process:
             task.verdict = deaths.died(code, self._last_frames(), deaths.oom_kills() != self._oom_kills)
         if task.verdict and not task.answer:
             task.on_output(f"\n{task.verdict.traceback}\n".encode(errors="replace"))
+            if self._fallback:
+                self._fallback.suites.append(
+                    {"suite": "odd shapes and strides", "status": "warning", "detail": task.verdict.detail}
+                )
+                warning = "It crashes or hangs on odd shapes or strides. That is only a warning; --strict hunts it."
+                task.verdict, task.answer = self._fallback, {"notes": [warning]}
         task.ended = True
         self._close()
 

@@ -72,6 +72,7 @@ class Doubt(NamedTuple):
 @dataclass
 class Plan:
     request: Request | None = None  # None once the search has ended
+    in_any_order: list[Request] = field(default_factory=list)  # `request` and others, if all are needed anyway
     activity: str = ""
     guess: tuple[str, str, float] = (PASS, PASS, 1.0)  # two outcomes of the request, and the chance of the first
     expected: int = 0  # trials still to run, roughly

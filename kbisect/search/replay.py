@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from kbisect.search.model import PASS, Discovery, Observation, Plan, Request
-from kbisect.search.strategy import ANY_FAILURE
 
 
 class Replay:
@@ -20,7 +19,7 @@ class Replay:
                 kind = "culprit" if seen.judged else "unjudged"
                 plan.discoveries.append(Discovery(kind, seen.outcome, seen.on, seen.trial, [seen.trial], minimal=False))
         if waiting := [on for on in self._sets if on not in latest]:
-            plan.request = Request(waiting[0], "replay", clean=True)
+            plan.in_any_order = [Request(on, "replay", clean=True) for on in waiting]
+            plan.request = plan.in_any_order[0]
             plan.activity, plan.expected = "Running the given configurations", len(waiting)
-            plan.guess = (PASS, ANY_FAILURE, 1.0)
         return plan

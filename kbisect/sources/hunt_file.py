@@ -8,12 +8,14 @@ import sys
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from kbisect.errors import UsageError
 from kbisect.hunt.declaration import Hunt
 
 
-def import_file(path: Path) -> ModuleType:
+def import_file(path: Path, in_scope: dict[str, Any] | None = None) -> ModuleType:
+    """`in_scope` are names that the file may use without importing them."""
     sys.path.insert(0, str(path.parent))
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -25,6 +27,7 @@ def import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    vars(module).update(in_scope or {})
     sys.argv = [str(path)]
     try:
         loader.exec_module(module)

@@ -1,5 +1,6 @@
 """Styles by meaning, from the current theme, and the glyphs that say the same without colour."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,17 +33,8 @@ class Looks:
 
     @classmethod
     def of(cls, app: App[Any]) -> "Looks":
-        def style(name: str) -> Style:
-            return Style(color=Color.parse(app.theme_variables[f"text-{name}"]).rich_color)
-
-        return cls(
-            style("success"),
-            style("error"),
-            style("warning"),
-            style("primary"),
-            Style(dim=True),
-            app.current_theme.dark,
-        )
+        colours = tuple(app.theme_variables[f"text-{name}"] for name in ("success", "error", "warning", "primary"))
+        return _looks(colours, app.current_theme.dark)
 
     def standing(self, name: str) -> Style:
         styles = {
@@ -58,3 +50,9 @@ class Looks:
         if status == Status.PASS:
             return "✓", self.good
         return ("✗", self.bad) if status.failed else ("!", self.warning)
+
+
+@functools.cache
+def _looks(colours: tuple[str, ...], dark: bool) -> Looks:
+    good, bad, warning, accent = (Style(color=Color.parse(colour).rich_color) for colour in colours)
+    return Looks(good, bad, warning, accent, Style(dim=True), dark)

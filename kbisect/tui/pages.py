@@ -5,7 +5,6 @@ from itertools import groupby
 from typing import Any
 
 from rich.highlighter import ReprHighlighter
-from rich.syntax import Syntax
 from rich.text import Text
 
 from kbisect.engine.events import Attempt
@@ -29,6 +28,7 @@ def trial_page(session: Session, trial: Trial | Attempt, looks: Looks, unfolded:
     verdict = trial.verdict
     return _joined(
         Text("\n").join(filter(None, [_summary(session, trial, looks), Text(one_line(verdict.detail, 1000))])),
+        Text(f"{verdict.report['speedup']:.2f} times the reference's speed" if "speedup" in verdict.report else ""),
         _heat_map(verdict.mismatch, looks),
         _traceback(verdict, looks, unfolded),
         _changes(session, session.mask(verdict.idle), "Never ran", looks) if verdict.idle else Text(),
@@ -156,6 +156,8 @@ def _frame(frame: Frame, looks: Looks) -> Text:
     )
     if not frame.source:
         return place
+    from rich.syntax import Syntax  # late, for the sake of the first frame
+
     source = one_line(frame.source)
     code = Syntax("", "python", theme="ansi_dark" if looks.dark else "ansi_light").highlight(source)
     code.rstrip()

@@ -1,11 +1,13 @@
 """torch.compile inside a worker: private caches, the warm-up, and compiling a whole model or some of its parts."""
 
+import fcntl
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from kbisect.inject.compiler import NO_GRAPH_CACHES, around_each_compile
+from kbisect.inject.hooks import after_import
 from kbisect.worker.reporter import Reporter
 
 
@@ -77,3 +79,33 @@ def compile_parts(model: Any, names: list[str], arguments: bool | dict[str, Any]
 def _entry_to(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo does not start tracing in a frame of torch.nn's own."""
     return lambda *args, **kwargs: forward(*args, **kwargs)
+
+
+def compilable_parts(model: Any) -> dict[str, list[str]]:
+    """For each module that has any, the parts that can be compiled alone. A mere container stands for what it holds."""
+    import torch
+
+    def parts(prefix: str, module: torch.nn.Module) -> list[str]:
+        found = []
+        for name, child in module.named_children():
+            is_container = type(child).forward is torch.nn.Module.forward
+            found += parts(f"{prefix}{name}.", child) if is_container else [prefix + name]
+        return found
+
+    modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
+    return {name: found for name, module in modules if (found := parts(f"{name}." if name else "", module))}
+
+
+def make_build_locks_die_with_their_holder() -> None:
+    """`load_inline` locks a build by creating a file, so one that is killed hangs every later one. flock does not."""
+
+    def replace(module: Any) -> None:
+        def try_acquire(baton: Any) -> bool:
+            baton.fd = os.open(f"{baton.lock_file_path}.flock", os.O_CREAT | os.O_RDWR, 0o666)
+            fcntl.flock(baton.fd, fcntl.LOCK_EX)  # waits its turn, and then lets ninja see what is left to do
+            return True
+
+        module.FileBaton.try_acquire = try_acquire
+        module.FileBaton.release = lambda baton: os.close(baton.fd)
+
+    after_import("torch.utils.file_baton", replace)

@@ -37,6 +37,7 @@ def perform(channel: socket.socket) -> bool:
     prepare = _PREPARATIONS.get(job["do"])
     if not _shares_toolchain:
         share_toolchain(job["toolchain"])
+        compiling.make_build_locks_die_with_their_holder()
         _shares_toolchain = True
     watch = CompileWatch() if job["do"] == "trial" else None
     answer: wire.Message
@@ -101,6 +102,7 @@ def _work(job: wire.Message, reporter: Reporter) -> wire.Message:
     reporter.watch()
     if job.get("stage"):
         stop_at_stage(job["stage"])
+    job["was_loaded"] = _workload is not None
     if _workload is None:
         _load(job)
     return getattr(_workload, job["do"])(job, reporter)  # type: ignore[no-any-return]

@@ -14,6 +14,10 @@ def load_workload(spec: Message) -> Any:
     source, options = spec["source"], spec["options"]
     if source["kind"] == "command":
         return CommandWorkload(source["argv"], options)
+    if source["kind"] == "solutions":
+        from kbisect.worker.evaluation import EvaluationWorkload  # late: a command needs no torch
+
+        return EvaluationWorkload(source["solutions"], options)
     path = Path(source["path"])
     hunt = load_hunt(path)
     # Only now: the hunt file may set variables that torch reads as it is imported.

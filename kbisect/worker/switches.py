@@ -5,8 +5,8 @@ import functools
 import inspect
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import MethodType
@@ -14,7 +14,7 @@ from typing import Any
 
 from kbisect.errors import UsageError, did_you_mean
 from kbisect.hunt.changes import Change, ChangeInfo, Env, Flag, Patch, Replace, Toggle, stable_repr
-from kbisect.sources.configs import resolve
+from kbisect.sources.configs import Slot, resolve
 
 MAX_CHANGES = 100_000
 _LONGEST_VALUE = 200
@@ -111,7 +111,7 @@ class Switchboard:
         self._must_run: set[str] = set()
         self._claims: dict[Any, str] = {}
         self._overridden: set[str] = set()
-        self._undo = ExitStack()
+        self._patches: list[tuple[Slot, Any, Any]] = []
         self._entries: dict[Any, dict[Any, Any]] = {}
         self.acted_before_build = False
 
@@ -142,9 +142,14 @@ class Switchboard:
         # A site that this build lacks never ran either.
         self._must_run |= self._on - {change.id for change in self._changes if not isinstance(change, Replace)}
 
-    def undo_patches(self) -> None:
-        """The oracle must not judge with the very functions that are on trial."""
-        self._undo.close()
+    @contextmanager
+    def patches(self) -> Iterator[None]:
+        """Only around the user's code: the oracle must not judge with the very functions that are on trial."""
+        with ExitStack() as undo:
+            for slot, value, original in self._patches:
+                undo.callback(slot.set, original)
+                slot.set(value)
+            yield
 
     def _set(self, flag: Flag) -> None:
         slot = resolve(flag.dotted_name)
@@ -167,8 +172,7 @@ class Switchboard:
             value = functools.wraps(value)(self._watched(value, change.id))
             if isinstance(original, staticmethod | classmethod) and in_class:
                 value = type(original)(value)
-        self._undo.callback(slot.set, original if in_class else slot.get())
-        slot.set(value)
+        self._patches.append((slot, value, original if in_class else slot.get()))
 
     def _watched(self, function: Callable[..., Any], change_id: str) -> Callable[..., Any]:
         self._must_run.add(change_id)

@@ -3,6 +3,7 @@
 A child that only prepares (loads the hunt, say) becomes a template in its turn, so templates form a tree.
 """
 
+import gc
 import os
 import select
 import signal
@@ -35,6 +36,7 @@ def _fork_on_request(control: socket.socket) -> socket.socket:
     """Returns only in a new child, with that child's channel to kbisect."""
     mine = reaping.child_ids()  # started by the hunt's own import or setup
     running: set[int] = set()
+    gc.freeze()  # or each child's collector would touch, and so copy, every page that it has inherited
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     usual_handler = signal.signal(signal.SIGCHLD, lambda *_: None)

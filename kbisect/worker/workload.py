@@ -1,13 +1,11 @@
-"""The jobs that a loaded hunt can do."""
+"""The jobs that a loaded hunt file can do."""
 
 import copy
 import dataclasses
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from kbisect.errors import UsageError
@@ -16,13 +14,19 @@ from kbisect.hunt.changes import Flag, Replace
 from kbisect.hunt.declaration import Hunt
 from kbisect.hunt.plain import to_plain
 from kbisect.hunt.trial import Status, Verdict
-from kbisect.oracle.reference import Observed, Reference
-from kbisect.oracle.rules import Fixed
+from kbisect.oracle.timing import race, timer_of
 from kbisect.sources.configs import resolve
 from kbisect.wire import Message
-from kbisect.worker import compiling, execution, switches
-from kbisect.worker.execution import Subject
+from kbisect.worker import compiling, switches
+from kbisect.worker.answers import verdict_of_answer
+from kbisect.worker.execution import observe, plain_call, wait_for_device
+from kbisect.worker.judging import Judge, warnings_in
 from kbisect.worker.reporter import Reporter
+from kbisect.worker.rival import Rival, RivalFailedError
+from kbisect.worker.subject import Subject, as_dtype, autocast_of, build_model, device_in_words, seed_everything
+from kbisect.worker.switches import Switchboard
+
+Run = Callable[[], object]
 
 
 class HuntWorkload:
@@ -34,37 +38,29 @@ class HuntWorkload:
                 resolve(change.dotted_name)
         if hunt.compiles:
             compiling.import_compiler()
-        execution.seed_everything(hunt.seed)
+        seed_everything(hunt.seed)
         self.shared = (hunt.setup(),) if hunt.setup else ()
 
     def describe(self, job: Message, reporter: Reporter) -> Message:
-        hunt = self.hunt
+        hunt, cures = self.hunt, self.options.get("cure")
         if not hunt.changes and not hunt.compiles:
             raise UsageError("The hunt has no changes. List some in changes=, or set compile=True.")
-        execution.check_device(hunt.device)
-        execution.as_dtype(hunt.dtype, "dtype")
-        execution.as_dtype(None if isinstance(hunt.autocast, bool) else hunt.autocast, "autocast")
+        device_in_words(hunt.device)
+        as_dtype(hunt.dtype, "dtype=")
+        autocast_of(hunt, "cpu")
         reporter.phase("build")
         has_sites = any(isinstance(change, Replace) for change in hunt.changes)
-        model = (
-            execution.build_model(hunt, self.shared) if has_sites or (self.options.get("cure") and hunt.model) else None
-        )
+        model = build_model(hunt, self.shared) if has_sites or (cures and hunt.model) else None
         backend = hunt.compile.get("backend", "inductor") if isinstance(hunt.compile, dict) else "inductor"
-        on_gpu = torch.cuda.is_initialized()
         traits = {
             **self.traits,
-            "children": _children(model) if self.options.get("cure") and hunt.compiles else {},
-            "device": f"{hunt.device or 'cuda'} ({torch.cuda.get_device_name(hunt.device)})"
-            if on_gpu and "cpu" not in str(hunt.device)
-            else str(hunt.device or "cpu"),
+            "device": device_in_words(hunt.device),
             "compiles": hunt.compiles,
-            "warms_up": hunt.compiles and backend == "inductor" and not on_gpu,
+            "warms_up": hunt.compiles and backend == "inductor" and not torch.cuda.is_initialized(),
+            "children": compiling.compilable_parts(model) if cures and hunt.compiles else {},
             "has_reference": hunt.model is not None,
-            "calibrates": hunt.atol is None and hunt.rtol is None,
-            "timeout": hunt.timeout,
-            "atol": hunt.atol,
-            "rtol": hunt.rtol,
-            "slower_than": hunt.slower_than,
+            "calibrates": self._judge(job).standard.is_calibrated,
+            **{name: getattr(hunt, name) for name in ("timeout", "atol", "rtol", "slower_than")},
         }
         watched = [
             self.folder / path if (self.folder / path).exists() else Path(path).absolute() for path in hunt.watch
@@ -76,132 +72,151 @@ class HuntWorkload:
         return {"changes": changes, "traits": traits, "watch": [str(path) for path in watched]}
 
     def reference(self, job: Message, reporter: Reporter) -> Message:
-        reporter.phase("build")
-        subject = Subject.build(self.hunt, self.shared)
-        reporter.phase("reference")
-        observed = subject.observe(subject.model, lambda _: None)
-        if not any(isinstance(leaf, torch.Tensor) or leaf != "None" for leaf in observed.leaves.values()):
-            raise UsageError("There is nothing to judge: the model returns no value, or outputs= picks none.")
-        Reference.save(Path(job["reference"]), observed)
+        subject = self._untouched_subject(reporter)
+        self._judge(job).record(subject)
         return {"device": subject.device_type}
 
     def calibrate(self, job: Message, reporter: Reporter) -> Message:
+        return {"failed": self._judge(job).calibrate(self._untouched_subject(reporter), job["whole"])}
+
+    def trial(self, job: Message, reporter: Reporter) -> Message:
+        hunt, board = self.hunt, Switchboard(self.hunt.changes, job["on"])
+        is_timed = hunt.slower_than and "parts" not in job
+        rival = Rival(job, self.untouched, may_fork=job["was_loaded"] and not job["untouched"]) if is_timed else None
+        compiling.report_compile_phases(reporter)
+        reporter.phase("build")
+
+        def finish(verdict: Verdict, run: Run) -> Verdict:
+            if rival and verdict.status == Status.PASS:
+                with board.patches():
+                    verdict = self._race(verdict, rival, run, reporter)
+            return dataclasses.replace(verdict, idle=board.idle)
+
+        verdict = (
+            finish(*self._try_test(board, reporter)) if hunt.test else self._try_model(job, board, reporter, finish)
+        )
+        return {"verdict": to_plain(verdict), "notes": warnings_in(verdict.suites)}
+
+    def untouched(self) -> Run:
+        """The workload with no change on, for timing."""
+        if self.hunt.test:
+            return self._prepared_test(self.hunt.compile)
+        subject = Subject.build(self.hunt, self.shared)
+        return plain_call(subject, compiling.compiled(subject.model, self.hunt.compile))
+
+    def _judge(self, job: Message) -> Judge:
+        uses_suites = bool(self.options.get("suites") or self.options.get("strict"))
+        return Judge.of(job["reference"], self.options, self.hunt.atol, self.hunt.rtol, uses_suites)
+
+    def _untouched_subject(self, reporter: Reporter) -> Subject:
         reporter.phase("build")
         subject = Subject.build(self.hunt, self.shared)
         reporter.phase("reference")
-        return {"failed": Reference(Path(job["reference"])).calibrate(subject.observe_in_float64(job["whole"]))}
+        return subject
 
-    def trial(self, job: Message, reporter: Reporter) -> Message:
-        board = switches.Switchboard(self.hunt.changes, job["on"])
-        compiling.report_compile_phases(reporter)
-        reporter.phase("build")
-        verdict = self._try_test(board, reporter) if self.hunt.test else self._try_model(job, board, reporter)
-        return {"verdict": to_plain(dataclasses.replace(verdict, idle=board.idle))}
-
-    def _try_model(self, job: Message, board: switches.Switchboard, reporter: Reporter) -> Verdict:
-        hunt = self.hunt
-        reference = Reference(Path(job["reference"]))
-        if hunt.compiles and reference.observed.random:
-            # Otherwise Inductor draws other random numbers than eager does.
-            resolve("torch._inductor.config.fallback_random").set(True)
+    def _try_model(
+        self, job: Message, board: Switchboard, reporter: Reporter, finish: Callable[[Verdict, Run], Verdict]
+    ) -> Verdict:
+        hunt, judge = self.hunt, self._judge(job)
+        reference = judge.given.observed
+        if hunt.compiles and reference.draws:
+            _draw_as_eager_does()
         board.apply_before_build()
-        if "fuzz" in self.options and job["on"]:
-            reporter.phase("reference")  # a flag can break eager too, and that is another kind of bug
-            eager = Subject.build(hunt, copy.deepcopy(self.shared))
-            eager.observe(eager.model, lambda _: None)
-            reporter.phase("build")
-        subject = Subject.build(hunt, self.shared)
+        with board.patches():
+            if "fuzz" in self.options and job["on"]:
+                reporter.phase("reference")  # a flag can break eager too, and that is another kind of bug
+                eager = Subject.build(hunt, copy.deepcopy(self.shared))
+                observe(eager, eager.model)
+                reporter.phase("build")
+            subject = Subject.build(hunt, self.shared)
         board.apply_to(subject.model)
-        is_eager = job.get("parts") == [] or not hunt.compiles
         if "parts" in job:
             compiling.compile_parts(subject.model, job["parts"], hunt.compile)
         call = subject.model if "parts" in job else compiling.compiled(subject.model, hunt.compile)
-        observed = subject.observe(call, reporter.phase, board.undo_patches)
-        reporter.phase("compare")
-        unlike = _first_unlike(observed, reference.observed)
+        is_reference_again = not job["on"] and (job.get("parts") == [] or not hunt.compiles)
+        # Calibration cannot tell rounding from a difference between two runs, and would make room for both.
+        judge.standard = dataclasses.replace(judge.standard, by_dtype=is_reference_again)
+        verdict, observed = judge.judge_given(subject, call, reporter.phase, board.patches)
+
+        unlike = next((name for name, value in reference.before.items() if observed.before.get(name) != value), None)
         if unlike and not board.acted_before_build:
             reason = (
                 f"{unlike} differs from the reference's before the call. Seed whatever makes it, or make it in setup=."
             )
             return Verdict(Status.INVALID, reason, "invalid: unseeded build")
-        fixed = None if hunt.atol is None and hunt.rtol is None else Fixed(hunt.atol or 0.0, hunt.rtol or 0.0)
-        is_reference_again = is_eager and not job["on"]
-        # Calibration cannot tell rounding from a difference between two runs, and would make room for both.
-        verdict = reference.judge(observed, fixed, calibrated=not is_reference_again)
-        if verdict.status.failed and is_reference_again:
+        if verdict.status != Status.PASS and is_reference_again:
             reason = f"The reference disagrees with itself from run to run: {verdict.detail}"
             return Verdict(Status.INVALID, reason, "invalid: unstable reference", mismatch=verdict.mismatch)
         if verdict.status.failed and unlike:
             verdict.detail += f". The changes also altered {unlike} before the call"
-        return verdict
+        verdict = finish(verdict, plain_call(subject, call))
+        if verdict.status != Status.PASS or is_reference_again:
+            return verdict
+        if failure := judge.judge_others(subject, lambda: call, reporter.phase, advisory=False, scope=board.patches):
+            verdict = dataclasses.replace(failure, idle=verdict.idle)
+        return judge.judge_advisory(
+            verdict, subject, lambda: call, reporter, self.options.get("strict", False), board.patches
+        )
 
-    def _try_test(self, board: switches.Switchboard, reporter: Reporter) -> Verdict:
-        hunt = self.hunt
-        assert hunt.test is not None
+    def _try_test(self, board: Switchboard, reporter: Reporter) -> tuple[Verdict, Run]:
         board.apply_before_build()
-        if hunt.device:
-            torch.set_default_device(hunt.device)
-        if hunt.dtype:
-            torch.set_default_dtype(execution.as_dtype(hunt.dtype, "dtype"))  # type: ignore[arg-type]
-        test = compiling.compiled(hunt.test, hunt.compile)
-        cast = execution.as_dtype(None if isinstance(hunt.autocast, bool) else hunt.autocast, "autocast")
+        test = self._prepared_test(self.hunt.compile)
 
-        def attempt(function: Callable[..., Any], phase: str) -> Verdict:
-            execution.seed_everything(hunt.seed)
+        def attempt(run: Run, phase: str) -> Verdict:
             reporter.phase(phase)
-            with torch.autocast(torch.device(hunt.device or "cpu").type, cast) if hunt.autocast else nullcontext():
-                answer = function(*self.shared)
-            execution.wait_for_device()
-            return _verdict_of_answer(answer)
+            with board.patches():
+                answer = run()
+                wait_for_device()
+            return verdict_of_answer(answer)
 
         if "fuzz" not in self.options:
-            return attempt(test, "run")
+            return attempt(test, "run"), test
         # A fuzz always compares with eager, and never with a baseline that was itself compiled.
-        resolve("torch._inductor.config.fallback_random").set(True)
-        if (eager := attempt(hunt.test, "reference")).status != Status.PASS:
-            return eager
+        _draw_as_eager_does()
+        if (eager := attempt(self._prepared_test(False), "reference")).status != Status.PASS:
+            return eager, test
         verdict = attempt(test, "run")
         if eager.values and verdict.values:
-            verdict = spread.not_finite(verdict) or spread.judge(verdict, [eager.values] * 2, hunt.atol, hunt.rtol)
-        return dataclasses.replace(verdict, values=None)
+            verdict = spread.not_finite(verdict) or spread.judge(
+                verdict, [eager.values] * 2, self.hunt.atol, self.hunt.rtol
+            )
+        return dataclasses.replace(verdict, values=None), test
 
+    def _prepared_test(self, compile_with: bool | dict[str, Any]) -> Run:
+        hunt = self.hunt
+        assert hunt.test is not None
+        if hunt.device:
+            torch.set_default_device(hunt.device)
+        if dtype := as_dtype(hunt.dtype, "dtype="):
+            torch.set_default_dtype(dtype)
+        test = compiling.compiled(hunt.test, compile_with)
+        seed_everything(hunt.seed)
 
-def _children(model: Any) -> dict[str, list[str]]:
-    """For each module that has any, the parts that can be compiled alone. A mere container stands for what it holds."""
+        def run() -> object:
+            with autocast_of(hunt, torch.device(hunt.device or "cpu").type):
+                return test(*self.shared)
 
-    def parts(prefix: str, module: torch.nn.Module) -> list[str]:
-        found = []
-        for name, child in module.named_children():
-            is_container = type(child).forward is torch.nn.Module.forward
-            found += parts(f"{prefix}{name}.", child) if is_container else [prefix + name]
-        return found
+        return run
 
-    modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
-    return {name: found for name, module in modules if (found := parts(f"{name}." if name else "", module))}
-
-
-def _first_unlike(observed: Observed, reference: Observed) -> str | None:
-    return next((name for name, value in reference.before.items() if observed.before.get(name) != value), None)
-
-
-def _verdict_of_answer(answer: Any) -> Verdict:
-    if answer is None:
-        return Verdict(Status.PASS)
-
-    def plain(item: Any) -> Any:
-        return item.detach().tolist() if isinstance(item, torch.Tensor) else item
-
-    try:
-        array = np.asarray([plain(item) for item in answer] if isinstance(answer, list | tuple) else plain(answer))
-    except ValueError:
-        array = np.asarray(None)
-    if array.size and array.dtype.kind == "b":
-        return (
-            Verdict(Status.PASS)
-            if array.all()
-            else Verdict(Status.WRONG_RESULT, "the test returned False", "wrong_result: false")
+    def _race(self, verdict: Verdict, rival: Rival, run: Run, reporter: Reporter) -> Verdict:
+        limit = self.hunt.slower_than
+        assert limit is not None
+        reporter.phase("run")
+        reporter.sampling = False
+        try:
+            times = race(rival.timer(), timer_of(run), limit)
+        except RivalFailedError:
+            return Verdict(Status.INVALID, "the untouched workload that it was timed against died", "invalid: no rival")
+        finally:
+            reporter.sampling = True
+        low, high = times.bounds
+        detail = (
+            f"{times.ratio:.2f} times as long as with no change on ({low:.2f} to {high:.2f}); the limit is {limit:g}"
         )
-    if array.size and array.dtype.kind in "fiu":
-        return Verdict(Status.PASS, values=array.astype(float).ravel().tolist())
-    reason = f"The test returned {answer!r:.60}. It must return None, a boolean, a float or a list of floats."
-    return Verdict(Status.INVALID, reason, "invalid: unknown answer")
+        # Only when the whole interval is over the limit: a hunt must not chase noise.
+        status = Status.SLOW if low > limit else Status.PASS
+        return Verdict(status, detail, margin=times.ratio / limit, values=verdict.values)
+
+
+def _draw_as_eager_does() -> None:
+    resolve("torch._inductor.config.fallback_random").set(True)

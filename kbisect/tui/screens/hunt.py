@@ -18,7 +18,7 @@ class HuntScreen(HuntView):
 
     def action_search(self) -> None:
         if controls := self.steer():
-            self.trials.following = True
+            self.trials.following, self.has_selected = True, False
             controls.search()
 
     def action_pause(self) -> None:
@@ -163,7 +163,7 @@ class HuntScreen(HuntView):
         self._select(self.selection & ~mask if within(mask, self.selection) else self.selection | mask)
 
     def _select(self, on: int) -> None:
-        self.selection = on
+        self.selection, self.has_selected = on, True
         self.changes.focus()
         self.redraw()
         if self.live.controls:

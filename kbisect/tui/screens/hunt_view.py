@@ -35,7 +35,7 @@ class HuntView(FindingActions):
         self.header, self.changes, self.trials = Header(live), ChangesPane(), TrialsPane(live.session)
         self.output, self.detail = OutputPane(), Page(id="detail")
         self.selection = self.present = 0
-        self.unfolded = False
+        self.unfolded = self.has_selected = False
         self._declared: list[ChangeInfo] | None = None
         self._standings: dict[str, int] = {}
         self._seen = (-1, -1)
@@ -71,11 +71,7 @@ class HuntView(FindingActions):
     def redraw(self) -> None:
         item, looks = self.trials.item, Looks.of(self.app)
         # The tree shows the selection, except while a trial is the thing being looked at.
-        watched = (
-            item
-            if item and (not self.changes.has_focus or isinstance(item, Attempt)) and not self._shows_result
-            else None
-        )
+        watched = item if item and (not self.changes.has_focus or self.is_watching) and not self._shows_result else None
         self.changes.show(self.session.state.changes, watched.on if watched else self.selection, self._standings)
         what = (
             f"in trial {watched.number}"
@@ -84,11 +80,15 @@ class HuntView(FindingActions):
         )
         self.changes.border_title = f"Changes: {what}" if self.present else "Changes"
         self.changes.border_subtitle = Text(one_line(f"/{self.changes.filter}") if self.changes.filter else "")
-        self.trials.border_title = "Trials"
         self._draw_output()
         title, text = self._detail(looks)
         self.detail.border_title = title
         self.detail.show(text)
+
+    @property
+    def is_watching(self) -> bool:
+        """The search is running, and the user has not touched the selection since starting it."""
+        return self.live.is_searching and not self.has_selected
 
     @property
     def _shows_result(self) -> bool:
@@ -125,8 +125,8 @@ class HuntView(FindingActions):
     def _keep_up(self) -> None:
         live = self.live
         self.header.refresh()
-        if live.attempts:
-            self.trials.refresh()
+        if running := len(live.attempts):
+            self.trials.refresh_lines(max(0, self.trials.count - running), running)
         seen, self._seen = self._seen, (live.version, live.output_version)
         if seen[0] != self._seen[0]:
             self._take_in()

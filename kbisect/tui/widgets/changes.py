@@ -18,6 +18,7 @@ _HEADINGS = {
     "env": "Environment",
     "toggle": "Toggles",
     "arg": "Arguments",
+    "solution": "Solutions",
 }
 
 

@@ -57,13 +57,14 @@ class Rows(TextLines):
         self.refresh()
 
     def go_to(self, index: int) -> None:
+        self.refresh_line(self.cursor)
         self.cursor = max(0, min(index, self.count - 1))
+        self.refresh_line(self.cursor)
         top, height = round(self.scroll_y), self.scrollable_content_region.height
         if height and not top <= self.cursor < top + height:
             self.scroll_to(
                 y=self.cursor if self.cursor < top else self.cursor - height + 1, animate=False, immediate=True
             )
-        self.refresh()
 
     def action_move(self, rows: int) -> None:
         self.go_to(self.cursor + rows)

@@ -15,6 +15,7 @@ _WIDE, _VERY_WIDE = 64, 100
 
 
 class TrialsPane(Rows):
+    BORDER_TITLE = "Trials"
     when_empty = "No trials yet. Press a to run the search."
 
     def __init__(self, session: Session) -> None:

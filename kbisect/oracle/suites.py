@@ -1,0 +1,98 @@
+"""Other inputs than the user's own, on which a wrong kernel is likelier to show itself."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kbisect.oracle.leaves import flatten, map_tensors
+
+Change = Callable[[torch.Tensor], torch.Tensor]
+_MOST_ODD_SHAPES = 3
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    seed: int = 0  # added to the hunt's
+    values: Change | None = None  # of each floating-point input
+    layout: Change | None = None  # of every input
+    randomises_parameters: bool = False
+
+    @property
+    def is_advisory(self) -> bool:
+        """A kernel may well be written for one shape and layout."""
+        return self.layout is not None
+
+    def applied_to(self, inputs: Any) -> Any:
+        def change(tensor: torch.Tensor) -> torch.Tensor:
+            changed = tensor.detach()
+            if self.values and tensor.is_floating_point():
+                changed = self.values(changed)
+            return (self.layout(changed) if self.layout else changed).requires_grad_(tensor.requires_grad)
+
+        return map_tensors(change, inputs) if self.values or self.layout else inputs
+
+
+GIVEN = Suite("given")
+
+
+def seeds(count: int) -> list[Suite]:
+    return [GIVEN, *(Suite(f"seed {number}", seed=10 * number) for number in range(2, count + 1))]
+
+
+def all_suites(sizes: list[int]) -> list[Suite]:
+    """`sizes` are those of the inputs' dimensions, from `dimension_sizes`."""
+    return [
+        *seeds(3),
+        Suite("negated", values=torch.neg),
+        Suite("shifted", values=_shifted),
+        Suite("scaled up", values=lambda x: x * 100),  # past where exp overflows
+        Suite("scaled down", values=lambda x: x / 100),  # to where an epsilon matters
+        Suite("random parameters", randomises_parameters=True),
+        Suite("other strides", layout=_strided),
+        *(Suite(f"size {size} as {_odd(size)}", layout=_trimmer(size)) for size in sizes),
+    ]
+
+
+def dimension_sizes(inputs: Any) -> list[int]:
+    shapes = [leaf.shape for leaf in flatten(inputs, "").values() if isinstance(leaf, torch.Tensor)]
+    last_first = [size for shape in shapes for size in (*shape[-1:], *shape)]
+    return [size for size in dict.fromkeys(last_first) if size > 3][:_MOST_ODD_SHAPES]
+
+
+def _shifted(x: torch.Tensor) -> torch.Tensor:
+    """Values of one sign come to have both; centred ones move off centre."""
+    sample = x.reshape(-1)[: 1 << 20].float()
+    sample = sample[sample.isfinite()]
+    mean, spread = (float(sample.mean()), float(sample.std(correction=0))) if sample.numel() else (0.0, 0.0)
+    return x - mean if abs(mean) > spread / 2 else x + 2 * spread
+
+
+def _odd(size: int) -> int:
+    return size - 1 - size % 2
+
+
+def _trimmer(size: int) -> Change:
+    return lambda x: x[tuple(slice(_odd(size) if each == size else None) for each in x.shape)].contiguous()
+
+
+def _strided(x: torch.Tensor) -> torch.Tensor:
+    if x.dim() >= 2 and min(x.shape[-2:]) > 1:
+        return x.mT.contiguous().mT
+    return torch.stack((x, torch.zeros_like(x)), dim=-1)[..., 0]
+
+
+def randomise_parameters(model: torch.nn.Module) -> None:
+    """Norms start with ones and zeros, which hide a weight or a bias that is never applied."""
+    statistics = [
+        (name, buffer) for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))
+    ]
+    with torch.no_grad():
+        for name, tensor in [*model.named_parameters(), *statistics]:
+            if tensor.is_floating_point() and tensor.numel():
+                generator = torch.Generator(tensor.device).manual_seed(zlib.crc32(name.encode()))
+                noise = torch.rand(tensor.shape, generator=generator, device=tensor.device) - 0.5
+                tensor.add_(noise * (float(tensor.float().std(correction=0)) or 1.0))

@@ -1,0 +1,81 @@
+"""Timing two things against each other."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+Timer = Callable[[], float]  # seconds for one call
+
+_WARM_UP_CALLS, _WARM_UP_SECONDS = 3, 0.05
+_TURN_SECONDS, _MOST_CALLS_A_TURN = 0.01, 25
+_LEAST_ROUNDS, _MOST_ROUNDS = 9, 61
+_BUDGET_SECONDS = 5.0
+# Of the sign test on the rounds' ratios.
+_DEVIATIONS = 2.6
+
+
+def timer_of(call: Callable[[], object]) -> Timer:
+    """A turn is the median of a few calls. Each starts with a cold L2, and ends when the whole device is idle."""
+    on_gpu = torch.cuda.is_initialized()
+    l2_bytes = torch.cuda.get_device_properties().L2_cache_size if on_gpu else 0
+    evictor = torch.empty(2 * l2_bytes, dtype=torch.uint8, device="cuda") if on_gpu else None
+
+    def once() -> float:
+        if evictor is not None:
+            evictor.zero_()
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        if on_gpu:
+            torch.cuda.synchronize()  # every stream, which a pair of events would not see
+        return time.perf_counter() - start
+
+    def calls(least: int, seconds: float, most: int) -> list[float]:
+        times = [once() for _ in range(least)]
+        while sum(times) < seconds and len(times) < most:
+            times.append(once())
+        return times
+
+    calls(_WARM_UP_CALLS, _WARM_UP_SECONDS, 10 * _MOST_CALLS_A_TURN)
+    return lambda: statistics.median(calls(1, _TURN_SECONDS, _MOST_CALLS_A_TURN))
+
+
+@dataclass
+class Race:
+    before: list[float]
+    after: list[float]
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.after) / statistics.median(self.before)
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """Between which the typical ratio lies, with about 99% confidence, however the noise is distributed."""
+        ratios = sorted(after / before for before, after in zip(self.before, self.after, strict=True))
+        outside = max(0, math.floor((len(ratios) - _DEVIATIONS * math.sqrt(len(ratios))) / 2))
+        return ratios[outside], ratios[-1 - outside]
+
+
+def race(before: Timer, after: Timer, threshold: float) -> Race:
+    """In turns, so that drift hits both alike, until it is clear on which side of `threshold` the ratio lies."""
+    result, start = Race([], []), time.monotonic()
+    while len(result.before) < _MOST_ROUNDS:
+        turns = [(before, result.before), (after, result.after)]
+        for timer, times in turns[:: -1 if len(result.before) % 2 else 1]:
+            times.append(timer())
+        if len(result.before) >= _LEAST_ROUNDS:
+            low, high = result.bounds
+            if not low <= threshold <= high or time.monotonic() - start > _BUDGET_SECONDS:
+                break
+    return result
+
+
+def spread(times: list[float]) -> float:
+    """The interquartile range."""
+    low, _, high = statistics.quantiles(times, n=4)
+    return high - low

@@ -1,0 +1,200 @@
+"""`kbisect eval`, and the hunts that use its suites and timing."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+from support import culprits, wait_until
+
+from kbisect.worker.rocprof import read_database
+
+PROBLEM = """
+    import time
+    class Model(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.norm, self.drop, self.out = nn.LayerNorm(width), nn.Dropout(), nn.Linear(width, 6)
+        def forward(self, x, rows):
+            time.sleep(0.004)
+            return self.out(self.drop(self.norm(x.relu_())))[rows]
+    width = 32
+    def get_inputs(): return [torch.rand(16, width).bfloat16(), torch.arange(8)]
+    def get_init_inputs(): return [width]
+"""
+SOLUTION = """
+    import ctypes, time
+    class ModelNew(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.w, self.b = nn.Parameter(torch.randn(6, width)), nn.Parameter(torch.randn(6))
+            self.norm = nn.LayerNorm(width)
+        def forward(self, x, rows):
+            {first}
+            return nn.functional.linear(self.norm({x}), self.w, self.b)[rows]
+"""
+KEYS = {
+    *("problem", "code_path", "compile_success", "accuracy_pass", "max_diff", "mean_diff", "has_nan", "has_inf"),
+    *("ref_time_ms", "new_time_ms", "speedup", "perf_analysis", "error", "status", "suites"),
+}
+
+
+def solution(first="pass", x="x.relu()"):
+    return SOLUTION.format(first=first, x=x)
+
+
+def test_a_right_solution_with_other_names_for_its_weights(project):
+    project.write("p.py", PROBLEM)
+    project.write("c.py", solution("assert x.shape[0] == 16"))
+    result = project.json("eval", "--problem", "p.py", "--code", "c.py", "--output", "r.json", "--profile")
+    assert json.loads((project.folder / "r.json").read_text()).items() <= result.items()
+    assert result.keys() >= KEYS
+    assert (result["status"], result["accuracy_pass"], result["error"], result["max_diff"]) in [
+        (status, True, None, 0) for status in ("pass", "slow")
+    ]
+    assert result["exit"] == (result["speedup"] < 1)
+    assert "w from out.weight, b from out.bias" in result["notes"][0]
+    statuses = {suite["suite"]: suite["status"] for suite in result["suites"]}
+    assert (
+        statuses.items()
+        >= {"random parameters": "pass", "size 16 as 15": "warning", "size 32 as 31": "dropped"}.items()
+    )
+    assert {"aten::linear", "aten::layer_norm"} <= {kernel["name"] for kernel in result["kernels"]}
+    assert "no custom kernel ran" in result["perf_analysis"]
+    strict = project.json("eval", "--problem", "p.py", "--code", "c.py", "--strict")
+    assert (strict["exit"], strict["accuracy_pass"], "size 16 as 15" in strict["error"]) == (2, False, True)
+
+
+def test_a_folder_is_a_resumable_session(project):
+    project.write("problems/level1/7_Norm.py", PROBLEM)
+    project.write("problems/level2/7_Broken.py", "class Model: pass")
+    samples = [
+        solution("time.sleep(0.05)"),
+        solution(x="x"),
+        solution("ctypes.string_at(0)"),
+        solution("time.sleep(1000)"),
+        "def broken(:",
+        solution(x="x.relu() / 0 * 0"),
+        solution("if x.shape[0] != 16: ctypes.string_at(0)"),
+    ]
+    for number, text in enumerate(samples):
+        project.write(f"run/level_1_problem_7_sample_{number}_kernel.py", text)
+    project.write("run/level_2_problem_7_sample_0_kernel.py", solution())
+    first = project.json("eval", "--problem", "problems", "--code", "run", "--timeout", 8, "--max-trials", 2)
+    assert (first["outcome"], first["exit"], len(first["evaluations"])) == ("stopped", 2, 2)
+    slow, negative, crash, hang, syntax, nan, fragile, broken = project.json("resume", "--jobs", 2)["evaluations"]
+    assert (slow["status"], slow["accuracy_pass"]) == ("slow", True)
+    assert (negative["status"], "'negated'" in negative["error"], negative["speedup"]) == ("wrong_result", True, None)
+    assert (crash["status"], crash["compile_success"], hang["status"]) == ("crash", True, "timeout")
+    assert (syntax["status"], syntax["compile_success"]) == ("compile_error", False)
+    assert (nan["has_nan"], nan["max_diff"]) == (True, None)
+    assert (fragile["accuracy_pass"], fragile["suites"][-1]["status"]) == (True, "warning")
+    assert (broken["status"], "defines no get_inputs" in broken["error"]) == ("invalid", True)
+    assert "2 of 8 solutions right" in project.run("show").stdout
+
+
+def test_a_missing_file_replaces_an_earlier_result(project):
+    project.write("r.json", '{"accuracy_pass": true}')
+    assert project.run("eval", "--problem", "p.py", "--code", "c.py", "-o", "r.json").returncode == 2
+    assert json.loads((project.folder / "r.json").read_text())["accuracy_pass"] is False
+
+
+INLINE = """
+    from torch.utils.cpp_extension import load_inline
+    source = 'extern "C" void twice(float* x, float* y, int n) {{ while (n--) y[n] = {value}; }}'
+    library = load_inline("twice", source, is_python_module=False, no_implicit_headers=True)
+    class ModelNew(nn.Module):
+        def forward(self, x):
+            import ctypes
+            x, y = x.contiguous(), torch.empty(x.shape)
+            ctypes.CDLL(library).twice(ctypes.c_void_p(x.data_ptr()), ctypes.c_void_p(y.data_ptr()), x.numel())
+            return y
+"""
+
+
+def test_load_inline_solutions_with_one_name_and_a_compile_error(project):
+    project.write(
+        "twice.py",
+        "class Model(nn.Module):\n    def forward(self, x): return 2 * x\ndef get_inputs(): return [torch.rand(64)]",
+    )
+    for name, value in (("a", "2 * x[n]"), ("b", "3 * x[n]"), ("c", "nonesuch")):
+        project.write(f"run/{name}.py", INLINE.format(value=value))
+    right, wrong, broken = project.json("eval", "--problem", "twice.py", "--code", "run")["evaluations"]
+    assert (right["accuracy_pass"], "a constant factor of 1.5" in wrong["error"]) == (True, True)
+    assert (broken["compile_success"], broken["status"]) == (False, "compile_error")
+    assert "nonesuch" in broken["error"].splitlines()[0]
+
+
+def test_a_killed_build_leaves_no_lock_that_hangs_the_next(project):
+    project.hunt("""
+        from torch.utils.cpp_extension import load_inline
+        def test(): load_inline("slow", "int one() { return 1; }", is_python_module=False, no_implicit_headers=True)
+        hunt = kbisect.Hunt(test=test, changes=toggles(1), timeout=60)
+    """)
+    project.write(
+        "bin/c++",
+        '#!/bin/sh\ncase "$*" in *-c*) [ -e ~/go ] || { touch ~/building; sleep 1000; };; esac\nexec g++ "$@"',
+    ).chmod(0o755)
+    project.environment |= {
+        "CXX": str(project.folder / "bin/c++"),
+        "HOME": str(project.folder),
+        "XDG_CACHE_HOME": str(project.folder),
+    }
+    process = project.start("run", "hunt.py")
+    wait_until((project.folder / "building").exists)
+    process.kill()
+    process.communicate()
+    project.write("go", "")
+    assert project.json("resume")["outcome"] == "no_failure"
+
+
+def test_suites_in_a_hunt(project):
+    project.hunt("""
+        hunt = kbisect.Hunt(
+            model=lambda: nn.Sequential(nn.ReLU(), nn.LayerNorm(8), nn.Tanh()), inputs=lambda: torch.rand(6, 8),
+            changes=[kbisect.Replace("1", lambda m, x: nn.functional.layer_norm(x, (8,)), name="no weight"),
+                     kbisect.Replace("2", lambda m, x: x.tanh().view(6, 8), name="one shape")])
+    """)
+    assert project.json("run", "hunt.py")["outcome"] == "no_failure"
+    result = project.json("run", "hunt.py", "--suites")
+    assert (culprits(result), "size 6 as 5" in result["notes"][0]) == ([["no weight@1"]], True)
+    assert culprits(project.json("run", "hunt.py", "--strict")) == [["no weight@1"], ["one shape@2"]]
+
+
+def test_says_so_where_float64_cannot_run(project):
+    project.hunt("""
+        def model(x):
+            assert x.dtype == torch.float32
+            return x.exp() * (1.001 if 1 in ON else 1) + 1e-7 * (0 in ON)
+        hunt = kbisect.Hunt(lambda: model, lambda: torch.randn(9), toggles(2))
+    """)
+    result = project.json("run", "hunt.py")
+    assert (culprits(result), "does not run in float64" in result["notes"][0]) == ([["t1"]], True)
+
+
+def test_a_slowdown_is_bisected_even_through_the_environment(project):
+    # Twenty times the baseline against a limit of five, so that no load on the machine can decide it.
+    project.hunt("""
+        def test(): time.sleep(0.002 + 0.04 * (1 in ON and "SLOW" in os.environ))
+        hunt = kbisect.Hunt(test=test, changes=[*toggles(2), kbisect.Env("SLOW", 1)], slower_than=5)
+    """)
+    result = project.json("run", "hunt.py", "--jobs", 2)
+    assert (culprits(result), result["findings"][0]["status"]) == ([["SLOW=1", "t1"]], "slow")
+    assert not any(trial.speculative for trial in project.trials())
+
+
+def test_reads_a_rocprof_database_made_to_the_documented_schema(tmp_path):
+    columns = "name, duration, grid_x, grid_y, grid_z, workgroup_x, workgroup_y, workgroup_z, lds_size, scratch_size"
+    launches = [("fused", 2_000_000, 4096, 1, 1, 32, 1, 1, 65536, 16)] * 5 + [
+        ("at::native::fill", 9, 64, 1, 1, 64, 1, 1, 0, 0)
+    ]
+    with closing(sqlite3.connect(tmp_path / "x_results.db")) as database, database:
+        database.execute(f"CREATE TABLE dispatches ({columns})")
+        database.execute("CREATE VIEW kernels AS SELECT * FROM dispatches")
+        database.executemany(f"INSERT INTO dispatches VALUES ({', '.join('?' * 10)})", launches)
+    report = read_database(tmp_path / "x_results.db", runs=5, call_ms=10)
+    (kernel,), (metrics,) = report["kernels"], report["rocprof_metrics"]
+    assert (kernel["grid"], kernel["calls"], kernel["registers"]) == ([128, 1, 1], 1, None)
+    assert (metrics["kernel_name"], metrics["duration_ms"], metrics["l2_cache_hit_rate"]) == ("fused", 2, None)
+    assert metrics["raw_metrics"]["lds_size"] == 65536
+    for words in ("small blocks", "heavy shared memory", "spill", "80% of the time is spent on the host"):
+        assert any(words in hint for hint in report["hints"])
