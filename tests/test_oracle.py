@@ -14,8 +14,8 @@ from kbisect.worker.execution import observe, observe_in_float64
 from kbisect.worker.subject import Subject
 
 CASES = {case.name: case for case in RIGHT + WRONG}
-# In bf16 this fault is smaller than one rounding, and no rule on the output can see it.
-INVISIBLE = {"layernorm over n - 1, bfloat16"}
+# In the half types this fault is about one rounding, which honest kernels are allowed too.
+INVISIBLE = {"layernorm over n - 1, bfloat16", "layernorm over n - 1, float16"}
 
 
 @pytest.fixture(autouse=True)

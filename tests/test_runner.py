@@ -159,7 +159,7 @@ def test_setup_runs_once_and_trials_cannot_spoil_it(project):
     """)
     result = project.json("run", "hunt.py")
     assert culprits(result) == [["vandal@1"]]
-    assert "overwrote the weight 1.weight" in result["findings"][0]["detail"]
+    assert "overwrote parameter 1.weight" in result["findings"][0]["detail"]
     assert (project.folder / "loads").read_text() == "x"
 
 

@@ -14,8 +14,8 @@ from kbisect.oracle.tolerance import chunk_pairs
 
 HEAT_ROWS, HEAT_COLUMNS = 8, 32
 _ROUNDINGS = [
-    (1e-4, 1.2e-3, "the size of TF32 or fp16 rounding, which --precision tf32 allows"),
-    (1.2e-3, 8e-3, "the size of bf16 rounding, which --precision bf16 allows"),
+    (1e-4, 1.2e-3, "about as much as TF32 or fp16 rounding; see --precision"),
+    (1.2e-3, 8e-3, "about as much as bf16 rounding; see --precision"),
 ]
 
 

@@ -17,6 +17,7 @@ _WIDE |= dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.flo
 _LOOKUPS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor, aten.gather.default)
 
 _RANKINGS = (aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.topk.default, aten.sort.default)
+_TIE_ROUNDINGS = 2
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,7 +45,7 @@ class Float64Mode(TorchDispatchMode):
     def __init__(self, drawn_in: torch.dtype) -> None:
         super().__init__()
         self.drawn_in = drawn_in
-        self.narrowest = torch.float64  # of the types that the model itself would have used
+        self.narrowest = drawn_in  # of the types that the model itself would have used
         self.in_backward = False
         self._ties: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -121,6 +122,6 @@ def _near_ties(func: Any, args: Any, kwargs: dict[str, Any], eps: float) -> torc
     count = values.shape[dim] if func is aten.sort.default else given.get("k", 1)
     largest = given.get("largest", given.get("descending", "max" in func.__name__))
     ranked = values.topk(min(count + 1, values.shape[dim]), dim, largest).values.movedim(dim, -1)
-    close = ranked.diff().abs() <= eps * ranked[..., 1:].abs()
+    close = ranked.diff().abs() <= _TIE_ROUNDINGS * eps * ranked[..., 1:].abs()
     edge = torch.zeros_like(ranked[..., :1], dtype=torch.bool)
     return (torch.cat((close, edge), -1) | torch.cat((edge, close), -1))[..., :count].movedim(-1, dim)

@@ -29,7 +29,7 @@ def observe(
     """`scope` is held while the user's code runs, and not while the oracle's does."""
 
     def checksums() -> dict[str, str]:
-        weights = {f"the weight {name}": weight for name, weight in subject.parameters.items()}
+        weights = {f"parameter {name}": weight for name, weight in subject.parameters.items()}
         return {name: checksum(leaf) for name, leaf in (weights | subject.inputs | subject.buffers).items()}
 
     before, autocast = checksums(), autocast_of(subject.hunt, subject.device_type)
