@@ -87,7 +87,7 @@ def _print_one(row: dict[str, Any]) -> None:
     for suite in row["suites"]:
         margin = f"{suite['margin']:.2g} of the limit" if suite["status"] == "pass" else one_line(suite["detail"], 90)
         style = {"pass": "green", "dropped": "dim", "warning": "yellow"}.get(suite["status"], "red")
-        say(f"  {suite['suite']:<20}", (f"{suite['status'].replace('_', ' '):<14}", style), (margin, "dim"))
+        say(f"  {suite['suite']:<22} ", (f"{suite['status'].replace('_', ' '):<14}", style), (margin, "dim"))
     if row.get("kernels"):
         table = Table(
             Column("kernel", max_width=44, no_wrap=True),

@@ -83,7 +83,10 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
             return dataclasses.replace(item, **{field: visit(getattr(item, field)) for field in fields})
         return item
 
-    return visit(value)
+    try:
+        return visit(value)
+    finally:
+        done.clear()  # `visit` refers to itself, and would keep these alive until the collector next ran
 
 
 def _rebuilt(mapping: Any, visit: Callable[[Any], Any]) -> Any:

@@ -19,7 +19,7 @@ class Replay:
                 kind = "culprit" if seen.judged else "unjudged"
                 plan.discoveries.append(Discovery(kind, seen.outcome, seen.on, seen.trial, [seen.trial], minimal=False))
         if waiting := [on for on in self._sets if on not in latest]:
-            plan.in_any_order = [Request(on, "replay", clean=True) for on in waiting]
+            plan.in_any_order = [Request(on, "exact", clean=True) for on in waiting]
             plan.request = plan.in_any_order[0]
             plan.activity, plan.expected = "Running the given configurations", len(waiting)
         return plan

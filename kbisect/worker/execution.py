@@ -9,13 +9,12 @@ import torch
 
 from kbisect.oracle.float64 import Float64Mode, dithered, widen
 from kbisect.oracle.leaves import Leaves, checksum, dense, flatten, map_tensors
-from kbisect.oracle.observed import Observed, is_inexact, narrowest
+from kbisect.oracle.observed import Observed, narrowest
 from kbisect.oracle.poison import poisoned_allocations
 from kbisect.worker.subject import Subject, autocast_of, seed_everything
 
 Call = Callable[..., Any]
 Enter = Callable[[str], None]  # is told each phase
-_CYCLES_TO_RUN_AHEAD = 100_000_000
 
 
 def wait_for_device() -> None:
@@ -87,27 +86,6 @@ def observe_in_float64(subject: Subject, whole: bool) -> Observed:
         name: mask for name, leaf in observed.outputs.items() if (mask := mode.ties_in(leaf)) is not None
     }
     return observed
-
-
-def observe_with_the_host_ahead(subject: Subject, call: Call) -> Observed:
-    """A kernel on another stream passes while the device is idle. Here its inputs come late and its outputs are read
-    at once, both in the order of the current stream, as in a real model."""
-    inputs = [
-        (tensor, tensor.clone())
-        for tensor in subject.input_tensors
-        if tensor.is_cuda and is_inexact(tensor) and tensor.is_contiguous()
-    ]
-
-    def hurried(*args: Any, **kwargs: Any) -> Any:
-        for tensor, _ in inputs:
-            tensor.detach().fill_(torch.nan)
-        torch.cuda.synchronize()
-        torch.cuda._sleep(_CYCLES_TO_RUN_AHEAD)
-        for tensor, values in inputs:
-            tensor.detach().copy_(values)
-        return map_tensors(torch.clone, call(*args, **kwargs))
-
-    return observe(subject, hurried)
 
 
 def _run(subject: Subject, call: Call, autocast: AbstractContextManager[Any], enter: Enter) -> Observed:

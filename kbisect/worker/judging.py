@@ -20,9 +20,10 @@ from kbisect.oracle.leaves import map_tensors
 from kbisect.oracle.observed import Observed
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Standard
+from kbisect.oracle.streams import PROBES
 from kbisect.oracle.suites import GIVEN, Suite
 from kbisect.wire import Message
-from kbisect.worker.execution import Call, Enter, observe, observe_in_float64, observe_with_the_host_ahead
+from kbisect.worker.execution import Call, Enter, observe, observe_in_float64
 from kbisect.worker.failures import verdict_of
 from kbisect.worker.reporter import Reporter
 from kbisect.worker.subject import Subject
@@ -34,7 +35,6 @@ _MOST_HALF_ROUNDINGS = 8
 _SLACK = 2.0
 # Inputs past this size are calibrated on the first rows of their batch.
 _MOST_BYTES_TO_WIDEN = 512 << 20
-STREAMS = "stream order"
 
 
 @dataclass
@@ -128,13 +128,13 @@ class Judge:
             and subject.device_type == "cuda"
             and not subject.hunt.judges_gradients
         ):
-            checks.insert(0, (Suite(STREAMS), self.given))
+            checks += [(Suite(name), self.given) for name in PROBES]
         for suite, reference in checks:
             enter("run")
             try:
                 subject.load(suite)
                 with scope():
-                    observed = (observe_with_the_host_ahead if suite.name == STREAMS else observe)(subject, call())
+                    observed = observe(subject, PROBES[suite.name](call()) if suite.name in PROBES else call())
                 verdict = _verdict(reference, observed, standard)
                 del observed
             except Exception as error:
@@ -147,9 +147,7 @@ class Judge:
             self.rows.append(_row(suite.name, verdict))
             if verdict.status.failed and first is None:
                 where = (
-                    "it does not keep to the current stream"
-                    if suite.name == STREAMS
-                    else f"on the suite '{suite.name}'"
+                    "it does not keep to the current stream" if suite.name in PROBES else f"on the suite '{suite.name}'"
                 )
                 first = replace(verdict, detail=f"{where}: {verdict.detail}")
             if "device fault" in verdict.signature:
