@@ -180,3 +180,15 @@ def test_the_repro_fails_until_the_bug_is_mended(project):
     hunt = project.folder / "hunt.py"
     hunt.write_text(hunt.read_text().replace("x.shape[-1] // 32 * 32", "x.shape[-1]"))
     assert subprocess.run([sys.executable, "out/repro.py"], env=project.environment).returncode == 0
+
+
+def test_a_set_that_only_changes_how_a_culprit_fails_is_a_remark_on_it(project):
+    project.hunt("""
+        def test():
+            if {1, 3} <= ON: raise KeyError("sooner")
+            assert 1 not in ON
+        hunt = kbisect.Hunt(test=test, changes=toggles(4))
+    """)
+    (finding,) = project.json("run", "hunt.py")["findings"]
+    assert (finding["changes"], finding["detail"]) == (["t1"], "AssertionError at `assert 1 not in ON` in test")
+    assert [(each["with"], each["detail"]) for each in finding["variants"]] == [(["t3"], "KeyError: 'sooner'")]

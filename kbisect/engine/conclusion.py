@@ -30,6 +30,7 @@ def current_result(session: Session) -> Result:
 def conclude(reading: Reading, plan: Plan) -> Result:
     session, problem = reading.session, reading.problem
     findings = [_finding(reading, plan, found) for found in plan.discoveries if found.kind != "unjudged"]
+    findings = _without_variants(findings)
     is_fuzz = session.state.options.fuzz is not None
     missing_tools = [finding for finding in findings if is_fuzz and _LACKS_A_TOOL.search(finding.detail)]
     findings = [finding for finding in findings if finding not in missing_tools]
@@ -102,6 +103,21 @@ def _finding(reading: Reading, plan: Plan, found: Discovery) -> Finding:
         minimal=found.minimal,
         contributors=[{"change": session.ids(change)[0], "margin": margin} for change, margin in found.contributors],
     )
+
+
+def _without_variants(findings: list[Finding]) -> list[Finding]:
+    """A set that holds a culprit, and only makes it fail in another way, is a remark on that culprit."""
+    kept = []
+    for finding in findings:
+        inner = (other for other in findings if other.kind == "culprit" and set(other.changes) < set(finding.changes))
+        if finding.unproven and (culprit := next((other for other in inner if not other.unproven), None)):
+            more = [change for change in finding.changes if change not in culprit.changes]
+            culprit.variants.append(
+                {"with": more, "status": finding.status.value, "detail": finding.detail, "witness": finding.witness}
+            )
+        else:
+            kept.append(finding)
+    return kept
 
 
 def _lines(session: Session, on: int) -> list[str]:

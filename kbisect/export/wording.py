@@ -94,6 +94,7 @@ def finding_facts(finding: Finding) -> list[str]:
         facts.append(f"Hidden when this is on too: {name_some(finding.hidden_by)}.")
     if finding.unproven:
         facts.append(f"Not proved: without {name_some(finding.unproven)} it fails in another way or cannot be judged.")
+    facts += [f"With {name_some(each['with'])} too, it fails otherwise: {each['detail']}" for each in finding.variants]
     if finding.contributors:
         shares = [
             f"{each['change']} ({each['margin']:.0%})" for each in finding.contributors if each["margin"] is not None

@@ -38,6 +38,7 @@ class Finding:
     kernel_wide: list[str] = field(default_factory=list)  # kernels that failed at every site tried
     hidden_by: list[str] = field(default_factory=list)
     unproven: list[str] = field(default_factory=list)  # members without which it failed otherwise, or was invalid
+    variants: list[dict[str, Any]] = field(default_factory=list)  # other ways it fails with more changes on
     phase: str = ""  # in which the witness failed
     lines: list[str] = field(default_factory=list)  # for a cure: Python to paste
     minimal: bool = True  # False for an exact configuration that was only run, not searched

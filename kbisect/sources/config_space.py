@@ -19,9 +19,11 @@ _UNSAFE = re.compile(
     r"|thread|worker|subproc|parallel_compile|(?:^|[._])(?:num_)?proc(?:ess)?(?:es|s)?(?:$|[._])"
     r"|^trace\.|^aot_inductor|save|dump|cprofile|profil|repro|minif|record|log|precompile_headers|caching_precompile|pgo|cache|debug_partitioner"
 )
-# Not sampled unless the user names them: they fail by design, ask for other results, or give up on compiling.
+# Not sampled unless the user names them: they fail by design or without a process group, ask for other results, or
+# give up on compiling.
 _NOISY = re.compile(
-    r"TESTING_ONLY|(?:^|\.)_|^test_configs|for_testing|unsafe|nan_asserts|fast_math|^disable$|suppress_errors|disable_cpp_codegen"
+    r"TESTING_ONLY|TYPE_CHECKING|^distributed_|"
+    r"(?:^|\.)_|^test_configs|for_testing|unsafe|nan_asserts|fast_math|^disable$|suppress_errors|disable_cpp_codegen"
     r"|(?:^|[._])(?:error|raise|fail)_(?:on|if)|recompile_limit|cache_size_limit|^(?:cpu|cuda|tpu|xpu)_backend$|annotate_training"
     r"|^(?:cutlass|rocm|xpu|halide|cuda|lookup_table)\.|fx_wrapper|autoheuristic|benchmark_(?:kernel|harness)|^bisect|inject_"
 )
@@ -99,7 +101,7 @@ def _candidates(kind: Any, default: Any, rng: random.Random | None) -> list[Any]
     if kind in (int, float):
         return _numbers(kind, default, rng)
     if origin in (list, tuple, set, dict) and isinstance(default, origin | None):
-        return _containers(origin, arguments, default or origin(), rng)
+        return [value for value in _containers(origin, arguments, default or origin(), rng) if value or default]
     return []  # free text, functions and objects have no values that can be guessed
 
 

@@ -32,7 +32,8 @@ def verdict_of(chain: Chain) -> Verdict:
     else:
         family = f"{status}: {name} in {_place(frames)}"
         signature = f"{family}: {scrub(gist(message))}"
-    detail = f"{name}: {gist(message)}".removesuffix(": ")[:_LONGEST_DETAIL]
+    bare = f"{name} at `{frames[-1].source}` in {frames[-1].function}" if frames and frames[-1].source else name
+    detail = (f"{name}: {gist(message)}" if gist(message) else bare)[:_LONGEST_DETAIL]
     text = format_frames(frames, f"{name}: {message}".removesuffix(": "))
     if chain[1:]:
         text += f"\n\nRaised as {chain[0]['name']}: {gist(chain[0]['message'])[:_LONGEST_DETAIL]}"
