@@ -19,10 +19,11 @@ class Gathered:
     remedies: list[str] = field(default_factory=list)  # tried only when the baseline fails
     always_on: list[str] = field(default_factory=list)
 
-    def add(self, changes: list[Any]) -> list[str]:
+    def add(self, changes: list[Any], whole: bool = False) -> list[str]:
         """Returns their ids, and skips those that are there already."""
         known = {change.id for change in self.changes if not isinstance(change, Replace)}
-        split = {change.id: change for change in split_dicts(changes) if not isinstance(change, Replace)}
+        parts = changes if whole else split_dicts(changes)
+        split = {change.id: change for change in parts if not isinstance(change, Replace)}
         self.changes += [change for change_id, change in split.items() if change_id not in known]
         return list(split)
 
@@ -45,6 +46,7 @@ def gather(declared: list[Change], options: dict[str, Any], known: Collection[st
         own = {change.dotted_name for change in gathered.changes if isinstance(change, Flag)}
         gathered.remedies = gathered.add([flag for flag in cure_flags() if flag.dotted_name not in own])
     if (fuzz := options.get("fuzz")) is not None:
-        gathered.add(space_flags(fuzz, options.get("seed", 0)))
+        # A dict that lacks some of its usual keys would fail, and that would be no bug.
+        gathered.add(space_flags(fuzz, options.get("seed", 0)), whole=True)
         gathered.always_on = gathered.add([flag for pin in fuzz.get("pins", []) for flag in flags_of(pin)])
     return gathered

@@ -16,13 +16,13 @@ from kbisect.sources.typed_flags import flags_of
 # Never sampled, whatever the user includes: they contact a service, write outside the session, or start processes.
 _UNSAFE = re.compile(
     r"remote|upload|manifold|scuba|redis|justknob|fbcode|(?:^|[._])(?:path|dir|file|filename|folder|directory|url|home)s?(?:$|[._])"
-    r"|thread|worker|subproc|parallel_compile|(?:^|[._])(?:num_)?proc(?:ess)?(?:es|s)?(?:$|[._])"
-    r"|^trace\.|^aot_inductor|save|dump|cprofile|profil|repro|minif|record|log|precompile_headers|caching_precompile|pgo|cache|debug_partitioner"
+    r"|thread|worker|subproc|parallel_compile|pipeline_max_autotune|multi_device|(?:^|[._])(?:num_)?proc(?:ess)?(?:es|s)?(?:$|[._])"
+    r"|^trace\.|^aot_inductor|save|dump|cprofile|profil|repro|minif|record|(?<!epi)(?<!pro)log|precompile_headers|caching_precompile|pgo|cache|debug_partitioner"
 )
 # Not sampled unless the user names them: they fail by design or without a process group, ask for other results, or
 # give up on compiling.
 _NOISY = re.compile(
-    r"TESTING_ONLY|TYPE_CHECKING|^distributed_|"
+    r"TESTING_ONLY|TYPE_CHECKING|^distributed_|_or_error$|vec_isa_ok|(?:^|\.)debug|"
     r"(?:^|\.)_|^test_configs|for_testing|unsafe|nan_asserts|fast_math|^disable$|suppress_errors|disable_cpp_codegen"
     r"|(?:^|[._])(?:error|raise|fail)_(?:on|if)|recompile_limit|cache_size_limit|^(?:cpu|cuda|tpu|xpu)_backend$|annotate_training"
     r"|^(?:cutlass|rocm|xpu|halide|cuda|lookup_table)\.|fx_wrapper|autoheuristic|benchmark_(?:kernel|harness)|^bisect|inject_"
@@ -57,7 +57,7 @@ def space_flags(settings: dict[str, Any], seed: int) -> list[Flag]:
             raise UsageError(f"{glob!r} matches no flag of the fuzzed config modules.")
     if not flags and not overrides:
         raise UsageError("No flag is left to fuzz. Flags that contact a service or write files are never sampled.")
-    return flags + overrides + pinned
+    return flags + overrides
 
 
 def _config_module(name: str) -> Any:
