@@ -2,7 +2,7 @@
 
 from kbisect.api import fuzz, run
 from kbisect.errors import KbisectError, UsageError
-from kbisect.hunt.changes import Env, Flag, Patch, Replace, Toggle
+from kbisect.hunt.changes import Env, Flag, Patch, Patcher, Replace, Toggle
 from kbisect.hunt.declaration import Hunt
 from kbisect.hunt.result import Finding, Outcome, Result
 from kbisect.hunt.trial import Status
@@ -17,6 +17,7 @@ __all__ = [
     "KbisectError",
     "Outcome",
     "Patch",
+    "Patcher",
     "Replace",
     "Result",
     "Status",

@@ -115,6 +115,7 @@ def _trial_json(session: Session, trial: Trial) -> dict[str, object]:
         "traceback": verdict.traceback,
         "margin": verdict.margin,
         "never_ran": verdict.idle,
+        "sites": verdict.sites or None,
         "compile": verdict.compile or None,
         "seconds": trial.seconds,
         "purpose": trial.purpose,

@@ -10,8 +10,9 @@ from kbisect.cli.options import Json, Sessions
 from kbisect.cli.printing import print_json, say
 from kbisect.engine.conclusion import current_result
 from kbisect.errors import UsageError
+from kbisect.export.bug_report import bug_report
 from kbisect.export.files import unused_path, write_export
-from kbisect.export.repro import reproduces, write_repro
+from kbisect.export.repro import refuse_to_overwrite_sources, write_repro
 from kbisect.hunt.result import SCHEMA_VERSION
 from kbisect.session.session import Session
 from kbisect.session.store import Store
@@ -38,23 +39,33 @@ def repro(
     session: SessionName = None,
     output: Destination = None,
     finding: Annotated[int, Option(metavar="N", min=1, help="Which finding, counting from 1.")] = 1,
+    format: Annotated[
+        str, Option(metavar="python|markdown", help="markdown: a bug report, and the script.")
+    ] = "python",
     json: Json = False,
     sessions: Sessions = None,
 ) -> None:
     """Write a script that fails while a finding's bug is there, and check that it does."""
+    if format not in ("python", "markdown"):
+        raise UsageError(f"--format is python or markdown, not {format!r}.")
     opened = Session(Store(sessions).find(session))
     result = current_result(opened)
     if finding > len(result.findings):
         raise UsageError(f"{opened.name} has no finding {finding}. `kbisect show {opened.name}` prints what it has.")
-    path = output or unused_path(Path(f"{opened.name}-repro.py"))
-    write_repro(opened, result, result.findings[finding - 1], path)
-    say(f"Running {path} in a fresh interpreter...", error=True)
-    fails = reproduces(path)
+    chosen, is_report = result.findings[finding - 1], format == "markdown"
+    path = output or unused_path(Path(f"{opened.name}-repro.{'md' if is_report else 'py'}"))
+    refuse_to_overwrite_sources(opened, path)
+    say("Writing the script, and running it in a fresh interpreter...", error=True)
+    script = unused_path(path.with_name(f"{path.stem}{'-repro' * (path.suffix == '.py')}.py")) if is_report else path
+    made = write_repro(opened, result, chosen, script)
+    if is_report:
+        write_export(path, bug_report(opened, chosen, made))
+    files = list(dict.fromkeys(str(each) for each in (path, made.path, made.tensors) if each))
     if json:
-        print_json({"schema_version": SCHEMA_VERSION, "session": opened.name, "path": str(path), "reproduces": fails})
+        about = {"path": str(path), "files": files, "needs": made.needs, "reproduces": made.fails}
+        print_json({"schema_version": SCHEMA_VERSION, "session": opened.name, **about})
+    elif made.fails:
+        say(f"Wrote {' and '.join(files)}. It fails, as it should, and needs {made.needs}.")
     else:
-        say(
-            f"Wrote {path}. "
-            + ("It fails, as it should." if fails else "It does not show the failure now: has that been mended?")
-        )
-    raise Exit(0 if fails else 3)
+        say(f"Wrote {' and '.join(files)}. It does not show the failure now: has that been mended?")
+    raise Exit(0 if made.fails else 3)

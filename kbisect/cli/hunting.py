@@ -135,7 +135,7 @@ def resume(
 @with_shared
 def demo(
     shared: Shared,
-    which: Annotated[str, Argument(metavar="[NAME]", help="kernels or compile.")] = "kernels",
+    which: Annotated[str, Argument(metavar="[NAME]", help="kernels, compile or triton.")] = "kernels",
     name: Name = None,
     tui: Tui = False,
 ) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import kbisect
-from kbisect.cli import browsing, evaluating, exporting, fuzzing, hunting, starting
+from kbisect.cli import browsing, evaluating, exporting, fuzzing, hunting, starting, verifying
 from kbisect.cli.printing import print_json, say
 from kbisect.errors import KbisectError
 from kbisect.hunt.result import SCHEMA_VERSION
@@ -20,7 +20,7 @@ app = typer.Typer(
 
 for panel, commands in {
     "Hunt": (hunting.tui, hunting.run, fuzzing.fuzz, hunting.resume),
-    "Kernels": (evaluating.eval,),
+    "Kernels": (verifying.verify, evaluating.eval),
     "Sessions": (browsing.sessions, browsing.show, browsing.mark, exporting.repro, exporting.report),
     "Get started": (hunting.demo, starting.init, starting.doctor),
 }.items():

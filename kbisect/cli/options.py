@@ -69,6 +69,19 @@ class Shared:
     strict: Annotated[
         bool, Option("--strict", help="Fail on odd shapes and strides as well.", rich_help_panel=_JUDGING)
     ] = False
+    shadow: Annotated[
+        bool | None,
+        Option(
+            "--shadow/--no-shadow", help="Judge each site by itself in one run. Default: on.", rich_help_panel=_JUDGING
+        ),
+    ] = None
+    shrink: Annotated[
+        int | None,
+        Option(metavar="N", help="Steps to shrink each finding with; 0 for none.", rich_help_panel=_PANEL),
+    ] = None
+    diagnose: Annotated[bool, Option("--diagnose", help="Try each kernel alone as well.", rich_help_panel=_JUDGING)] = (
+        False
+    )
     keep_results: Annotated[
         bool, Option("--keep-results", help="Let old results count although sources changed.", rich_help_panel=_PANEL)
     ] = False
@@ -84,7 +97,7 @@ class Shared:
         return {
             name: value
             for name, value in given.items()
-            if name not in ("json", "sessions", "verbose") and value is not False
+            if name not in ("json", "sessions", "verbose") and (value is not False or name == "shadow")
         }
 
 

@@ -113,6 +113,7 @@ class Progress:
         self.session, self.verbose = session, verbose
         self.result: Result | None = None
         self._findings = 0
+        self._said: set[str] = set()
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -129,6 +130,11 @@ class Progress:
                 if plan.request and len(result.findings) > self._findings:
                     say(("found: ", "bold"), name_some(result.findings[-1].changes), error=True)
                 self.result, self._findings = result, len(result.findings)
+                for finding in result.findings if plan.request else []:
+                    for fact in wording.shrunk_facts(finding.shrunk or {})[:1]:
+                        if fact not in self._said:
+                            self._said.add(fact)
+                            say((f"      {fact}", "dim"), error=True)
 
 
 def ask_verdict(session: Session, trial: Trial) -> str | None:

@@ -8,6 +8,7 @@ from kbisect.hunt.result import Outcome, Result
 
 @dataclass(frozen=True)
 class Demo:
+    file: str
     summary: str
     culprit: frozenset[str]  # only to check the search's answer; the search never sees it
     if_mended: str = ""  # for a real bug, which a later torch may not have
@@ -20,13 +21,20 @@ class Demo:
 
 DEMOS = {
     "kernels": Demo(
+        "kernels.py",
         "A small transformer with 49 kernel replacements, two of which are wrong only together",
         frozenset({"fused_mlp@blocks.7.mlp", "layernorm@blocks.8.norm1"}),
     ),
     "compile": Demo(
+        "compile.py",
         "A real Inductor miscompile that takes two flags, hidden among 30 harmless ones",
         frozenset({"torch._inductor.config.freezing=True", "torch._inductor.config.enable_linear_binary_folding=True"}),
         if_mended="This torch has mended the miscompile that the demo hunts (torch 2.13 has it), so nothing fails.",
+    ),
+    "triton": Demo(
+        "masked_softmax.py",
+        "Triton kernels at 16 sites on a GPU, one of which forgets the tail of a row",
+        frozenset({"softmax@5.3"}),
     ),
 }
 

@@ -65,7 +65,8 @@ class Transformer(nn.Module):
 
 
 def layernorm(module: nn.LayerNorm, x: Tensor) -> Tensor:
-    rows = x.as_strided((x.numel() // WIDTH, WIDTH), (WIDTH, 1))  # the fault: the strides are assumed, not read
+    width = x.shape[-1]
+    rows = x.as_strided((x.numel() // width, width), (width, 1))  # the fault: the strides are assumed, not read
     centred = rows - rows.mean(-1, keepdim=True)
     scaled = centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + module.eps)
     return torch.addcmul(module.bias, scaled, module.weight).view(x.shape)

@@ -1,23 +1,20 @@
-"""Everything that must be in place before a trial can run: workers, the list of changes and the reference."""
+"""What must be in place before a trial can run: workers, and the list of changes."""
 
 import copy
-import os
-import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from kbisect.bits import members
 from kbisect.engine import origins, timeouts
 from kbisect.engine.conclusion import name_some
 from kbisect.engine.events import Event, Note, Output, Preparing
 from kbisect.engine.freshness import Freshness, digest
+from kbisect.engine.references import References
+from kbisect.engine.tasks import call_path, task_for
 from kbisect.errors import KbisectError, UsageError, did_you_mean
 from kbisect.hunt.changes import ChangeInfo
 from kbisect.hunt.frames import blamed_frame
 from kbisect.hunt.plain import from_plain, to_plain
-from kbisect.hunt.trial import Status
 from kbisect.runner.local import Hooks, LocalRunner
 from kbisect.runner.task import Limit, Task
 from kbisect.search.model import Request
@@ -34,9 +31,8 @@ class Bench:
         self.runner: LocalRunner | None = None
         self._freshness: Freshness | None = None
         self._said: set[str] = set()
-        self._references: set[str] = set()
+        self.references = References(self)
         self._log: LogWriter | None = None
-        self._declared: list[str] = []
         self.discovery: tuple[Task, bytes] | None = None  # a run of the command, and its output, yet to be recorded
 
     @property
@@ -63,7 +59,7 @@ class Bench:
             source = origins.locate(self.session)
             hooks = Hooks(
                 self.note,
-                self._status,
+                self.status,
                 self._output,
                 self.freshness.saw_file,
                 self.freshness.saw_modules,
@@ -78,90 +74,26 @@ class Bench:
                 self.unload()
                 raise
             finally:
-                self._status("")
+                self.status("")
         return self.runner
 
     def unload(self) -> None:
         if self.runner:
             self.runner.close()
             self.freshness.forget()
-        self.runner, self._references = None, set()
+        self.runner, self.references = None, References(self)
         if self._log:
             self._log.close()
             self._log = None
 
-    def prepare_reference(self, on: int, in_flight: list[int]) -> Task | None:
-        """Returns the task that failed, if the untouched model does not run or does not repeat itself."""
-        subject = self._subject(on)
-        if not self.session.state.traits["has_reference"] or subject in self._references:
-            return None
-        for unused in self._references - set(map(self._subject, in_flight)):
-            shutil.rmtree(self._about(unused)["reference"], ignore_errors=True)
-            self._references.remove(unused)
-        try:
-            failed = self._compute_reference(subject)
-        finally:
-            self._status("")
-        if failed is None:
-            self._references.add(subject)
-        elif subject and failed.verdict:
-            detail = f"The problem itself fails: {failed.verdict.detail}"
-            failed.verdict = replace(failed.verdict, status=Status.INVALID, detail=detail)
-        return failed
-
-    def _compute_reference(self, subject: str) -> Task | None:
-        traits, about = self.session.state.traits, self._about(subject)
-        limit = timeouts.preparation_limit(self.chosen_timeout)
-        self._status("Computing the reference" + (f" for {Path(subject).stem}" if subject else ""))
-        task = self._run({"do": "reference", **about}, limit, refusal_is_fatal=not subject)
-        if task.verdict:
-            return task
-        if task.answer["device"] != "cpu":
-            self.load().warms_up = False
-        if traits["calibrates"]:
-            self._status("Calibrating against float64")
-            self._calibrate(about)
-        # In an eager hunt the baseline is the reference's second run. Otherwise that takes a run of its own.
-        if traits["compiles"] or subject:
-            again = self._run({"do": "trial", "on": [], "parts": [], **about}, limit)
-            return again if again.verdict and again.verdict.status != Status.PASS else None
-        return None
-
-    def _subject(self, on: int) -> str:
-        """Which reference judges this set: a hunt has one, and each KernelBench problem has its own."""
-        if self.session.state.source["kind"] != "solutions":
-            return ""
-        return self.session.state.changes[max(0, on.bit_length() - 1)].target
-
-    def _about(self, subject: str) -> Message:
-        return {"subject": subject, "reference": str(self.load().scratch / f"reference-{digest(subject)}")}
-
     def task(self, request: Request, limit: Limit, on_output: Callable[[bytes], None]) -> Task:
-        changes = [self.session.state.changes[index] for index in members(request.on)]
-        rank = {change: place for place, change in enumerate(self._declared)}
-        variables = sorted((change for change in changes if change.kind == "env"), key=lambda change: rank[change.id])
-        environment = {change.target: change.value for change in variables}
-        question, _, subject = request.variant.partition("=")
-        job: Message = {
-            "do": "trial",
-            "on": [change.id for change in changes],
-            **self._about(self._subject(request.on)),
-        }
-        job["untouched"] = {name: os.environ.get(name) for name in environment}
-        job |= {"stage": subject if question == "stage" else ""} | (
-            {"parts": subject.split()} if question == "parts" else {}
-        )
-        if self.session.state.source["kind"] != "command":
-            return Task(job, limit, on_output, environment, request.clean)
-        # A command starts its own interpreter anyway, so its variables need no template of their own.
-        job |= {
-            "environment": environment,
-            "variables": list(environment),
-            "plans": self.session.state.traits.get("plans", {}),
-        }
-        if not self.session.history.trials:
-            job["leave_alone"] = [self.session.folder.parent.stat().st_ino, *_own_streams()]
-        return Task(job, limit, on_output, clean=request.clean)
+        task = task_for(self.session, request, self.load().scratch, limit, on_output)
+        task.job |= self.references.about(request)
+        return task
+
+    def has_call(self, capture: Request) -> bool:
+        """A captured call lives in the scratch folder, and no longer than the workers."""
+        return self.runner is not None and call_path(self.runner.scratch, capture).exists()
 
     def record_fingerprint(self) -> str:
         """Of what the workers have loaded so far."""
@@ -193,13 +125,12 @@ class Bench:
 
     def _describe(self, runner: LocalRunner) -> None:
         job = {"do": "describe", "discovery": str(runner.scratch / "discovery")}
-        task = self._run(job, timeouts.preparation_limit(None))
+        task = self.run(job, timeouts.preparation_limit(None))
         if task.answer.get("discovers"):
             if self._remembers_discovery():
-                self._declared = [change.id for change in self.session.state.changes]
                 return
             self._discover(job["discovery"])
-            task = self._run(job, timeouts.preparation_limit(None))
+            task = self.run(job, timeouts.preparation_limit(None))
             if not task.answer["changes"] and not task.verdict:
                 self.note(
                     "The command sets no Inductor, Dynamo or functorch flag. "
@@ -212,14 +143,15 @@ class Bench:
             raise UsageError(f"{doing} failed: {verdict.detail}{place}\nMend that and run again.")
         state = self.session.state
         found = {change["id"]: from_plain(ChangeInfo, change) for change in task.answer["changes"]}
-        self._declared = list(found)
+        declared = list(found)
+        variables = [change.id for change in found.values() if change.kind == "env"]  # the later wins
         known = [found.pop(change.id, replace(change, present=False)) for change in state.changes]
         for path in task.answer["watch"]:
             self.freshness.saw_file(path)
         meanings = task.answer["traits"]["meanings"]
-        for typed in {typed for exact in state.options.only for typed in exact} - {*self._declared, *meanings}:
-            raise UsageError(f"The hunt has no change {typed!r}.{did_you_mean(typed, self._declared)}")
-        state.changes, state.traits = [*known, *found.values()], task.answer["traits"]
+        for typed in {typed for exact in state.options.only for typed in exact} - {*declared, *meanings}:
+            raise UsageError(f"The hunt has no change {typed!r}.{did_you_mean(typed, declared)}")
+        state.changes, state.traits = [*known, *found.values()], task.answer["traits"] | {"variables": variables}
         state.fingerprint = copy.deepcopy(self.freshness.loaded)
         self.session.save_state()
         runner.warms_up = state.traits["warms_up"]
@@ -233,7 +165,7 @@ class Bench:
 
     def _discover(self, events: str) -> None:
         """Run the command as it is, and see which flags it sets. That is a trial too: the one with everything on."""
-        self._status("Running the command to see which flags it sets")
+        self.status("Running the command to see which flags it sets")
         output = bytearray()
 
         def keep(data: bytes) -> None:
@@ -245,23 +177,10 @@ class Bench:
         task.job |= {"discovery": events, "plans": {}}
         self.discovery = (self.load().run(task), bytes(output))
 
-    def _calibrate(self, about: Message) -> None:
-        limit = timeouts.preparation_limit(self.chosen_timeout, in_float64=True)
-        task = self._run({"do": "calibrate", "whole": False, **about}, limit)
-        if task.verdict and task.verdict.status == "exception":
-            task = self._run({"do": "calibrate", "whole": True, **about}, limit)
-        model = f"The model of {Path(about['subject']).stem}" if about["subject"] else "The model"
-        if task.verdict:
-            self.note(f"{model} does not run in float64 ({task.verdict.detail}), so tolerances go by dtype alone.")
-        elif failed := task.answer["failed"]:
-            self.note(
-                f"Float64 gave another result for {name_some(failed)}, so the tolerance there goes by dtype alone."
-            )
-
-    def _run(self, job: Message, limit: Limit, refusal_is_fatal: bool = True) -> Task:
+    def run(self, job: Message, limit: Limit, refusal_is_fatal: bool = True) -> Task:
         runner = self.load()
         for _ in range(_TRIES_WHEN_LOST):
-            task = runner.run(Task({**self._about(""), **job}, limit, self._output))
+            task = runner.run(Task({**self.references.about(Request(0, "")), **job}, limit, self._output))
             if refusal_is_fatal and (refusal := task.answer.get("refusal")):
                 frame = blamed_frame(task.verdict.frames) if task.verdict else None
                 raise UsageError(refusal + (f"\n  {frame.path}, line {frame.line}" if frame and frame.mine else ""))
@@ -269,19 +188,10 @@ class Bench:
                 return task
         raise KbisectError(f"The worker keeps dying before it can answer. See {self.session.log_path('loading')}.")
 
-    def _status(self, text: str) -> None:
+    def status(self, text: str) -> None:
         self._emit(Preparing(text))
 
     def _output(self, data: bytes) -> None:
         if self._log:
             self._log.write(data)
         self._emit(Output(None, data))
-
-
-def _own_streams() -> list[int]:
-    """The inodes of kbisect's own output, which may have been sent to a file beside the command."""
-    inodes = []
-    for descriptor in (1, 2):
-        with suppress(OSError):
-            inodes.append(os.fstat(descriptor).st_ino)
-    return inodes

@@ -3,12 +3,15 @@
 import re
 
 from kbisect.bits import members
+from kbisect.engine import kernels, shadowing
 from kbisect.engine.diagnosis import diagnose
 from kbisect.engine.reading import Reading
+from kbisect.engine.shrinking import shrunk_so_far
+from kbisect.engine.side_work import before_the_result
 from kbisect.engine.solutions import evaluations
 from kbisect.hunt.result import Finding, Outcome, Result
 from kbisect.hunt.trial import Verdict
-from kbisect.search.model import Discovery, Doubt, Plan
+from kbisect.search.model import PASS, Discovery, Doubt, Plan
 from kbisect.session.session import Session
 
 _MOST_NAMED = 6
@@ -46,7 +49,11 @@ def conclude(reading: Reading, plan: Plan) -> Result:
             "Narrow the target, or use inputs that reach it."
         )
 
-    if plan.request or diagnosis.request:
+    for finding in findings if not plan.request else []:
+        finding.shrunk = shrunk.summary if (shrunk := shrunk_so_far(reading, finding)) else None
+    sites = reading.shadow.verdict.sites if reading.shadow else []
+
+    if plan.request or before_the_result(reading, plan):
         outcome, reasons = Outcome.STOPPED, [f"The search has not ended. Go on with `kbisect resume {session.name}`."]
     elif findings:
         outcome, reasons = Outcome.FOUND, []
@@ -67,6 +74,11 @@ def conclude(reading: Reading, plan: Plan) -> Result:
         submodule=diagnosis.submodule,
         missing_tools=missing_tools,
         evaluations=evaluations(reading),
+        sites=sites,
+        first_bad_call=shadowing.first_bad_call(sites),
+        hidden_sites=[] if plan.request else _hidden(reading, plan, shadowing.plainly_wrong(sites)),
+        diagnosis=kernels.diagnosis(reading),
+        verification=kernels.verification(reading),
         notes=list(session.history.notes),
     )
 
@@ -74,6 +86,17 @@ def conclude(reading: Reading, plan: Plan) -> Result:
 def name_some(ids: list[str]) -> str:
     more = f" and {len(ids) - _MOST_NAMED} more" if len(ids) > _MOST_NAMED else ""
     return ", ".join(ids[:_MOST_NAMED]) + more
+
+
+def _hidden(reading: Reading, plan: Plan, wrong: list[str]) -> list[str]:
+    """Those that ran in a passing trial, and are part of no finding."""
+    passed = found = 0
+    for seen in reading.observations if wrong else []:
+        passed |= seen.on & ~seen.idle if seen.outcome == PASS else 0
+    for discovery in plan.discoveries:
+        found |= discovery.changes | sum(discovery.wide.values())
+    hidden = set(reading.session.ids(passed & ~found))
+    return [change for change in wrong if change in hidden]
 
 
 def _verdict(reading: Reading, trial: int) -> Verdict:
@@ -99,7 +122,7 @@ def _finding(reading: Reading, plan: Plan, found: Discovery) -> Finding:
         hidden_by=session.ids(found.hidden_by),
         unproven=session.ids(found.unproven),
         phase=session.history.trials[witness].phase,
-        lines=_lines(session, found.changes) if found.kind == "cure" else [],
+        lines=settings_as_lines(session, found.changes) if found.kind == "cure" else [],
         minimal=found.minimal,
         contributors=[{"change": session.ids(change)[0], "margin": margin} for change, margin in found.contributors],
     )
@@ -120,7 +143,7 @@ def _without_variants(findings: list[Finding]) -> list[Finding]:
     return kept
 
 
-def _lines(session: Session, on: int) -> list[str]:
+def settings_as_lines(session: Session, on: int) -> list[str]:
     changes = [session.state.changes[place] for place in members(on)]
     flags = [change for change in changes if change.kind == "flag"]
     modules = {

@@ -31,20 +31,15 @@ def diagnose(reading: Reading, plan: Plan) -> Diagnosis:
     baseline = session.history.trials[plan.baseline_failure]
     if not baseline.verdict.compile.get("compiles"):
         return diagnosis
-    tried = {
-        trial.variant: trial
-        for trial in session.history.trials.values()
-        if trial.variant and not trial.set_aside and reading.is_current(trial)
-    }
 
     def outcome(variant: str, activity: str) -> Trial:
-        if variant not in tried:
+        if (trial := reading.side_trial(variant)) is None or trial.set_aside:
             diagnosis.request, diagnosis.activity = (
                 Request(baseline.on, variant.partition("=")[0], variant=variant),
                 activity,
             )
             raise _UnknownError
-        return tried[variant]
+        return trial
 
     def fails_compiling(parts: list[str]) -> bool:
         trial = outcome(f"parts={' '.join(parts)}", "Looking for the smallest submodule that fails")

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from kbisect.engine import timeouts
+from kbisect.engine import shadowing, timeouts, variants
 from kbisect.engine.bench import Bench
 from kbisect.engine.events import Attempt, Event, Finished, Output, Preparing, Started
-from kbisect.engine.reading import Reading
+from kbisect.engine.reading import KILLED, Reading
+from kbisect.engine.shrinking import Step
 from kbisect.hunt import spread
 from kbisect.hunt.trial import Status, Trial, Verdict
 from kbisect.runner.gpus import visible_gpus
@@ -17,7 +18,6 @@ from kbisect.search.model import Request
 from kbisect.session.logs import LogWriter
 
 CANCELLED = "cancelled: no longer needed"
-KILLED = "killed by hand"
 RETRY_ALONE = "tried again alone"
 RETRY_LONGER = "tried again with more time"
 _LOSSES_TO_BLAME_THE_TRIAL = 3
@@ -53,7 +53,7 @@ class Flight:
 
     def launch(self, request: Request, speculative: bool = False) -> None:
         runner = self.bench.load()
-        failed_reference = self.bench.prepare_reference(request.on, [attempt.on for attempt in self.attempts])
+        failed_reference = self.bench.references.prepare(request, [attempt.request for attempt in self.attempts])
         self._last_number = number = self._last_number + 1
         log = LogWriter(self.session.log_path(number))
 
@@ -61,7 +61,7 @@ class Flight:
             log.write(data)
             self._emit(Output(number, data))
 
-        task = failed_reference or self.bench.task(request, self.limit(request.on), output)
+        task = failed_reference or self.bench.task(request, self._limit_for(request), output)
         attempt = Attempt(number, request, task, speculative, alone=not self.attempts)
         self._assign_gpu(task)
         for other in self.attempts:
@@ -76,6 +76,27 @@ class Flight:
         else:
             runner.start(task)
             self._emit(Preparing(""))
+
+    def take_step(self, step: Step) -> None:
+        """Run one variation of a captured call, wait for it, and record it."""
+        task = self.bench.task(step.capture, self.limit(step.capture.on), lambda _: None)
+        task.job |= {"do": "step", "variation": step.variation}
+        verdict = self.bench.load().run(task).verdict
+        if verdict is None or (task.phase != "run" and not task.answer) or "call" not in task.progress:
+            verdict = Verdict(Status.INVALID, verdict.detail if verdict else "its worker was lost")
+        self.session.record(
+            "step",
+            call=step.call,
+            variation=step.variation,
+            **{name: getattr(verdict, name) for name in ("status", "signature", "detail", "margin")},
+            **task.progress.get("call", {}),
+            seconds=task.seconds + task.loading_seconds,
+            fingerprint=self.bench.record_fingerprint(),
+        )
+
+    def _limit_for(self, request: Request) -> Limit:
+        limit = self.limit(request.on)
+        return timeouts.for_timing(limit) if request.variant == variants.SPEED else limit
 
     def record_discovery(self) -> None:
         if self.bench.discovery:
@@ -144,11 +165,15 @@ class Flight:
         if verdict is None:
             reason = KILLED if attempt.killed else CANCELLED
             return Verdict(Status.INVALID, reason, "invalid: skipped"), reason
+        if variants.looks_at_calls(attempt.request.variant):
+            return replace(verdict, sites=shadowing.rows_of(task.progress, verdict)), ""
         verdict = self._with_compile_facts(verdict, task)
         if verdict.status in (Status.TIMEOUT, Status.OUT_OF_MEMORY) and not attempt.alone:
             return verdict, RETRY_ALONE
         if verdict.status == Status.TIMEOUT and task.limit.compiling and attempt.on not in self._hurried:
             return verdict, RETRY_LONGER
+        if verdict.values and attempt.request.variant.startswith("sizes"):
+            return spread.not_finite(verdict) or Verdict(Status.INVALID, "there is no baseline at these sizes"), ""
         if verdict.values is None or verdict.status != Status.PASS:
             return verdict, ""
         if broken := spread.not_finite(verdict):
@@ -213,6 +238,8 @@ class Flight:
 
     def _take_in(self, trial: Trial) -> None:
         verdict = trial.verdict
+        if variants.looks_at_calls(trial.variant):
+            return
         if verdict.status in (Status.PASS, Status.WRONG_RESULT, Status.WRONG_GRADIENT, Status.SLOW):
             self._slowest = max(self._slowest or 0.0, trial.seconds)
         if trial.set_aside == RETRY_LONGER:

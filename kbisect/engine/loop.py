@@ -10,12 +10,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from kbisect.engine import side_work
 from kbisect.engine.bench import Bench
 from kbisect.engine.conclusion import conclude, name_some
-from kbisect.engine.diagnosis import diagnose
 from kbisect.engine.events import Event, Halted, Note, Planned
 from kbisect.engine.flight import Flight
 from kbisect.engine.reading import Reading
+from kbisect.engine.shrinking import Step
 from kbisect.errors import KbisectError, UsageError
 from kbisect.hunt.result import Result
 from kbisect.hunt.trial import Trial
@@ -46,6 +47,7 @@ class Engine:
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stopping = self._reviewed = self._must_plan = False
         self._wanted: list[Request] = []
+        self._step: Step | None = None
         self._next_look = 0.0
         self._reloads = 0
         self._began = time.monotonic()
@@ -107,6 +109,9 @@ class Engine:
         if active:
             self._launch()
         if not self.flight.attempts:
+            if self._step and (self.searching or self.steps) and not self.is_out_of_budget and not self._must_plan:
+                self.steps, self._must_plan = 0, True
+                self.flight.take_step(self._step)
             return self._must_plan
         assert self.bench.runner is not None
         if not any(attempt.task.ended for attempt in self.flight.attempts):
@@ -177,6 +182,7 @@ class Engine:
         self._must_plan = True
 
     def _unload(self) -> None:
+        self._step = None
         self.flight.abandon()
         self.bench.unload()
 
@@ -191,10 +197,13 @@ class Engine:
             self.session.record("adopt", trial=ready.trial)
         self.awaiting = self.reading.awaiting_verdict()
         jobs = self.flight.jobs
-        diagnosis = diagnose(self.reading, self.plan)
-        if diagnosis.request:
-            self._wanted = [diagnosis.request]
-            self.plan = replace(self.plan, request=diagnosis.request, activity=diagnosis.activity)
+        self._result = conclude(self.reading, self.plan)
+        side = side_work.before_the_result(self.reading, self.plan)
+        if not (side or request):
+            side = side_work.after_the_result(self.reading, self._result.findings)
+        self._step = None
+        if side:
+            self._plan_side_work(side)
         elif self.flight.lacks_baseline_values():
             self._wanted = [Request(0, "baseline")]
         elif request is None or self.awaiting:
@@ -210,8 +219,16 @@ class Engine:
         else:
             ahead = look_ahead(self.reading.search, self.reading.observations, spare, jobs)
             self._wanted = [each for each in ahead if not self.flight.must_run_alone(each.on)]
-        self._result = conclude(self.reading, self.plan)
         self.emit(Planned(self.plan, self._result))
+
+    def _plan_side_work(self, side: side_work.SideWork) -> None:
+        request = side.what
+        if isinstance(request, Step):
+            if self.bench.has_call(request.capture):
+                self._step = request
+            request = request.capture  # again, after a resume
+        self._wanted = [] if self._step else [request]
+        self.plan = replace(self.plan, request=request, activity=side.activity)
 
     def _launch(self) -> None:
         waiting = list(self._wanted if self.searching else self._wanted[: min(self.steps, 1)])

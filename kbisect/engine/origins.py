@@ -5,9 +5,12 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from kbisect.demos import find_demo
 from kbisect.errors import UsageError
+from kbisect.hunt import secrets
 from kbisect.hunt.options import Options
 from kbisect.hunt.places import DEMOS
+from kbisect.hunt.plain import from_plain, to_plain
 from kbisect.runner.gpus import visible_gpus
 from kbisect.session.session import Session
 from kbisect.session.state import State
@@ -42,6 +45,16 @@ def title(source: Source) -> str:
     return f"demo {source['name']}" if source["kind"] == "demo" else Path(source["path"]).name
 
 
+def saved_path(source: Source) -> str:
+    """A file in the folder that the session's other paths start from."""
+    if source["kind"] == "demo":
+        return str(DEMOS / find_demo(source["name"]).file)
+    if source["kind"] == "command":
+        return os.path.join(source["cwd"], os.path.basename(_script_of(source["argv"])))
+    is_folder = source["kind"] == "workspace" or (source["kind"] == "solutions" and os.path.isdir(source["path"]))
+    return os.path.join(source["path"], "*") if is_folder else str(source["path"])
+
+
 def start_session(source: Source, options: Options, store: Store, name: str | None) -> Session:
     if source["kind"] != "command":
         given = [name for name in ("args", "fail_regex", "metric", "reset") if getattr(options, name)]
@@ -52,7 +65,8 @@ def start_session(source: Source, options: Options, store: Store, name: str | No
         raise UsageError(f"--gpus-per-trial is {options.gpus_per_trial}, but {len(gpus)} GPUs are visible.")
     stem = source.get("name") or Path(source.get("path") or _script_of(source["argv"])).stem
     session = store.create(State(source, options), name, stem)
-    session.state.options = options  # with those that hold for this command only, and are not saved
+    # With those that hold for this command only, and are not saved.
+    session.state.options = from_plain(Options, secrets.restored(to_plain(options)))
     return session
 
 
@@ -63,21 +77,18 @@ def _script_of(argv: list[str]) -> str:
 def locate(session: Session) -> Source:
     """The session's source, with the `path` and `cwd` that hold on this machine now."""
     source = session.state.source
+    for name in secrets.PLACEHOLDER.findall(repr([source, session.state.options])):
+        raise UsageError(f"The hunt was given the value of ${name}, which no session keeps. Set that variable again.")
     if source["kind"] == "demo":
-        return {**source, "path": str(DEMOS / f"{source['name']}.py"), "cwd": None}
-    if source["kind"] == "solutions":
-        folder = source["path"] if os.path.isdir(source["path"]) else os.path.dirname(source["path"])
-        for path in (path for pair in source["solutions"].values() for path in pair if not os.path.isfile(path)):
+        return {**source, "path": saved_path(source), "cwd": None}
+    if source["kind"] == "command" and not os.path.isdir(source["cwd"]):
+        raise UsageError(f"The command's working folder {source['cwd']} is gone. Put it back to go on.")
+    if source["kind"] != "file":
+        needed = [path for pair in source.get("solutions", {}).values() for path in pair] or [source.get("path", "/")]
+        for path in (path for path in needed if not os.path.exists(path)):
             raise UsageError(f"{path} is gone. Put it back to go on; `kbisect show` works without it.")
-        return {
-            **source,
-            "path": os.path.join(folder, "*"),
-            "cwd": source["cwd"] if os.path.isdir(source["cwd"]) else folder,
-        }
-    if source["kind"] == "command":
-        if not os.path.isdir(source["cwd"]):
-            raise UsageError(f"The command's working folder {source['cwd']} is gone. Put it back to go on.")
-        return {**source, "path": os.path.join(source["cwd"], os.path.basename(_script_of(source["argv"])))}
+        path = saved_path(source)
+        return {**source, "path": path, "cwd": source["cwd"] if os.path.isdir(source["cwd"]) else os.path.dirname(path)}
     saved = Path(source["path"])
     beside = Path(os.path.normpath(session.folder.resolve().parent / source["from_sessions"]))
     # A copy of the whole project should run its own files, not the original's.

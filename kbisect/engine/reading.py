@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from kbisect.bits import mask_of, members, singles
+from kbisect.engine import shadowing, variants
 from kbisect.hunt.trial import Status, Trial, Verdict
 from kbisect.search import configurations
 from kbisect.search.model import PASS, Observation, Plan, Problem
@@ -11,9 +12,10 @@ from kbisect.search.replay import Replay
 from kbisect.session.session import Session
 
 # How the likely suspects' weight stands to that of all the others together.
-_HINT_ODDS = 4.0
+_HINT_ODDS, _SHADOW_ODDS = 4.0, 10.0
 # Not zero: a flag may be read only once another has changed, or only by way of a copy of the whole config.
 _UNREAD_WEIGHT = 0.03
+KILLED = "killed by hand"
 _BAD = Verdict(Status.WRONG_RESULT, "marked bad", "marked bad")
 
 
@@ -24,12 +26,13 @@ class Reading:
         self.problem = Problem(0)
         self.search: Planner = Search(self.problem)
         self._key: object = None
+        self._changes: object = None
         self._revision = -1
         self._reads: list[str] | None = None  # the flags that the first failing trial read
         self._read = 0
         self._places: dict[str, int] = {}
         self._marked_sets: dict[int, str] = {}
-        self._present = 0
+        self._present = self.swaps = 0
         self._bad = _BAD
 
     def plan(self) -> Plan:
@@ -38,6 +41,8 @@ class Reading:
 
     def update(self) -> None:
         session, history = self.session, self.session.history
+        if self._changes is not session.state.changes:
+            self._changes, self._present = session.state.changes, session.present
         if history.revision != self._revision:
             self._revision, self._reads = history.revision, None
             unread = history.sequence
@@ -48,7 +53,7 @@ class Reading:
             self._reads = next(
                 (each.verdict.reads for each in trials if each.verdict.reads and not history.is_outdated(each)), None
             )
-        key = (history.revision, session.state.changes, session.state.options, self._reads)
+        key = (history.revision, session.state.changes, session.state.options, self._reads, self.shadow)
         if key != self._key:
             self._start_over()
             self._key = key
@@ -57,6 +62,21 @@ class Reading:
             if self.counts(trial):
                 self.observations.append(self.observe(trial))
         self._read = len(history.sequence)
+
+    @property
+    def allowed(self) -> int:
+        return self._present & ~self.problem.excluded
+
+    @property
+    def shadow(self) -> Trial | None:
+        return self.side_trial(variants.SHADOW)
+
+    def side_trial(self, variant: str, on: int | None = None) -> Trial | None:
+        """The latest that still holds. One that the user killed is not wanted again."""
+        for trial in reversed(self.session.history.side_trials.get(variant, [])):
+            if on in (None, trial.on) and trial.set_aside in ("", KILLED) and self.is_current(trial):
+                return trial
+        return None
 
     def counts(self, trial: Trial) -> bool:
         unjudged = self.session.state.options.manual and trial.on not in self._marked_sets
@@ -103,16 +123,20 @@ class Reading:
     def _start_over(self) -> None:
         session, history, options = self.session, self.session.history, self.session.state.options
         changes = session.state.changes
-        self.observations, self._read, self._present = [], 0, session.present
+        self.observations, self._read = [], 0
         self._places = {change.id: place for place, change in enumerate(changes)}
+        self.swaps = mask_of(place for place, change in enumerate(changes) if change.is_swap)
         marked = [(history.trials[number], mark) for number, mark in history.marks.items() if number in history.trials]
+        marked = [(trial, mark) for trial, mark in marked if not trial.variant]
         # A skip is about one run; unless a person judges every run, the set may be tried again.
         self._marked_sets = {
             trial.on: mark for trial, mark in marked if self.is_current(trial) and (mark != "skip" or options.manual)
         }
         # A trial marked bad shows the failure that is being hunted, if there is one.
         failures = (
-            trial for trial in history.trials.values() if trial.verdict.status.failed and self.is_current(trial)
+            trial
+            for trial in history.trials.values()
+            if trial.verdict.status.failed and self.is_current(trial) and not trial.variant
         )
         hunted = next((trial.verdict for trial in failures if self._marked_sets.get(trial.on) != "good"), _BAD)
         self._bad = _BAD if options.manual else replace(_BAD, status=hunted.status, signature=hunted.signature)
@@ -141,7 +165,7 @@ class Reading:
             self.search = Replay(exact) if options.only else Search(problem)
 
     def _prior(self) -> dict[int, float]:
-        """First the smallest set that failed before an edit; last the flags that a failing trial never read."""
+        """First what the shadow run suspects, or what failed before an edit; last the flags that were never read."""
         history = self.session.history
         old = [
             trial.on & self._present
@@ -150,6 +174,9 @@ class Reading:
         ]
         suspects = members(min(filter(None, old), key=int.bit_count, default=0))
         hints = dict.fromkeys(suspects, max(2.0, _HINT_ODDS * self._present.bit_count() / max(1, len(suspects))))
+        for change, share in shadowing.weights(self.shadow.verdict.sites if self.shadow else []).items():
+            if (place := self._places.get(change)) is not None:
+                hints[place] = hints.get(place, 1.0) + _SHADOW_ODDS * share * self._present.bit_count()
         read = set(self._reads or [])
         flags = [(place, change) for place, change in enumerate(self.session.state.changes) if change.kind == "flag"]
         unread = [place for place, change in flags if read and change.id not in read and ".config." in change.target]

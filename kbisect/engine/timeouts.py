@@ -10,6 +10,7 @@ _RETRY_FACTOR = 3.0
 _COLD_COMPILE = 300.0
 # The reference runs in float64 too, which some GPUs do 64 times slower.
 _REFERENCE_FACTOR = 10.0
+_TIMING_FACTOR = 30.0
 
 
 def trial_limit(chosen: float | None, slowest: float | None, is_retry: bool) -> Limit:
@@ -20,6 +21,11 @@ def trial_limit(chosen: float | None, slowest: float | None, is_retry: bool) -> 
         return Limit(_FIRST_RUN, _FIRST_RUN)
     seconds = max(_LEAST, _TIMES_SLOWEST * slowest)
     return Limit(seconds * (_RETRY_FACTOR if is_retry else 1), _FIRST_RUN, _COLD_COMPILE)
+
+
+def for_timing(limit: Limit) -> Limit:
+    """Timing builds the model twice, and runs each a dozen times or more."""
+    return Limit(_TIMING_FACTOR * limit.seconds, limit.loading, limit.compiling)
 
 
 def preparation_limit(chosen: float | None, in_float64: bool = False) -> Limit:

@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from kbisect.errors import UsageError
+from kbisect.hunt import secrets
 
 
 def write_export(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+        path.write_text(secrets.hidden(text), encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
 

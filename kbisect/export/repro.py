@@ -1,73 +1,117 @@
-"""A finding as a script that fails while the bug is there."""
+"""A finding as a script that fails while the bug is there. Each is run in a fresh interpreter before it is written."""
 
 import os
-import subprocess
-import sys
-from pathlib import Path
-
-from kbisect.engine import origins
-from kbisect.errors import UsageError
-from kbisect.export.files import write_export
-from kbisect.export.wording import finding_text, printable
-from kbisect.hunt.places import PACKAGE
-from kbisect.hunt.result import Finding, Result
-from kbisect.session.session import Session
-
-# A flaky failure is run often enough to be expected this many times.
-_EXPECTED_FAILURES = 7
-_SCRIPT = """\
-{comment}
-#
-# Exits 1 while the bug is there and 0 once it is mended.
-
+import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
 
-ARGUMENTS = [
-{arguments}
-]
+from kbisect.engine import origins
+from kbisect.engine.scripts import Script, scripts_for
+from kbisect.errors import UsageError
+from kbisect.export.files import write_export
+from kbisect.export.rerun import rerun_script
+from kbisect.export.wording import finding_text, printable
+from kbisect.hunt import secrets
+from kbisect.hunt.places import PACKAGE
+from kbisect.hunt.result import Finding, Result
+from kbisect.hunt.signature import scrub
+from kbisect.hunt.trial import Status
+from kbisect.inject.compiler import NO_GRAPH_CACHES
+from kbisect.session.session import Session
 
-for _ in range({runs}):
-    with tempfile.TemporaryDirectory() as sessions:
-        command = [sys.executable, "-m", "kbisect", "run", "--sessions", sessions, *ARGUMENTS]
-        if status := subprocess.call(command, cwd={cwd!r}):
-            sys.exit(status)
-"""
-
-
-def write_repro(session: Session, result: Result, finding: Finding, path: Path) -> None:
-    source = origins.locate(session)
-    if path.resolve() == Path(source["path"]).resolve():
-        raise UsageError(f"{path} is the hunt's own file. Name another.")
-    changes = result.pinned + ([] if finding.kind == "cure" else finding.changes)
-    workload = ["--", *source["argv"]] if source["kind"] == "command" else [source["path"]]
-    rate = finding.failure_rate or 1.0
-    script = _SCRIPT.format(
-        comment="\n".join(f"# {line}" for line in printable(finding_text(finding)).splitlines()),
-        arguments="\n".join(f"    {word!r}," for word in [*_options(session, changes), *workload]),
-        cwd=source["cwd"],
-        runs=1 if rate == 1 else round(_EXPECTED_FAILURES / rate),
-    )
-    write_export(path, script)
+_MOST_SECONDS = 3600
 
 
-def _options(session: Session, changes: list[str]) -> list[str]:
-    options = session.state.options
-    words = [f"--only={change}" for change in changes or [""]]
-    for name in ("device", "seed", "timeout", "fail_regex", "metric", "reset", "gpus_per_trial", "oracle", "precision"):
-        words += [f"--{name.replace('_', '-')}={value}"] if (value := getattr(options, name)) is not None else []
-    words += [
-        f"--{name.replace('_', '-')}" for name in ("suites", "strict", "allow_fallback") if getattr(options, name)
-    ]
-    for option, values in (("flag", options.flags), ("env", options.env), ("arg", options.args)):
-        words += [f"--{option}={value}" for value in values]
-    return words
+@dataclass
+class Repro:
+    path: Path
+    text: str
+    tensors: Path | None
+    needs: str
+    fails: bool
+    output: str
 
 
-def reproduces(path: Path) -> bool:
-    """Whether the script fails, as it should, in a fresh interpreter."""
+def write_repro(session: Session, result: Result, finding: Finding, path: Path) -> Repro:
+    """The leanest script that shows the failure. Failing that, one that runs the finding through kbisect again."""
+    refuse_to_overwrite_sources(session, path)
+    with closing(scripts_for(session, finding)) as scripts:  # type: ignore[type-var]
+        for script in scripts:
+            text = _heading(finding, script.needs) + script.text
+            status, output = _run(text, script.tensors)
+            if _fails_as_it_should(script, status, output) and not (script.control and _run(script.control, None)[0]):
+                write_export(path, text)
+                return Repro(path, text, _copy_tensors(script.tensors, path), script.needs, True, output)
+    needs = "kbisect and the whole workload"
+    text = _heading(finding, needs) + rerun_script(session, result, finding)
+    write_export(path, text)
+    status, output = _run(text, None)
+    return Repro(path, text, None, needs, status == 1 and "(session " in output, output)
+
+
+def refuse_to_overwrite_sources(session: Session, path: Path) -> None:
+    source = Path(origins.locate(session)["path"])
+    files = [source, *(source.parent / name for name in session.state.fingerprint.get("files", {}))]
+    if path.resolve() in map(Path.resolve, files):
+        raise UsageError(f"{path} is one of the hunt's own files. Name another.")
+
+
+def _heading(finding: Finding, needs: str) -> str:
+    lines = printable(finding_text(finding)).splitlines()
+    lines += ["", f"It needs {needs}. It fails while the bug is there, and exits 0 once that is mended."]
+    # Not in the first two lines, where Python would take a "coding:" in a name for the file's own.
+    wrapped = [part for line in lines for part in textwrap.wrap(line, 116, subsequent_indent="    ") or [""]]
+    return "#!/usr/bin/env python\n#\n" + "".join(f"# {line}".rstrip() + "\n" for line in wrapped) + "\n"
+
+
+def _copy_tensors(tensors: Path | None, script: Path) -> Path | None:
+    try:
+        return tensors and Path(shutil.copyfile(tensors, script.with_suffix(".tensors.pt")))
+    except OSError as error:
+        raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from error
+
+
+def _run(text: str, tensors: Path | None) -> tuple[int, str]:
     search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(PACKAGE.parent)]))
-    environment = os.environ | {"PYTHONPATH": search_path}
-    run = subprocess.run([sys.executable, path], env=environment, stdin=subprocess.DEVNULL, capture_output=True)
-    return run.returncode == 1 and run.stdout.startswith(b"Found")
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "kbisect-repro.py")
+        script.write_text(secrets.hidden(text), encoding="utf-8", errors="backslashreplace")
+        if tensors:
+            script.with_suffix(".tensors.pt").symlink_to(tensors)
+        caches = {f"{tool}_CACHE_DIR": os.path.join(folder, tool) for tool in ("TORCHINDUCTOR", "TRITON")}
+        # A file, not a pipe, which a daemon of the workload's could hold open.
+        with open(Path(folder, "output"), "w+", errors="backslashreplace") as output:
+            try:
+                status = subprocess.run(
+                    [sys.executable, "-X", "faulthandler", script],
+                    env=os.environ | NO_GRAPH_CACHES | caches | {"PYTHONPATH": search_path},
+                    cwd=folder,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    timeout=_MOST_SECONDS,
+                ).returncode
+            except subprocess.TimeoutExpired:
+                return 0, ""
+            output.seek(0)
+            return status, output.read().replace(str(script), "repro.py")
+
+
+def _fails_as_it_should(script: Script, status: int, output: str) -> bool:
+    """A script that fails for another reason, such as a missing import, would never come to pass."""
+    if script.status in (Status.WRONG_RESULT, Status.WRONG_GRADIENT):
+        return status == 1 and "\nWrong: " in f"\n{output}"
+    if script.status == Status.TIMEOUT:
+        return status == 1 and "Timeout (" in output
+    if script.status == Status.CRASH:
+        return status < 0 or (status > 0 and "Traceback (most" not in output and "Wrong: " not in output)
+    name, _, message = script.detail.partition(": ")
+    lines = [scrub(line) for line in output.splitlines()]
+    if "illegal" in message:
+        return status != 0 and "illegal" in output
+    return status == 1 and name.partition(" ")[0] in output and any(scrub(message)[:60] in line for line in lines)

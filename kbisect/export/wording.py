@@ -2,12 +2,14 @@
 
 import re
 import time
+from typing import Any
 
 from kbisect.engine.conclusion import name_some
 from kbisect.hunt.result import Finding, Outcome, Result
 from kbisect.hunt.trial import Trial
 from kbisect.session.history import History
 
+_MOST_HIDDEN = 3
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -49,9 +51,11 @@ def headline(result: Result) -> str:
     trials = count(result.trials, "trial")
     kinds = {finding.kind for finding in result.findings}
     found = count(len(result.findings), kinds.pop() if kinds in ({"culprit"}, {"cure"}) else "finding")
+    hidden = "a site is" if len(result.hidden_sites) == 1 else f"each of {len(result.hidden_sites)} sites is"
     return {
         Outcome.FOUND: f"Found {found} in {trials}",
-        Outcome.NO_FAILURE: f"No failure in {trials}",
+        Outcome.NO_FAILURE: f"No failure in {trials}"
+        + (f", but {hidden} wrong by itself" if result.hidden_sites else ""),
         Outcome.BASELINE_FAILS: f"The baseline fails ({trials})",
         Outcome.INCONCLUSIVE: f"Inconclusive after {trials}",
         Outcome.STOPPED: f"Stopped after {trials}" + (f", with {found} so far" if result.findings else ""),
@@ -59,6 +63,7 @@ def headline(result: Result) -> str:
 
 
 def diagnosis(result: Result) -> list[str]:
+    """All that a result says beside its findings."""
     stages = {
         "eager": "eager (Dynamo alone)",
         "aot_eager": "aot_eager (Dynamo passes)",
@@ -71,7 +76,7 @@ def diagnosis(result: Result) -> list[str]:
             if result.submodule
             else "No submodule fails when it alone is compiled."
         )
-    return lines
+    return lines + verification_lines(result) + kernel_lines(result) + site_remarks(result)
 
 
 def finding_title(finding: Finding) -> str:
@@ -109,7 +114,55 @@ def finding_facts(finding: Finding) -> list[str]:
         else f"Flaky: fails {rate:.0%} of the time. "
     )
     sentence += f"Confidence {finding.confidence:.1%}. " if finding.confidence else ""
-    return [*facts, f"{sentence}Proof: trials {_runs(finding.proof)}."]
+    return [*facts, f"{sentence}Proof: trials {_runs(finding.proof)}.", *shrunk_facts(finding.shrunk or {})]
+
+
+def shrunk_facts(shrunk: dict[str, Any]) -> list[str]:
+    facts = []
+    if "sizes" in shrunk:
+        facts.append(f"Smallest sizes: {', '.join(f'{name}={size}' for name, size in shrunk['sizes'].items())}.")
+    if "inputs" in shrunk:
+        inputs = [
+            " ".join(filter(None, [each["layout"], each["dtype"], "×".join(map(str, each["shape"])) or "scalar"]))
+            for each in shrunk["inputs"].values()
+        ]
+        sizes = f"{count(shrunk['elements'], 'element')}, from {shrunk['captured_elements']:,}"
+        facts.append(f"Smallest call: {shrunk['change']} on {name_some(inputs) or 'no tensor'} ({sizes}).")
+    stopped = ["Shrinking has used its budget; resume with --shrink N for more steps."] * ("out_of_budget" in shrunk)
+    return [*facts, *shrunk.get("facts", []), *stopped]
+
+
+def site_remarks(result: Result) -> list[str]:
+    """What the shadow run saw and no finding says."""
+    rows = {row["change"]: row for row in result.sites}
+    lines = [
+        f"Wrong by itself, though the model's output hides it: {change}: {rows[change]['detail']}"
+        for change in result.hidden_sites[:_MOST_HIDDEN]
+    ]
+    more = result.hidden_sites[_MOST_HIDDEN:]
+    return lines + ([f"So are {name_some(more)}."] if more else [])
+
+
+def verification_lines(result: Result) -> list[str]:
+    if not (about := result.verification):
+        return []
+    speed = about["end_to_end_speedup"]
+    times = f"{about['new_time_ms']:.4g} ms against {about['ref_time_ms']:.4g} ms" if speed else ""
+    lines = [f"With all kernels: {about['correctness']}." + (f" End to end: {speed:.2f}× ({times})." if speed else "")]
+    lines += [f"  {kernel['name']}: {count(kernel['sites'], 'site')}" for kernel in about["kernels"] if kernel["sites"]]
+    lines += [f"Matched nothing, and so not tried: {', '.join(about['unmatched'])}."] if about["unmatched"] else []
+    return lines + ([f"Listed, but not optimised yet: {', '.join(about['missing'])}."] if about["missing"] else [])
+
+
+def kernel_lines(result: Result) -> list[str]:
+    def error(row: dict[str, Any]) -> str:
+        return "" if row["max_abs_error"] is None else f"max error {row['max_abs_error']:.3g}"
+
+    rows = [
+        f"  {row['correctness']:<6}{row['kernel_type']} (rank {row['rank']})  {error(row)}  {row['reason']}".rstrip()
+        for row in result.diagnosis
+    ]
+    return ["Each kernel alone:", *rows] if rows else []
 
 
 def finding_text(finding: Finding) -> str:
@@ -150,7 +203,7 @@ def remarks(history: History, trial: Trial) -> str:
         "outdated" if history.is_outdated(trial) else "",
         "ran ahead" if history.is_spare(trial) else "",
     ]
-    found += [one_line(trial.variant.partition("=")[2], 40)]
+    found += [one_line(trial.variant.partition("=")[2], 40)] if trial.purpose != "capture" else []
     found += [f"marked {history.marks[trial.number]}"] if trial.number in history.marks else []
     found += [f"{len(trial.verdict.idle)} never ran"] if trial.verdict.idle else []
     return "".join(f"({remark}) " for remark in found if remark and remark != trial.verdict.detail)

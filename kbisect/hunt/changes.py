@@ -162,7 +162,24 @@ class Toggle:
         return self.name
 
 
-Change = Replace | Patch | Flag | Env | Toggle
+@dataclass(frozen=True)
+class Patcher:
+    """A third party's patch function. Each thing that it rebinds becomes a change."""
+
+    fn: Callable[..., object]
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        _require(callable(self.fn), f"Patcher takes the patch function itself, not {self.fn!r}. Do not call it.")
+        _require_name(self.name, "Patcher")
+
+    @property
+    def id(self) -> str:
+        name = self.name or getattr(getattr(self.fn, "func", self.fn), "__name__", "<lambda>")
+        return "patcher" if name == "<lambda>" else name
+
+
+Change = Replace | Patch | Flag | Env | Toggle | Patcher
 
 
 @dataclass(frozen=True)
@@ -172,11 +189,12 @@ class ChangeInfo:
     id: str
     kind: str
     _: KW_ONLY
-    kernel: str = ""  # shared by the sites of one Replace
+    kernel: str = ""  # shared by the sites of one Replace or Patcher
     target: str = ""  # the site, dotted name or variable
     value: str = ""
     default: str = ""
     defined_at: tuple[str, int] | None = None  # the code behind it: a path from the hunt's folder, and a line
+    is_swap: bool = False  # one function in the place of another, so that single calls can be compared
     present: bool = True  # False once an edit has taken it out of the hunt
 
     def __post_init__(self) -> None:

@@ -1,9 +1,11 @@
 """A hunt: a workload, its changes and the rule that judges it."""
 
+import functools
+import inspect
 import math
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from kbisect.errors import UsageError
@@ -34,6 +36,7 @@ class Hunt:
     rtol: float | None = None
     slower_than: float | None = None
     watch: Sequence[str | os.PathLike[str]] = ()
+    sizes: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if isinstance(self.watch, str | os.PathLike):
@@ -41,6 +44,7 @@ class Hunt:
         self._check_changes()
         self._check_functions()
         self._check_numbers()
+        self._check_sizes()
         if not isinstance(self.compile, bool | dict):
             raise UsageError(f"compile= takes True or a dict of torch.compile arguments, not {self.compile!r}.")
 
@@ -52,6 +56,29 @@ class Hunt:
     def judges_gradients(self) -> bool:
         return self.backward or self.loss is not None
 
+    def sized(self, sizes: Mapping[str, int]) -> "Hunt":
+        """With the sizes, these in the place of its own, handed to each function that takes them."""
+        sizes = {**self.sizes, **sizes}
+        functions: dict[str, Any] = {
+            keyword: functools.partial(function, **taken)
+            for keyword, function in self._sized_functions.items()
+            if (taken := {name: size for name, size in sizes.items() if takes_keyword(function, name)})
+        }
+        return replace(self, **functions, sizes=sizes)
+
+    @property
+    def _sized_functions(self) -> dict[str, Callable[..., Any]]:
+        return {keyword: function for keyword in ("model", "inputs", "test") if (function := getattr(self, keyword))}
+
+    def _check_sizes(self) -> None:
+        if not isinstance(self.sizes, Mapping):
+            raise UsageError(f"sizes= takes a dict such as {{'batch': 8}}, not {self.sizes!r}.")
+        for name, size in self.sizes.items():
+            if not (isinstance(name, str) and name.isidentifier() and type(size) is int and size > 0):
+                raise UsageError(f"sizes= takes names and positive whole numbers, not {name!r}: {size!r}.")
+            if not any(takes_keyword(function, name) for function in self._sized_functions.values()):
+                raise UsageError(f"sizes= has {name!r}, but no function takes it. Write inputs=lambda {name}: ...")
+
     def _check_changes(self) -> None:
         try:
             object.__setattr__(self, "changes", tuple(self.changes))
@@ -59,7 +86,7 @@ class Hunt:
             raise UsageError("changes= takes a list. Put the change in [brackets].") from None
         for change in self.changes:
             if not isinstance(change, Change):
-                raise UsageError(f"changes= takes Replace, Patch, Flag, Env and Toggle, not {change!r}.")
+                raise UsageError(f"changes= takes Replace, Patch, Flag, Env, Toggle and Patcher, not {change!r}.")
 
     def _check_functions(self) -> None:
         for keyword in ("model", "inputs", "loss", "outputs", "setup", "test"):
@@ -84,3 +111,13 @@ class Hunt:
             value = getattr(self, keyword)
             if value is not None and not (isinstance(value, int | float) and least <= value < math.inf):
                 raise UsageError(f"{keyword}= takes a positive number, not {value!r}.")
+
+
+def takes_keyword(function: Callable[..., Any], name: str, only_by_name: bool = False) -> bool:
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
+    # A module class without an __init__ of its own shows **kwargs, and takes none.
+    is_open = not (only_by_name or isinstance(function, type))
+    return name in parameters or (is_open and any(each.kind == each.VAR_KEYWORD for each in parameters.values()))

@@ -23,7 +23,7 @@ _WRAPPERS = ("flags", "options", "config", "configs")
 
 def read_flags(path: str | os.PathLike[str]) -> list[str]:
     """As NAME=VALUE."""
-    flags = _assignments(_read(Path(path)), path)
+    flags = _assignments(read_document(Path(path)), path)
     if not flags:
         raise UsageError(f"{path} holds no flags.")
     return flags
@@ -31,7 +31,7 @@ def read_flags(path: str | os.PathLike[str]) -> list[str]:
 
 def read_configurations(path: str | os.PathLike[str]) -> list[list[str]]:
     """A list of tables of flags, one such table, or the JSON result of a hunt or a fuzz."""
-    document = _unwrapped(_read(Path(path)))
+    document = _unwrapped(read_document(Path(path)))
     if isinstance(document, dict) and "findings" in document:
         configurations = [[*document.get("pinned", []), *finding["changes"]] for finding in document["findings"]]
     elif isinstance(document, list) and all(isinstance(item, dict | list) for item in document):
@@ -63,14 +63,14 @@ def _unwrapped(document: Any) -> Any:
     return document
 
 
-def _read(path: Path) -> Any:
+def read_document(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     if len(data) > _LARGEST_FILE:
-        raise UsageError(f"{path} is over {_LARGEST_FILE >> 20} MiB, which no file of flags is.")
+        raise UsageError(f"{path} is over {_LARGEST_FILE >> 20} MiB, which no file of settings is.")
     try:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:

@@ -38,6 +38,9 @@ class Options:
     profile: bool = False
     dtype: str | None = None
     allow_fallback: bool = False
+    shadow: bool = True
+    shrink: int | None = None  # steps for each finding
+    diagnose: bool = False
     fuzz: dict[str, Any] | None = None  # see fuzz_settings
     only: list[list[str]] = field(default_factory=list)  # exact sets of ids to run once, in place of a search
     max_trials: int | None = None
@@ -45,7 +48,14 @@ class Options:
     keep_results: bool = False
 
     def __post_init__(self) -> None:
-        for name, least in (("jobs", 1), ("repeat", 1), ("max_trials", 0), ("seed", 0), ("gpus_per_trial", 1)):
+        for name, least in (
+            ("jobs", 1),
+            ("repeat", 1),
+            ("max_trials", 0),
+            ("shrink", 0),
+            ("seed", 0),
+            ("gpus_per_trial", 1),
+        ):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and least <= value < 2**63):
                 raise UsageError(f"--{name.replace('_', '-')} takes a whole number from {least} up, not {value!r}.")

@@ -43,6 +43,7 @@ class Finding:
     lines: list[str] = field(default_factory=list)  # for a cure: Python to paste
     minimal: bool = True  # False for an exact configuration that was only run, not searched
     contributors: list[dict[str, Any]] = field(default_factory=list)
+    shrunk: dict[str, Any] | None = None  # the smallest sizes and the smallest call that still fail
 
     def __post_init__(self) -> None:
         self.status = Status(self.status)
@@ -62,6 +63,11 @@ class Result:
     submodule: str | None = None  # with --cure: the smallest that fails when it alone is compiled; "" is the model
     missing_tools: list[Finding] = field(default_factory=list)  # of a fuzz: failures that are no bugs
     evaluations: list[dict[str, Any]] = field(default_factory=list)  # of `kbisect eval`: a row for each solution
+    sites: list[dict[str, Any]] = field(default_factory=list)  # from the shadow run, the worst first
+    first_bad_call: dict[str, Any] | None = None
+    hidden_sites: list[str] = field(default_factory=list)  # wrong by themselves, though the model's output passes
+    diagnosis: list[dict[str, Any]] = field(default_factory=list)  # with --diagnose: each kernel alone
+    verification: dict[str, Any] | None = None  # of `kbisect verify`
     notes: list[str] = field(default_factory=list)
     schema_version: int = SCHEMA_VERSION
 

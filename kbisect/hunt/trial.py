@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from kbisect.hunt.plain import from_plain, to_plain
 
+# What a right replacement may well do, so long as the model does not mind: write to an input, or return another type.
+SIDE_EFFECT = "wrong_result: side effect"
+
 
 class Status(StrEnum):
     PASS = "pass"
@@ -50,7 +53,8 @@ class Verdict:
     values: list[float] | None = None  # numbers to judge against the baseline's
     reads: list[str] | None = None  # of a failing trial: the flags that torch read, on or off
     suites: list[dict[str, Any]] = field(default_factory=list)  # how each input suite went
-    report: dict[str, Any] = field(default_factory=dict)  # of `kbisect eval`: differences, times and the profile
+    sites: list[dict[str, Any]] = field(default_factory=list)  # of a shadow run: how each change did by itself
+    report: dict[str, Any] = field(default_factory=dict)  # differences, times and the profile, where asked for
     compile: dict[str, Any] = field(default_factory=dict)  # compiles, graphs, breaks and fallbacks
 
     def __post_init__(self) -> None:
@@ -72,7 +76,7 @@ class Trial:
     fingerprint: str = ""
     clean: bool = True  # no warm-up and no shared cache stood behind it
     speculative: bool = False  # run ahead of the search; counts only once adopted
-    variant: str = ""  # compiled otherwise than the hunt says, to answer a side question
+    variant: str = ""  # run otherwise than the hunt says, to answer a side question
     set_aside: str = ""  # why this result is no evidence, if it is none
 
     def to_record(self) -> dict[str, Any]:

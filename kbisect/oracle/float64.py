@@ -49,6 +49,10 @@ class Float64Mode(TorchDispatchMode):
         self.in_backward = False
         self._ties: list[tuple[torch.Tensor, torch.Tensor]] = []
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and the guard would import Dynamo, which takes seconds
+
     def ties_in(self, indices: torch.Tensor) -> torch.Tensor | None:
         """If these indices came straight from a ranking: the places where another answer is as good."""
         for ranked, tied in self._ties:

@@ -90,7 +90,6 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
 
 
 def _rebuilt(mapping: Any, visit: Callable[[Any], Any]) -> Any:
-
     twin = copy.copy(mapping)
     for key, entry in mapping.items():
         twin[key] = visit(entry)

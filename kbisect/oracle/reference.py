@@ -1,4 +1,4 @@
-"""What the untouched model computed on one suite, kept in a scratch folder for every trial to be judged against."""
+"""What the untouched model computed. Saved in a scratch folder, it serves every trial to be judged against."""
 
 import math
 from dataclasses import replace
@@ -22,17 +22,22 @@ LARGE, _BLOCKS = 1 << 24, 64
 
 
 class Reference:
-    def __init__(self, folder: Path) -> None:
-        self._calibration_path = folder / "calibration.pt"
-        saved = torch.load(folder / "reference.pt", mmap=True, weights_only=True)
-        self._sampled: dict[str, tuple[int, ...]] = saved.pop("sampled")
-        self.observed = Observed(**saved)
+    def __init__(self, observed: Observed) -> None:
+        self.observed = observed
+        self._sampled: dict[str, tuple[int, ...]] = {}
         self._noise: dict[str, tuple[Any, ...]] = {}
-        self.is_calibrated = self._calibration_path.exists()
-        if self.is_calibrated:
-            self._noise, self.observed.unsure, self.observed.narrowest = torch.load(
-                self._calibration_path, weights_only=True
-            )
+        self._calibration_path: Path | None = None
+
+    @classmethod
+    def load(cls, folder: Path) -> "Reference":
+        saved = torch.load(folder / "reference.pt", mmap=True, weights_only=True)
+        sampled = saved.pop("sampled")
+        reference = cls(observed := Observed(**saved))
+        reference._sampled, reference._calibration_path = sampled, folder / "calibration.pt"
+        if reference._calibration_path.exists():
+            calibration = torch.load(reference._calibration_path, weights_only=True)
+            reference._noise, observed.unsure, observed.narrowest = calibration
+        return reference
 
     @staticmethod
     def save(folder: Path, observed: Observed, whole: bool = True) -> None:
@@ -66,10 +71,12 @@ class Reference:
                 self._noise[name] = tuple(noise)
             else:
                 failed.append(name)
-        unsure = {} if rounded else {name: _own_storage(self._alike(name, mask)) for name, mask in truth.unsure.items()}
-        draft = self._calibration_path.with_suffix(".new")
-        torch.save((self._noise, unsure, observed.narrowest), draft)
-        draft.replace(self._calibration_path)
+        if not rounded:
+            observed.unsure = {name: _own_storage(self._alike(name, mask)) for name, mask in truth.unsure.items()}
+        if self._calibration_path:
+            draft = self._calibration_path.with_suffix(".new")
+            torch.save((self._noise, observed.unsure, observed.narrowest), draft)
+            draft.replace(self._calibration_path)
         return failed
 
     @property
@@ -147,12 +154,12 @@ class Reference:
             and getattr(actual, "shape", None) == unsure.shape == expected.shape
         ):
             actual = torch.where(unsure.to(actual.device), expected.to(actual), actual)
-        difference = compare(name, actual, expected, self._rule(name, expected, standard))
+        difference = compare(name, actual, expected, self.rule(name, expected, standard))
         return (
             replace(difference, detail=f"in a sample of {difference.detail}") if name in self._sampled else difference
         )
 
-    def _rule(self, name: str, leaf: Any, standard: Standard) -> Rule | None:
+    def rule(self, name: str, leaf: Any, standard: Standard) -> Rule | None:
         if not is_inexact(leaf):
             return None
         if not standard.is_calibrated:

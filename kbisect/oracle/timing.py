@@ -54,6 +54,13 @@ class Race:
         return statistics.median(self.after) / statistics.median(self.before)
 
     @property
+    def report(self) -> dict[str, float]:
+        report = {"speedup": 1 / self.ratio}
+        for side, times in (("ref", self.before), ("new", self.after)):
+            report |= {f"{side}_time_ms": 1e3 * statistics.median(times), f"{side}_spread_ms": 1e3 * _spread(times)}
+        return report
+
+    @property
     def bounds(self) -> tuple[float, float]:
         """Between which the typical ratio lies, with about 99% confidence, however the noise is distributed."""
         ratios = sorted(after / before for before, after in zip(self.before, self.after, strict=True))
@@ -75,7 +82,7 @@ def race(before: Timer, after: Timer, threshold: float) -> Race:
     return result
 
 
-def spread(times: list[float]) -> float:
+def _spread(times: list[float]) -> float:
     """The interquartile range."""
     low, _, high = statistics.quantiles(times, n=4)
     return high - low

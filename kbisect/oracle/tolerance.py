@@ -121,7 +121,7 @@ def allowance(
     if precision:
         # A computation that magnifies the reference's rounding magnifies the coarser rounding as well.
         magnified = max(1.0, noise.rms / (4 * roundoff(narrowest))) if noise else 1.0
-        coarse = min(2 * PRECISIONS[precision] * magnified, _MOST_NOISE)
+        coarse = min(PRECISIONS[precision] * magnified, _MOST_NOISE)
         rms, peak = max(rms, coarse), max(peak, _PEAK_OVER_RMS * coarse)
     return Tolerance(scale, slack * rms, slack * peak)
 

@@ -23,14 +23,18 @@ _LEAST_FREE_MEMORY = 0.5
 _LONGEST_TICK = 1.0
 
 
+def _ignore(*_: object) -> None:
+    pass
+
+
 @dataclass
 class Hooks:
-    note: Callable[[str], None]  # something that the user should be told
-    status: Callable[[str], None]  # what is being waited for
-    output: Callable[[bytes], None]  # from templates
-    source: Callable[[str, str], None]  # a local file that was imported, and its hash
-    packages: Callable[[list[str]], None]
-    waiting: Callable[[], None]  # called during every wait; may raise to abandon it
+    note: Callable[[str], None] = _ignore  # something that the user should be told
+    status: Callable[[str], None] = _ignore  # what is being waited for
+    output: Callable[[bytes], None] = _ignore  # from templates
+    source: Callable[[str, str], None] = _ignore  # a local file that was imported, and its hash
+    packages: Callable[[list[str]], None] = _ignore
+    waiting: Callable[[], None] = _ignore  # called during every wait; may raise to abandon it
 
 
 class LocalRunner:

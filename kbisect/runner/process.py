@@ -56,6 +56,7 @@ class Process:
         self._fallback: Verdict | None = None  # stands if the process dies in checks that only warn
         self._overdue: float | None = None
         self._compiled_until = 0.0
+        self._progressed = 0.0
         self._next_look = 0.0
         os.set_blocking(output, False)
         selector.register(channel, selectors.EVENT_READ, self._read_channel)
@@ -100,8 +101,8 @@ class Process:
             if limit.compiling and task.seconds > self._next_look:
                 self._next_look = task.seconds + 1
                 if self._is_compiling():
-                    self._compiled_until = min(task.seconds, limit.compiling)
-            late = task.seconds > limit.seconds + self._compiled_until
+                    self._compiled_until = min(task.seconds - self._progressed, limit.compiling)
+            late = task.seconds - self._progressed > limit.seconds + self._compiled_until
         if late and self.pid and not task.answer:
             self._overdue = 0.0
             with suppress(OSError):
@@ -169,6 +170,9 @@ class Process:
                     self.task.phase = message["phase"]
             case "stack":
                 self._stack = [(path, line, function) for path, line, function in message["stack"]]
+            case "progress":
+                if self._overdue is None:
+                    self.task.progress[message["key"]], self._progressed = message["row"], self.task.seconds
             case "fallback":
                 self._fallback = from_plain(Verdict, message["verdict"])
             case "source":

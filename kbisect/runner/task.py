@@ -26,6 +26,7 @@ class Task:
     seconds: float = 0.0  # since loading ended
     loading_seconds: float = 0.0
     answer: Message = field(default_factory=dict)
+    progress: dict[str, Message] = field(default_factory=dict)
     verdict: Verdict | None = None
     ended: bool = False
     cancelled: bool = False

@@ -42,7 +42,7 @@ def isolate(case: Case, order: Order, failing: int, is_open: Callable[[int], boo
         return cumulative.describe(case, failing, origin, rate)
     if next_cut:
         raise next_cut
-    discovery = prove(case, order, failing, rate)
+    discovery = prove(case, order, failing, origin, rate)
     if adds_up(proved=True):
         return cumulative.describe(case, failing, origin, rate)
     if case.target == PASS:

@@ -40,7 +40,8 @@ def confirm(case: Case, changes: int, rate: Rate) -> list[int]:
     return [seen.trial for seen in hits]
 
 
-def prove(case: Case, order: Order, changes: int, rate: Rate) -> Discovery:
+def prove(case: Case, order: Order, changes: int, origin: int, rate: Rate) -> Discovery:
+    """`origin` is the largest set that `changes` was cut from."""
     members = singles(changes)
     unproven = 0
     for done, member in enumerate(members):
@@ -67,6 +68,8 @@ def prove(case: Case, order: Order, changes: int, rate: Rate) -> Discovery:
     doubt = sum(doubts.values())
     if doubt > (_MOST_FLAKY_DOUBT if rate.flaky else _MOST_DOUBT) and (rate.flaky or not case.trusting):
         weakest = max(doubts, key=doubts.__getitem__)
+        if changes == weakest and not case.runs(origin ^ weakest):  # needed later anyway, and it lacks the member too
+            raise case.need(origin ^ weakest, "rest", "Checking the remaining changes", 0.1, expected=3)
         # A set that is mostly spoiled by other failures would be asked for without end.
         if len(case.runs(changes ^ weakest)) <= 10 * len(case.calm_at(changes ^ weakest)):
             activity = "Proving: one member off, until the passes cannot be luck"

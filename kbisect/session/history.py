@@ -15,6 +15,8 @@ class History:
     trials: dict[int, Trial] = field(default_factory=dict)
     adopted: set[int] = field(default_factory=set)
     sequence: list[int] = field(default_factory=list)  # trials, in the order in which they became evidence
+    side_trials: dict[str, list[Trial]] = field(default_factory=dict)  # by variant
+    steps: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of shrinking, by captured call
     fingerprints: dict[str, dict[str, dict[str, str]]] = field(default_factory=dict)
     outdated: set[str] = field(default_factory=set)  # fingerprints whose trials are only hints
     kept: set[str] = field(default_factory=set)  # outdated, but the user vouched for them
@@ -31,8 +33,13 @@ class History:
         if kind == "trial":
             trial = Trial.from_record(record)
             self.trials[trial.number] = trial
-            if not (trial.speculative or trial.set_aside or trial.variant):
+            if trial.variant:
+                self.side_trials.setdefault(trial.variant, []).append(trial)
+            elif not (trial.speculative or trial.set_aside):
                 self.sequence.append(trial.number)
+            self.result = None
+        elif kind == "step":
+            self.steps.setdefault(record["call"], []).append(record)
             self.result = None
         elif kind == "adopt" and record["trial"] in self.trials:
             self.adopted.add(record["trial"])

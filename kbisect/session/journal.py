@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kbisect import wire
+from kbisect.hunt import secrets
 
 JOURNAL_FILE = "trials.msgpack"
 _OPENING = b"\x93\xa2kb\xce"
@@ -31,6 +32,8 @@ class Scan:
 
 def frame(record: wire.Message) -> bytes:
     payload = wire.pack(record)
+    if secrets.hidden(payload) != payload:
+        payload = wire.pack(secrets.hidden(record))
     return _HEADER.pack(_OPENING, zlib.crc32(payload), _BINARY, len(payload)) + payload
 
 
@@ -59,10 +62,13 @@ def _record_at(data: bytes, position: int) -> tuple[wire.Message | None, int]:
     if opening != _OPENING or binary != _BINARY or start + length > len(data):
         return None, position
     payload = data[start : start + length]
+    if zlib.crc32(payload) != checksum:
+        return None, position
     try:
-        return (wire.unpack(payload), start + length) if zlib.crc32(payload) == checksum else (None, position)
+        record = wire.unpack(payload)
     except wire.WireError:
         return None, position
+    return secrets.restored(record) if b"${secret:" in payload else record, start + length
 
 
 class JournalWriter:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kbisect.errors import UsageError
+from kbisect.hunt import secrets
 from kbisect.hunt.changes import ChangeInfo
 from kbisect.hunt.options import Options
 from kbisect.hunt.plain import from_plain, to_plain
@@ -43,6 +44,7 @@ def read_state(folder: Path) -> State:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     try:
         plain = _PlainUnpickler(io.BytesIO(data)).load()
+        plain = secrets.restored(plain) if b"${secret:" in data else plain
         if plain["format_version"] > FORMAT_VERSION:
             raise UsageError(
                 f"The session {folder} was saved by a newer kbisect (format {plain['format_version']}; this one reads "
@@ -82,10 +84,13 @@ def write_state(folder: Path, state: State) -> None:
         "options": to_plain(state.options.lasting()),
         "changes": [to_plain(change) for change in state.changes],
     }
+    data = pickle.dumps(plain, protocol=5)
+    if secrets.hidden(data) != data:
+        data = pickle.dumps(secrets.hidden(plain), protocol=5)
     draft = folder / f".{STATE_FILE}.new"
     try:
         with draft.open("wb") as file:
-            pickle.dump(plain, file, protocol=5)
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(folder / STATE_FILE)

@@ -22,7 +22,7 @@ _UNSAFE = re.compile(
 # Not sampled unless the user names them: they fail by design or without a process group, ask for other results, or
 # give up on compiling.
 _NOISY = re.compile(
-    r"TESTING_ONLY|TYPE_CHECKING|^distributed_|_or_error$|vec_isa_ok|(?:^|\.)debug|"
+    r"TESTING_ONLY|TYPE_CHECKING|^distributed_|_or_error$|vec_isa_ok|"
     r"(?:^|\.)_|^test_configs|for_testing|unsafe|nan_asserts|fast_math|^disable$|suppress_errors|disable_cpp_codegen"
     r"|(?:^|[._])(?:error|raise|fail)_(?:on|if)|recompile_limit|cache_size_limit|^(?:cpu|cuda|tpu|xpu)_backend$|annotate_training"
     r"|^(?:cutlass|rocm|xpu|halide|cuda|lookup_table)\.|fx_wrapper|autoheuristic|benchmark_(?:kernel|harness)|^bisect|inject_"

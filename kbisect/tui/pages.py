@@ -12,11 +12,11 @@ from kbisect.export import wording
 from kbisect.export.wording import one_line, printable
 from kbisect.hunt.changes import short_flag_name
 from kbisect.hunt.result import Finding, Result
-from kbisect.hunt.trial import Frame, Trial, Verdict
+from kbisect.hunt.trial import SIDE_EFFECT, Frame, Status, Trial, Verdict
 from kbisect.session.session import Session
 from kbisect.tui.looks import Looks
 
-_MOST_CHANGES = 30
+_MOST_CHANGES, _MOST_SITES = 30, 12
 _LONGEST_MESSAGE = 3000
 _MOST_OWN_FRAMES = 12
 _HEAT = "·░░░▒▒▒▓▓█"
@@ -29,6 +29,7 @@ def trial_page(session: Session, trial: Trial | Attempt, looks: Looks, unfolded:
     return _joined(
         Text("\n").join(filter(None, [_summary(session, trial, looks), Text(one_line(verdict.detail, 1000))])),
         Text(f"{verdict.report['speedup']:.2f} times the reference's speed" if "speedup" in verdict.report else ""),
+        _sites(verdict.sites if trial.purpose == "shadow" else [], looks),
         _heat_map(verdict.mismatch, looks),
         _traceback(verdict, looks, unfolded),
         _changes(session, session.mask(verdict.idle), "Never ran", looks) if verdict.idle else Text(),
@@ -111,6 +112,29 @@ def _changes(session: Session, on: int, title: str, looks: Looks) -> Text:
     lines = [Text.assemble((f"{title}: {len(ids) or 'nothing'}", looks.dim))]
     lines += [Text(f"  {one_line(short_flag_name(change))}") for change in ids[:_MOST_CHANGES]]
     lines += [Text.assemble((f"  and {len(ids) - _MOST_CHANGES:,} more", looks.dim))] if ids[_MOST_CHANGES:] else []
+    return Text("\n").join(lines)
+
+
+def site_error(row: dict[str, Any], looks: Looks) -> Text:
+    """A site's own error in the shadow run, as a share of the limit."""
+    status, margin = Status(row["status"]), row.get("margin")
+    if row.get("signature") == SIDE_EFFECT:
+        return Text.assemble(("side effect", looks.warning))
+    if status == Status.INVALID or margin is None or margin == float("inf"):
+        return Text.assemble(
+            (status.words if status.failed else "not judged", looks.bad if status.failed else looks.dim)
+        )
+    return Text.assemble(
+        (f"{margin:.2f}×" if margin < 100 else f"{margin:,.0f}×", looks.bad if margin > 1 else looks.dim)
+    )
+
+
+def _sites(rows: list[dict[str, Any]], looks: Looks) -> Text:
+    lines = [Text.assemble(("Each site by itself, over its limit:", looks.dim))] if rows else []
+    for row in rows[:_MOST_SITES]:
+        error = site_error(row, looks)
+        error.align("right", 12)
+        lines.append(Text.assemble(error, f"  {one_line(row['change'])}"))
     return Text("\n").join(lines)
 
 

@@ -21,7 +21,7 @@ from kbisect.inject.process import PLAN_VARIABLE
 from kbisect.sources.changes import gather
 from kbisect.sources.configs import module_and_key
 from kbisect.wire import Message
-from kbisect.worker import switches
+from kbisect.worker import inventory
 from kbisect.worker.command_run import CommandRun, read_events
 from kbisect.worker.command_verdict import judge
 from kbisect.worker.reporter import Reporter
@@ -48,7 +48,7 @@ class CommandWorkload:
         discovers = not any(self.options.get(name) for name in ("flags", "env", "args", "cure"))
         found = _discovered(Path(job["discovery"])) if discovers else []
         gathered = gather([], self.options, known={info.id for info, _ in found})
-        infos = [info for info, _ in found] + switches.describe(gathered.changes, None, Path.cwd())
+        infos = [info for info, _ in found] + inventory.describe(gathered.changes, None, Path.cwd())
         infos += [ChangeInfo(words, "arg", value=words) for words in dict.fromkeys(self.options.get("args", []))]
         plans = {info.id: plan for info, plan in found}
         plans |= {change.id: _plan_of(change) for change in gathered.changes if isinstance(change, Flag)}

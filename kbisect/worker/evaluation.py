@@ -3,7 +3,6 @@
 import copy
 import fcntl
 import os
-import statistics
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -154,12 +153,7 @@ class EvaluationWorkload:
         reporter.sampling = False
         run = plain_call(solution, solution.model)
         race = timing.race(timing.timer_of(plain_call(reference, reference.model)), timing.timer_of(run), threshold=1.0)
-        report: Message = {"speedup": 1 / race.ratio}
-        for side, times in (("ref", race.before), ("new", race.after)):
-            report |= {
-                f"{side}_time_ms": 1e3 * statistics.median(times),
-                f"{side}_spread_ms": 1e3 * timing.spread(times),
-            }
+        report: Message = race.report
         if self.options.get("profile"):
             report |= profiling.profile(run, report["new_time_ms"], job)
         reporter.sampling = True

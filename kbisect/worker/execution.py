@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from kbisect.oracle.float64 import Float64Mode, dithered, widen
+from kbisect.oracle.layouts import Writable
 from kbisect.oracle.leaves import Leaves, checksum, dense, flatten, map_tensors
 from kbisect.oracle.observed import Observed, narrowest
 from kbisect.oracle.poison import poisoned_allocations
-from kbisect.worker.subject import Subject, autocast_of, seed_everything
+from kbisect.worker.subject import Subject, autocast_of
 
 Call = Callable[..., Any]
 Enter = Callable[[str], None]  # is told each phase
@@ -62,7 +63,7 @@ def plain_call(subject: Subject, call: Call) -> Callable[[], object]:
     return run
 
 
-def observe_in_float64(subject: Subject, whole: bool) -> Observed:
+def observe_in_float64(subject: Subject, whole: bool, call: Call | None = None) -> Observed:
     """`whole` widens the weights first, for layers that check types in Python. The subject is left as it was."""
     mode = Float64Mode(drawn_in=subject.float_types[0])
     given = subject.args, subject.kwargs
@@ -75,7 +76,10 @@ def observe_in_float64(subject: Subject, whole: bool) -> Observed:
             tensor.data = widen(data)
         with mode:
             observed = _run(
-                subject, subject.model, nullcontext(), lambda phase: setattr(mode, "in_backward", phase == "backward")
+                subject,
+                call or subject.model,
+                nullcontext(),
+                lambda phase: setattr(mode, "in_backward", phase == "backward"),
             )
     finally:
         subject.args, subject.kwargs = given
@@ -91,15 +95,15 @@ def observe_in_float64(subject: Subject, whole: bool) -> Observed:
 def _run(subject: Subject, call: Call, autocast: AbstractContextManager[Any], enter: Enter) -> Observed:
     hunt = subject.hunt
     sources = _track_input_gradients(subject) if hunt.judges_gradients else {}
-    seed_everything(hunt.seed + 2)
-    generators = _generator_states()
+    subject.seed_call()
+    generators = generator_states()
     enter("run")
     with torch.set_grad_enabled(hunt.judges_gradients), autocast:
         output = call(*subject.args, **subject.kwargs)
         wait_for_device()
         results = flatten(hunt.outputs(output) if hunt.outputs else output, "output")
         loss = hunt.loss(output) if hunt.loss else None
-    draws = [new for old, new in zip(generators, _generator_states(), strict=False) if not torch.equal(old, new)]
+    draws = [new for old, new in zip(generators, generator_states(), strict=False) if not torch.equal(old, new)]
     gradients = {}
     if hunt.judges_gradients:
         enter("backward")
@@ -108,7 +112,7 @@ def _run(subject: Subject, call: Call, autocast: AbstractContextManager[Any], en
         )
         if not roots:
             raise RuntimeError("No output needs a gradient, so backward=True has nothing to judge.")
-        torch.autograd.backward(roots, None if loss is not None else _cotangents(roots, hunt.seed))
+        torch.autograd.backward(roots, None if loss is not None else cotangents_for(roots, hunt.seed))
         wait_for_device()
         gradients = {
             f"gradient of {name}": torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
@@ -130,7 +134,10 @@ def _track_input_gradients(subject: Subject) -> Leaves:
         for name, leaf in subject.inputs.items()
         if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
     }
-    if marked := {name: leaf for name, leaf in floats.items() if leaf.requires_grad}:
+    marked = {name: leaf for name, leaf in floats.items() if leaf.requires_grad}
+    if subject.marks_its_gradients:
+        floats = marked
+    elif marked:
         for leaf in marked.values():
             leaf.retain_grad()
             leaf.grad = None
@@ -138,9 +145,7 @@ def _track_input_gradients(subject: Subject) -> Leaves:
     leaves = {id(leaf): leaf.detach().requires_grad_() for leaf in floats.values()}
 
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
-        # Autograd forbids a write to a leaf, and the model may write to its input. A clone would lose odd strides.
-        leaf = leaves.get(id(tensor), tensor)
-        return leaf.clone() if leaf is not tensor and leaf.is_contiguous() else leaf
+        return Writable.apply(leaves[id(tensor)]) if id(tensor) in leaves else tensor
 
     sources = {name: leaves[id(leaf)] for name, leaf in floats.items()}
     with torch.enable_grad():
@@ -152,11 +157,11 @@ def _settled(leaves: Leaves) -> Leaves:
     return {name: dense(leaf) if isinstance(leaf, torch.Tensor) else leaf for name, leaf in leaves.items()}
 
 
-def _generator_states() -> list[torch.Tensor]:
+def generator_states() -> list[torch.Tensor]:
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
 
 
-def _cotangents(roots: list[torch.Tensor], seed: int) -> list[torch.Tensor]:
+def cotangents_for(roots: list[torch.Tensor], seed: int) -> list[torch.Tensor]:
     """Random, since a plain sum hides faults, and exact in every floating-point type."""
     cotangents = []
     for index, root in enumerate(roots):

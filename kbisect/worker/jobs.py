@@ -46,7 +46,7 @@ def perform(channel: socket.socket) -> bool:
     except BaseException as error:
         verdict = verdict_of(chain_of(error))
         answer = {"verdict": to_plain(verdict), "refusal": str(error) if isinstance(error, UsageError) else None}
-        if job["do"] == "trial":
+        if job["do"] in ("trial", "shadow", "capture"):
             if verdict.status == Status.COMPILE_ERROR and reporter.current_phase != "load":
                 reporter.phase("compile")
             with suppress(Exception):
@@ -105,4 +105,6 @@ def _work(job: wire.Message, reporter: Reporter) -> wire.Message:
     job["was_loaded"] = _workload is not None
     if _workload is None:
         _load(job)
+    if adapt := getattr(_workload, "adapt", None):
+        adapt(job)
     return getattr(_workload, job["do"])(job, reporter)  # type: ignore[no-any-return]

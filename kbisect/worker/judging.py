@@ -52,7 +52,7 @@ class Judge:
 
     @property
     def given(self) -> Reference:
-        return Reference(self.folder / GIVEN.name)
+        return Reference.load(self.folder / GIVEN.name)
 
     def record(self, subject: Subject) -> None:
         self._prepare(subject)
@@ -99,7 +99,7 @@ class Judge:
         self._prepare(subject)
         observed = observe(subject, call, enter, scope())
         enter("compare")
-        verdict = _verdict(self.given, observed, self.standard)
+        verdict = judged(self.given, observed, self.standard)
         self.rows.append(_row(GIVEN.name, verdict))
         return verdict, observed
 
@@ -135,7 +135,7 @@ class Judge:
                 subject.load(suite)
                 with scope():
                     observed = observe(subject, PROBES[suite.name](call()) if suite.name in PROBES else call())
-                verdict = _verdict(reference, observed, standard)
+                verdict = judged(reference, observed, standard)
                 del observed
             except Exception as error:
                 verdict = verdict_of(chain_of(error))
@@ -191,7 +191,7 @@ class Judge:
     def _kept(self, wanted: list[Suite]) -> Iterator[tuple[Suite, Reference]]:
         for suite in wanted:
             if (self.folder / suite.name).exists():
-                yield suite, Reference(self.folder / suite.name)
+                yield suite, Reference.load(self.folder / suite.name)
 
     def _drop(self, suite: Suite, reason: str) -> None:
         shutil.rmtree(self.folder / suite.name, ignore_errors=True)
@@ -210,7 +210,7 @@ def warnings_in(rows: list[Message]) -> list[str]:
     return [f"It fails on {', '.join(names)}. That is only a warning; --strict hunts it."] if names else []
 
 
-def _verdict(reference: Reference, observed: Observed, standard: Standard) -> Verdict:
+def judged(reference: Reference, observed: Observed, standard: Standard) -> Verdict:
     verdict = reference.judge(observed, standard)
     if verdict.status.failed and "values" in verdict.signature and observed.draws != reference.observed.draws != "":
         reason = "It draws its random numbers otherwise than the reference does, so their results cannot be compared."

@@ -18,6 +18,10 @@ def load_workload(spec: Message) -> Any:
         from kbisect.worker.evaluation import EvaluationWorkload  # late: a command needs no torch
 
         return EvaluationWorkload(source["solutions"], options)
+    if source["kind"] == "workspace":
+        from kbisect.worker.verification import WorkspaceWorkload
+
+        return WorkspaceWorkload(source, options)
     path = Path(source["path"])
     hunt = load_hunt(path)
     # Only now: the hunt file may set variables that torch reads as it is imported.
@@ -28,5 +32,5 @@ def load_workload(spec: Message) -> Any:
     if "fuzz" in options and not hunt.compiles:
         overrides["compile"] = True
     return HuntWorkload(
-        dataclasses.replace(hunt, changes=gathered.changes, **overrides), path.parent, options, gathered.traits
+        dataclasses.replace(hunt, changes=gathered.changes, **overrides), path, options, gathered.traits
     )

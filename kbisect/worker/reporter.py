@@ -43,6 +43,10 @@ class Reporter:
         self.current_phase = name
         self.send("phase", phase=name)
 
+    def progress(self, key: str, row: wire.Message) -> None:
+        """A partial result, which stands even if the job dies. The job's clock starts anew."""
+        self.send("progress", key=key, row=row)
+
     def finish(self, **fields: Any) -> None:
         """The job's last word. It goes by file if the channel is gone."""
         self.sampling = False

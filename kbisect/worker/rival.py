@@ -71,6 +71,7 @@ def main() -> None:
     if repeats:
         workload.repeat(job, last)
         return
+    workload.adapt(job)
     try:
         _serve(socket.socket(fileno=last), workload.untouched)
     except (EOFError, ConnectionError):

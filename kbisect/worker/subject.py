@@ -68,6 +68,7 @@ class Subject:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     inputs_are_new: bool = False
+    marks_its_gradients: bool = False  # no input is judged by its gradient unless it asks for one
     _first_buffers: Leaves | None = None
     _first_weights: Leaves = field(default_factory=dict)
 
@@ -75,10 +76,14 @@ class Subject:
     def build(cls, hunt: Hunt, shared: tuple[Any, ...]) -> "Subject":
         model, dtype = build_model(hunt, shared), as_dtype(hunt.dtype, "dtype=")
         if isinstance(model, torch.nn.Module) and (hunt.device or dtype):
-            torch.nn.Module.to(model, device=hunt.device, dtype=dtype)
+            # Module.to would make complex buffers real.
+            model._apply(lambda tensor: tensor.to(hunt.device, dtype if tensor.is_floating_point() else None))
         subject = cls(hunt, shared, model)
         subject.load(GIVEN)
         return subject
+
+    def seed_call(self) -> None:
+        seed_everything(self.hunt.seed + 2)
 
     def prepare_for_suites(self) -> None:
         """Each suite starts from the same buffers, and the inputs' memory is this subject's own to write to."""

@@ -1,23 +1,22 @@
-"""Turning a hunt's declared changes into single switches, and turning those on."""
+"""Turning on the changes of one trial."""
 
 import dataclasses
 import functools
-import inspect
-import os
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from fnmatch import fnmatchcase
-from pathlib import Path
 from types import MethodType
 from typing import Any
 
-from kbisect.errors import UsageError, did_you_mean
-from kbisect.hunt.changes import Change, ChangeInfo, Env, Flag, Patch, Replace, Toggle, stable_repr
-from kbisect.sources.configs import Slot, resolve
+import torch
 
-MAX_CHANGES = 100_000
-_LONGEST_VALUE = 200
+from kbisect.hunt.changes import Change, Env, Flag, Patch, Patcher, Replace, Toggle
+from kbisect.sources.configs import resolve
+from kbisect.worker.bindings import ABSENT, Binding, plain_function, unbound_forward
+from kbisect.worker.inventory import binding_of, site_id, sites_of
+from kbisect.worker.patchers import is_module_class, pieces_of, takes_model
+
+Function = Callable[..., Any]
+Interposer = Callable[[str, Function, Function], Function]  # from a change, the original and its replacement
 
 _ran: set[str] = set()
 
@@ -31,124 +30,80 @@ def _mark_ran(change_id: str) -> bool:
 _mark_ran._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def sites_of(change: Replace, model: Any) -> dict[str, Any]:
-    modules = dict(model.named_modules()) if hasattr(model, "named_modules") else {}
-    target = change.target
-    if isinstance(target, type):
-        return {name: module for name, module in modules.items() if isinstance(module, target)}
-    return {name: module for name, module in modules.items() if name == target or (name and fnmatchcase(name, target))}
+def _watched(change_id: str, function: Function) -> Function:
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        _mark_ran(change_id)
+        return function(*args, **kwargs)
 
-
-def site_id(change: Replace, site: str) -> str:
-    return f"{change.kernel}@{site or 'model'}"
-
-
-def describe(changes: Sequence[Change], model: Any, folder: Path) -> list[ChangeInfo]:
-    infos = [
-        dataclasses.replace(info, defined_at=_defined_at(change, folder))
-        for change in changes
-        for info in _describe(change, model)
-    ]
-    for change_id, count in Counter(info.id for info in infos).items():
-        if count > 1:
-            raise UsageError(f"Two changes have the id {change_id!r}. Give one of them another name=.")
-    if len(infos) > MAX_CHANGES:
-        raise UsageError(f"The hunt has {len(infos):,} changes, and the limit is {MAX_CHANGES:,}. Narrow its targets.")
-    return infos
-
-
-def _describe(change: Change, model: Any) -> list[ChangeInfo]:
-    match change:
-        case Replace():
-            sites = sites_of(change, model) or _no_sites(change, model)
-            return [
-                ChangeInfo(site_id(change, site), "replace", kernel=change.kernel, target=site, value=_brief(change.fn))
-                for site in sites
-            ]
-        case Flag(is_entry=True):
-            ((key, value),) = change.value.items()
-            return [
-                ChangeInfo(
-                    change.id, "flag", target=f"{change.dotted_name}[{key!r}]", value=_brief(value), default="unset"
-                )
-            ]
-        case Patch() | Flag():
-            kind, default = type(change).__name__.lower(), _brief(resolve(change.dotted_name).get())
-            return [ChangeInfo(change.id, kind, target=change.dotted_name, value=_brief(change.value), default=default)]
-        case Env():
-            return [ChangeInfo(change.id, "env", target=change.variable, value=str(change.value))]
-        case Toggle():
-            return [ChangeInfo(change.id, "toggle", value=_brief(change.apply))]
-
-
-def _defined_at(change: Change, folder: Path) -> tuple[str, int] | None:
-    function = getattr(change, "fn", None) or getattr(change, "apply", None) or getattr(change, "value", None)
-    code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
-    return (os.path.relpath(code.co_filename, folder), code.co_firstlineno) if code else None
-
-
-def _no_sites(change: Replace, model: Any) -> dict[str, Any]:
-    if not hasattr(model, "named_modules"):
-        raise UsageError(f"Replace needs a torch.nn.Module, but model= returned a {type(model).__name__}. Use Patch.")
-    if isinstance(change.target, type):
-        classes = ", ".join(sorted({type(module).__name__ for module in model.modules()})[:20])
-        raise UsageError(f"Replace({change.target.__name__}) matches no module. The model has: {classes}.")
-    names = [name for name, _ in model.named_modules() if name]
-    hint = did_you_mean(change.target, names) or f" Its names look like: {', '.join(names[:6])}."
-    raise UsageError(f"Replace({change.target!r}) matches no module.{hint}")
-
-
-def _brief(value: Any) -> str:
-    named = callable(value) and getattr(value, "__qualname__", None)
-    return str(named or stable_repr(value) or type(value).__name__)[:_LONGEST_VALUE]
+    return watched
 
 
 class Switchboard:
-    """The changes that are on in one trial. Where two claim one place, the later wins and the earlier is idle."""
+    """Where two changes claim one place, the later wins and the earlier is idle.
 
-    def __init__(self, changes: Sequence[Change], on: Sequence[str]) -> None:
-        self._changes, self._on = changes, set(on)
-        self._must_run: set[str] = set()
+    With `interpose`, what that returns stands at each swap, in the place of the replacement.
+    """
+
+    def __init__(self, changes: Sequence[Change], on: Sequence[str], interpose: Interposer | None = None) -> None:
+        self._changes, self._on, self._interpose = changes, set(on), interpose
+        # Also a site that this build lacks, which will never run.
+        self._must_run = self._on - {change.id for change in changes if not isinstance(change, Replace)}
         self._claims: dict[Any, str] = {}
         self._overridden: set[str] = set()
-        self._patches: list[tuple[Slot, Any, Any]] = []
+        self._patches: list[Binding] = []
+        self._forwards: list[Binding] = []
+        self._classes: list[tuple[str, type]] = []
         self._entries: dict[Any, dict[Any, Any]] = {}
-        self.acted_before_build = False
+        self.may_alter_the_build = False
 
     @property
     def idle(self) -> list[str]:
         return sorted(self._overridden | (self._must_run - _ran))
 
-    def apply_before_build(self) -> None:
+    def apply_before_build(self, has_model: bool = True) -> None:
         for change in self._changes:
-            if isinstance(change, Replace) or change.id not in self._on:
+            if isinstance(change, Patcher) and not (has_model and takes_model(change)):
+                self._apply_patcher(change, None)
+            if isinstance(change, Replace | Patcher) or change.id not in self._on:
                 continue
-            self.acted_before_build = True
+            self.may_alter_the_build = True
             if isinstance(change, Toggle):
                 change.apply()
             elif isinstance(change, Env):
                 self._claim(change.variable, change.id)
             elif isinstance(change, Flag):
                 self._set(change)
-            else:
-                self._patch(change)
+            elif isinstance(change, Patch):
+                self._patch(change.id, binding_of(change))
 
     def apply_to(self, model: Any) -> None:
         for change in self._changes:
-            if isinstance(change, Replace):
+            if isinstance(change, Patcher) and takes_model(change):
+                self._apply_patcher(change, model)
+            elif isinstance(change, Replace):
                 for site, module in sites_of(change, model).items():
                     if (change_id := site_id(change, site)) in self._on:
-                        module.forward = MethodType(self._watched(change.fn, change_id), module)
-        # A site that this build lacks never ran either.
-        self._must_run |= self._on - {change.id for change in self._changes if not isinstance(change, Replace)}
+                        self._replace_forward(change_id, module, change.fn)
+        for change_id, kind in self._classes:
+            if not isinstance(model, torch.nn.Module) or any(isinstance(part, kind) for part in model.modules()):
+                _mark_ran(change_id)
 
     @contextmanager
     def patches(self) -> Iterator[None]:
         """Only around the user's code: the oracle must not judge with the very functions that are on trial."""
         with ExitStack() as undo:
-            for slot, value, original in self._patches:
-                undo.callback(slot.set, original)
-                slot.set(value)
+            for binding in self._patches:
+                undo.callback(binding.put, binding.old)
+                binding.put(binding.new)
+            yield
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Within `patches`: for a moment, no function is swapped."""
+        with ExitStack() as redo:
+            for binding in reversed(self._patches + self._forwards):
+                redo.callback(binding.put, binding.new)
+                binding.put(binding.old)
             yield
 
     def _set(self, flag: Flag) -> None:
@@ -161,29 +116,54 @@ class Switchboard:
             self._claim(slot.identity, flag.id)
             slot.set(flag.value)
 
-    def _patch(self, change: Patch) -> None:
-        slot = resolve(change.dotted_name)
-        self._claim(slot.identity, change.id)
-        original, value = inspect.getattr_static(slot.owner, slot.attribute, None), change.value
-        in_class = isinstance(slot.owner, type)
-        if inspect.isfunction(value) or (
-            not in_class and (inspect.isroutine(value) or isinstance(value, functools.partial))
-        ):
-            value = functools.wraps(value)(self._watched(value, change.id))
-            if isinstance(original, staticmethod | classmethod) and in_class:
-                value = type(original)(value)
-        self._patches.append((slot, value, original if in_class else slot.get()))
-
-    def _watched(self, function: Callable[..., Any], change_id: str) -> Callable[..., Any]:
-        self._must_run.add(change_id)
-
-        def watched(*args: Any, **kwargs: Any) -> Any:
+    def _patch(self, change_id: str, binding: Binding, is_swap: bool = True) -> None:
+        self._claim((id(binding.owner), binding.key), change_id)
+        if binding.is_function:
+            self._must_run.add(change_id)
+            old, new = binding.hidden, plain_function(binding.new)
+            value: Any = functools.wraps(new)(self._swap(change_id, plain_function(old), new, is_swap))
+            marked = next((each for each in (binding.new, old) if isinstance(each, staticmethod | classmethod)), None)
+            binding = dataclasses.replace(binding, new=type(marked)(value) if marked else value)
+        elif is_module_class(binding.new):
+            self._classes.append((change_id, binding.new))
+        else:
             _mark_ran(change_id)
-            return function(*args, **kwargs)
+        self._patches.append(binding)
 
-        return watched
+    def _replace_forward(self, change_id: str, module: Any, function: Function, is_swap: bool = True) -> None:
+        old = vars(module).get("forward", ABSENT)
+        module.forward = MethodType(self._swap(change_id, unbound_forward(module, old), function, is_swap), module)
+        self._forwards.append(Binding(vars(module), "forward", old, module.forward))
+
+    def _swap(self, change_id: str, original: Any, replacement: Function, is_swap: bool) -> Function:
+        if not (self._interpose and is_swap and callable(original)):
+            return _watched(change_id, replacement)
+        # A kernel behind an adapter is compared on its own arguments, so that its repro needs no adapter.
+        if adapted := getattr(replacement, "adapted", None):
+            return adapted.around(self._interpose(change_id, adapted.reference, adapted.kernel))  # type: ignore[no-any-return]
+        return self._interpose(change_id, original, replacement)
+
+    def _apply_patcher(self, patcher: Patcher, model: Any) -> None:
+        if not any(change_id.startswith(f"{patcher.id}@") for change_id in self._on):
+            return
+        self.may_alter_the_build = True
+        for piece in pieces_of(patcher, model):
+            if (change_id := f"{patcher.id}@{piece.what}") not in self._on:
+                continue
+            for binding in piece.shared:
+                self._patch(change_id, binding, piece.is_swap)
+            for module, binding in piece.own:
+                if binding.owner is vars(module) and binding.key == "forward" and binding.new is not ABSENT:
+                    self._replace_forward(change_id, module, unbound_forward(module, binding.new), piece.is_swap)
+                    continue
+                binding.put(binding.new)
+                if isinstance(binding.new, torch.nn.Module):
+                    binding.new.forward = _watched(change_id, binding.new.forward)
+            is_watched = any(isinstance(each.new, torch.nn.Module) or each.key == "forward" for each in piece.bindings)
+            if not (is_watched or piece.shared):
+                _mark_ran(change_id)
 
     def _claim(self, place: Any, change_id: str) -> None:
-        if place in self._claims:
+        if self._claims.get(place, change_id) != change_id:
             self._overridden.add(self._claims[place])
         self._claims[place] = change_id

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,36 +11,50 @@ import torch
 
 from kbisect.errors import UsageError
 from kbisect.hunt import spread
-from kbisect.hunt.changes import Flag, Replace
+from kbisect.hunt.changes import Flag, Patcher, Replace
 from kbisect.hunt.declaration import Hunt
 from kbisect.hunt.plain import to_plain
 from kbisect.hunt.trial import Status, Verdict
+from kbisect.oracle.rules import Standard
 from kbisect.oracle.timing import race, timer_of
 from kbisect.sources.configs import resolve
 from kbisect.wire import Message
-from kbisect.worker import compiling, switches
+from kbisect.worker import compiling, inventory
 from kbisect.worker.answers import verdict_of_answer
 from kbisect.worker.execution import observe, plain_call, wait_for_device
 from kbisect.worker.judging import Judge, warnings_in
+from kbisect.worker.model_script import model_script
 from kbisect.worker.reporter import Reporter
 from kbisect.worker.rival import Rival, RivalFailedError
+from kbisect.worker.sites.jobs import SiteJobs
 from kbisect.worker.subject import Subject, as_dtype, autocast_of, build_model, device_in_words, seed_everything
 from kbisect.worker.switches import Switchboard
 
 Run = Callable[[], object]
 
 
-class HuntWorkload:
-    def __init__(self, hunt: Hunt, folder: Path, options: Message, traits: Message) -> None:
-        self.hunt, self.folder, self.options, self.traits = hunt, folder, options, traits
+class HuntWorkload(SiteJobs):
+    def __init__(self, hunt: Hunt, path: Path, options: Message, traits: Message) -> None:
+        self.hunt, self.options, self.traits = hunt.sized({}), options, traits
+        self.hunt_file, self.folder = str(path), path.parent
         # Checked before the slow setup, and imported once for all trials.
         for change in hunt.changes:
             if isinstance(change, Flag):
                 resolve(change.dotted_name)
         if hunt.compiles:
             compiling.import_compiler()
+        if hunt.judges_gradients:
+            importlib.import_module("torch.fx.experimental.symbolic_shapes")  # or each backward would
         seed_everything(hunt.seed)
         self.shared = (hunt.setup(),) if hunt.setup else ()
+
+    @property
+    def standard(self) -> Standard:
+        return Judge.of("", self.options, self.hunt.atol, self.hunt.rtol, uses_suites=False).standard
+
+    def adapt(self, job: Message) -> None:
+        """Before each job."""
+        self.hunt = self.hunt.sized(job.get("sizes", {}))
 
     def describe(self, job: Message, reporter: Reporter) -> Message:
         hunt, cures = self.hunt, self.options.get("cure")
@@ -51,6 +66,8 @@ class HuntWorkload:
         reporter.phase("build")
         has_sites = any(isinstance(change, Replace) for change in hunt.changes)
         model = build_model(hunt, self.shared) if has_sites or (cures and hunt.model) else None
+        if hunt.model and any(isinstance(change, Patcher) for change in hunt.changes):
+            model = Subject.build(hunt, self.shared).model  # on its device, which a patcher may go by
         backend = hunt.compile.get("backend", "inductor") if isinstance(hunt.compile, dict) else "inductor"
         traits = {
             **self.traits,
@@ -59,7 +76,8 @@ class HuntWorkload:
             "warms_up": hunt.compiles and backend == "inductor" and not torch.cuda.is_initialized(),
             "children": compiling.compilable_parts(model) if cures and hunt.compiles else {},
             "has_reference": hunt.model is not None,
-            "calibrates": self._judge(job).standard.is_calibrated,
+            "calibrates": self.standard.is_calibrated,
+            "sizes": dict(hunt.sizes),
             **{name: getattr(hunt, name) for name in ("timeout", "atol", "rtol", "slower_than")},
         }
         watched = [
@@ -68,7 +86,7 @@ class HuntWorkload:
         for path in watched:
             if not path.exists():
                 raise UsageError(f"watch= names {path}, which does not exist.")
-        changes = [to_plain(info) for info in switches.describe(hunt.changes, model, self.folder)]
+        changes = [to_plain(info) for info in inventory.describe(hunt.changes, model, self.folder)]
         return {"changes": changes, "traits": traits, "watch": [str(path) for path in watched]}
 
     def reference(self, job: Message, reporter: Reporter) -> Message:
@@ -81,7 +99,7 @@ class HuntWorkload:
 
     def trial(self, job: Message, reporter: Reporter) -> Message:
         hunt, board = self.hunt, Switchboard(self.hunt.changes, job["on"])
-        is_timed = hunt.slower_than and "parts" not in job
+        is_timed = (hunt.slower_than and "parts" not in job) or "speed" in job
         rival = Rival(job, self.untouched, may_fork=job["was_loaded"] and not job["untouched"]) if is_timed else None
         compiling.report_compile_phases(reporter)
         reporter.phase("build")
@@ -97,10 +115,14 @@ class HuntWorkload:
         )
         return {"verdict": to_plain(verdict), "notes": warnings_in(verdict.suites)}
 
+    def model_scripts(self, job: Message, reporter: Reporter) -> Message:
+        text = model_script(self.hunt, self.shared, self.hunt_file, job)
+        return {"scripts": [{"text": text}] if text else []}
+
     def untouched(self) -> Run:
         """The workload with no change on, for timing."""
         if self.hunt.test:
-            return self._prepared_test(self.hunt.compile)
+            return self.prepared_test(self.hunt.compile)
         subject = Subject.build(self.hunt, self.shared)
         return plain_call(subject, compiling.compiled(subject.model, self.hunt.compile))
 
@@ -138,8 +160,10 @@ class HuntWorkload:
         judge.standard = dataclasses.replace(judge.standard, by_dtype=is_reference_again)
         verdict, observed = judge.judge_given(subject, call, reporter.phase, board.patches)
 
+        if self.options.get("diagnose") or "kernels" in self.traits:
+            verdict.report = judge.given.absolute_errors(observed)
         unlike = next((name for name, value in reference.before.items() if observed.before.get(name) != value), None)
-        if unlike and not board.acted_before_build:
+        if unlike and not board.may_alter_the_build:
             reason = (
                 f"{unlike} differs from the reference's before the call. Seed whatever makes it, or make it in setup=."
             )
@@ -159,8 +183,8 @@ class HuntWorkload:
         )
 
     def _try_test(self, board: Switchboard, reporter: Reporter) -> tuple[Verdict, Run]:
-        board.apply_before_build()
-        test = self._prepared_test(self.hunt.compile)
+        board.apply_before_build(has_model=False)
+        test = self.prepared_test(self.hunt.compile)
 
         def attempt(run: Run, phase: str) -> Verdict:
             reporter.phase(phase)
@@ -173,7 +197,7 @@ class HuntWorkload:
             return attempt(test, "run"), test
         # A fuzz always compares with eager, and never with a baseline that was itself compiled.
         _draw_as_eager_does()
-        if (eager := attempt(self._prepared_test(False), "reference")).status != Status.PASS:
+        if (eager := attempt(self.prepared_test(False), "reference")).status != Status.PASS:
             return eager, test
         verdict = attempt(test, "run")
         if eager.values and verdict.values:
@@ -182,7 +206,7 @@ class HuntWorkload:
             )
         return dataclasses.replace(verdict, values=None), test
 
-    def _prepared_test(self, compile_with: bool | dict[str, Any]) -> Run:
+    def prepared_test(self, compile_with: bool | dict[str, Any]) -> Run:
         hunt = self.hunt
         assert hunt.test is not None
         if hunt.device:
@@ -199,8 +223,7 @@ class HuntWorkload:
         return run
 
     def _race(self, verdict: Verdict, rival: Rival, run: Run, reporter: Reporter) -> Verdict:
-        limit = self.hunt.slower_than
-        assert limit is not None
+        limit = self.hunt.slower_than or 1.0
         reporter.phase("run")
         reporter.sampling = False
         try:
@@ -209,6 +232,8 @@ class HuntWorkload:
             return Verdict(Status.INVALID, "the untouched workload that it was timed against died", "invalid: no rival")
         finally:
             reporter.sampling = True
+        if not self.hunt.slower_than:
+            return dataclasses.replace(verdict, report=verdict.report | times.report)
         low, high = times.bounds
         detail = (
             f"{times.ratio:.2f} times as long as with no change on ({low:.2f} to {high:.2f}); the limit is {limit:g}"

@@ -9,7 +9,7 @@ from kbisect.engine.controls import Controls
 from kbisect.errors import UsageError
 from kbisect.export import wording
 from kbisect.export.files import unused_path, write_export
-from kbisect.export.repro import reproduces, write_repro
+from kbisect.hunt import secrets
 from kbisect.hunt.result import Finding
 from kbisect.hunt.trial import Trial
 from kbisect.session.session import Session
@@ -52,7 +52,7 @@ class FindingActions(BaseScreen):
 
     def action_copy(self) -> None:
         if finding := self._finding():
-            self.app.copy_to_clipboard(wording.printable(wording.finding_text(finding)))
+            self.app.copy_to_clipboard(wording.printable(secrets.hidden(wording.finding_text(finding))))
             self.tell("Copied the finding.")
 
     def action_export(self) -> None:
@@ -61,6 +61,7 @@ class FindingActions(BaseScreen):
 
     def _export(self, finding: Finding | None) -> None:
         from kbisect.export.report import render_report  # late, for the sake of the first frame
+        from kbisect.export.repro import write_repro
 
         result = self.live.result
         try:
@@ -71,9 +72,8 @@ class FindingActions(BaseScreen):
                 self.tell(f"Wrote {report}. There is no finding to make a repro of yet.")
                 return
             repro = unused_path(Path(f"{session.name}-repro.py"))
-            write_repro(session, result, finding, repro)
-            self.tell(f"Wrote {report} and {repro}. Checking that the repro fails...")
-            fails = reproduces(repro)
+            self.tell(f"Wrote {report}. Writing {repro}, and checking that it fails...")
+            fails = write_repro(session, result, finding, repro).fails
             self.tell(
                 f"{repro} fails, as it should." if fails else f"{repro} does not show the failure now.",
                 warning=not fails,

@@ -152,6 +152,7 @@ class HuntView(FindingActions):
         before, self._standings = self._standings, standings(self.live, self.present)
         if found := self._standings.get("culprit", 0) & ~before.get("culprit", 0):
             self.call_after_refresh(self.changes.reveal, found)
+        self.changes.show_errors(self.live.result.sites if self.live.result else [])
         attempts = self.live.attempts
         finished = dict(session.history.trials)
         items: list[Trial | Attempt] = [*finished.values(), *(each for each in attempts if each.number not in finished)]

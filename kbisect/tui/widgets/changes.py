@@ -1,7 +1,7 @@
 """The changes as a tree: by kind, then by kernel, then site."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from rich.text import Text
 from textual.binding import Binding, BindingType
@@ -9,6 +9,7 @@ from textual.binding import Binding, BindingType
 from kbisect.export.wording import one_line
 from kbisect.hunt.changes import ChangeInfo, short_flag_name
 from kbisect.tui.looks import MIXED, OFF, ON, STANDINGS, Looks
+from kbisect.tui.pages import site_error
 from kbisect.tui.widgets.rows import Rows
 
 _HEADINGS = {
@@ -48,6 +49,7 @@ class ChangesPane(Rows):
         self._folded: set[tuple[str, ...]] = set()
         self._on = 0
         self._standings: dict[str, int] = {}
+        self._errors: dict[str, dict[str, Any]] = {}
 
     @property
     def node(self) -> Node | None:
@@ -60,6 +62,10 @@ class ChangesPane(Rows):
         if (on, standings) != (self._on, self._standings):
             self._on, self._standings = on, standings
             self.refresh()
+
+    def show_errors(self, sites: list[dict[str, Any]]) -> None:
+        self._errors = {row["change"]: row for row in sites}
+        self.refresh()
 
     def set_filter(self, text: str) -> None:
         self.filter, self.cursor = text, 0
@@ -101,10 +107,11 @@ class ChangesPane(Rows):
             )
         change = node.change
         values = one_line(f"{change.default}→{change.value}" if change.kind == "flag" else "", max(12, width // 2))
-        room = width - len(text) - len(values) - 1
+        error = site_error(self._errors[change.id], looks) if change.id in self._errors else Text()
+        room = width - len(text) - len(values) - len(error) - 1
         # The end of a long name is what tells it from its neighbours.
         label = node.label if len(node.label) <= room else "…" + node.label[-max(1, room - 1) :]
-        text.append(label, style if standing == "culprit" else "").append(f" {values}", looks.dim)
+        text.append(label, style if standing == "culprit" else "").append(f" {values}", looks.dim).append(error)
         if standing and standing not in ("suspect", "cleared") and len(text) + len(standing) + 1 < width:
             text.append(f" {standing}", style)
         return text

@@ -64,7 +64,9 @@ class Header(Widget):
             words = f"Was trial {live.awaiting.number} good (g), bad (b), or to be skipped (S)?"
         elif live.preparing:
             words = f"{live.preparing}..."
-        elif live.result and live.result.outcome != Outcome.STOPPED:
+        elif (
+            live.result and live.result.outcome != Outcome.STOPPED and not (live.is_searching and plan and plan.request)
+        ):
             words = wording.headline(live.result) + (". Press f for the proof." if live.result.findings else "")
         elif plan is None:
             words = "Reading the session..."
@@ -78,7 +80,7 @@ class Header(Widget):
         live, plan = self.live, self.live.plan
         done = len(live.session.history.trials)
         parts = [wording.count(done, "trial")]
-        if plan and plan.request:
+        if plan and plan.request and not (live.result and live.result.outcome == Outcome.FOUND):
             parts = [wording.count(plan.suspects.bit_count(), "suspect"), f"trials {done} of ~{done + plan.expected}"]
             if usual := live.usual_seconds:
                 parts.append(f"~{duration(usual * plan.expected)} left")

@@ -1,0 +1,115 @@
+"""Having workers write the scripts that might serve as a finding's repro. Nothing is written to the session."""
+
+import ast
+import math
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from kbisect.engine import origins, timeouts
+from kbisect.engine.conclusion import settings_as_lines
+from kbisect.engine.reading import Reading
+from kbisect.engine.shadowing import rows_of
+from kbisect.engine.shrinking import capture_of
+from kbisect.engine.tasks import task_for
+from kbisect.hunt.plain import to_plain
+from kbisect.hunt.result import Finding
+from kbisect.hunt.trial import Status
+from kbisect.runner.local import Hooks, LocalRunner
+from kbisect.search.model import Request
+from kbisect.session.session import Session
+from kbisect.wire import Message
+
+# Plain PyTorch has one tolerance for all outputs. It is put this far under the error seen, and over the oracle's limit.
+_ROOM = 5.0
+
+
+@dataclass
+class Script:
+    text: str
+    tensors: Path | None
+    status: Status  # how it should fail
+    detail: str
+    needs: str
+    control: str | None = None  # the same without the finding's flags, which must pass
+
+
+def scripts_for(session: Session, finding: Finding) -> Iterator[Script]:
+    """The leanest first. Each one's tensors last until the next is asked for."""
+    source = origins.locate(session)
+    if source["kind"] in ("command", "solutions") or finding.kind == "cumulative" or (finding.failure_rate or 1) < 1:
+        return
+    reading = Reading(session)
+    reading.update()
+    spec = {"source": source, "options": to_plain(session.state.options)}
+    with closing(LocalRunner(spec, source["cwd"], Hooks())) as runner:
+        writer = _Writer(reading, finding, runner)
+        yield from writer.of_the_call()
+        yield from writer.of_the_model(source["cwd"] or ".")
+
+
+class _Writer:
+    def __init__(self, reading: Reading, finding: Finding, runner: LocalRunner) -> None:
+        self.reading, self.session, self.finding, self.runner = reading, reading.session, finding, runner
+        self.shrunk = finding.shrunk or {}
+        self.witness = self.session.history.trials[finding.witness or 0]
+        self.on = reading.problem.pinned | (0 if finding.kind == "cure" else self.session.mask(finding.changes))
+        self.limit = timeouts.trial_limit(self.witness.timeout, None, False)
+
+    def of_the_call(self) -> Iterator[Script]:
+        if (capture := capture_of(self.reading, self.finding, self.shrunk.get("sizes", {}))) is None:
+            return
+        task = self.runner.run(task_for(self.session, capture, self.runner.scratch, self.limit, lambda _: None))
+        rows = rows_of(task.progress, task.verdict) if task.verdict else []
+        if (caught := next((row for row in rows if row.get("kept") and Status(row["status"]).failed), None)) is None:
+            return
+        shown = self.shrunk if self.shrunk.get("change") == caught["change"] else caught
+        fields = {
+            "do": "call_scripts",
+            "variation": shown.get("variation", {}),
+            "signature": shown.get("signature", ""),
+        }
+        for script in self._ask(capture, fields):
+            needs = "torch and the kernel's own file" if script["stands_in"] else "the kernel and the model's classes"
+            yield Script(script["text"], Path(script["tensors"]), Status(shown["status"]), shown["detail"], needs)
+
+    def of_the_model(self, cwd: str) -> Iterator[Script]:
+        changes = [change for place, change in enumerate(self.session.state.changes) if self.on >> place & 1]
+        verdict = self.witness.verdict
+        are_literal = all(
+            change.kind == "env" or (change.kind == "flag" and _is_literal(change.value)) for change in changes
+        )
+        if not are_literal or verdict.status in (Status.SLOW, Status.OUT_OF_MEMORY, Status.WRONG_GRADIENT):
+            return
+        error = verdict.mismatch.get("max_abs_error", 0)
+        if verdict.status == Status.WRONG_RESULT and not (error and _ROOM**2 < (verdict.margin or 0) < math.inf):
+            return
+        fields = {"do": "model_scripts", "cwd": cwd, "atol": error / _ROOM if error else math.inf}
+        fields["sizes"] = {} if error else self.shrunk.get("sizes", {})
+        request = Request(self.on, "")
+        controls = self._ask(request, fields | {"after_torch": [], "before_torch": []}) if error and self.on else []
+        for script in self._ask(request, fields):
+            control = controls[0]["text"] if controls else None
+            yield Script(script["text"], None, verdict.status, verdict.detail, "the hunt file", control)
+
+    def _ask(self, request: Request, fields: Message) -> list[Message]:
+        lines = settings_as_lines(self.session, self.on)
+        variables = [line for line in lines if line == "import os" or line.startswith("os.environ")]
+        hang = ["import faulthandler", f"faulthandler.dump_traceback_later({self.limit.seconds:.0f} + 1, exit=True)"]
+        task = task_for(self.session, request, self.runner.scratch, timeouts.preparation_limit(None), lambda _: None)
+        task.job |= {
+            "before_torch": variables,
+            "after_torch": [line for line in lines if line not in variables],
+            "before_call": hang if self.finding.status == Status.TIMEOUT else [],
+            **fields,
+        }
+        return self.runner.run(task).answer.get("scripts", [])  # type: ignore[no-any-return]
+
+
+def _is_literal(text: str) -> bool:
+    try:
+        ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return False
+    return True

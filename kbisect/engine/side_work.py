@@ -1,0 +1,48 @@
+"""What there is to do besides the search: the shadow run ahead of it, and diagnoses and shrinking after it."""
+
+from typing import NamedTuple
+
+from kbisect.engine import kernels, variants
+from kbisect.engine.diagnosis import diagnose
+from kbisect.engine.reading import Reading
+from kbisect.engine.shrinking import Step, shrunk_so_far
+from kbisect.hunt.result import Finding
+from kbisect.search.model import PASS, Plan, Request
+
+
+class SideWork(NamedTuple):
+    what: Request | Step
+    activity: str
+
+
+def before_the_result(reading: Reading, plan: Plan) -> SideWork | None:
+    diagnosis = diagnose(reading, plan)
+    if diagnosis.request:
+        return SideWork(diagnosis.request, diagnosis.activity)
+    if plan.request and (shadow := _shadow(reading)):
+        return SideWork(shadow, "Comparing each site with the original, in one run")
+    if not plan.request and plan.baseline_failure is None and (found := kernels.next_request(reading)):
+        return SideWork(*found)
+    return None
+
+
+def after_the_result(reading: Reading, findings: list[Finding]) -> SideWork | None:
+    for finding in findings:
+        if (shrunk := shrunk_so_far(reading, finding)) and (what := shrunk.trial or shrunk.step):
+            is_capture = shrunk.trial and shrunk.trial.purpose == "capture"
+            doing = "Catching the call that fails" if is_capture else "Shrinking"
+            return SideWork(what, f"{doing}: {finding.changes[-1]}, step {shrunk.summary['steps'] + 1}")
+    return None
+
+
+def _shadow(reading: Reading) -> Request | None:
+    """Once the baseline has passed and something has been tried against it."""
+    state, problem = reading.session.state, reading.problem
+    options = state.options
+    if not options.shadow or options.manual or options.only or options.fuzz is not None or reading.shadow:
+        return None
+    at_base = [seen.outcome == PASS for seen in reading.observations if seen.on == problem.pinned]
+    if not any(at_base) or len(at_base) == len(reading.observations):
+        return None
+    on = reading.allowed & reading.swaps
+    return Request(on, "shadow", variant=variants.SHADOW) if on else None

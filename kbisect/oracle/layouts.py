@@ -1,0 +1,74 @@
+"""Copies that keep how a tensor lies in memory, since that is often what a kernel gets wrong."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+T = TypeVar("T")
+_ALIGNMENT = 16  # elements
+
+
+def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, gaps and alignment, and no history."""
+    source = tensor.detach()
+    if type(source) is not torch.Tensor or source.layout != torch.strided or source.is_nested or not source.numel():
+        return source.clone()
+    lead = int(source.storage_offset()) % _ALIGNMENT
+    span = lead + 1 + sum((size - 1) * stride for size, stride in zip(source.shape, source.stride(), strict=True))
+    memory = source.as_strided((span,), (1,), source.storage_offset() - lead).clone()
+    return source.new_empty(0).set_(memory.untyped_storage(), lead, source.shape, source.stride())
+
+
+class Writable(torch.autograd.Function):
+    """An exact copy that passes its gradient on. Autograd forbids a write to a leaf, but not to this."""
+
+    @staticmethod
+    def forward(context: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return exact_copy(leaf)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+def deep_copy(value: T, copy_tensor: Callable[[torch.Tensor], torch.Tensor], known: dict[int, Any]) -> T:
+    """Also inside objects such as a key-value cache. `known` says, by id, what stands for an object in the copy."""
+
+    class Copying(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return copy_tensor(args[0]) if func is torch.Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+    with Copying():
+        return copy.deepcopy(value, dict(known))
+
+
+def layout_in_words(tensor: torch.Tensor) -> str:
+    """Empty for a contiguous one."""
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return ""
+    if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        return "broadcast"
+    return "transposed" if tensor.permute(_by_stride(tensor)[::-1]).is_contiguous() else "strided"
+
+
+def laid_like(values: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """`values`, whatever their shape, with the order of dimensions, the gaps and the broadcasting of `model`."""
+    if model.is_contiguous():
+        return values.contiguous()
+    strides, reach, their_reach = [0] * model.dim(), 1, 1
+    for dim in _by_stride(model):
+        if model.shape[dim] > 1 and not model.stride(dim):
+            continue
+        has_gap = model.shape[dim] > 1 and model.stride(dim) > their_reach
+        strides[dim] = reach * (2 if has_gap else 1)
+        reach = strides[dim] * values.shape[dim]
+        their_reach = max(their_reach, model.stride(dim) * model.shape[dim]) if model.shape[dim] > 1 else their_reach
+    distinct = values[tuple(slice(None if stride else 1) for stride in strides)]
+    return values.new_zeros(reach).as_strided(distinct.shape, strides).copy_(distinct).expand(values.shape)
+
+
+def _by_stride(tensor: torch.Tensor) -> list[int]:
+    return sorted(range(tensor.dim()), key=lambda dim: (tensor.stride(dim), -dim))

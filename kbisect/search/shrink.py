@@ -1,0 +1,146 @@
+"""Making a failing case smaller and simpler, and saying which of its traits the failure depends on.
+
+Like the search, this keeps no state: it reasons from the known outcomes until it lacks one.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+FAILS, PASSES, OTHER = "fails", "passes", "other"  # OTHER is another failure, or a case that cannot be judged
+_LEAST_ROUND_SIZE = 64
+_MOST_LISTED = 6
+
+
+class Variation(NamedTuple):
+    sizes: tuple[int, ...]
+    starts: tuple[int, ...]  # where along each axis the kept part begins
+    simpler: tuple[str, ...] = ()
+
+    def resized(self, axis: int, size: int, start: int | None = None) -> "Variation":
+        sizes, starts = list(self.sizes), list(self.starts)
+        sizes[axis], starts[axis] = size, starts[axis] if start is None else start
+        return self._replace(sizes=tuple(sizes), starts=tuple(starts))
+
+
+@dataclass
+class Shrinking:
+    best: Variation
+    wanted: Variation | None = None
+    facts: list[str] = field(default_factory=list)
+    needed: list[str] = field(default_factory=list)  # simplifications with which it passed
+
+
+class _UnknownError(Exception):
+    pass
+
+
+def shrink(
+    axes: Sequence[tuple[str, int]],
+    simplifications: Sequence[str],
+    outcome_of: Callable[[Variation], str | None],
+    has_windows: bool,
+) -> Shrinking:
+    """The case as it is must fail. `has_windows`: the axes cut tensors, so it can matter which part is kept."""
+    shrinker = _Shrinker(axes, outcome_of, has_windows)
+    with suppress(_UnknownError):
+        shrinker.simplify(simplifications)
+        shrinker.cut()
+        for axis in range(len(axes)):
+            shrinker.explain(axis)
+    return shrinker.state
+
+
+class _Shrinker:
+    def __init__(
+        self, axes: Sequence[tuple[str, int]], outcome_of: Callable[[Variation], str | None], has_windows: bool
+    ) -> None:
+        self.axes, self._outcome_of, self._has_windows = axes, outcome_of, has_windows
+        self.state = Shrinking(Variation(tuple(size for _, size in axes), (0,) * len(axes)))
+
+    def simplify(self, simplifications: Sequence[str]) -> None:
+        for name in simplifications:
+            simpler = self.state.best._replace(simpler=(*self.state.best.simpler, name))
+            if not self._take(simpler) and self._outcome(simpler) == PASSES:
+                self.state.needed.append(name)
+
+    def cut(self) -> None:
+        # Most axes do not matter, and every later step is cheaper without them.
+        largest_first = sorted(range(len(self.axes)), key=lambda axis: -self.axes[axis][1])
+        for axis in largest_first:
+            if self.axes[axis][1] > 1:
+                self._take(self.state.best.resized(axis, 1))
+        for axis in largest_first:
+            self._cut_end(axis)
+            if self._has_windows and "values" not in self.state.best.simpler:
+                self._cut_front(axis)
+
+    def explain(self, axis: int) -> None:
+        best, (name, given) = self.state.best, self.axes[axis]
+        seen = {best.sizes[axis]: FAILS}
+
+        def at(size: int) -> str:
+            if size not in seen:
+                seen[size] = self._outcome(best.resized(axis, size))
+            return seen[size]
+
+        if best.sizes[axis] > 1:
+            at(best.sizes[axis] - 1)
+        # A size that is round in every way. Only if that passes is there a block size to look for.
+        block = max(1 << (given - 1).bit_length(), _LEAST_ROUND_SIZE if self._has_windows else 1)
+        if at(block) == PASSES:
+            while block > 2 and at(3 * block // 2) == PASSES:
+                block //= 2
+            for size in (block, 2 * block, 3 * block, block - 1, block + 1):
+                at(size)
+        if PASSES in seen.values():
+            at(given)
+            self.state.facts += _rule(name, seen, block)
+
+    def _cut_end(self, axis: int) -> None:
+        """Upwards, since a failure need not go on to larger sizes: powers of two, and their successors."""
+        size, below = self.state.best.sizes[axis], 0
+        for candidate in sorted({(1 << power) + more for power in range(size.bit_length()) for more in (0, 1)}):
+            if candidate >= size or self._take(self.state.best.resized(axis, candidate)):
+                break
+            if self._outcome(self.state.best.resized(axis, candidate)) == PASSES:
+                below = candidate
+        while below and (size := self.state.best.sizes[axis]) > below + 1:
+            middle = (below + size) // 2
+            below = below if self._take(self.state.best.resized(axis, middle)) else middle
+
+    def _cut_front(self, axis: int) -> None:
+        """If the failure is about one value, that now lies at the end."""
+        size, start = self.state.best.sizes[axis], self.state.best.starts[axis]
+        for kept in (1, 2, 4, 16):
+            if kept >= size or self._take(self.state.best.resized(axis, kept, start + size - kept)):
+                return
+
+    def _take(self, variation: Variation) -> bool:
+        if fails := self._outcome(variation) == FAILS:
+            self.state.best = variation
+        return fails
+
+    def _outcome(self, variation: Variation) -> str:
+        if (outcome := self._outcome_of(variation)) is None:
+            self.state.wanted = variation
+            raise _UnknownError
+        return outcome
+
+
+def _rule(name: str, seen: dict[int, str], block: int) -> list[str]:
+    """A rule only if every outcome agrees with it, and always with the sizes that were tried."""
+    failed, passed = (sorted(size for size in seen if seen[size] == outcome) for outcome in (FAILS, PASSES))
+    larger = [size for size in passed if size > failed[0]]
+    over = f"over {failed[0] - 1} and " if any(size % block for size in passed if size < failed[0]) else ""
+    if not larger:
+        rule = f"Fails when {name} is {failed[0]} or more"
+    elif len(larger) > 1 and all(size % block for size in failed) and not any(size % block for size in larger):
+        rule = f"Fails when {name} is {over}no multiple of {block}"
+    elif len(larger) > 1 and all(size.bit_count() == 1 for size in passed) and all(n.bit_count() > 1 for n in failed):
+        rule = f"Fails when {name} is no power of two"
+    else:
+        rule = f"It depends on {name}"
+    tried = (", ".join(map(str, sizes[:_MOST_LISTED])) for sizes in (failed, passed))
+    return ["{}: it failed at {} and passed at {}.".format(rule, *tried)]

@@ -1,0 +1,52 @@
+"""A name that has been bound to something else, and can be bound back."""
+
+import inspect
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+ABSENT: Any = object()
+
+
+@dataclass(eq=False)
+class Binding:
+    owner: Any  # a dict, or anything with attributes
+    key: Any
+    old: Any
+    new: Any
+
+    def put(self, value: Any) -> None:
+        if not isinstance(self.owner, dict):
+            delattr(self.owner, self.key) if value is ABSENT else setattr(self.owner, self.key, value)
+        elif value is ABSENT:
+            self.owner.pop(self.key, None)
+        else:
+            self.owner[self.key] = value
+
+    @property
+    def hidden(self) -> Any:
+        """What the name meant before, also where a class only inherited it."""
+        if self.old is ABSENT and isinstance(self.owner, type):
+            return next((vars(base)[self.key] for base in self.owner.__mro__[1:] if self.key in vars(base)), ABSENT)
+        return self.old
+
+    @property
+    def is_function(self) -> bool:
+        """In a class, only a real function is handed `self`."""
+        new = plain_function(self.new)
+        if isinstance(self.owner, type):
+            return inspect.isfunction(new)
+        return inspect.isroutine(new) or (callable(new) and (hasattr(new, "func") or hasattr(new, "__wrapped__")))
+
+
+def plain_function(value: Any) -> Any:
+    return value.__func__ if isinstance(value, staticmethod | classmethod) else value
+
+
+def unbound_forward(module: Any, forward: Any) -> Any:
+    """An instance's `forward`, which may be ABSENT, as a function that takes the module first."""
+    if forward is ABSENT:
+        return type(module).forward
+    if isinstance(forward, MethodType) and forward.__self__ is module:
+        return forward.__func__
+    return lambda _, *args, **kwargs: forward(*args, **kwargs)

@@ -1,0 +1,239 @@
+"""Shadow runs, shrinking and standalone repros."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, culprits
+
+from kbisect.search.shrink import FAILS, OTHER, PASSES, shrink
+
+TAIL_MASK = """
+    import torch
+
+    def softmax(module, x):
+        padded = torch.nn.functional.pad(x, (0, -x.shape[-1] % 32), value=0.0)
+        return padded.softmax(-1)[..., : x.shape[-1]]
+"""
+
+
+def run_alone(project, script):
+    """With no kbisect to import."""
+    barred = "import runpy, sys; sys.modules['kbisect'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
+    return subprocess.run(
+        [sys.executable, "-c", barred, project.folder / script], cwd="/", capture_output=True, text=True
+    )
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_one_site_among_256_takes_a_few_trials(project):
+    project.hunt("""
+        def model():
+            net = nn.Sequential(*(nn.LayerNorm(16) for _ in range(256)))
+            net[181].is_odd = True
+            return net
+        def norm(module, x):
+            y = nn.functional.layer_norm(x, (16,), module.weight, module.bias)
+            return y.roll(1, -1) if hasattr(module, "is_odd") else y
+        hunt = kbisect.Hunt(model, lambda: torch.randn(4, 16), [kbisect.Replace(nn.LayerNorm, norm)])
+    """)
+    result = project.json("run", "hunt.py")
+    assert culprits(result) == [["norm@181"]]
+    assert result["trials"] <= 10
+    assert sum(trial.purpose in ("search", "shadow") for trial in project.trials()) <= 3
+    assert (result["first_bad_call"]["change"], result["first_bad_call"]["call"]) == ("norm@181", 182)
+    assert [row["status"] for row in result["sites"]] == ["wrong_result"] + ["pass"] * 255
+    blind = project.json("run", "hunt.py", "--no-shadow", "--shrink=0")
+    assert (culprits(blind), blind["sites"], blind["findings"][0]["shrunk"]) == ([["norm@181"]], [], None)
+    assert blind["trials"] > 12
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_right_layernorm_in_distilgpt2_is_left_alone(project, dtype):
+    text = (ROOT / "examples/distilgpt2.py").read_text().replace("variance_correction = 1", "variance_correction = 0")
+    project.write("hunt.py", text.replace("setup=load,", f"setup=load, dtype={dtype!r},"))
+    result = project.json("run", "hunt.py")
+    assert (result["outcome"], result["hidden_sites"]) == ("no_failure", [])
+    assert {row["status"] for row in result["sites"]} == {"pass"}
+
+
+def test_a_site_that_the_output_hides_is_reported_but_a_harmless_write_is_not(project):
+    project.hunt("""
+        class Counting(nn.Module):
+            calls = 0
+            def forward(self, x):
+                self.calls += 1
+                return x * self.calls
+        hunt = kbisect.Hunt(
+            lambda: nn.Sequential(nn.Linear(8, 8), nn.ReLU(), Counting(), nn.Dropout(), nn.Identity(), nn.Softmax(-1)),
+            lambda: torch.randn(4, 8), train=True,
+            changes=[kbisect.Replace(nn.Identity, lambda m, x: x + 1, name="shift"),
+                     kbisect.Replace(nn.ReLU, lambda m, x: x.relu_(), name="in place"),
+                     kbisect.Replace(Counting, Counting.forward),
+                     kbisect.Replace(nn.Dropout, nn.Dropout.forward, "drop")])
+    """)
+    result = project.json("run", "hunt.py")
+    assert (result["outcome"], result["hidden_sites"]) == ("no_failure", ["shift@4"])
+    assert "hides it: shift@4" in project.run("show").stdout
+
+
+def test_the_search_goes_on_when_the_shadow_run_crashes(project):
+    project.hunt("""
+        def dies_in_the_shadow(module, x):
+            if any(frame.filename.endswith("shadow.py") for frame in __import__("inspect").stack()): os.abort()
+            return x.relu()
+        hunt = kbisect.Hunt(lambda: nn.Sequential(nn.ReLU(), nn.Tanh(), nn.Tanh()), lambda: torch.randn(9), [
+            kbisect.Replace("0", dies_in_the_shadow), kbisect.Replace("2", lambda m, x: x, name="bad")])
+    """)
+    result = project.json("run", "hunt.py")
+    assert culprits(result) == [["bad@2"]]
+    assert [(row["change"], row["status"]) for row in result["sites"]] == [("dies_in_the_shadow@0", "crash")]
+
+
+def test_a_tail_mask_shrinks_resumes_and_gives_a_repro_without_the_model(project):
+    kernel = project.write("my kernels/fast.py", TAIL_MASK)
+    project.hunt("""
+        sys.path.append(os.path.join(os.path.dirname(__file__), "my kernels"))
+        import fast
+        hunt = kbisect.Hunt(lambda: nn.Sequential(nn.Softmax(-1)), lambda: torch.randn(4096, 1000),
+                            [kbisect.Replace(nn.Softmax, fast.softmax)])
+    """)
+    early = project.json("run", "hunt.py", "--shrink=2")["findings"][0]["shrunk"]
+    assert (early["complete"], early["out_of_budget"]) == (False, True)
+    shrunk = project.json("resume", "--shrink=100")["findings"][0]["shrunk"]
+    assert (shrunk["complete"], shrunk["captured_elements"]) == (True, 4096 * 1000)
+    assert shrunk["elements"] < 100
+    assert [fact.partition(":")[0] for fact in shrunk["facts"]] == [
+        "Fails when the last dimension is no multiple of 32"
+    ]
+    (steps,) = project.session().history.steps.values()
+    assert len({str(step["variation"]) for step in steps}) == len(steps)
+
+    assert project.json("repro", "-o", "out/repro.py")["needs"] == "torch and the kernel's own file"
+    (project.folder / "hunt.py").unlink()
+    assert "Wrong: output" in run_alone(project, "out/repro.py").stderr
+    edit(kernel, "value=0.0", "value=-torch.inf")
+    assert run_alone(project, "out/repro.py").returncode == 0
+
+
+def test_a_pair_is_narrowed_to_the_call_with_a_transposed_input(project):
+    result = project.json("demo")
+    shrunk = result["findings"][0]["shrunk"]
+    assert shrunk["change"] == "layernorm@blocks.8.norm1"
+    assert "Only with a transposed input: a contiguous copy passes." in shrunk["facts"]
+    assert project.json("repro", "-o", "repro.py")["reproduces"]
+    assert "Wrong: output" in run_alone(project, "repro.py").stderr
+
+
+def test_a_gradient_a_crash_and_an_exception_each_get_their_repro(project):
+    hunt = project.hunt("""
+        class Scale(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.weight, self.power = nn.Parameter(torch.randn(12)), 2
+            def forward(self, x): return x * self.weight ** self.power
+        def crashes(x):
+            if x.shape[-1] > 6: ctypes.string_at(0)
+            return x.sin()
+        def raises(module, x):
+            assert x.shape[0] < 3, "too many rows"
+            return x.tanh()
+        class Net(nn.Sequential):
+            def forward(self, x): return torch.sin(super().forward(x))
+        hunt = kbisect.Hunt(lambda: Net(Scale(), nn.Tanh()), lambda: torch.randn(5, 12), backward=True, changes=[
+            kbisect.Replace(Scale, lambda m, x: x * m.weight * m.weight.detach(), name="scale"),
+            kbisect.Patch("torch.sin", crashes, name="sin"), kbisect.Replace(nn.Tanh, raises)])
+    """)
+    findings = project.json("run", "hunt.py")["findings"]
+    facts = {finding["changes"][0]: " ".join(finding["shrunk"]["facts"]) for finding in findings}
+    assert "the last dimension is 7 or more" in facts["sin"]
+    assert "dimension 0 is 3 or more" in facts["raises@1"]
+    for number in (1, 2, 3):
+        assert "kernel's own file" in project.json("repro", "--finding", number, "-o", f"repro{number}.py")["needs"]
+    scale = 1 + [finding["changes"] for finding in findings].index(["scale@0"])
+    assert "Wrong: gradient of weight" in run_alone(project, f"repro{scale}.py").stderr
+    for old, new in ((".detach()", ""), ("> 6", "> 99"), ("< 3", "< 99")):
+        edit(hunt, old, new)
+    assert [run_alone(project, f"repro{number}.py").returncode for number in (1, 2, 3)] == [0, 0, 0]
+
+
+def test_declared_sizes_shrink(project):
+    project.hunt("""
+        def model(width, layers):
+            return nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)), nn.Unflatten(1, (2, -1)))
+        def linear(module, x): return nn.Linear.forward(module, x) + (x.shape[0] > 5)
+        hunt = kbisect.Hunt(model, lambda batch, width: torch.randn(batch, width), [kbisect.Replace("1", linear)],
+                            sizes={"batch": 40, "width": 16, "layers": 4})
+    """)
+    shrunk = project.json("run", "hunt.py")["findings"][0]["shrunk"]
+    assert shrunk["sizes"] == {"batch": 6, "width": 2, "layers": 2}
+    assert shrunk["facts"][0].startswith("Fails when batch is 6 or more: it failed at 6, 40, 64 and passed at 5.")
+    project.hunt("hunt = kbisect.Hunt(nn.ReLU, lambda: torch.ones(1), toggles(1), sizes={'batch': 3})")
+    assert "no function takes it" in project.json("run", "hunt.py")["error"]
+
+
+def test_a_flag_gets_plain_pytorch_and_no_export_or_session_holds_a_secret(project):
+    settings = project.write("settings.py", "scale = 1.0")
+    project.hunt("""
+        import settings
+        print("token", os.environ["HUB_TOKEN"])
+        def model(x):
+            assert settings.scale < 2, f"refused for {os.environ['HUB_TOKEN']} ``` at {os.environ['STORE']}"
+            return x
+        hunt = kbisect.Hunt(lambda: model, lambda: torch.ones(3),
+                            [kbisect.Flag("settings.scale", 3.0), kbisect.Env("COPY", os.environ["HUB_TOKEN"])])
+    """)
+    secrets = {"HUB_TOKEN": "hf_<very>&secret1", "STORE": "db://me:secret2-word@localhost/x"}
+    assert culprits(project.json("run", "hunt.py", **secrets)) == [["settings.scale=3.0"]]
+    assert project.json("resume", **secrets)["outcome"] == "found"
+    made = project.json("repro", "--format=markdown", "-o", "bug.md", **secrets)
+    assert (made["reproduces"], made["needs"], made["files"]) == (True, "the hunt file", ["bug.md", "bug.py"])
+    project.run("report", **secrets)
+    report = (project.folder / "bug.md").read_text()
+    assert "torch 2." in report
+    assert "````text" in report
+    assert "settings.scale = 3.0" in report
+    for path in filter(lambda path: path.is_file(), project.folder.rglob("*")):
+        assert b"secret1" not in path.read_bytes()
+        assert b"secret2" not in path.read_bytes()
+    assert "own files" in project.json("repro", "-o", settings, **secrets)["error"]
+
+
+@pytest.mark.parametrize(
+    ("fails", "smallest", "rule"),
+    [
+        (lambda n: n % 32, 1, "is no multiple of 32"),
+        (lambda n: n > 128 and n % 128, 129, "is over 128 and no multiple of 128"),
+        (lambda n: n.bit_count() > 1, 3, "is no power of two"),
+        (lambda n: n > 700, 701, "is 701 or more"),
+        (lambda n: n == 1000, 1000, "It depends on"),
+        (lambda n: True, 1, None),
+    ],
+)
+def test_a_rule_agrees_with_every_size_that_was_tried(fails, smallest, rule):
+    def outcome(variation):
+        _, columns, heads = variation.sizes
+        return OTHER if heads % 2 else FAILS if fails(columns) else PASSES
+
+    state = shrink([("rows", 4096), ("n", 1000), ("heads", 12)], [], outcome, has_windows=True)
+    assert (state.best.sizes, state.wanted) == ((1, smallest, 2), None)
+    assert [rule in fact for fact in state.facts] == [True] * bool(rule)
+    for fact in state.facts:
+        failed, passed = (
+            json.loads(f"[{part}]") for part in fact[:-1].partition("failed at")[2].split("and passed at")
+        )
+        assert all(map(fails, failed))
+        assert not any(map(fails, passed))
+
+
+def test_one_bad_value_is_cut_out_from_both_ends():
+    def outcome(variation):
+        return FAILS if variation.starts[0] <= 2999 < variation.starts[0] + variation.sizes[0] else PASSES
+
+    state = shrink([("rows", 4096)], [], outcome, has_windows=True)
+    assert (state.best.starts, state.best.sizes, state.facts) == ((2999,), (1,), [])
