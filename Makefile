@@ -3,13 +3,18 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: $(VENV)/.runtime
 	$(BIN)/kbisect demo
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+gpu: $(VENV)/.dev
+	$(PIP) liger-kernel
+	$(BIN)/pytest -m gpu --numprocesses 4
+	$(BIN)/python -m benchmarks.gpu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -23,5 +28,5 @@ $(VENV)/.runtime: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.runtime
-	$(PIP) --editable '.[dev]'
+	$(PIP) --editable '.[cuda,dev]'
 	touch $@

@@ -1,5 +1,8 @@
 """Find the custom kernel or torch.compile flag that broke a PyTorch model."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from kbisect.api import fuzz, run
 from kbisect.errors import KbisectError, UsageError
 from kbisect.hunt.changes import Env, Flag, Patch, Patcher, Replace, Toggle
@@ -7,14 +10,19 @@ from kbisect.hunt.declaration import Hunt
 from kbisect.hunt.result import Finding, Outcome, Result
 from kbisect.hunt.trial import Status
 
+if TYPE_CHECKING:
+    from kbisect.sources.cuda.kernel import CudaKernel, Launch
+
 __version__ = "0.1.0"
 
 __all__ = [
+    "CudaKernel",
     "Env",
     "Finding",
     "Flag",
     "Hunt",
     "KbisectError",
+    "Launch",
     "Outcome",
     "Patch",
     "Patcher",
@@ -26,3 +34,10 @@ __all__ = [
     "fuzz",
     "run",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These need torch, which the command line and the app never import."""
+    if name in ("CudaKernel", "Launch"):
+        return getattr(importlib.import_module("kbisect.sources.cuda.kernel"), name)
+    raise AttributeError(f"module 'kbisect' has no attribute {name!r}")

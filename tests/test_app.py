@@ -118,6 +118,14 @@ async def test_running_the_search(project):
         assert user.covered(keys.SEARCH)
 
 
+async def test_each_site_shows_its_error_and_the_finding_its_smallest_call(project):
+    async with driving(new_session(project, HUNT.replace("torch.mm(x, x)", "x + 1").replace("== 8", "> 0"))) as user:
+        await user.press("a")
+        await user.see("FOUND", "0.1 0.00×", "Smallest call: kernel@2.1")
+        await user.press("tab", "home", "down", "down")
+        await user.see("first bad call, at kernel@2.1", "Each site by itself")
+
+
 async def test_steering_by_the_changes(project):
     async with driving(new_session(project)) as user:
         await user.see("7 of 7 selected")
@@ -136,7 +144,7 @@ async def test_steering_by_the_changes(project):
         await user.see("▸ kernel")
         await user.press("n")
         await user.see("FOUND")
-        assert user.trials[2].on.bit_count() == 3
+        assert [trial.on.bit_count() for trial in user.trials if trial.purpose == "all"][:1] == [3]
         assert user.app.live.result.excluded == ["kernel@5.1"]
         await user.press("home", "down", "e", "x", "enter")
         await user.told("is a number")
@@ -151,7 +159,7 @@ async def test_steering_by_the_changes(project):
 
 
 async def test_judging_and_comparing_trials(project):
-    async with driving(new_session(project)) as user:
+    async with driving(new_session(project, shadow=False)) as user:
         await user.press("s")
         await user.settle(1)
         await user.press("s")

@@ -1,7 +1,7 @@
 """Hunts on a real NVIDIA GPU."""
 
 import pytest
-from support import by_change, culprits
+from support import ROOT, by_change, culprits
 
 pytestmark = pytest.mark.gpu
 
@@ -134,3 +134,23 @@ def test_a_slowdown_on_a_side_stream_counts(project):
                             device="cuda", slower_than=10, timeout=60)
     """)
     assert project.json("run", "hunt.py")["findings"][0]["status"] == "slow"
+
+
+def test_the_triton_demo_gives_a_repro_that_fails(project):
+    result = project.json("demo", "triton")
+    shrunk = result["findings"][0]["shrunk"]
+    assert (result["exit"], shrunk["elements"] < 100) == (0, True)
+    assert any("no multiple of 32" in fact for fact in shrunk["facts"]), shrunk
+    assert project.json("repro")["needs"] == "torch and the kernel's own file"
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_liger_on_a_small_llama(project, is_faulty):
+    pytest.importorskip("liger_kernel")
+    faulty = "lambda model: (apply_liger_kernel_to_llama(model=model), setattr(norm(model), 'offset', 0.01))"
+    text = (ROOT / "examples/liger.py").read_text() + "norm = lambda model: model.model.layers[1].input_layernorm"
+    project.write("hunt.py", text.replace("apply_liger_kernel_to_llama,", f"{faulty},") if is_faulty else text)
+    result = project.json("run", "hunt.py", "--shrink=3")
+    assert culprits(result) == [["liger@model.layers.1.input_layernorm"]] * is_faulty
+    assert (result["outcome"], result["hidden_sites"]) == ("found" if is_faulty else "no_failure", [])
+    assert len(result["sites"]) == len(project.session().state.changes) == 12

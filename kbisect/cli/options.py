@@ -82,6 +82,9 @@ class Shared:
     diagnose: Annotated[bool, Option("--diagnose", help="Try each kernel alone as well.", rich_help_panel=_JUDGING)] = (
         False
     )
+    sanitize: Annotated[
+        bool, Option("--sanitize", help="Rerun each finding under compute-sanitizer.", rich_help_panel=_JUDGING)
+    ] = False
     keep_results: Annotated[
         bool, Option("--keep-results", help="Let old results count although sources changed.", rich_help_panel=_PANEL)
     ] = False

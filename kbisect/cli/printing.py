@@ -12,6 +12,7 @@ from rich.text import Text
 from kbisect.engine.conclusion import name_some
 from kbisect.engine.events import Event, Finished, Note, Output, Planned, Preparing
 from kbisect.export import wording
+from kbisect.export.gate_wording import gate_lines
 from kbisect.export.wording import one_line, printable
 from kbisect.hunt.result import Outcome, Result, strict_json
 from kbisect.hunt.trial import Status, Trial
@@ -37,6 +38,9 @@ def print_result(result: Result, as_json: bool) -> None:
         return
     if result.evaluations:
         _print_evaluations(result)
+        return
+    if result.validation:
+        _print_gate(result)
         return
     say(
         (wording.headline(result), _OUTCOME_STYLES.get(result.outcome, "bold yellow")),
@@ -64,6 +68,18 @@ def print_result(result: Result, as_json: bool) -> None:
             say(f"{label}: {name_some(changes)}")
     if result.reason:
         say("\n" if result.findings else "", result.reason)
+
+
+def _print_gate(result: Result) -> None:
+    styles = {"PASS": "green", "FAIL": "bold red", "-": "red", "+": "green"}
+    for line in "\n".join(gate_lines(result)).split("\n"):
+        opening = next((each for each in styles if line.startswith(each)), "")
+        say((opening, styles.get(opening, "")), line.removeprefix(opening))
+    for finding in (each for each in result.findings if each.sanitizer):
+        say((f"{finding.changes[0]}, under the sanitizer: ", "bold"), (finding.sanitizer or {})["detail"])
+    say((wording.headline(result), "bold"), (f"  (session {result.session})", "dim"))
+    if result.outcome == Outcome.STOPPED:
+        say(result.reason)
 
 
 def _print_evaluations(result: Result) -> None:
@@ -127,7 +143,7 @@ class Progress:
             case Finished(trial):
                 print_trial(self.session, trial, error=True)
             case Planned(plan, result):
-                if plan.request and len(result.findings) > self._findings:
+                if plan.request and len(result.findings) > self._findings and not result.validation:
                     say(("found: ", "bold"), name_some(result.findings[-1].changes), error=True)
                 self.result, self._findings = result, len(result.findings)
                 for finding in result.findings if plan.request else []:

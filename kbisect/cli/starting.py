@@ -52,6 +52,10 @@ def doctor(json: Json = False, sessions: Sessions = None) -> None:
         *_torch_checks(),
         _tool("C++ compiler", ("g++", "clang++"), "torch.compile on the CPU needs one"),
         _package("triton", "torch.compile on a GPU needs it"),
+        _package("cuda-core", "raw CUDA kernels need the extra `cuda`"),
+        _tool(
+            "compute-sanitizer", ("compute-sanitizer", "/usr/local/cuda/bin/compute-sanitizer"), "--sanitize needs it"
+        ),
         _check(
             "process clean-up",
             sys.platform == "linux",

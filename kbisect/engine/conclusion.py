@@ -3,11 +3,11 @@
 import re
 
 from kbisect.bits import members
-from kbisect.engine import kernels, shadowing
+from kbisect.engine import gate, kernels, shadowing
 from kbisect.engine.diagnosis import diagnose
 from kbisect.engine.reading import Reading
 from kbisect.engine.shrinking import shrunk_so_far
-from kbisect.engine.side_work import before_the_result
+from kbisect.engine.side_work import before_the_result, sanitizing
 from kbisect.engine.solutions import evaluations
 from kbisect.hunt.result import Finding, Outcome, Result
 from kbisect.hunt.trial import Verdict
@@ -51,6 +51,8 @@ def conclude(reading: Reading, plan: Plan) -> Result:
 
     for finding in findings if not plan.request else []:
         finding.shrunk = shrunk.summary if (shrunk := shrunk_so_far(reading, finding)) else None
+        if (request := sanitizing(reading, finding)) and (run := reading.side_trial(request.variant, request.on)):
+            finding.sanitizer = {"detail": run.verdict.detail, "trial": run.number, **run.verdict.report}
     sites = reading.shadow.verdict.sites if reading.shadow else []
 
     if plan.request or before_the_result(reading, plan):
@@ -79,6 +81,8 @@ def conclude(reading: Reading, plan: Plan) -> Result:
         hidden_sites=[] if plan.request else _hidden(reading, plan, shadowing.plainly_wrong(sites)),
         diagnosis=kernels.diagnosis(reading),
         verification=kernels.verification(reading),
+        validation=gate.validation(reading),
+        mutation=gate.mutation(reading),
         notes=list(session.history.notes),
     )
 

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from kbisect.engine import shadowing, timeouts, variants
+from kbisect.bits import singles
+from kbisect.engine import batches, shadowing, timeouts, variants
 from kbisect.engine.bench import Bench
 from kbisect.engine.events import Attempt, Event, Finished, Output, Preparing, Started
 from kbisect.engine.reading import KILLED, Reading
@@ -15,6 +16,7 @@ from kbisect.hunt.trial import Status, Trial, Verdict
 from kbisect.runner.gpus import visible_gpus
 from kbisect.runner.task import Limit, Task
 from kbisect.search.model import Request
+from kbisect.search.mutation import MUTANTS
 from kbisect.session.logs import LogWriter
 
 CANCELLED = "cancelled: no longer needed"
@@ -53,6 +55,8 @@ class Flight:
 
     def launch(self, request: Request, speculative: bool = False) -> None:
         runner = self.bench.load()
+        if request.purpose == MUTANTS and (most := self.session.state.options.max_trials) is not None:
+            request = request._replace(on=sum(singles(request.on)[: most - self.started]))
         failed_reference = self.bench.references.prepare(request, [attempt.request for attempt in self.attempts])
         self._last_number = number = self._last_number + 1
         log = LogWriter(self.session.log_path(number))
@@ -68,7 +72,7 @@ class Flight:
             other.alone = False
         self.attempts.append(attempt)
         self._logs[attempt] = log
-        self.started += 1
+        self.started += _trials_in(request)
         self._emit(Started(attempt))
         if failed_reference and failed_reference.verdict:
             failed_reference.clean = True
@@ -96,7 +100,9 @@ class Flight:
 
     def _limit_for(self, request: Request) -> Limit:
         limit = self.limit(request.on)
-        return timeouts.for_timing(limit) if request.variant == variants.SPEED else limit
+        if request.purpose == MUTANTS:
+            return timeouts.for_mutants(self.session.state.options.timeout, self._slowest_gate)
+        return timeouts.for_instruments(limit) if request.variant in (variants.SPEED, variants.SANITIZE) else limit
 
     def record_discovery(self) -> None:
         if self.bench.discovery:
@@ -123,9 +129,14 @@ class Flight:
         for attempt in ended:
             self.attempts.remove(attempt)
             self._logs.pop(attempt).close()
-            trial = self._trial(attempt)
-            self.session.record("trial", **trial.to_record())
-            self._emit(Finished(trial))
+            is_batch = self.session.state.source["kind"] == "cuda" and attempt.request.variant != variants.SANITIZE
+            parts = batches.parts_of(attempt, self.session) if is_batch else [attempt]
+            self.started += len(parts) - _trials_in(attempt.request)
+            for order, part in enumerate(parts):
+                self._last_number += bool(order)
+                trial = self._trial(replace(part, number=self._last_number) if order else part)
+                self.session.record("trial", **trial.to_record())
+                self._emit(Finished(trial))
         return bool(ended)
 
     def abandon(self) -> None:
@@ -167,6 +178,8 @@ class Flight:
             return Verdict(Status.INVALID, reason, "invalid: skipped"), reason
         if variants.looks_at_calls(attempt.request.variant):
             return replace(verdict, sites=shadowing.rows_of(task.progress, verdict)), ""
+        if attempt.request.variant == variants.SANITIZE:
+            return verdict, ""
         verdict = self._with_compile_facts(verdict, task)
         if verdict.status in (Status.TIMEOUT, Status.OUT_OF_MEMORY) and not attempt.alone:
             return verdict, RETRY_ALONE
@@ -221,6 +234,7 @@ class Flight:
         if self._revision != history.revision:
             self._revision, self._reviewed = history.revision, 0
             self._slowest: float | None = None
+            self._slowest_gate = 0.0
             self._hurried: set[int] = set()
             self._crowded: set[int] = set()
             self._baseline_values: list[list[float]] = []
@@ -238,8 +252,10 @@ class Flight:
 
     def _take_in(self, trial: Trial) -> None:
         verdict = trial.verdict
-        if variants.looks_at_calls(trial.variant):
+        if variants.looks_at_calls(trial.variant) or trial.variant in (variants.SPEED, variants.SANITIZE):
             return
+        if trial.purpose == "gate" and verdict.status == Status.PASS:
+            self._slowest_gate = max(self._slowest_gate, trial.seconds)
         if verdict.status in (Status.PASS, Status.WRONG_RESULT, Status.WRONG_GRADIENT, Status.SLOW):
             self._slowest = max(self._slowest or 0.0, trial.seconds)
         if trial.set_aside == RETRY_LONGER:
@@ -255,3 +271,7 @@ class Flight:
                 self._baseline_values.append(verdict.values)
             else:
                 self._valueless_baselines += 1
+
+
+def _trials_in(request: Request) -> int:
+    return request.on.bit_count() if request.purpose == MUTANTS else 1

@@ -40,6 +40,8 @@ def command_source(argv: list[str]) -> Source:
 
 
 def title(source: Source) -> str:
+    if source["kind"] == "cuda":
+        return shlex.join([source["name"], *map(os.path.basename, source["targets"])])
     if source["kind"] == "command":
         return shlex.join([Path(source["argv"][0]).name, *source["argv"][1:]])
     return f"demo {source['name']}" if source["kind"] == "demo" else Path(source["path"]).name
@@ -51,6 +53,8 @@ def saved_path(source: Source) -> str:
         return str(DEMOS / find_demo(source["name"]).file)
     if source["kind"] == "command":
         return os.path.join(source["cwd"], os.path.basename(_script_of(source["argv"])))
+    if source["kind"] == "cuda":
+        return os.path.join(source["cwd"], "*")
     is_folder = source["kind"] == "workspace" or (source["kind"] == "solutions" and os.path.isdir(source["path"]))
     return os.path.join(source["path"], "*") if is_folder else str(source["path"])
 
@@ -61,6 +65,8 @@ def start_session(source: Source, options: Options, store: Store, name: str | No
         if given:
             option = given[0].replace("_", "-").replace("args", "arg")
             raise UsageError(f"--{option} is for a command, as in `kbisect run --{option} ... -- python train.py`.")
+    elif options.sanitize:
+        raise UsageError("--sanitize needs a hunt file. For a command, put compute-sanitizer in front of it.")
     if options.gpus_per_trial and options.gpus_per_trial > len(gpus := visible_gpus()):
         raise UsageError(f"--gpus-per-trial is {options.gpus_per_trial}, but {len(gpus)} GPUs are visible.")
     stem = source.get("name") or Path(source.get("path") or _script_of(source["argv"])).stem
@@ -81,10 +87,11 @@ def locate(session: Session) -> Source:
         raise UsageError(f"The hunt was given the value of ${name}, which no session keeps. Set that variable again.")
     if source["kind"] == "demo":
         return {**source, "path": saved_path(source), "cwd": None}
-    if source["kind"] == "command" and not os.path.isdir(source["cwd"]):
+    if source["kind"] in ("command", "cuda") and not os.path.isdir(source["cwd"]):
         raise UsageError(f"The command's working folder {source['cwd']} is gone. Put it back to go on.")
     if source["kind"] != "file":
         needed = [path for pair in source.get("solutions", {}).values() for path in pair] or [source.get("path", "/")]
+        needed += filter(os.path.isabs, source.get("targets", []))
         for path in (path for path in needed if not os.path.exists(path)):
             raise UsageError(f"{path} is gone. Put it back to go on; `kbisect show` works without it.")
         path = saved_path(source)

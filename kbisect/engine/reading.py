@@ -7,6 +7,7 @@ from kbisect.engine import shadowing, variants
 from kbisect.hunt.trial import Status, Trial, Verdict
 from kbisect.search import configurations
 from kbisect.search.model import PASS, Observation, Plan, Problem
+from kbisect.search.mutation import Mutation
 from kbisect.search.planner import Planner, Search
 from kbisect.search.replay import Replay
 from kbisect.session.session import Session
@@ -159,7 +160,11 @@ class Reading:
         self.problem = problem
         meanings = traits.get("meanings", {})
         exact = [session.mask(each for typed in ids for each in meanings.get(typed, [typed])) for ids in options.only]
-        if session.state.source["kind"] == "solutions":
+        if session.state.source["kind"] == "cuda":
+            kernels = [change.id for change in changes if change.kind == "cuda" and change.present]
+            mutants = {name: session.mask(each.id for each in changes if each.kernel == name) for name in kernels}
+            self.search = Mutation({session.mask([name]): its & self.allowed for name, its in mutants.items()})
+        elif session.state.source["kind"] == "solutions":
             self.search = Replay(singles(self._present & ~problem.excluded))
         else:
             self.search = Replay(exact) if options.only else Search(problem)

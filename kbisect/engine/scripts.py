@@ -38,7 +38,11 @@ class Script:
 def scripts_for(session: Session, finding: Finding) -> Iterator[Script]:
     """The leanest first. Each one's tensors last until the next is asked for."""
     source = origins.locate(session)
-    if source["kind"] in ("command", "solutions") or finding.kind == "cumulative" or (finding.failure_rate or 1) < 1:
+    if (
+        source["kind"] in ("command", "solutions", "cuda")
+        or finding.kind == "cumulative"
+        or (finding.failure_rate or 1) < 1
+    ):
         return
     reading = Reading(session)
     reading.update()

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from kbisect.engine import kernels, variants
+from kbisect.engine import gate, kernels, variants
 from kbisect.engine.diagnosis import diagnose
 from kbisect.engine.reading import Reading
 from kbisect.engine.shrinking import Step, shrunk_so_far
 from kbisect.hunt.result import Finding
+from kbisect.hunt.trial import Status
 from kbisect.search.model import PASS, Plan, Request
 
 
@@ -23,16 +24,29 @@ def before_the_result(reading: Reading, plan: Plan) -> SideWork | None:
         return SideWork(shadow, "Comparing each site with the original, in one run")
     if not plan.request and plan.baseline_failure is None and (found := kernels.next_request(reading)):
         return SideWork(*found)
+    if not plan.request and (request := gate.remaining_suites(reading)):
+        return SideWork(request, "Running the suites after the one that ended its process")
     return None
 
 
 def after_the_result(reading: Reading, findings: list[Finding]) -> SideWork | None:
+    for finding in findings if reading.session.state.options.sanitize else []:
+        if finding.sanitizer is None and (request := sanitizing(reading, finding)):
+            return SideWork(request, f"Running {finding.changes[-1]} under compute-sanitizer")
     for finding in findings:
         if (shrunk := shrunk_so_far(reading, finding)) and (what := shrunk.trial or shrunk.step):
             is_capture = shrunk.trial and shrunk.trial.purpose == "capture"
             doing = "Catching the call that fails" if is_capture else "Shrinking"
             return SideWork(what, f"{doing}: {finding.changes[-1]}, step {shrunk.summary['steps'] + 1}")
     return None
+
+
+def sanitizing(reading: Reading, finding: Finding) -> Request | None:
+    if finding.kind != "culprit" or finding.status in (Status.COMPILE_ERROR, Status.TIMEOUT, Status.SLOW):
+        return None
+    return Request(
+        reading.session.mask(finding.changes) | reading.problem.pinned, "sanitize", variant=variants.SANITIZE
+    )
 
 
 def _shadow(reading: Reading) -> Request | None:

@@ -10,7 +10,8 @@ _RETRY_FACTOR = 3.0
 _COLD_COMPILE = 300.0
 # The reference runs in float64 too, which some GPUs do 64 times slower.
 _REFERENCE_FACTOR = 10.0
-_TIMING_FACTOR = 30.0
+_INSTRUMENT_FACTOR = 30.0
+_LEAST_FOR_A_MUTANT = 2.0
 
 
 def trial_limit(chosen: float | None, slowest: float | None, is_retry: bool) -> Limit:
@@ -23,9 +24,14 @@ def trial_limit(chosen: float | None, slowest: float | None, is_retry: bool) -> 
     return Limit(seconds * (_RETRY_FACTOR if is_retry else 1), _FIRST_RUN, _COLD_COMPILE)
 
 
-def for_timing(limit: Limit) -> Limit:
-    """Timing builds the model twice, and runs each a dozen times or more."""
-    return Limit(_TIMING_FACTOR * limit.seconds, limit.loading, limit.compiling)
+def for_instruments(limit: Limit) -> Limit:
+    """Timing runs the model dozens of times, and a sanitizer runs it dozens of times slower."""
+    return Limit(_INSTRUMENT_FACTOR * limit.seconds, limit.loading, limit.compiling)
+
+
+def for_mutants(chosen: float | None, slowest_kernel: float) -> Limit:
+    """For each suite. Many mutants hang, so it is short."""
+    return Limit(chosen or max(_LEAST_FOR_A_MUTANT, 2 * slowest_kernel), _FIRST_RUN)
 
 
 def preparation_limit(chosen: float | None, in_float64: bool = False) -> Limit:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from kbisect.wire import Message
 
-SHADOW, SPEED = "shadow", "speed"
+SHADOW, SPEED, SANITIZE = "shadow", "speed", "sanitize"
 
 
 def sized(sizes: Mapping[str, int]) -> str:
@@ -24,14 +24,17 @@ def job_fields(variant: str) -> Message:
     if question in ("sizes", "capture"):
         sizes = {name: int(size) for name, _, size in (word.partition(":") for word in words) if size}
         return {"sizes": sizes} | ({"do": "capture", "status": words[0]} if question == "capture" else {})
+    if question == "suites":
+        return {"first_suite": int(rest)}
     fields: dict[str, Message] = {
         "stage": {"stage": rest},
         "parts": {"parts": words},
         SHADOW: {"do": "shadow"},
         SPEED: {"speed": True},
+        SANITIZE: {"do": "sanitize"},
     }
     return fields.get(question, {})
 
 
 def looks_at_calls(variant: str) -> bool:
-    return "do" in job_fields(variant)
+    return job_fields(variant).get("do") in ("shadow", "capture")

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from kbisect.engine.conclusion import name_some
+from kbisect.export.gate_wording import gate_headline, gate_lines
 from kbisect.hunt.result import Finding, Outcome, Result
 from kbisect.hunt.trial import Trial
 from kbisect.session.history import History
@@ -45,6 +46,8 @@ def age(moment: float) -> str:
 
 
 def headline(result: Result) -> str:
+    if result.validation:
+        return gate_headline(result)
     if rows := result.evaluations:
         right, fast = sum(row["accuracy_pass"] for row in rows), sum(row["status"] == "pass" for row in rows)
         return f"{right} of {count(len(rows), 'solution')} right, and {fast} of those at least as fast as the reference"
@@ -76,7 +79,7 @@ def diagnosis(result: Result) -> list[str]:
             if result.submodule
             else "No submodule fails when it alone is compiled."
         )
-    return lines + verification_lines(result) + kernel_lines(result) + site_remarks(result)
+    return lines + gate_lines(result) + verification_lines(result) + kernel_lines(result) + site_remarks(result)
 
 
 def finding_title(finding: Finding) -> str:
@@ -95,6 +98,7 @@ def finding_facts(finding: Finding) -> list[str]:
     """What there is to know beyond the changes themselves."""
     facts = [finding.detail] if finding.detail else []
     facts += [f"Kernel-wide: {kernel} failed at every other site tried too." for kernel in finding.kernel_wide]
+    facts += [f"Sanitizer: {finding.sanitizer['detail']}"] if finding.sanitizer else []
     if finding.hidden_by:
         facts.append(f"Hidden when this is on too: {name_some(finding.hidden_by)}.")
     if finding.unproven:

@@ -41,6 +41,7 @@ class Options:
     shadow: bool = True
     shrink: int | None = None  # steps for each finding
     diagnose: bool = False
+    sanitize: bool = False
     fuzz: dict[str, Any] | None = None  # see fuzz_settings
     only: list[list[str]] = field(default_factory=list)  # exact sets of ids to run once, in place of a search
     max_trials: int | None = None

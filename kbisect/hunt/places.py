@@ -38,6 +38,16 @@ def files_under(path: str) -> list[str]:
     return sorted(str(file) for file in Path(path).rglob("*") if file.is_file() and "__pycache__" not in file.parts)
 
 
+def cache_folder(name: str) -> Path | None:
+    """A lasting folder of kbisect's own, if one can be written to."""
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kbisect" / name
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
 def is_user_file(path: str) -> bool:
     return is_local_file(path) and not path.startswith(_torch_folder())
 

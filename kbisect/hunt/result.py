@@ -43,6 +43,7 @@ class Finding:
     lines: list[str] = field(default_factory=list)  # for a cure: Python to paste
     minimal: bool = True  # False for an exact configuration that was only run, not searched
     contributors: list[dict[str, Any]] = field(default_factory=list)
+    sanitizer: dict[str, Any] | None = None  # with --sanitize: what compute-sanitizer said
     shrunk: dict[str, Any] | None = None  # the smallest sizes and the smallest call that still fail
 
     def __post_init__(self) -> None:
@@ -68,6 +69,8 @@ class Result:
     hidden_sites: list[str] = field(default_factory=list)  # wrong by themselves, though the model's output passes
     diagnosis: list[dict[str, Any]] = field(default_factory=list)  # with --diagnose: each kernel alone
     verification: dict[str, Any] | None = None  # of `kbisect verify`
+    validation: list[dict[str, Any]] = field(default_factory=list)  # of the gate: a row for each CUDA kernel
+    mutation: dict[str, Any] | None = None  # of `kbisect mutate`: the scores
     notes: list[str] = field(default_factory=list)
     schema_version: int = SCHEMA_VERSION
 
@@ -76,6 +79,8 @@ class Result:
 
     @property
     def exit_code(self) -> int:
+        if self.outcome != Outcome.STOPPED and any(not row["passed"] for row in self.validation):
+            return 1
         if not self.evaluations:
             return self.outcome.exit_code
         codes = [{"pass": 0, "slow": 1}.get(row["status"], 2) for row in self.evaluations]

@@ -9,10 +9,11 @@ import torch
 
 from kbisect.oracle.leaves import CHUNK, flat
 from kbisect.oracle.poison import is_poison
-from kbisect.oracle.rules import Rule
+from kbisect.oracle.rules import Calibrated, Rule
 from kbisect.oracle.tolerance import chunk_pairs
 
 HEAT_ROWS, HEAT_COLUMNS = 8, 32
+_STANDS_OUT = 2.0
 _ROUNDINGS = [
     (1e-4, 1.2e-3, "about as much as TF32 or fp16 rounding; see --precision"),
     (1.2e-3, 8e-3, "about as much as bf16 rounding; see --precision"),
@@ -75,7 +76,7 @@ def explain(
         tally = _Tally(total // columns, columns)
         for start, got, wanted in chunk_pairs(actual, expected):
             tally.add(start, got, wanted, sensitivity * _excess(got, wanted, kind, rule))
-        if tally.count:
+        if tally.count and (tally.worst[0] >= _STANDS_OUT or not isinstance(rule, Calibrated)):
             break
     _, place, got_there, wanted_there = tally.worst
     index = [int(part) for part in np.unravel_index(place, shape)]

@@ -27,6 +27,7 @@ class Reference:
         self._sampled: dict[str, tuple[int, ...]] = {}
         self._noise: dict[str, tuple[Any, ...]] = {}
         self._calibration_path: Path | None = None
+        self._rules: dict[tuple[str, Standard], Rule | None] = {}
 
     @classmethod
     def load(cls, folder: Path) -> "Reference":
@@ -60,7 +61,7 @@ class Reference:
 
         For a large batch, `truth` and `rounded` are runs on its first rows: rounding is alike in all of them.
         """
-        observed, failed = self.observed, []
+        observed, failed, self._rules = self.observed, [], {}
         observed.narrowest = narrowest(observed.narrowest, truth.narrowest)
         true_leaves, rounded_leaves = truth.leaves, (rounded or observed).leaves
         for name in (name for name, leaf in observed.leaves.items() if is_inexact(leaf)):
@@ -160,6 +161,11 @@ class Reference:
         )
 
     def rule(self, name: str, leaf: Any, standard: Standard) -> Rule | None:
+        if (name, standard) not in self._rules:
+            self._rules[name, standard] = self._new_rule(name, leaf, standard)
+        return self._rules[name, standard]
+
+    def _new_rule(self, name: str, leaf: Any, standard: Standard) -> Rule | None:
         if not is_inexact(leaf):
             return None
         if not standard.is_calibrated:

@@ -1,12 +1,13 @@
-"""kbisect's one lasting cache: precompiled headers and CPU probes, which take Inductor half a minute to make.
+"""A lasting cache of precompiled headers and CPU probes, which take Inductor half a minute to make.
 
 torch keys them by its own version, the compiler and the options. They hold nothing of any model.
 """
 
-import os
 import time
 from contextlib import suppress
 from pathlib import Path
+
+from kbisect.hunt.places import cache_folder
 
 _MOST_BYTES = 4 << 30
 # Another kbisect may be using anything this recent.
@@ -14,14 +15,10 @@ _LEAST_AGE_SECONDS = 24 * 3600
 
 
 def toolchain_folder(fallback: Path) -> Path:
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kbisect" / "toolchain"
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):
-        return fallback
+    folder = cache_folder("toolchain") or fallback
     with suppress(OSError):
         _trim(folder)
-    return folder if os.access(folder, os.W_OK) else fallback
+    return folder
 
 
 def _trim(folder: Path) -> None:

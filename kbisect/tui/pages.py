@@ -60,7 +60,7 @@ def result_page(result: Result, looks: Looks) -> Text:
     findings = [finding_page(finding, looks) for finding in result.findings]
     return _joined(
         *findings or [Text.assemble((wording.headline(result), "bold"))],
-        *(Text(printable(line)) for line in [*wording.diagnosis(result), *lacking, result.reason]),
+        *(Text(printable(line)) for line in ["\n".join(wording.diagnosis(result)), *lacking, result.reason]),
     )
 
 

@@ -10,7 +10,13 @@ from kbisect.hunt.trial import Frame, Status, Verdict
 Chain = list[dict[str, Any]]  # see kbisect.inject.errors
 
 _LONGEST_DETAIL = 500
-_COMPILER_MODULES = ("torch._dynamo", "torch._inductor", "triton.compiler", "triton.runtime.errors")
+_COMPILER_MODULES = (
+    "torch._dynamo",
+    "torch._inductor",
+    "triton.compiler",
+    "triton.runtime.errors",
+    "kbisect.sources.cuda.compiler",
+)
 _COMPILER_FILES = ("/torch/_dynamo/convert_frame.py", "/torch/utils/cpp_extension.py", "/triton/compiler/")
 _MEMORY_WORDS = ("out of memory", "can't allocate memory", "not enough memory", "std::bad_alloc")
 _DEVICE_WORDS = ("CUDA error", "HIP error", "Triton Error [CUDA]", "CUDA_ERROR_", "CUBLAS_STATUS_", "CUDNN_STATUS_")

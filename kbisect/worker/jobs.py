@@ -20,6 +20,7 @@ from kbisect.worker import compiling, forking, imports
 from kbisect.worker.failures import verdict_of
 from kbisect.worker.loading import load_workload
 from kbisect.worker.reporter import Reporter
+from kbisect.worker.sanitizer import sanitize
 
 # What this process has inherited from the templates above it.
 _restraint = forking.Restraint()
@@ -102,6 +103,8 @@ def _work(job: wire.Message, reporter: Reporter) -> wire.Message:
     reporter.watch()
     if job.get("stage"):
         stop_at_stage(job["stage"])
+    if job["do"] == "sanitize":
+        return sanitize(job, reporter)
     job["was_loaded"] = _workload is not None
     if _workload is None:
         _load(job)

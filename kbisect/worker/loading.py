@@ -18,6 +18,10 @@ def load_workload(spec: Message) -> Any:
         from kbisect.worker.evaluation import EvaluationWorkload  # late: a command needs no torch
 
         return EvaluationWorkload(source["solutions"], options)
+    if source["kind"] == "cuda":
+        from kbisect.worker.gate import GateWorkload
+
+        return GateWorkload(source, options)
     if source["kind"] == "workspace":
         from kbisect.worker.verification import WorkspaceWorkload
 

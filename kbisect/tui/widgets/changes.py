@@ -20,6 +20,8 @@ _HEADINGS = {
     "toggle": "Toggles",
     "arg": "Arguments",
     "solution": "Solutions",
+    "cuda": "CUDA kernels",
+    "mutant": "Mutants",
 }
 
 
@@ -146,5 +148,7 @@ class ChangesPane(Rows):
 def _label(change: ChangeInfo) -> str:
     if change.kind == "replace":
         return one_line(change.target or "the whole model")
+    if change.kind == "mutant":
+        return one_line(change.id.removeprefix(f"{change.kernel}@"))
     unnamed_flag = change.kind == "flag" and change.id.startswith(f"{change.target}=")
     return one_line(short_flag_name(change.target) if unnamed_flag else change.id)

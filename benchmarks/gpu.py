@@ -1,0 +1,50 @@
+"""Every benchmark that needs an NVIDIA GPU: a hunt over a 7B Llama, a 6.4 GB input, and the mutants.
+
+python -m benchmarks.gpu [llama] [softmax] [mutants]
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+# The sizes of KernelBench's softmax, problem 23 of level 1.
+SOFTMAX = """
+class Model(nn.Module):
+    def forward(self, x): return x.softmax(1)
+def get_inputs(): return [torch.rand(4096, 393216)]
+"""
+
+
+def kbisect(folder, *arguments):
+    command = [sys.executable, "-m", "kbisect", *map(str, arguments), "--json", "--sessions", folder]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+
+
+def llama(folder):
+    start = time.perf_counter()
+    result = kbisect(folder, "run", EXAMPLES / "llama_7b.py", "--shrink=0")
+    found = [finding["changes"] for finding in result["findings"]]
+    print(f"a 7B Llama: {found} in {result['trials']} trials and {time.perf_counter() - start:.0f} s", flush=True)
+
+
+def softmax(folder):
+    (problem := Path(folder, "softmax.py")).write_text(SOFTMAX)
+    code = EXAMPLES / "kernelbench/level_1_problem_23_sample_0_kernel.py"
+    row = kbisect(folder, "eval", "--problem", problem, "--code", code, "--profile")
+    peak = row["peak_device_bytes"] / 1e9
+    print(f"a 6.4 GB softmax: right: {row['accuracy_pass']}; speed-up {row['speedup']}; peak {peak:.0f} GB", flush=True)
+
+
+def mutants(_):
+    subprocess.run([sys.executable, "-m", "benchmarks.mutants"], check=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        for benchmark in (llama, softmax, mutants):
+            if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                benchmark(scratch)

@@ -1,0 +1,153 @@
+"""Raw CUDA kernels, as far as no GPU is needed: compiling, mutating, the gate's machinery and the scores."""
+
+import pytest
+import torch
+from support import ROOT
+
+from kbisect import CudaKernel, Launch
+from kbisect.engine.gate import fewest_suites
+from kbisect.runner.gpus import visible_gpus
+from kbisect.sources.cuda.mutants import FAMILIES, mutants_of
+from kbisect.sources.cuda.shipped import SHIPPED
+from kbisect.worker.sanitizer import first_fault
+
+SOURCE = """
+__global__ void scale(const float* x, float* y, int count, float factor) {
+    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+        y[i] = x[i] > 0.0f ? x[i] * factor : 0.0f;  // a + b is no code
+    }
+}
+"""
+DECLARATION = f"""
+    sys.path.append({str(ROOT / "tests")!r})
+    from on_cpu import OnCpu
+    suites = {{"positive": lambda: torch.rand(64), "signed": lambda: torch.randn(101), "one": lambda: torch.ones(1)}}
+    scale = OnCpu("scale.cu", "scale", lambda x, y: kbisect.Launch(2, 16, (x, y, x.numel(), 3)), lambda x: 3 * x.relu(),
+                  suites)
+"""
+
+
+def test_the_nine_compile_without_a_gpu(project):
+    result = project.json("validate", "--compile-only")
+    assert [(row["kernel"], row["passed"]) for row in result["validation"]] == [(name, True) for name in SHIPPED]
+    assert (result["exit"], len(SHIPPED)) == (0, 9)
+    project.write("gelu.cu", SHIPPED["gelu"].text.replace("erff", "erfff"))
+    broken = project.run("validate", "--compile-only", "gelu.cu", "max")
+    assert (broken.returncode, 'gelu.cu(7): error: identifier "erfff"' in broken.stdout) == (1, True)
+    assert "Did you mean gelu" in project.json("validate", "gleu")["error"]
+
+
+@pytest.mark.skipif(bool(visible_gpus()), reason="there is a GPU")
+def test_the_full_gate_needs_a_gpu(project):
+    result = project.json("validate")
+    assert (result["exit"], "needs an NVIDIA GPU" in result["error"]) == (2, True)
+
+
+def test_headers_templates_and_the_types_of_arguments(tmp_path, monkeypatch):
+    (tmp_path / "two.cuh").write_text("#define TWO 2.0f")
+    (tmp_path / "k.cu").write_bytes(
+        '\ufeff#include <cuda_runtime.h>\r\n#include <cuda_fp16.h>\r\n#include <cstdint>\r\n#include "two.cuh"\r\n'
+        "namespace n { template <class T, int B> __global__ void __launch_bounds__(B) "
+        "k(T* x, int64_t n) { *x = TWO; } }".encode()
+    )
+
+    def kernel(*args):
+        return CudaKernel(tmp_path / "k.cu", "n::k<half, 64>", lambda x, y: Launch(1, 64, (y, *args)), torch.neg)
+
+    first = kernel(3).binary
+    assert first.parameters == {"n::k<half, 64>": ["__half*", "long"]}
+    kernel(3).check_launches(torch.ones(2).half())
+    for args, dtype, message in [((), "half", "takes 2"), ((0.5,), "half", "is a long"), ((3,), "float", "float32")]:
+        with pytest.raises(TypeError, match=message):
+            kernel(*args).check_launches(torch.ones(2, dtype=getattr(torch, dtype)))
+    (tmp_path / "two.cuh").write_text("#define TWO 3.0f")
+    assert kernel(3).binary.cubin != first.cubin
+    monkeypatch.delattr("cuda.core.Program")
+    assert kernel(3).binary.cubin != first.cubin  # from the cache
+
+
+def test_every_family_has_mutants_and_comments_have_none():
+    assert {mutant.family for mutant in mutants_of(SHIPPED["logsoftmax"].text)} == set(FAMILIES)
+    assert all(mutant.text != SOURCE and "// a + b is no code" in mutant.text for mutant in mutants_of(SOURCE))
+
+
+def test_the_gate_runs_every_suite_whatever_happens(project):
+    faults = {
+        "right": ("", ""),
+        "unwritten": (": 0.0f", ": y[i]"),
+        "strays": ("i < count", "i <= count"),
+        "crashes": ("y[i] =", "y[count == 64 ? 1L << 44 : i] ="),
+    }
+    project.write("scale.cu", SOURCE)
+    edits = (
+        f"kernels = [replace(scale.edited(scale.text.replace(*fault)), name=name) for name, fault in {faults}.items()]"
+    )
+    project.hunt(f"{DECLARATION}\n    from dataclasses import replace\n    {edits}\n    del scale", "kernels.py")
+    result = project.json("validate", "kernels.py", "--trials=3", "--sanitize")
+    assert result["exit"] == 1
+    rows = {row["kernel"]: row["suites"] for row in result["validation"]}
+    assert {name: [suite["status"] for suite in suites] for name, suites in rows.items()} == {
+        "right": ["pass"] * 3,
+        "unwritten": ["pass", "wrong_result", "pass"],
+        "strays": ["exception"] * 3,
+        "crashes": ["crash", "pass", "pass"],
+    }
+    assert rows["right"][0]["trials"] == 3
+    assert "never written" in rows["unwritten"][1]["detail"]
+    assert "wrote past the end of output 0, first at 1 beyond" in rows["strays"][0]["detail"]
+    assert all("compute-sanitizer" in finding["sanitizer"]["detail"] for finding in result["findings"])
+    assert "FAIL  unwritten   signed" in project.run("show").stdout
+
+
+def test_mutants_are_scored_past_crashes_and_hangs_and_resume(project):
+    project.write("scale.cu", SOURCE)
+    project.hunt(DECLARATION, "kernels.py")
+    early = project.json("mutate", "kernels.py", "--max-trials=6", "--timeout=1.5")
+    assert (early["outcome"], early["trials"]) == ("stopped", 6)
+    result = project.json("resume", "--jobs=2")
+    scores = result["mutation"]
+    by_line = {mutant["diff"].rpartition("\n+")[2].strip(): mutant for mutant in scores["mutants"]}
+
+    def fate(words):
+        return next(mutant for line, mutant in by_line.items() if words in line)
+
+    assert (result["exit"], scores["unjudged"]) == (0, 0)
+    assert fate("i = gridDim.x * blockDim.x")["status"] == "timeout"
+    assert fate("i -= gridDim")["crashed_or_hung"]
+    assert fate("factor : 1.0f")["killed_by"] == ["signed"]
+    assert (fate("i <= count")["status"], fate("i <= count")["kernelbench_killed_by"]) == ("exception", [])
+    assert any(">= 0.0f" in survivor["diff"] for survivor in scores["survivors"])
+    assert (
+        scores["killed"] + len(scores["survivors"])
+        == scores["total"]
+        == sum(each["total"] for each in scores["by_family"].values())
+    )
+    assert scores["by_kernel"]["scale"]["fewest_suites"] == ["positive", "signed"]
+    trials = project.session("mutate-1").history.trials
+    assert all(trials[mutant["trial"]].clean for mutant in scores["mutants"] if mutant["crashed_or_hung"])
+
+    project.write("scale.cu", SOURCE.replace("* factor", "+ factor"))
+    refused = project.json("mutate", "kernels.py")
+    assert (refused["exit"], refused["trials"], refused["mutation"]["total"]) == (1, 1, 0)
+
+
+def test_the_fewest_suites_are_not_the_greedy_ones():
+    killers = [{"a", "big"}, {"a", "big", "x"}, {"b", "big"}, {"b", "big", "x"}, {"a"}, {"b"}, set()]
+    assert fewest_suites(["big", "a", "b", "x"], killers) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("output", "error"),
+    [
+        (
+            "========= Invalid __global__ write of size 4 bytes\n"
+            "=========     at void k<float>(T1 *)+0x70 in /a b/k.cu:12\n",
+            "Invalid",
+        ),
+        ("========= Error: Race reported between Write access at void k<float>(T1 *)+0x90 in /a b/k.cu:12\n", "Race"),
+    ],
+)
+def test_the_sanitizer_names_a_kernel_and_a_line(output, error):
+    fault = first_fault(f"========= COMPUTE-SANITIZER\n{output}=========     by thread (3,0,0)\n")
+    assert (fault["kernel"], fault["file"], fault["line"]) == ("void k<float>(T1 *)", "/a b/k.cu", 12)
+    assert fault["error"].startswith(error)
