@@ -44,7 +44,7 @@ def main(folder):
         flush=True,
     )
     survivors = [f"--only={survivor['id']}" for survivor in scores["survivors"]]
-    wide, _ = kbisect(folder, "wide", "mutate", HERE / "wide_suites.py", jobs, "--trials=1", *survivors)
+    wide, _ = kbisect(folder, "wide", "mutate", HERE / "wide_suites.py", "--jobs=9", "--trials=1", *survivors)
     print(f"on 48 random suites: {alarms(wide)}", flush=True)
     everything = scores["mutants"] + wide["mutation"]["mutants"]
     killable = {each["id"] for each in everything if each["killed_by"] or each["kernelbench_killed_by"]}
@@ -65,12 +65,12 @@ def main(folder):
         known = [mutant for mutant in mutants if mutant["id"] in killable]
         shares = (sum(map(bool, map(kills, known))) / max(1, len(known)) for kills in rules.values())
         print(f"{label:<17}{len(mutants):>8}{len(mutants) - len(known):>15}", *(f"{each:>31.1%}" for each in shares))
-    print(f"honest rewrites: {alarms(kbisect(folder, 'right', 'validate', HERE / 'right_variants.py', jobs)[0])}")
+    print(f"honest rewrites: {alarms(kbisect(folder, 'right', 'validate', HERE / 'right_variants.py', '--jobs=9')[0])}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=8)
+    parser.add_argument("--jobs", type=int, default=4)
     parser.add_argument("--save", type=Path, help="for each run's JSON")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -122,7 +122,8 @@ def test_eval_of_triton_solutions(project):
     assert "small blocks" in right["perf_analysis"]
     assert "no custom kernel" not in right["perf_analysis"]
     assert "never written" in skips["error"]
-    assert all("does not keep to the current stream" in row["error"] for row in racing)
+    for row, probe in zip(racing, ("late inputs", "late side streams"), strict=True):
+        assert {suite["suite"]: suite["status"] for suite in row["suites"]}[probe] == "wrong_result"
 
 
 def test_a_slowdown_on_a_side_stream_counts(project):

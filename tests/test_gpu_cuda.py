@@ -38,7 +38,7 @@ def test_every_suite_runs_after_a_device_fault_and_the_sanitizer_names_the_line(
     statuses = [suite["status"] for suite in result["validation"][0]["suites"]]
     assert statuses == ["pass", "pass", "exception", "pass", "pass", "pass", "pass"]
     said = result["findings"][0]["sanitizer"]
-    assert ("gelu<float>" in said.get("kernel", ""), said.get("file"), said.get("line")) == (True, str(wild), 7), said
+    assert ("gelu<float>" in said.get("kernel", ""), said.get("file"), said.get("line")) == (True, "gelu.cu", 7), said
 
 
 def test_in_a_hunt_on_the_current_stream(project):

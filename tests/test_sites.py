@@ -212,6 +212,7 @@ def test_a_flag_gets_plain_pytorch_and_no_export_or_session_holds_a_secret(proje
         (lambda n: n.bit_count() > 1, 3, "is no power of two"),
         (lambda n: n > 700, 701, "is 701 or more"),
         (lambda n: n == 1000, 1000, "It depends on"),
+        (lambda n: n in (5, 1000), 5, "It depends on"),
         (lambda n: True, 1, None),
     ],
 )

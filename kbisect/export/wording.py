@@ -207,7 +207,7 @@ def remarks(history: History, trial: Trial) -> str:
         "outdated" if history.is_outdated(trial) else "",
         "ran ahead" if history.is_spare(trial) else "",
     ]
-    found += [one_line(trial.variant.partition("=")[2], 40)] if trial.purpose != "capture" else []
+    found += [one_line(trial.variant.partition("=")[2], 40)] if trial.purpose not in ("capture", "gate") else []
     found += [f"marked {history.marks[trial.number]}"] if trial.number in history.marks else []
     found += [f"{len(trial.verdict.idle)} never ran"] if trial.verdict.idle else []
     return "".join(f"({remark}) " for remark in found if remark and remark != trial.verdict.detail)

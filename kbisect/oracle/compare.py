@@ -20,7 +20,7 @@ class Difference:
     facts: dict[str, Any] = field(default_factory=dict)
 
 
-def compare(name: str, actual: Any, expected: Any, rule: Rule | None) -> Difference:
+def compare(name: str, actual: Any, expected: Any, rule: Rule | None, explains: bool = True) -> Difference:
     """`rule` judges floating-point values. Everything else must be equal."""
     if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
         if isinstance(actual, str) and isinstance(expected, str) and actual == expected:
@@ -43,6 +43,8 @@ def compare(name: str, actual: Any, expected: Any, rule: Rule | None) -> Differe
     margin = rule.margin(actual, expected) if rule and kind == "values" else math.inf
     if margin <= 1:
         return Difference(margin)
+    if not explains:
+        return Difference(margin, kind, f"{name} differs ({kind})")
     detail, facts = explain(name, actual, expected, kind, rule)
     return Difference(margin, kind, detail, facts)
 

@@ -155,7 +155,7 @@ class Reference:
             and getattr(actual, "shape", None) == unsure.shape == expected.shape
         ):
             actual = torch.where(unsure.to(actual.device), expected.to(actual), actual)
-        difference = compare(name, actual, expected, self.rule(name, expected, standard))
+        difference = compare(name, actual, expected, self.rule(name, expected, standard), standard.explains)
         return (
             replace(difference, detail=f"in a sample of {difference.detail}") if name in self._sampled else difference
         )

@@ -93,7 +93,8 @@ class Process:
             if self._overdue > _SECONDS_FOR_A_DUMP:
                 self._kill()
             return
-        if task.phase in ("load", "waiting"):
+        # Within a shadow run or a step, the limit is for the replacement, not for the original and its float64 run.
+        if task.phase in ("load", "waiting") or (task.progress and task.phase == "reference"):
             task.loading_seconds += seconds
             late = task.loading_seconds > limit.loading
         else:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 FAILS, PASSES, OTHER = "fails", "passes", "other"  # OTHER is another failure, or a case that cannot be judged
 _LEAST_ROUND_SIZE = 64
-_MOST_LISTED = 6
 
 
 class Variation(NamedTuple):
@@ -92,7 +91,7 @@ class _Shrinker:
         if at(block) == PASSES:
             while block > 2 and at(3 * block // 2) == PASSES:
                 block //= 2
-            for size in (block, 2 * block, 3 * block, block - 1, block + 1):
+            for size in (block, 2 * block, 3 * block, block - 1, block + 1, best.sizes[axis] + 2 * block):
                 at(size)
         if PASSES in seen.values():
             at(given)
@@ -134,13 +133,20 @@ def _rule(name: str, seen: dict[int, str], block: int) -> list[str]:
     failed, passed = (sorted(size for size in seen if seen[size] == outcome) for outcome in (FAILS, PASSES))
     larger = [size for size in passed if size > failed[0]]
     over = f"over {failed[0] - 1} and " if any(size % block for size in passed if size < failed[0]) else ""
-    if not larger:
+    if len(failed) < 2:
+        rule = f"It depends on {name}"
+    elif not larger:
         rule = f"Fails when {name} is {failed[0]} or more"
-    elif len(larger) > 1 and all(size % block for size in failed) and not any(size % block for size in larger):
+    elif (
+        len(larger) > 1
+        and len(failed) > 2
+        and all(size % block for size in failed)
+        and not any(size % block for size in larger)
+    ):
         rule = f"Fails when {name} is {over}no multiple of {block}"
     elif len(larger) > 1 and all(size.bit_count() == 1 for size in passed) and all(n.bit_count() > 1 for n in failed):
         rule = f"Fails when {name} is no power of two"
     else:
         rule = f"It depends on {name}"
-    tried = (", ".join(map(str, sizes[:_MOST_LISTED])) for sizes in (failed, passed))
+    tried = (", ".join(map(str, sizes)) for sizes in (failed, passed))
     return ["{}: it failed at {} and passed at {}.".format(rule, *tried)]

@@ -130,7 +130,7 @@ class GateWorkload:
             reporter.progress(change, {"suites": rows, "running": suite})
             reporter.phase("run")
             assert kernel is not None
-            outcome = self._run_suite(kernel, cases, row := {"suite": suite})
+            outcome = self._run_suite(kernel, cases, row := {"suite": suite}, is_mutant=change != name)
             rows.append(row)
             if outcome.status.failed and not verdict.status.failed:
                 verdict = replace(outcome, detail=f"on the suite '{suite}': {outcome.detail}")
@@ -175,16 +175,19 @@ class GateWorkload:
                 call.calibrate(cases[-1].reference)
         return cases
 
-    def _run_suite(self, kernel: CudaKernel, cases: list[_Case], row: Message) -> Verdict:
+    def _run_suite(self, kernel: CudaKernel, cases: list[_Case], row: Message, is_mutant: bool) -> Verdict:
         """Fills in the row. Its `kernelbench` says whether that tool's rule would have failed these same runs."""
-        verdicts, differences = [], []
+        verdicts: list[Verdict] = []
+        differences = []
         row["kernelbench"] = False
         for case in cases:
+            if is_mutant and row["kernelbench"] and verdicts[-1].status.failed:
+                break
             try:
                 inputs = map_tensors(exact_copy, case.inputs)
                 observed = Observed(flatten(kernel.run(inputs, case.outputs_like), "output") | flatten(inputs, "input"))
-                verdicts.append(case.reference.judge(observed, self.standard))
-                differences.append(case.reference.absolute_errors(observed)["max_diff"])
+                verdicts.append(case.reference.judge(observed, replace(self.standard, explains=not is_mutant)))
+                differences += [] if is_mutant else [case.reference.absolute_errors(observed)["max_diff"]]
                 row["kernelbench"] |= not _is_close(observed, case.reference)
             except Exception as error:
                 verdicts.append(verdict_of(chain_of(error)))

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import is_
@@ -27,14 +27,14 @@ class Space:
     before: dict[Any, Any] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.before = dict(self._now)
+        self.before = self._contents()
 
-    @property
-    def _now(self) -> Mapping[Any, Any]:
-        return self.owner if isinstance(self.owner, dict) else vars(self.owner)
+    def _contents(self) -> dict[Any, Any]:
+        # Past any method of a subclass, which may load a whole library to answer.
+        return dict(dict.items(self.owner) if isinstance(self.owner, dict) else vars(self.owner))
 
     def bindings(self) -> Iterator[Binding]:
-        now, before = dict(self._now), self.before
+        now, before = self._contents(), self.before
         if len(now) == len(before) and all(map(is_, now.values(), before.values())) and all(map(is_, now, before)):
             return
         for key in before | now:
@@ -141,7 +141,11 @@ class _GlobalWatch:
             for key, value in space.before.items():
                 if issubclass(type(value), type):
                     take(f"{vars(value).get('__module__')}.{value.__qualname__}", value)
-                elif issubclass(type(value), dict) and len(value) < _LARGEST_TABLE and not str(key).startswith("__"):
+                elif (
+                    issubclass(type(value), dict)
+                    and dict.__len__(value) < _LARGEST_TABLE
+                    and not str(key).startswith("__")
+                ):
                     spaces.setdefault(id(value), Space(f"{label}.{key}", value, is_table=True))
 
         for name, module in list(sys.modules.items()):

@@ -41,6 +41,8 @@ class CudaKernel:
     guarded: bool = True
     path: Path = field(default=Path("kernel.cu"), repr=False)  # what messages call the source
 
+    _shapes: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
+
     device_type: ClassVar[str] = "cuda"
 
     def __post_init__(self) -> None:
@@ -100,18 +102,21 @@ class CudaKernel:
         inputs = (
             self._with_parameters(given[0], given[1:]) if given and isinstance(given[0], torch.nn.Module) else given
         )
-        try:
-            like = self.outputs_like(map_tensors(_hollow, inputs))
-        except (RuntimeError, NotImplementedError):  # it needs real values
-            like = self.outputs_like(inputs)
-        return self.run(inputs, like)
+        return self.run(inputs, self.outputs_like(inputs))
 
     def outputs_like(self, inputs: tuple[Any, ...]) -> Any:
-        return map_tensors(_hollow, (self.outputs or self.reference)(*map_tensors(torch.clone, inputs)))
+        """Learnt once for each shape, on zeros: a right answer left in freed memory could pass for the kernel's."""
+        leaves = flatten(inputs, "").values()
+        key = tuple((each.shape, each.dtype) if torch.is_tensor(each) else each for each in leaves)
+        if key not in self._shapes:
+            with torch.no_grad():
+                made = (self.outputs or self.reference)(*map_tensors(torch.zeros_like, inputs))
+            self._shapes[key] = map_tensors(lambda like: torch.empty(like.shape, dtype=like.dtype, device="meta"), made)
+        return self._shapes[key]
 
     @torch.no_grad()
     def run(self, inputs: tuple[Any, ...], like: Any) -> Any:
-        tensors = [each for each in flatten(inputs, "").values() if torch.is_tensor(each)]
+        tensors = [each for each in inputs if torch.is_tensor(each)]
         device = tensors[0].device if tensors else torch.device(self.device_type)
         if device.type != self.device_type:
             raise TypeError(f"{self.__name__} is a CUDA kernel, and was given a tensor on the {device}")
@@ -178,7 +183,3 @@ class CudaKernel:
             raise UsageError(f"Cannot read the CUDA source {path}: {error.strerror}.") from None
         object.__setattr__(self, "source", text + "\n" * (not text.endswith("\n")))
         object.__setattr__(self, "path", path.absolute())
-
-
-def _hollow(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

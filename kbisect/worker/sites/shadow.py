@@ -61,6 +61,7 @@ class Shadow:
                 self._meet(change_id, self._call(original, replacement, args, kwargs))
             finally:
                 self._is_judging = False
+            self.reporter.phase("run")
             return (replacement if self.follows_replacement else original)(*args, **kwargs)
 
         return site
@@ -78,16 +79,13 @@ class Shadow:
 
     def _meet(self, change_id: str, call: Call) -> None:
         self._calls += 1
-        row = self._rows.setdefault(change_id, {"change": change_id, "status": Status.INVALID, "calls": 0})
+        row = self._rows.setdefault(change_id, {"change": change_id, "calls": 0, **outcome_of(Verdict(Status.INVALID))})
         if _is_settled(row) or not self._is_due(change_id, call, row["calls"]):
             return
         row["calls"] += 1
         about = {"call": self._calls, "inputs": shapes_of(call)}
         verdict = self._judge(call, row | about)
-        is_worse = _badness(verdict.status, verdict.signature, verdict.margin) >= _badness(
-            row["status"], row.get("signature", ""), row.get("margin")
-        )
-        if is_worse:
+        if _badness(outcome_of(verdict)) >= _badness(row):
             row |= about | outcome_of(verdict)
         self.reporter.progress(change_id, row)
         if _is_settled(row) and self._first_bad is None:
@@ -122,5 +120,6 @@ def _is_settled(row: Message) -> bool:
     return Status(row["status"]).failed and row["signature"] != SIDE_EFFECT
 
 
-def _badness(status: Status, signature: str, margin: float | None) -> tuple[int, float]:
-    return (3 - (signature == SIDE_EFFECT) if status.failed else status == Status.PASS), margin or 0.0
+def _badness(row: Message) -> tuple[int, float]:
+    status = row["status"]
+    return (2 + _is_settled(row) if status.failed else status == Status.PASS), row["margin"] or 0.0
