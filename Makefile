@@ -28,5 +28,5 @@ $(VENV)/.runtime: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.runtime
-	$(PIP) --editable '.[cuda,dev]'
+	$(PIP) --editable '.[cluster,cuda,dev]'
 	touch $@

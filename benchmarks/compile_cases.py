@@ -69,7 +69,7 @@ _NOT_HARMLESS = (
     "fallback", "selective", "freez", "fold", "wrapper", "debug", "pass", "pattern", "remote", "upload", "cache", "log",
     "profil", "trace", "aot_", "test", "TEST", "unsafe", "benchmark", "autotune", "assert", "annotate", "disable",
     "dump", "save", "cudagraph", "subproc", "worker", "header", "kernel", "cutlass", "rocm", "cuda", "xpu", "halide",
-    "native_matmul",
+    "native_matmul", "wrap_inductor",
 )  # fmt: skip
 
 

@@ -46,6 +46,8 @@ def main(folder):
     survivors = [f"--only={survivor['id']}" for survivor in scores["survivors"]]
     wide, _ = kbisect(folder, "wide", "mutate", HERE / "wide_suites.py", "--jobs=9", "--trials=1", *survivors)
     print(f"on 48 random suites: {alarms(wide)}", flush=True)
+    theirs = [each["mutation"]["kernelbench_false_alarms"] for each in (result, wide)]
+    print(f"KernelBench's rule fails a right kernel on {theirs[0]} default suites and {theirs[1]} random ones")
     everything = scores["mutants"] + wide["mutation"]["mutants"]
     killable = {each["id"] for each in everything if each["killed_by"] or each["kernelbench_killed_by"]}
 

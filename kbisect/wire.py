@@ -33,13 +33,20 @@ def unpack(payload: bytes) -> Message:
 
 def send(channel: socket.socket, message: Message) -> None:
     payload = pack(message)
+    _check_length(len(payload))
     channel.sendall(_LENGTH.pack(len(payload)) + payload)
 
 
 def receive(channel: socket.socket) -> Message:
     """Wait for one message, and read nothing past its end."""
     (length,) = _LENGTH.unpack(_read(channel, _LENGTH.size))
+    _check_length(length)
     return unpack(_read(channel, length))
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_MESSAGE_BYTES:
+        raise WireError(f"a message of {length:,} bytes is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB")
 
 
 def _read(channel: socket.socket, count: int) -> bytes:
@@ -63,8 +70,7 @@ class Decoder:
         messages = []
         while len(self._pending) >= _LENGTH.size:
             (length,) = _LENGTH.unpack_from(self._pending)
-            if length > MAX_MESSAGE_BYTES:
-                raise WireError(f"a message of {length} bytes is over the limit of {MAX_MESSAGE_BYTES}")
+            _check_length(length)
             end = _LENGTH.size + length
             if len(self._pending) < end:
                 break

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from kbisect.session.session import Session
 
@@ -91,6 +92,15 @@ class Project:
         for process in self.processes():
             with suppress(psutil.Error):
                 process.kill()
+
+
+def namespace_or_skip(kind):
+    """The words that put a command into a new `net` or `mount` namespace."""
+    for words in (["unshare", f"--{kind}"], ["unshare", "--user", "--map-root-user", f"--{kind}"]):
+        with suppress(OSError):
+            if subprocess.run([*words, "true"], capture_output=True).returncode == 0:
+                return words
+    pytest.skip(f"no {kind} namespace can be made here")
 
 
 def wait_until(condition):

@@ -57,7 +57,7 @@ def _run(
     }
     # The kernels are small, and most of a trial's time goes on starting CUDA.
     jobs = max(1, min(_MOST_JOBS, (os.cpu_count() or 1) // 2))
-    options = Options(jobs=jobs).updated(**shared.hunt_options, only=only and [only])
+    options = Options(jobs=None if shared.ray else jobs).updated(**shared.hunt_options, only=only and [only])
     raise Exit(conduct(start(source, options, shared, name, tui), shared, tui).exit_code)
 
 

@@ -35,6 +35,12 @@ class Shared:
     jobs: Annotated[
         int | None, Option("--jobs", "-j", metavar="N", help="Trials side by side.", rich_help_panel=_PANEL)
     ] = None
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run the trials on this Ray cluster.", rich_help_panel=_PANEL)
+    ] = None
+    memory_limit: Annotated[
+        str | None, Option(metavar="SIZE", help="Such as 8G. A trial over it is out of memory.", rich_help_panel=_PANEL)
+    ] = None
     max_trials: Annotated[int | None, Option(metavar="N", help="Stop after N more trials.", rich_help_panel=_PANEL)] = (
         None
     )

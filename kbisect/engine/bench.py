@@ -8,14 +8,15 @@ from pathlib import Path
 from kbisect.engine import origins, timeouts
 from kbisect.engine.conclusion import name_some
 from kbisect.engine.events import Event, Note, Output, Preparing
-from kbisect.engine.freshness import Freshness, digest
+from kbisect.engine.freshness import WORKERS, Freshness, digest
 from kbisect.engine.references import References
 from kbisect.engine.tasks import call_path, task_for
 from kbisect.errors import KbisectError, UsageError, did_you_mean
 from kbisect.hunt.changes import ChangeInfo
 from kbisect.hunt.frames import blamed_frame
 from kbisect.hunt.plain import from_plain, to_plain
-from kbisect.runner.local import Hooks, LocalRunner
+from kbisect.runner.interface import Hooks, Runner
+from kbisect.runner.local import LocalRunner
 from kbisect.runner.task import Limit, Task
 from kbisect.search.model import Request
 from kbisect.session.logs import HEAD_BYTES, LogWriter
@@ -28,7 +29,7 @@ _TRIES_WHEN_LOST = 3
 class Bench:
     def __init__(self, session: Session, emit: Callable[[Event], None], waiting: Callable[[], None]) -> None:
         self.session, self._emit, self._waiting = session, emit, waiting
-        self.runner: LocalRunner | None = None
+        self.runner: Runner | None = None
         self._freshness: Freshness | None = None
         self._said: set[str] = set()
         self.references = References(self)
@@ -54,7 +55,7 @@ class Bench:
                 self.session.record("note", text=text)
             self._emit(Note(text))
 
-    def load(self) -> LocalRunner:
+    def load(self) -> Runner:
         if self.runner is None:
             source = origins.locate(self.session)
             hooks = Hooks(
@@ -67,8 +68,9 @@ class Bench:
             )
             spec = {"source": source, "options": to_plain(self.session.state.options)}
             self._log = LogWriter(self.session.log_path("loading"))
-            self.runner = LocalRunner(spec, source["cwd"], hooks)
             try:
+                self.runner = self._new_runner(spec, hooks)
+                self.freshness.saw_machine(self.runner.machine)
                 self._describe(self.runner)
             except BaseException:
                 self.unload()
@@ -76,6 +78,14 @@ class Bench:
             finally:
                 self.status("")
         return self.runner
+
+    def _new_runner(self, spec: Message, hooks: Hooks) -> Runner:
+        state, cwd = self.session.state, spec["source"]["cwd"]
+        if not state.options.ray:
+            return LocalRunner(spec, cwd, hooks)
+        from kbisect.runner.cluster.runner import ClusterRunner  # late, for the sake of the first frame
+
+        return ClusterRunner(spec, cwd, hooks, used_before=state.fingerprint.get("settings", {}).get(WORKERS))
 
     def unload(self) -> None:
         if self.runner:
@@ -93,7 +103,7 @@ class Bench:
 
     def has_call(self, capture: Request) -> bool:
         """A captured call lives in the scratch folder, and no longer than the workers."""
-        return self.runner is not None and call_path(self.runner.scratch, capture).exists()
+        return self.runner is not None and self.runner.has(call_path(self.runner.scratch, capture))
 
     def record_fingerprint(self) -> str:
         """Of what the workers have loaded so far."""
@@ -123,7 +133,7 @@ class Bench:
             last = max(history.trials, default=0)
             self.note(f"Changed since trial {last}: {name_some(list(changed))}. Earlier results {fate}.")
 
-    def _describe(self, runner: LocalRunner) -> None:
+    def _describe(self, runner: Runner) -> None:
         job = {"do": "describe", "discovery": str(runner.scratch / "discovery")}
         task = self.run(job, timeouts.preparation_limit(None))
         if task.answer.get("discovers"):

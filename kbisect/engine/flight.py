@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import islice
 
 from kbisect.bits import singles
 from kbisect.engine import batches, shadowing, timeouts, variants
@@ -35,11 +36,19 @@ class Flight:
         self._losses: Counter[int] = Counter()
         self._last_number = max(self.session.history.trials, default=0)
         options = self.session.state.options
-        self._gpus = visible_gpus() if options.jobs > 1 or options.gpus_per_trial else []
-        self.jobs = 1 if options.manual else options.jobs
-        if options.gpus_per_trial:
-            self.jobs = max(1, min(self.jobs, len(self._gpus) // options.gpus_per_trial))
+        is_shared_out = ((options.jobs or 1) > 1 or options.gpus_per_trial) and not options.ray
+        self._gpus = visible_gpus() if is_shared_out else []
         self._revision: int | None = None
+
+    @property
+    def jobs(self) -> int:
+        options, slots = self.session.state.options, self.bench.runner.slots if self.bench.runner else 1
+        if options.manual:
+            return 1
+        if options.ray:
+            return min(options.jobs or slots, slots)
+        jobs = options.jobs or 1
+        return max(1, min(jobs, len(self._gpus) // options.gpus_per_trial)) if options.gpus_per_trial else jobs
 
     def must_run_alone(self, on: int) -> bool:
         self._review()
@@ -240,7 +249,8 @@ class Flight:
             self._baseline_values: list[list[float]] = []
             self._baseline_compiles = False
             self._saw_values, self._valueless_baselines = False, 0
-        for trial in list(history.trials.values())[self._reviewed :]:
+        unseen = islice(reversed(history.trials.values()), len(history.trials) - self._reviewed)
+        for trial in reversed(list(unseen)):
             if self.reading.is_current(trial):
                 self._take_in(trial)
         self._reviewed = len(history.trials)

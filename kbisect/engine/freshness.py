@@ -16,6 +16,7 @@ from kbisect.hunt.places import content_hash, files_under
 
 Fingerprint = dict[str, dict[str, str]]  # "files", "packages" and "settings", each from a name to its state
 
+WORKERS = "the workers"
 _TELLING_VARIABLES = re.compile(r"(TORCHINDUCTOR|TORCHDYNAMO|TORCH_COMPILE|TRITON|NVIDIA_TF32)_(?!.*(DIR|PATH|HOME)$)")
 # A file written this recently may be written again within the same tick of the file system's clock.
 _UNSETTLED_SECONDS = 0.05
@@ -37,6 +38,7 @@ class Freshness:
             **{
                 f"--{name}": str(getattr(options, name)) for name in ("seed", "oracle", "precision", "suites", "strict")
             },
+            "--memory-limit": str(options.memory_limit),
             "Python": platform.python_version(),
             "the compiler's environment variables": digest(variables),  # a digest, since a value may be a secret
         }
@@ -46,6 +48,9 @@ class Freshness:
     def forget(self) -> None:
         """The workers are gone, and with them all that they had imported."""
         self.loaded = {"files": {}, "packages": {}, "settings": self._settings}
+
+    def saw_machine(self, machine: str) -> None:
+        self._settings[WORKERS] = machine
 
     def saw_file(self, path: str, content: str | None = None) -> None:
         if not self._is_generated(path):
@@ -70,7 +75,7 @@ class Freshness:
         for part, states in self.present_state(fingerprint).items():
             for name, now in states.items():
                 if (before := fingerprint[part][name]) != now:
-                    in_words = part == "packages" or name.startswith(("--", "Python"))
+                    in_words = part == "packages" or name.startswith(("--", "Python", WORKERS))
                     found.append(f"{name} ({before} to {now})" if in_words else name)
         return found
 

@@ -38,9 +38,15 @@ def mutation(reading: Reading) -> Row | None:
     state = reading.session.state
     if not state.source.get("mutates") or not state.traits:
         return None
-    mutants = [_mutant(change, trial) for change, trial in _judged(reading, "mutant")]
+    # Where KernelBench's rule fails the right kernel too, its failing a mutant shows nothing.
+    alarms = {
+        change.id: [row["suite"] for row in trial.verdict.suites if row["kernelbench"]]
+        for change, trial in _judged(reading, "cuda")
+    }
+    mutants = [_mutant(change, trial, alarms.get(change.kernel, [])) for change, trial in _judged(reading, "mutant")]
     return scores(mutants, state.traits["suites"]) | {
-        "dropped": {"not_compiling": 0, "same_code": 0} | state.traits["dropped"]
+        "dropped": {"not_compiling": 0, "same_code": 0} | state.traits["dropped"],
+        "kernelbench_false_alarms": sum(map(len, alarms.values())),
     }
 
 
@@ -91,7 +97,7 @@ def _tally(mutants: list[Row]) -> Row:
     }
 
 
-def _mutant(change: ChangeInfo, trial: Trial) -> Row:
+def _mutant(change: ChangeInfo, trial: Trial, alarms: list[str]) -> Row:
     path, line = change.defined_at or ("", 0)
     rows, name = trial.verdict.suites, os.path.basename(path)
     before, after = change.default.split("\n"), change.value.split("\n")
@@ -102,7 +108,7 @@ def _mutant(change: ChangeInfo, trial: Trial) -> Row:
         "family": change.target,
         "status": trial.verdict.status if rows else Status.INVALID,
         "killed_by": [row["suite"] for row in rows if row["status"] != Status.PASS],
-        "kernelbench_killed_by": [row["suite"] for row in rows if row["kernelbench"]],
+        "kernelbench_killed_by": [row["suite"] for row in rows if row["kernelbench"] and row["suite"] not in alarms],
         "crashed_or_hung": is_fatal(trial.verdict),
         "seconds": trial.seconds,
         "diff": "\n".join([*diff, *(f"-{each}" for each in before), *(f"+{each}" for each in after)]),

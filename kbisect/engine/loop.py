@@ -25,6 +25,7 @@ from kbisect.search.planner import answers, look_ahead
 from kbisect.session.session import Session
 
 _TICK = 0.05
+_QUICK, _PAUSE_OVER_CONCLUDING = 0.01, 20
 _SECONDS_BETWEEN_LOOKS_AT_SOURCES = 0.5
 _MOST_RELOADS_IN_A_ROW = 5
 
@@ -48,7 +49,7 @@ class Engine:
         self._stopping = self._reviewed = self._must_plan = False
         self._wanted: list[Request] = []
         self._step: Step | None = None
-        self._next_look = 0.0
+        self._next_look = self._next_conclusion = 0.0
         self._reloads = 0
         self._began = time.monotonic()
 
@@ -70,6 +71,7 @@ class Engine:
         with suppress(_StopError):
             while self._turn():
                 pass
+        self.searching = False
         self._replan()
         return self._result
 
@@ -92,6 +94,7 @@ class Engine:
     def close(self) -> None:
         self._unload()
         if self.session.is_writable and self.session.history.result is None and self.session.history.trials:
+            self.searching = False
             with suppress(UsageError):
                 self._replan()
                 self.session.record("result", result=self._result.to_json())
@@ -179,7 +182,7 @@ class Engine:
         self._unload()
         self.bench.load()
         self.flight.record_discovery()
-        self._must_plan = True
+        self._must_plan, self._reviewed = True, False  # only now is it known what the workers are
 
     def _unload(self) -> None:
         self._step = None
@@ -197,7 +200,7 @@ class Engine:
             self.session.record("adopt", trial=ready.trial)
         self.awaiting = self.reading.awaiting_verdict()
         jobs = self.flight.jobs
-        self._result = conclude(self.reading, self.plan)
+        self._conclude(at_once=request is None or not self.searching)
         side = side_work.before_the_result(self.reading, self.plan)
         if not (side or request):
             side = side_work.after_the_result(self.reading, self._result.findings)
@@ -220,6 +223,14 @@ class Engine:
             ahead = look_ahead(self.reading.search, self.reading.observations, spare, jobs)
             self._wanted = [each for each in ahead if not self.flight.must_run_alone(each.on)]
         self.emit(Planned(self.plan, self._result))
+
+    def _conclude(self, at_once: bool) -> None:
+        """With thousands of results to put into words, those on show may lag a little behind."""
+        if at_once or time.monotonic() >= self._next_conclusion:
+            began = time.monotonic()
+            self._result = conclude(self.reading, self.plan)
+            taken = time.monotonic() - began
+            self._next_conclusion = began + _PAUSE_OVER_CONCLUDING * taken if taken > _QUICK else 0.0
 
     def _plan_side_work(self, side: side_work.SideWork) -> None:
         request = side.what

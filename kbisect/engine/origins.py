@@ -67,7 +67,7 @@ def start_session(source: Source, options: Options, store: Store, name: str | No
             raise UsageError(f"--{option} is for a command, as in `kbisect run --{option} ... -- python train.py`.")
     elif options.sanitize:
         raise UsageError("--sanitize needs a hunt file. For a command, put compute-sanitizer in front of it.")
-    if options.gpus_per_trial and options.gpus_per_trial > len(gpus := visible_gpus()):
+    if options.gpus_per_trial and not options.ray and options.gpus_per_trial > len(gpus := visible_gpus()):
         raise UsageError(f"--gpus-per-trial is {options.gpus_per_trial}, but {len(gpus)} GPUs are visible.")
     stem = source.get("name") or Path(source.get("path") or _script_of(source["argv"])).stem
     session = store.create(State(source, options), name, stem)

@@ -94,10 +94,7 @@ class Reading:
         return next((trial for trial in trials if self.is_current(trial) and not self.counts(trial)), None)
 
     def spare(self) -> list[Observation]:
-        history = self.session.history
-        return [
-            self.observe(trial) for trial in history.trials.values() if history.is_spare(trial) and self.counts(trial)
-        ]
+        return [self.observe(trial) for trial in self.session.history.spare.values() if self.counts(trial)]
 
     def verdict(self, trial: Trial) -> Verdict:
         """As the search sees it. A mark speaks for every run of its set, being about what no run can see."""

@@ -1,6 +1,5 @@
 """Having the reference computed and calibrated before the first trial that needs it."""
 
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -40,7 +39,7 @@ class References:
         if not is_needed or about["reference"] in self._ready:
             return None
         for unused in self._ready - {self.about(each)["reference"] for each in in_flight}:
-            shutil.rmtree(unused, ignore_errors=True)
+            self._bench.load().discard(Path(unused))
             self._ready.remove(unused)
         try:
             failed = self._compute(about)

@@ -16,7 +16,8 @@ from kbisect.engine.tasks import task_for
 from kbisect.hunt.plain import to_plain
 from kbisect.hunt.result import Finding
 from kbisect.hunt.trial import Status
-from kbisect.runner.local import Hooks, LocalRunner
+from kbisect.runner.interface import Hooks
+from kbisect.runner.local import LocalRunner
 from kbisect.search.model import Request
 from kbisect.session.session import Session
 from kbisect.wire import Message

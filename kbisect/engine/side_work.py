@@ -55,8 +55,9 @@ def _shadow(reading: Reading) -> Request | None:
     options = state.options
     if not options.shadow or options.manual or options.only or options.fuzz is not None or reading.shadow:
         return None
+    if not (on := reading.allowed & reading.swaps):
+        return None
     at_base = [seen.outcome == PASS for seen in reading.observations if seen.on == problem.pinned]
     if not any(at_base) or len(at_base) == len(reading.observations):
         return None
-    on = reading.allowed & reading.swaps
-    return Request(on, "shadow", variant=variants.SHADOW) if on else None
+    return Request(on, "shadow", variant=variants.SHADOW)

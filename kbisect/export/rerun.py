@@ -52,7 +52,7 @@ def rerun_script(session: Session, result: Result, finding: Finding) -> str:
 def _options(session: Session) -> list[str]:
     options, words = session.state.options, []
     valued = ("device", "seed", "timeout", "fail_regex", "metric", "reset", "gpus_per_trial", "oracle", "precision")
-    for name in (*valued, "dtype"):
+    for name in (*valued, "dtype", "memory_limit"):
         words += [f"--{name.replace('_', '-')}={value}"] if (value := getattr(options, name)) is not None else []
     switches = [name for name in ("suites", "strict", "allow_fallback") if getattr(options, name)]
     words += [f"--{name.replace('_', '-')}" for name in switches]

@@ -205,7 +205,7 @@ def remarks(history: History, trial: Trial) -> str:
     found = [
         trial.set_aside,
         "outdated" if history.is_outdated(trial) else "",
-        "ran ahead" if history.is_spare(trial) else "",
+        "ran ahead" if trial.number in history.spare else "",
     ]
     found += [one_line(trial.variant.partition("=")[2], 40)] if trial.purpose not in ("capture", "gate") else []
     found += [f"marked {history.marks[trial.number]}"] if trial.number in history.marks else []

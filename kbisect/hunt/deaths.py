@@ -22,6 +22,11 @@ def timed_out(seconds: float, phase: str, frames: list[Frame]) -> Verdict:
     return _verdict(Status.TIMEOUT, f"still in {phase} after {seconds:.3g} s", "timeout", frames)
 
 
+def over_memory_limit(used: int, limit: int, frames: list[Frame]) -> Verdict:
+    what = f"killed at {used / 2**30:.2f} GiB, over the --memory-limit of {limit / 2**30:.2f} GiB"
+    return _verdict(Status.OUT_OF_MEMORY, what, Status.OUT_OF_MEMORY, frames)
+
+
 def died(code: int, frames: list[Frame], killed_for_memory: bool) -> Verdict:
     if code >= 0:
         return _verdict(

@@ -18,7 +18,9 @@ _MOST_CONFIGURATIONS = 100_000
 @dataclass(frozen=True)
 class Options:
     timeout: float | None = None
-    jobs: int = 1
+    jobs: int | None = None  # by default one, or every slot of a cluster
+    ray: str | None = None
+    memory_limit: int | None = None  # bytes; given as text such as 8G
     repeat: int = 3
     device: str | None = None
     seed: int | None = None
@@ -49,6 +51,8 @@ class Options:
     keep_results: bool = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "memory_limit", _bytes_in(self.memory_limit))
+        object.__setattr__(self, "ray", None if self.ray == "off" else self.ray)
         for name, least in (
             ("jobs", 1),
             ("repeat", 1),
@@ -95,6 +99,15 @@ class Options:
     def lasting(self) -> "Options":
         """Without the options that hold for one command only."""
         return dataclasses.replace(self, max_trials=None, time_limit=None, keep_results=False)
+
+
+def _bytes_in(size: object) -> int | None:
+    if size is None:
+        return None
+    found = re.fullmatch(r"(\d+\.?\d*) ?([KMGT]?)(?:I?B)?", str(size).strip().upper())
+    if not found or (count := int(float(found[1]) * 1024 ** " KMGT".index(found[2] or " "))) < 1 << 20:
+        raise UsageError(f"--memory-limit takes a size with its unit, such as 8G or 512M, not {size!r}.")
+    return count
 
 
 def fuzz_settings(

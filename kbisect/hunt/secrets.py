@@ -6,8 +6,9 @@ A secret is written as `${secret:NAME}`. Reading a session puts the value back, 
 import functools
 import os
 import re
-from collections.abc import Callable
 from typing import Any
+
+from kbisect.hunt.plain import each_text
 
 _SECRET_NAME = re.compile(
     r"(?:TOKEN|SECRET|PASSW(?:OR)?D|PASSPHRASE|CREDENTIAL|COOKIE|(?:\b|_|API)(?:KEY|AUTH|PASS|PAT))S?(?:\b|_)"
@@ -45,7 +46,7 @@ def hidden(value: Any) -> Any:
             text = text.replace(*(map(os.fsencode, pair) if isinstance(text, bytes) else pair))
         return text
 
-    return value if not secrets else hide(value) if isinstance(value, bytes) else _each_text(value, hide)
+    return value if not secrets else hide(value) if isinstance(value, bytes) else each_text(value, hide)
 
 
 def restored(value: Any) -> Any:
@@ -54,15 +55,4 @@ def restored(value: Any) -> Any:
     def restore(text: str) -> str:
         return PLACEHOLDER.sub(lambda found: secrets.get(found[1], found[0]), text) if "${" in text else text
 
-    return _each_text(value, restore) if secrets else value
-
-
-def _each_text(value: Any, change: Callable[[str], str]) -> Any:
-    if type(value) is str:
-        return change(value)
-    if isinstance(value, dict):
-        return {_each_text(key, change): _each_text(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_each_text(item, change) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value
+    return each_text(value, restore) if secrets else value

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from kbisect.hunt.trial import Status, Verdict
 
+MAX_VALUES = 100_000
 _RUNS_IF_STEADY, _RUNS_IF_NOISY = 3, 8
 # Student's t with 7 degrees of freedom passes this once in two thousand runs.
 _DEVIATIONS = 6.5

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from kbisect.errors import UsageError
+
 Leaves = dict[str, Any]  # a tensor, or the text of something that is compared as text
 
 MAX_NESTING = 64
@@ -20,17 +22,13 @@ CHUNK = 1 << 23
 _SAMPLE = 4096
 
 
-class TooDeepError(Exception):
-    pass
-
-
 def flatten(value: Any, name: str) -> Leaves:
     return dict(_walk(value, name, (), 0))
 
 
 def _walk(value: Any, name: str, parents: tuple[int, ...], objects: int) -> Iterator[tuple[str, Any]]:
     if len(parents) > MAX_NESTING:
-        raise TooDeepError(f"{name[:40]}... is nested more than {MAX_NESTING} deep. Pick what to judge with outputs=.")
+        raise UsageError(f"{name[:40]}... is nested more than {MAX_NESTING} deep. Pick what to judge with outputs=.")
     if id(value) in parents:
         return
     parents = (*parents, id(value))

@@ -4,44 +4,38 @@ import selectors
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
 import psutil
 
+from kbisect.errors import UsageError
 from kbisect.runner.family import Family
+from kbisect.runner.interface import Hooks
 from kbisect.runner.process import Process
 from kbisect.runner.task import Limit, Task
 from kbisect.runner.toolchain import toolchain_folder
 from kbisect.wire import Message
 
+THIS_MACHINE = "this machine"
 _MOST_FAMILIES = 4
 _LEAST_FREE_MEMORY = 0.5
 # A longer gap between two looks means that kbisect itself was suspended, and the trial may have been waiting for it.
 _LONGEST_TICK = 1.0
 
 
-def _ignore(*_: object) -> None:
-    pass
-
-
-@dataclass
-class Hooks:
-    note: Callable[[str], None] = _ignore  # something that the user should be told
-    status: Callable[[str], None] = _ignore  # what is being waited for
-    output: Callable[[bytes], None] = _ignore  # from templates
-    source: Callable[[str, str], None] = _ignore  # a local file that was imported, and its hash
-    packages: Callable[[list[str]], None] = _ignore
-    waiting: Callable[[], None] = _ignore  # called during every wait; may raise to abandon it
-
-
 class LocalRunner:
-    def __init__(self, spec: Message, cwd: str | None, hooks: Hooks) -> None:
+    slots, machine = 1, THIS_MACHINE
+
+    def __init__(self, spec: Message, cwd: str | None, hooks: Hooks, home: Path | None = None) -> None:
+        """`home` is a temporary folder to keep the scratch in. It is removed with it, however this process ends."""
         self.spec, self.cwd, self.hooks = spec, cwd, hooks
         self.warms_up = False
-        self.scratch = Path(tempfile.mkdtemp(prefix="kbisect-scratch-"))
+        try:
+            self.scratch = Path(tempfile.mkdtemp(prefix="kbisect-scratch-", dir=home))
+        except OSError as error:
+            raise _no_scratch(error) from error
+        self._home = home or self.scratch
         self._toolchain = toolchain_folder(fallback=self.scratch / "toolchain")
         self._selector = selectors.DefaultSelector()
         self._families: dict[tuple[tuple[str, str], ...], Family] = {}
@@ -71,26 +65,34 @@ class LocalRunner:
             self._running[task].cancel()
 
     def pump(self, seconds: float) -> None:
-        """Wait at most this long for something to happen, and deal with it."""
         for key, _ in self._selector.select(seconds):
             key.data()
         now = time.monotonic()
         passed, self._last_tick = min(now - self._last_tick, _LONGEST_TICK), now
         for task, process in list(self._running.items()):
-            process.tick(passed)
+            process.tick(passed, self.spec["options"].get("memory_limit"))
             if task.ended:
                 del self._running[task]
                 self._settle(task)
+
+    def has(self, path: Path) -> bool:
+        return path.exists()
+
+    def discard(self, path: Path) -> None:
+        shutil.rmtree(path, ignore_errors=True)
 
     def close(self) -> None:
         for family in list(self._families.values()):
             self._retire(family)
         self._selector.close()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        shutil.rmtree(self._home, ignore_errors=True)
 
     def _fork(self, template: Process, task: Task, is_warm: bool = False) -> Process:
         folder = self.scratch / f"job-{next(self._serial)}"
-        folder.mkdir()
+        try:
+            folder.mkdir()
+        except OSError as error:
+            raise _no_scratch(error) from error
         shares = not task.clean
         task.clean = not is_warm
         cache = self.scratch / "cache" if shares else folder / "cache"
@@ -128,7 +130,7 @@ class LocalRunner:
             self._make_room()
             hooks = self.hooks
             self._families[key] = Family(
-                self._selector, task.environment, self.cwd, self.scratch, hooks.output, hooks.source
+                self._selector, task.environment, self.cwd, self._home, hooks.output, hooks.source
             )
         self._families[key] = self._families.pop(key)  # the most recently used is last
         return self._families[key]
@@ -183,3 +185,7 @@ class LocalRunner:
         self.hooks.status("Warming up the compiler")
         warmed = self._prepare(family.cold, {"do": "warm"}, limit)
         return warmed if warmed.is_template else family.cold
+
+
+def _no_scratch(error: OSError) -> UsageError:
+    return UsageError(f"Cannot write to the temporary folder: {error.strerror}. Make room there, or set TMPDIR.")

@@ -57,6 +57,7 @@ class Process:
         self._overdue: float | None = None
         self._compiled_until = 0.0
         self._progressed = 0.0
+        self._excess: tuple[int, int] | None = None  # the memory in use, and its limit
         self._next_look = 0.0
         os.set_blocking(output, False)
         selector.register(channel, selectors.EVENT_READ, self._read_channel)
@@ -85,7 +86,7 @@ class Process:
         self.task.cancelled = True
         self._kill()
 
-    def tick(self, seconds: float) -> None:
+    def tick(self, seconds: float, most_memory: int | None) -> None:
         """Advance the clock, and enforce the limit: first a stack dump, then SIGKILL, which nothing can ignore."""
         task, limit = self.task, self.task.limit
         if self._overdue is not None:
@@ -104,7 +105,9 @@ class Process:
                 if self._is_compiling():
                     self._compiled_until = min(task.seconds - self._progressed, limit.compiling)
             late = task.seconds - self._progressed > limit.seconds + self._compiled_until
-        if late and self.pid and not task.answer:
+        if most_memory and task.phase != "load" and (used := self._memory()) > most_memory:
+            self._excess = (used, most_memory)
+        if (late or self._excess) and self.pid and not task.answer:
             self._overdue = 0.0
             with suppress(OSError):
                 os.kill(self.pid, signal.SIGUSR2)
@@ -119,6 +122,15 @@ class Process:
             self._kill()
             self.task.lost = self.task.ended = True
         self._close()
+
+    def _memory(self) -> int:
+        """Resident and not backed by a file, with that of all its descendants."""
+        total = 0
+        with suppress(psutil.Error):
+            for each in [own := psutil.Process(self.pid), *own.children(recursive=True)] if self.pid else []:
+                memory = each.memory_info()
+                total += memory.rss - memory.shared
+        return total
 
     def _is_compiling(self) -> bool:
         if self.task.phase == "compile" or any(part in path for path, _, _ in self._stack for part in _COMPILER_PATHS):
@@ -204,6 +216,8 @@ class Process:
             task.answer = task.answer or wire.unpack((self.folder / "done").read_bytes())
         if "verdict" in task.answer and self._overdue is None:
             task.verdict = from_plain(Verdict, task.answer["verdict"])
+        elif self._excess and self._overdue is not None:
+            task.verdict, task.answer = deaths.over_memory_limit(*self._excess, self._last_frames()), {}
         elif self._overdue is not None:
             seconds = task.limit.loading if task.phase == "load" else task.limit.seconds + self._compiled_until
             task.verdict, task.answer = deaths.timed_out(seconds, task.phase, self._last_frames()), {}

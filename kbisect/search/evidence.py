@@ -20,6 +20,7 @@ _SIDE_QUESTION_POWER = 0.95
 class Need(Exception):
     def __init__(self, request: Request, activity: str, guess: tuple[str, str, float], expected: int) -> None:
         self.request, self.activity, self.guess, self.expected = request, activity, guess, expected
+        self.onward: list[Request] = []
 
 
 class Evidence:

@@ -73,6 +73,7 @@ class Doubt(NamedTuple):
 class Plan:
     request: Request | None = None  # None once the search has ended
     in_any_order: list[Request] = field(default_factory=list)  # `request` and others, if all are needed anyway
+    onward: list[Request] = field(default_factory=list)  # what follows `request`, for as long as each one passes
     activity: str = ""
     guess: tuple[str, str, float] = (PASS, PASS, 1.0)  # two outcomes of the request, and the chance of the first
     expected: int = 0  # trials still to run, roughly

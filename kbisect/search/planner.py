@@ -8,7 +8,7 @@ from typing import Protocol
 
 from kbisect.search.evidence import Evidence
 from kbisect.search.fuzzing import FuzzStrategy
-from kbisect.search.model import Discovery, Observation, Plan, Problem, Request
+from kbisect.search.model import PASS, Discovery, Observation, Plan, Problem, Request
 from kbisect.search.order import Order
 from kbisect.search.strategy import Strategy
 
@@ -26,8 +26,21 @@ class Search:
         self._problem = problem
         self._order = Order(problem)
         self._on_line: dict[Observation, Observation] = {}
+        self._last: tuple[list[Observation], Plan] = ([], Plan())
 
     def plan(self, observations: Sequence[Observation]) -> Plan:
+        seen, plan = self._last
+        since, foreseen = observations[len(seen) :], [plan.request, *plan.onward] if plan.request else []
+        is_sequel = bool(plan.onward) and list(observations[: len(seen)]) == seen
+        if is_sequel and len(since) < len(foreseen) and all(map(_passes, since, foreseen)):
+            onward, expected = foreseen[len(since) + 1 :], max(1, plan.expected - len(since))
+            plan = replace(plan, request=foreseen[len(since)], onward=onward, expected=expected)
+        else:
+            plan = self._plan_anew(observations)
+        self._last = (list(observations), plan)
+        return plan
+
+    def _plan_anew(self, observations: Sequence[Observation]) -> Plan:
         evidence = Evidence([self._inward(seen) for seen in observations])
         strategy = Strategy if self._problem.sets is None else FuzzStrategy
         plan = strategy(self._problem, self._order, evidence).decide()
@@ -35,6 +48,7 @@ class Search:
         return replace(
             plan,
             request=plan.request and plan.request._replace(on=outward(plan.request.on)),
+            onward=[request._replace(on=outward(request.on)) for request in plan.onward],
             suspects=outward(plan.suspects),
             never_ran=outward(plan.never_ran),
             discoveries=[self._outward(discovery) for discovery in _one_for_each_set(plan.discoveries)],
@@ -72,6 +86,10 @@ def answers(seen: Observation, request: Request) -> bool:
     return seen.on == request.on and (seen.clean or not request.clean)
 
 
+def _passes(seen: Observation, request: Request) -> bool:
+    return seen.outcome == PASS and answers(seen, request)
+
+
 def look_ahead(
     planner: Planner, observations: Sequence[Observation], spare: Sequence[Observation], jobs: int
 ) -> list[Request]:
@@ -80,6 +98,12 @@ def look_ahead(
     `spare` are finished speculative trials. They count only once the search asks for exactly them, so the search sees
     the same evidence in the same order as with one job, and ends with the same findings.
     """
+    if (plan := planner.plan(observations)).request and len(plan.onward) >= jobs + len(spare):
+        waiting = [plan.request, *plan.onward[: jobs + len(spare)]]
+        for seen in spare:
+            if done := next((request for request in waiting if answers(seen, request)), None):
+                waiting.remove(done)
+        return waiting[:jobs]
     wanted: dict[tuple[Request, int], None] = {}
     tiebreak = count()
     futures: list[tuple[float, int, list[Observation], list[Observation]]] = [(-1.0, next(tiebreak), [], list(spare))]

@@ -12,6 +12,7 @@ from kbisect.search.proof import STEADY_HITS, is_minimal
 
 ANY_FAILURE = "a failure not seen yet"
 _TRIES_WHEN_INVALID = 2
+_LONG = 200
 
 
 class Strategy:
@@ -27,6 +28,8 @@ class Strategy:
         self.blocking: set[str] = set()  # invalid outcomes that stand in the way, and so are hunted like failures
         self.slots: list[tuple[Discovery, list[int]]] = []
         self.cases: dict[str, Case] = {}
+        # Planning reads all the evidence. Planning this far ahead keeps its share of a long hunt's time constant.
+        self.stride = len(evidence.all) // 4 if len(evidence.all) > _LONG else 0
         self.plan = Plan(suspects=self.allowed & ~self.base)
 
     def decide(self) -> Plan:
@@ -38,6 +41,7 @@ class Strategy:
             self.plan.suspects = 0
         except Need as need:
             self.plan.request = need.request._replace(clean=need.request.clean or self.evidence.distrusts_warm)
+            self.plan.onward = [] if self.evidence.distrusts_warm else need.onward
             self.plan.activity, self.plan.guess, self.plan.expected = need.activity, need.guess, need.expected
         return self.plan
 
@@ -186,6 +190,7 @@ class Strategy:
             missing = wanted - len(judged)
             need = self._need(on, purpose, activity, 0.9, lacks_clean and missing <= 1)
             need.expected = max(missing, 1)
+            need.onward = [need.request] * min(missing - 2, self.stride) if self.usual == PASS else []
             raise need
         return False
 

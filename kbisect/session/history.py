@@ -13,7 +13,7 @@ _DECISIONS = ("mark", "pin", "focus")
 @dataclass
 class History:
     trials: dict[int, Trial] = field(default_factory=dict)
-    adopted: set[int] = field(default_factory=set)
+    spare: dict[int, Trial] = field(default_factory=dict)  # run ahead of the search, which has not asked for them
     sequence: list[int] = field(default_factory=list)  # trials, in the order in which they became evidence
     side_trials: dict[str, list[Trial]] = field(default_factory=dict)  # by variant
     steps: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of shrinking, by captured call
@@ -35,14 +35,15 @@ class History:
             self.trials[trial.number] = trial
             if trial.variant:
                 self.side_trials.setdefault(trial.variant, []).append(trial)
-            elif not (trial.speculative or trial.set_aside):
+            elif trial.speculative and not trial.set_aside:
+                self.spare[trial.number] = trial
+            elif not trial.set_aside:
                 self.sequence.append(trial.number)
             self.result = None
         elif kind == "step":
             self.steps.setdefault(record["call"], []).append(record)
             self.result = None
-        elif kind == "adopt" and record["trial"] in self.trials:
-            self.adopted.add(record["trial"])
+        elif kind == "adopt" and self.spare.pop(record["trial"], None):
             self.sequence.append(record["trial"])
         elif kind == "fingerprint":
             self.fingerprints[record["id"]] = record["parts"]
@@ -62,10 +63,6 @@ class History:
 
     def is_outdated(self, trial: Trial) -> bool:
         return trial.fingerprint in self.outdated
-
-    def is_spare(self, trial: Trial) -> bool:
-        """Run ahead of the search, which has not asked for it."""
-        return trial.speculative and not trial.set_aside and trial.number not in self.adopted
 
     def _reconsider(self) -> None:
         marks: dict[int, str] = {}

@@ -17,6 +17,7 @@ from kbisect.hunt.plain import from_plain, to_plain
 
 FORMAT_VERSION = 1
 STATE_FILE = "session.pkl"
+_SOURCE_NAMES = {"demo": ["name"], "cuda": ["name", "cwd"], "command": ["cwd"]}
 
 
 @dataclass
@@ -52,7 +53,7 @@ def read_state(folder: Path) -> State:
             )
         changes = [from_plain(ChangeInfo, change) for change in plain["changes"]]
         state = from_plain(State, {**plain, "changes": changes, "options": from_plain(Options, plain["options"])})
-        _check_types(state)
+        _check_tables(state)
     except UsageError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -63,18 +64,16 @@ def read_state(folder: Path) -> State:
     return state
 
 
-def _check_types(state: State) -> None:
-    expected = [
-        (state.source["kind"], str),
-        (state.traits, dict),
-        (state.fingerprint, dict),
-        (state.selection or [], list),
-        (state.created, float),
-        *((change.id, str) for change in state.changes),
-    ]
-    for value, kind in expected:
-        if not isinstance(value, kind):
-            raise TypeError(f"{value!r} is no {kind.__name__}")
+def _check_tables(state: State) -> None:
+    """What the types of the fields leave open."""
+    kind = state.source["kind"]
+    named = [state.source[key] for key in _SOURCE_NAMES.get(kind, ["path"])]
+    for value in named + [each for part in state.fingerprint.values() for each in part.values()]:
+        if not isinstance(value, str):
+            raise TypeError(f"{value!r:.40} is no text")
+    for key, expected in {"always_on": list, "remedies": list, "meanings": dict, "sizes": dict}.items():
+        if not isinstance(state.traits.get(key, expected()), expected):
+            raise TypeError(f"{key} is no {expected.__name__}")
 
 
 def write_state(folder: Path, state: State) -> None:

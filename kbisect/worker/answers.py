@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kbisect.hunt.spread import MAX_VALUES
 from kbisect.hunt.trial import Status, Verdict
 
 
@@ -25,6 +26,11 @@ def verdict_of_answer(answer: Any) -> Verdict:
             if array.all()
             else Verdict(Status.WRONG_RESULT, "the test returned False", "wrong_result: false")
         )
+    if array.size > MAX_VALUES:
+        reason = (
+            f"The test returned {array.size:,} numbers, and the limit is {MAX_VALUES:,}. Judge tensors with model=."
+        )
+        return Verdict(Status.INVALID, reason, "invalid: too large")
     if array.size and array.dtype.kind in "fiu":
         return Verdict(Status.PASS, values=array.astype(float).ravel().tolist())
     reason = f"The test returned {answer!r:.60}. It must return None, a boolean, a float or a list of floats."

@@ -10,12 +10,12 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from kbisect.hunt.spread import MAX_VALUES
 from kbisect.wire import Message
 from kbisect.worker.reporter import Reporter
 
 _TICK = 0.05
 _LONGEST_LINE = 1 << 16
-_MOST_VALUES = 100_000
 _SOUNDS_LIKE_AN_ERROR = re.compile(r"error|fatal|fail|assert|abort", re.IGNORECASE)
 
 
@@ -80,7 +80,7 @@ class CommandRun:
         line = raw[:_LONGEST_LINE].decode(errors="replace")
         if self._failure and self.matched_line is None and self._failure.search(line):
             self.matched_line = line.strip()
-        if self._metric and len(self.values) < _MOST_VALUES:
+        if self._metric and len(self.values) <= MAX_VALUES:
             self.values += [found.group(1 if self._metric.groups else 0) or "" for found in self._metric.finditer(line)]
         if _SOUNDS_LIKE_AN_ERROR.search(line):
             self.error_line = line.strip()

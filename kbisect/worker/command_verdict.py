@@ -8,6 +8,7 @@ from pathlib import Path
 from kbisect.hunt import deaths
 from kbisect.hunt.frames import frames_from_dump
 from kbisect.hunt.signature import scrub
+from kbisect.hunt.spread import MAX_VALUES
 from kbisect.hunt.trial import Status, Verdict
 from kbisect.wire import Message
 from kbisect.worker.command_run import CommandRun
@@ -49,6 +50,8 @@ def judge(run: CommandRun, dump: Path, options: Message) -> Verdict:
         return verdict
     if "metric" not in options:
         return Verdict(Status.PASS)
+    if len(run.values) > MAX_VALUES:
+        return Verdict(Status.INVALID, f"--metric matched more than {MAX_VALUES:,} numbers", "invalid: too large")
     if not run.values:
         return Verdict(Status.INVALID, "--metric matched nothing in the output", "invalid: no metric")
     try:

@@ -13,7 +13,7 @@ from kbisect import wire
 from kbisect.errors import UsageError
 from kbisect.hunt.places import content_hash
 from kbisect.hunt.plain import to_plain
-from kbisect.hunt.trial import Status
+from kbisect.hunt.trial import Status, Verdict
 from kbisect.inject.compiler import CompileWatch, share_toolchain, stop_at_stage
 from kbisect.inject.errors import chain_of
 from kbisect.worker import compiling, forking, imports
@@ -61,7 +61,11 @@ def perform(channel: socket.socket) -> bool:
             "torch._inductor.config.cpp.simdlen" in watch.reads and not forking.cuda_has_started()
         )
         seen |= {"compile": watch.summary(), "reads": sorted(watch.reads)}
-    reporter.finish(**seen | answer)
+    try:
+        reporter.finish(**seen | answer)
+    except wire.WireError as error:  # or it would look like a crash, and be blamed on a change
+        reason = f"Its result cannot be sent: {error}."
+        reporter.finish(verdict=to_plain(Verdict(Status.INVALID, reason, "invalid: too large")), refusal=reason)
     return bool(answer.get("ready"))
 
 

@@ -1,0 +1,1 @@
+"""Running tasks on a Ray cluster: a local runner in each slot, and the session on the user's machine."""

@@ -1,0 +1,23 @@
+"""A Ray cluster on loopback alone. Run in a new network namespace; it takes a node's name on stdin, and kills it."""
+
+import fcntl
+import os
+import socket
+import struct
+import sys
+
+assert [name for _, name in socket.if_nameindex()] == ["lo"], "this must run in a namespace of its own"
+with socket.socket() as control:
+    fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up and running
+
+from ray.cluster_utils import Cluster  # noqa: E402
+
+cluster, nodes = Cluster(), {}
+small = {"num_cpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1", "include_dashboard": False}
+for name in ("first", "second", "unlike"):
+    variables = {"NODE": name} | ({"ATEN_CPU_CAPABILITY": "default"} if name == "unlike" else {})
+    nodes[name] = cluster.add_node(env_vars=variables, **small)
+print("ready", os.getpid(), cluster.address, flush=True)
+for line in sys.stdin:
+    cluster.remove_node(nodes[line.strip()], allow_graceful=False)
+cluster.shutdown()
