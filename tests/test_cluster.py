@@ -1,6 +1,7 @@
 """Hunts on a real Ray cluster, inside a network namespace that has only loopback."""
 
 import json
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -28,7 +29,11 @@ HUNT = """
 class Cluster:
     def __init__(self, owner, folder):
         words = namespace_or_skip("net")
-        owner.environment |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": folder, "RAY_AUTH_MODE": "disabled"}
+        owner.environment |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": folder}
+        owner.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        owner.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = (
+            "0"  # or it looks for a route out, to learn its address
+        )
         bare = {name: value for name, value in owner.environment.items() if name != "PYTHONPATH"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.process = subprocess.Popen(
@@ -48,7 +53,7 @@ class Cluster:
 
 def result_of(process):
     output, errors = process.communicate(timeout=PATIENCE)
-    assert process.returncode != 70, errors
+    assert '"error": "' not in output[:60], errors
     return json.loads(output)
 
 

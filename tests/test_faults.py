@@ -12,7 +12,7 @@ from support import COMMAND, by_change, culprits, namespace_or_skip, wait_until
 KILLS = int(os.environ.get("KBISECT_TEST_KILLS", "15"))
 WORKLOAD = """
     echo "$@" >> "$RUNS"
-    case " $* " in *" a7 "*" a31 "*) exit 1;; esac
+    case " $* " in *" a7 "*"a31 "*) exit 1;; esac
 """
 HUNT = ["run", "--name=s", *(f"--arg=a{number}" for number in range(40)), "--", "sh", "work.sh"]
 

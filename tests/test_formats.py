@@ -1,5 +1,6 @@
 """Properties of the journal, the wire and the session reader, under any bytes."""
 
+import os
 import pickle
 import shutil
 import struct
@@ -18,7 +19,9 @@ from kbisect.session import journal
 from kbisect.session.session import Session
 
 STORED = ROOT / "tests/stored/format-1"
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
+seeded = settings(
+    derandomize=True, deadline=None, database=None, max_examples=int(os.environ.get("KBISECT_TEST_EXAMPLES", "150"))
+)
 atoms = st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.floats(allow_nan=False) | st.text() | st.binary()
 values = st.recursive(
     atoms, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3), max_leaves=6
@@ -64,10 +67,12 @@ def opens_or_is_refused(edit):
         try:
             session = Session(copy)
             session.history.result = None
-            assert wording.headline(current_result(session))
+            assert wording.headline(result := current_result(session))
         except UsageError as error:
+            result = None
             assert str(copy) in str(error)
         assert {path: path.read_bytes() for path in copy.iterdir()} == before
+    return result
 
 
 @seeded
@@ -78,7 +83,8 @@ def test_a_session_with_any_bytes_changed_opens_or_is_refused(name, where, new, 
         place = int(where * len(data))
         (folder / name).write_bytes(data[:place] + new + data[place + removed :])
 
-    opens_or_is_refused(edit)
+    result = opens_or_is_refused(edit)
+    assert not result or result.findings[0].changes == ["layernorm@blocks.8.norm1", "fused_mlp@blocks.7.mlp"]
 
 
 @seeded

@@ -223,13 +223,13 @@ def test_a_failure_that_a_warm_worker_hides_is_hunted_in_clean_ones():
 
 
 def test_planning_ahead_in_a_long_fuzz_asks_for_what_planning_anew_would():
-    rng, formula = random.Random(0), all_of(0b1111_0000_1111)
+    rng, formula = random.Random(0), all_of(*members(0b1111_0000_1111))
     problem = Problem(14, sets=[rng.getrandbits(14) for _ in range(700)])
     remembering, seen, looked_ahead = Search(problem), [], False
     while (plan := remembering.plan(seen)).request:
         looked_ahead |= bool(plan.onward)
         if len(seen) % 7 == 0:
             assert Search(problem).plan(seen).request == plan.request
-        seen.append(observe(formula, plan.request, len(seen) + 1, rng))
+        seen.append(observe(formula, len(seen) + 1, plan.request.on))
     assert looked_ahead
     assert [found.changes for found in plan.discoveries] == [0b1111_0000_1111]

@@ -9,6 +9,7 @@ from kbisect.engine.reading import Reading
 from kbisect.engine.shrinking import shrunk_so_far
 from kbisect.engine.side_work import before_the_result, sanitizing
 from kbisect.engine.solutions import evaluations
+from kbisect.errors import UsageError
 from kbisect.hunt.result import Finding, Outcome, Result
 from kbisect.hunt.trial import Verdict
 from kbisect.search.model import PASS, Discovery, Doubt, Plan
@@ -27,7 +28,10 @@ def current_result(session: Session) -> Result:
         session.history.result.session = session.name
         return session.history.result
     reading = Reading(session)
-    return conclude(reading, reading.plan())
+    try:
+        return conclude(reading, reading.plan())
+    except (LookupError, TypeError, ValueError, AttributeError) as error:  # whole records, but not of kbisect's making
+        raise UsageError(f"{session.folder} holds something that this kbisect cannot read ({error!r}).") from error
 
 
 def conclude(reading: Reading, plan: Plan) -> Result:

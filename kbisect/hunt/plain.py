@@ -32,7 +32,7 @@ def from_plain(kind: type[T], plain: dict[str, Any]) -> T:
 
 
 @functools.cache
-def _shapes(kind: type) -> dict[str, tuple[tuple[type, ...], tuple[type, ...]]]:
+def _shapes(kind: type) -> dict[str, tuple[Any, Any]]:
     """For each field, the types that it may have as a plain value and, for a list, those of its items."""
     hints = typing.get_type_hints(kind)
     return {
@@ -46,8 +46,8 @@ def _options(hint: Any) -> tuple[Any, ...]:
 
 def _plain_types(hint: Any) -> tuple[type, ...]:
     kinds = [typing.get_origin(option) or option for option in _options(hint)]
-    stand_ins = {float: int, tuple: list, str: str}
-    return (*kinds, *(other for kind in kinds for base, other in stand_ins.items() if issubclass(kind, base)))
+    stand_ins = [(float, int), (tuple, list), (tuple, tuple), (str, str)]
+    return (*kinds, *(other for kind in kinds for base, other in stand_ins if issubclass(kind, base)))
 
 
 def _item_types(hint: Any) -> tuple[type, ...]:

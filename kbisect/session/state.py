@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import time
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +18,8 @@ from kbisect.hunt.plain import from_plain, to_plain
 
 FORMAT_VERSION = 1
 STATE_FILE = "session.pkl"
+# After the end of the pickle, where an unpickler does not look. A flipped bit could otherwise rename a change.
+_SEAL, _SEAL_BYTES = b"kbcrc", 9
 _SOURCE_NAMES = {"demo": ["name"], "cuda": ["name", "cwd"], "command": ["cwd"]}
 
 
@@ -46,22 +49,30 @@ def read_state(folder: Path) -> State:
     try:
         plain = _PlainUnpickler(io.BytesIO(data)).load()
         plain = secrets.restored(plain) if b"${secret:" in data else plain
-        if plain["format_version"] > FORMAT_VERSION:
-            raise UsageError(
-                f"The session {folder} was saved by a newer kbisect (format {plain['format_version']}; this one reads "
-                f"up to {FORMAT_VERSION}). Upgrade kbisect to open it."
-            )
-        changes = [from_plain(ChangeInfo, change) for change in plain["changes"]]
-        state = from_plain(State, {**plain, "changes": changes, "options": from_plain(Options, plain["options"])})
-        _check_tables(state)
-    except UsageError:
-        raise
+        if (version := plain["format_version"]) <= FORMAT_VERSION:
+            return _state_of(plain, data)
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise UsageError(
             f"{path} is damaged ({type(error).__name__}: {error}). Restore it from a copy, or start the hunt again "
             "with `kbisect run`. Nothing was changed."
         ) from error
+    raise UsageError(
+        f"The session {folder} was saved by a newer kbisect (format {version}; this one reads up to "
+        f"{FORMAT_VERSION}). Upgrade kbisect to open it."
+    )
+
+
+def _state_of(plain: dict[str, Any], data: bytes) -> State:
+    if data[-_SEAL_BYTES:].startswith(_SEAL) and _crc(data[:-_SEAL_BYTES]) != data[-4:]:
+        raise ValueError("its checksum is wrong")
+    changes = [from_plain(ChangeInfo, change) for change in plain["changes"]]
+    state = from_plain(State, {**plain, "changes": changes, "options": from_plain(Options, plain["options"])})
+    _check_tables(state)
     return state
+
+
+def _crc(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4)
 
 
 def _check_tables(state: State) -> None:
@@ -71,9 +82,6 @@ def _check_tables(state: State) -> None:
     for value in named + [each for part in state.fingerprint.values() for each in part.values()]:
         if not isinstance(value, str):
             raise TypeError(f"{value!r:.40} is no text")
-    for key, expected in {"always_on": list, "remedies": list, "meanings": dict, "sizes": dict}.items():
-        if not isinstance(state.traits.get(key, expected()), expected):
-            raise TypeError(f"{key} is no {expected.__name__}")
 
 
 def write_state(folder: Path, state: State) -> None:
@@ -89,7 +97,7 @@ def write_state(folder: Path, state: State) -> None:
     draft = folder / f".{STATE_FILE}.new"
     try:
         with draft.open("wb") as file:
-            file.write(data)
+            file.write(data + _SEAL + _crc(data))
             file.flush()
             os.fsync(file.fileno())
         draft.replace(folder / STATE_FILE)

@@ -1,5 +1,6 @@
 """Flags as typed on the command line or read from a file, and dict-valued flags split into their keys."""
 
+import importlib.util
 from dataclasses import replace
 from typing import Any
 
@@ -8,11 +9,17 @@ from kbisect.hunt.assignments import parse_flag_value, parse_value, split_assign
 from kbisect.hunt.changes import Change, Flag, full_flag_name
 from kbisect.sources.configs import resolve
 
+_INDUCTOR = "torch._inductor.config."
+_SECTIONS = ("triton", "cpp", "trace", "aot_inductor", "cuda", "cutlass", "rocm", "xpu", "halide", "eager_numerics")
+
 
 def flags_of(assignment: str) -> list[Flag]:
     """`NAME=VALUE`. A table under a name that is no flag, as in `inductor={"freezing": true}`, is a table of flags."""
     name, text = split_assignment(assignment, "--flag")
     if isinstance(table := parse_value(text), dict) and not _is_dict_flag(name):
+        module = name.removeprefix(_INDUCTOR)
+        if module.isidentifier() and module not in _SECTIONS and importlib.util.find_spec(module):
+            name = module  # a table of the user's own settings
         return [flag for key, value in table.items() for flag in flags_of(f"{name}.{key}={value!r}")]
     name = _qualified(name)
     slot = resolve(name)
@@ -34,8 +41,8 @@ def _qualified(name: str) -> str:
     """A bare name is Inductor's, as in torch.compile(options=...)."""
     name = full_flag_name(name)
     first = name.partition(".")[0]
-    bare = "." not in name or first in ("triton", "cpp", "trace", "aot_inductor", "cuda", "rocm", "halide")
-    return f"torch._inductor.config.{name}" if bare and not name.startswith("triton.knobs") else name
+    bare = "." not in name or first in _SECTIONS
+    return _INDUCTOR + name if bare and not name.startswith("triton.knobs") else name
 
 
 def _is_dict_flag(name: str) -> bool:

@@ -47,7 +47,7 @@ def connect(address: str) -> tuple[Any, bool]:
             socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_CONNECT).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
         raise UsageError(f"Cannot reach Ray at {address}: {reason}. Is it up? `--ray off` runs here instead.") from None
     return ray, True
 
