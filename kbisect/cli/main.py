@@ -1,5 +1,6 @@
 """The `kbisect` command."""
 
+import gc
 import os
 import signal
 import sys
@@ -13,6 +14,9 @@ from kbisect.cli import browsing, evaluating, exporting, fuzzing, gating, huntin
 from kbisect.cli.printing import print_json, say
 from kbisect.errors import KbisectError
 from kbisect.hunt.result import SCHEMA_VERSION
+
+# By default the collector takes a third of the time that a long session needs to open.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -44,6 +48,7 @@ def _about(
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # Exiting through the stack stops the workers at once and leaves the session's result up to date.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -104,6 +103,8 @@ def _tool(name: str, commands: tuple[str, ...], need: str) -> dict[str, Any]:
 
 
 def _package(name: str, need: str) -> dict[str, Any]:
+    from importlib import metadata  # late, for the sake of every other command
+
     try:
         return _check(name, True, metadata.version(name))
     except metadata.PackageNotFoundError:

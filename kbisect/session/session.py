@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -10,7 +11,7 @@ from kbisect.bits import mask_of, members
 from kbisect.errors import UsageError
 from kbisect.session import journal
 from kbisect.session.history import VERDICTS, History
-from kbisect.session.state import read_state, write_state
+from kbisect.session.state import STATE_FILE, read_state, write_state
 
 
 class SessionBusyError(UsageError):
@@ -24,7 +25,8 @@ class Session:
         self._journal = folder / journal.JOURNAL_FILE
         self._read_upto = 0
         self._writer: journal.JournalWriter | None = None
-        self.state = read_state(folder)
+        self._state_stamp: object = None
+        self._read_state()
         if not self._journal.exists() and not salvage:
             raise UsageError(self._damage("is missing"))
         try:
@@ -62,7 +64,7 @@ class Session:
             raise UsageError(self._damage(f"is damaged at byte {self._read_upto + found.damage[0]}"))
         if found.records:
             # The state is saved before the records that rely on it, so it is read after them.
-            self.state = read_state(self.folder)
+            self._read_state()
         try:
             for record in found.records:
                 self.history.apply(record)
@@ -125,6 +127,14 @@ class Session:
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self.close()
+
+    def _read_state(self) -> None:
+        stamp = None
+        with suppress(OSError):
+            stat = (self.folder / STATE_FILE).stat()
+            stamp = (stat.st_ino, stat.st_mtime_ns, stat.st_size)
+        if stamp is None or stamp != self._state_stamp:
+            self.state, self._state_stamp = read_state(self.folder), stamp
 
     def _lock(self) -> None:
         try:

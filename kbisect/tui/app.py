@@ -107,7 +107,7 @@ class KbisectApp(App[None]):
             self.pop_screen()
         self.push_screen(HuntScreen(self.live) if self.live else StartScreen(self.store))
         if self.live:
-            self.live.begin()
+            self.screen.call_after_refresh(self.live.begin)  # planning would hold up the first frame
 
     def _watch_for_failure(self) -> None:
         if self.live and self.live.fault:

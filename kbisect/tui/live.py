@@ -44,7 +44,8 @@ class LiveHunt:
         self._thread = threading.Thread(target=self._work, daemon=True)
 
     def begin(self) -> None:
-        self._thread.start()
+        if not self._closing.is_set():
+            self._thread.start()
 
     def close(self) -> None:
         self._closing.set()

@@ -18,7 +18,9 @@ from kbisect.oracle.suites import GIVEN, Change, Suite, randomise_parameters
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    # torch.manual_seed formats a stack for each kind of accelerator, which is a tenth of a small trial.
+    has_accelerator = torch.accelerator.current_accelerator() is not None
+    (torch if has_accelerator else torch.default_generator).manual_seed(seed)
 
 
 def as_dtype(value: Any, keyword: str) -> torch.dtype | None:

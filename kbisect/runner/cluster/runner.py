@@ -1,10 +1,11 @@
 """The user's side of a cluster: handing tasks to slots, and running again what a lost one had."""
 
 import os
+import sys
 import time
 import uuid
 from collections import deque
-from contextlib import suppress
+from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,9 @@ class ClusterRunner:
         self._last_dispatch = time.monotonic()
         hooks.status("Looking at the cluster")
         self._ray, self._connected = nodes.connect(options["ray"])
+        self._restore = ExitStack()
+        if sys.stdout is sys.__stdout__:  # Ray prints the death of a node there, where the result goes
+            self._restore.enter_context(redirect_stdout(sys.stderr))
         try:
             found = nodes.survey(
                 self._ray, options.get("device") == "cpu", options.get("gpus_per_trial", 1), hooks.waiting
@@ -130,6 +134,7 @@ class ClusterRunner:
         self._slots = []
         if self._connected:
             self._ray.shutdown()
+        self._restore.close()
 
     def _dispatch(self) -> None:
         for task in list(self._queue):
