@@ -75,8 +75,14 @@ def measure(folder, size, trials, loud):
     hunt, session = prepare(folder, size, trials)
     if loud:
         Path(f"{hunt}.loud").touch()
-    terminal = Terminal(session)
-    first_frame = terminal.seconds_until("Trials")
+    openings = []
+    for attempt in range(5):
+        terminal = Terminal(session)
+        openings.append(terminal.seconds_until("Trials"))
+        if attempt < 4:
+            terminal.process.kill()
+            terminal.process.wait()
+    first_frame = statistics.median(openings)
     if loud:
         terminal.seconds_until("noise", "r")
     toggles = []

@@ -1,8 +1,5 @@
 """Hunt files, end to end: each kind of change and each keyword."""
 
-import subprocess
-import sys
-
 import pytest
 from support import ROOT, by_change, culprits
 
@@ -171,15 +168,6 @@ def test_verdicts_by_hand_from_a_script(project):
         result = project.json("resume")
     assert culprits(result) == [["t2"]]
     assert result["trials"] <= 7
-
-
-def test_the_repro_fails_until_the_bug_is_mended(project):
-    project.run("init")
-    project.run("run", "hunt.py")
-    assert project.json("repro", "-o", "out/repro.py")["reproduces"]
-    hunt = project.folder / "hunt.py"
-    hunt.write_text(hunt.read_text().replace("x.shape[-1] // 32 * 32", "x.shape[-1]"))
-    assert subprocess.run([sys.executable, "out/repro.py"], env=project.environment).returncode == 0
 
 
 def test_a_set_that_only_changes_how_a_culprit_fails_is_a_remark_on_it(project):

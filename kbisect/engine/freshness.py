@@ -13,6 +13,7 @@ from pathlib import Path
 
 from kbisect.hunt.options import Options
 from kbisect.hunt.places import content_hash, files_under
+from kbisect.runner.local import THIS_MACHINE
 
 Fingerprint = dict[str, dict[str, str]]  # "files", "packages" and "settings", each from a name to its state
 
@@ -38,6 +39,7 @@ class Freshness:
             **{
                 f"--{name}": str(getattr(options, name)) for name in ("seed", "oracle", "precision", "suites", "strict")
             },
+            **({} if options.ray else {WORKERS: THIS_MACHINE}),
             "--memory-limit": str(options.memory_limit),
             "Python": platform.python_version(),
             "the compiler's environment variables": digest(variables),  # a digest, since a value may be a secret
