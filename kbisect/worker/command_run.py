@@ -59,9 +59,12 @@ class CommandRun:
         assert self._process.stdout is not None
         pipes, reads_left = [self._process.stdout.fileno()], 64
         while reads_left:
+            if not pipes:  # its output closes a moment before it can be reaped
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(_TICK)
             ended = self._process.poll() is not None
             data = b""
-            for pipe in select.select(pipes, [], [], 0 if ended else _TICK)[0]:
+            for pipe in select.select(pipes, [], [], _TICK if pipes and not ended else 0)[0]:
                 data = os.read(pipe, 1 << 16)
                 pipes = pipes if data else []
             self._relay(data)
