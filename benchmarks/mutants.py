@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).parent
-HELD_OUT = ("sigmoid", "matmul_ta", "rmsnorm")  # no suite and no rule was changed for their sake
+HELD_OUT = ("sigmoid", "matmul_ta", "rmsnorm")  # suites and rules may be tuned on the other six alone
 
 
 def kbisect(folder, name, *arguments):

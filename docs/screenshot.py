@@ -17,7 +17,7 @@ async def main(sessions):
     app = KbisectApp(store, session, {}, autostart=True)
     try:
         async with app.run_test(size=(112, 38)) as pilot:
-            while not (app.live.result and app.live.result.outcome == "found"):
+            while not (app.live.result and app.live.result.outcome == "found" and not app.live.is_searching):
                 await pilot.pause(0.2)
             await pilot.pause(1)
             picture = app.export_screenshot(title="kbisect demo")

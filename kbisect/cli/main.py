@@ -54,6 +54,9 @@ def main() -> None:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job starts with it ignored
+    # Building the options of every command takes a tenth of a second, and only one of them runs.
+    wanted = [each for each in app.registered_commands if each.callback and [each.callback.__name__] == sys.argv[1:2]]
+    app.registered_commands = wanted or app.registered_commands
     try:
         app(prog_name="kbisect")
     except KbisectError as error:

@@ -51,7 +51,7 @@ class Controls:
     def set_timeout(self, seconds: float) -> None:
         self._set_options(timeout=seconds)
         for attempt in self.engine.flight.attempts:
-            attempt.task.limit = self.engine.flight.limit(attempt.on)
+            attempt.task.limit = self.engine.flight.experience.limit_for(attempt.request)
 
     @_posted
     def try_set(self, on: int) -> None:

@@ -207,13 +207,13 @@ class Engine:
         self._step = None
         if side:
             self._plan_side_work(side)
-        elif self.flight.lacks_baseline_values():
+        elif self.flight.experience.lacks_baseline_values():
             self._wanted = [Request(0, "baseline")]
         elif request is None or self.awaiting:
             self._wanted = []
         elif (
             jobs == 1
-            or self.flight.must_run_alone(request.on)
+            or self.flight.experience.must_run_alone(request.on)
             or not (self.reading.observations or self.plan.in_any_order)
         ):
             self._wanted = [request]
@@ -221,7 +221,7 @@ class Engine:
             self._wanted = self.plan.in_any_order[:jobs]
         else:
             ahead = look_ahead(self.reading.search, self.reading.observations, spare, jobs)
-            self._wanted = [each for each in ahead if not self.flight.must_run_alone(each.on)]
+            self._wanted = [each for each in ahead if not self.flight.experience.must_run_alone(each.on)]
         self.emit(Planned(self.plan, self._result))
 
     def _conclude(self, at_once: bool) -> None:
@@ -257,7 +257,7 @@ class Engine:
             return
         request = self.requested[0] if self.requested else waiting[0]
         beside = [request.on, *(attempt.on for attempt in self.flight.attempts)]
-        if self.flight.attempts and any(map(self.flight.must_run_alone, beside)):
+        if self.flight.attempts and any(map(self.flight.experience.must_run_alone, beside)):
             return
         if self.requested:
             self.flight.launch(self.requested.popleft())
