@@ -121,7 +121,7 @@ async def test_running_the_search(project):
 async def test_each_site_shows_its_error_and_the_finding_its_smallest_call(project):
     async with driving(new_session(project, HUNT.replace("torch.mm(x, x)", "x + 1").replace("== 8", "> 0"))) as user:
         await user.press("a")
-        await user.see("FOUND", "0.1 0.00×", "Smallest call: kernel@2.1")
+        await user.see("FOUND", " 0.00×", "Smallest call: kernel@2.1")
         await user.press("tab", "home", "down", "down")
         await user.see("first bad call, at kernel@2.1", "Each site by itself")
 

@@ -113,10 +113,10 @@ class ChangesPane(Rows):
         room = width - len(text) - len(values) - len(error) - 1
         # The end of a long name is what tells it from its neighbours.
         label = node.label if len(node.label) <= room else "…" + node.label[-max(1, room - 1) :]
-        text.append(label, style if standing == "culprit" else "").append(f" {values}", looks.dim).append(error)
-        if standing and standing not in ("suspect", "cleared") and len(text) + len(standing) + 1 < width:
+        text.append(label, style if standing == "culprit" else "").append(f" {values}", looks.dim)
+        if standing and standing not in ("suspect", "cleared") and len(text + error) + len(standing) + 2 < width:
             text.append(f" {standing}", style)
-        return text
+        return text.append(" " * (width - len(text + error) - 1)).append(error) if error else text
 
     def _grow(self) -> None:
         self._root, wanted = Node((), ""), self.filter.lower()

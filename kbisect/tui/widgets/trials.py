@@ -49,6 +49,8 @@ class TrialsPane(Rows):
         item, history = self._items[index], self.session.history
         if isinstance(item, Trial):
             (glyph, style), words, seconds = looks.status(item), item.verdict.status.words, item.seconds
+            if item.variant and width < _WIDE:
+                words = item.purpose  # there is no room for both, and it is no trial of the search
             if mark := history.marks.get(item.number):
                 glyph, style = {"good": ("✓", looks.good), "bad": ("✗", looks.bad), "skip": ("!", looks.warning)}[mark]
                 words = f"marked {mark}"
