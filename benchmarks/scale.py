@@ -21,8 +21,8 @@ def measured(command, *arguments):
     words = [sys.executable, "-m", "kbisect", command, "--json", *map(str, arguments)]
     process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     result = json.load(process.stdout)
-    peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024
-    return result["trials"], time.perf_counter() - start, peak
+    usage = os.wait4(process.pid, 0)[2]
+    return result["trials"], time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def repeats(_, count):
@@ -38,9 +38,9 @@ def distinct_sets(folder, count):
 def hunt(workload, count):
     with tempfile.TemporaryDirectory() as folder:
         options = [*(f"--arg=a{bit}" for bit in range(BITS)), *workload(folder, count)]
-        trials, seconds, peak = measured("run", "--sessions", folder, *options, "--", "true")
-        _, opening, _ = measured("resume", "--sessions", folder)
-    print(f"{workload.__name__}: {trials:,} trials in {seconds:.0f} s and {peak:.0f} MiB; resumed in {opening:.2f} s")
+        trials, _, seconds, peak = measured("run", "--sessions", folder, *options, "--", "true")
+        _, opening, _, _ = measured("resume", "--sessions", folder)
+    print(f"{workload.__name__}: {trials:,} trials in {seconds:.0f} CPU s, {peak:.0f} MiB; resumed in {opening:.2f} s")
     return seconds, peak
 
 

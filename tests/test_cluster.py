@@ -11,6 +11,7 @@ from support import COMMAND, PATIENCE, ROOT, Project, culprits, namespace_or_ski
 
 from kbisect import UsageError
 from kbisect.runner.cluster.nodes import Node, choose
+from kbisect.runner.cluster.shipping import roots_of
 
 HUNT = """
     import helpers.kernels
@@ -120,6 +121,13 @@ def test_unlike_nodes_are_not_mixed():
     assert choose([a, b, gpu], "kind b")[0] == [b]
     with pytest.raises(UsageError, match="No module named"):
         choose([broken], None)
+
+
+def test_a_home_folder_is_never_shipped(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert tmp_path / "workspace" in roots_of({"kind": "workspace", "path": str(tmp_path / "workspace/*")})
+    with pytest.raises(UsageError, match="folder of their own"):
+        roots_of({"kind": "file", "path": str(tmp_path / "hunt.py")})
 
 
 def test_a_cluster_that_is_not_there_is_bad_input(project):

@@ -7,7 +7,7 @@ from support import ROOT
 from kbisect import CudaKernel, Launch
 from kbisect.engine.gate import fewest_suites
 from kbisect.runner.gpus import visible_gpus
-from kbisect.sources.cuda.mutants import FAMILIES, mutants_of
+from kbisect.sources.cuda.mutants import mutants_of
 from kbisect.sources.cuda.shipped import SHIPPED
 from kbisect.worker.sanitizer import first_fault
 
@@ -44,7 +44,9 @@ def test_the_full_gate_needs_a_gpu(project):
 
 
 def test_headers_templates_and_the_types_of_arguments(tmp_path, monkeypatch):
-    (tmp_path / "two.cuh").write_text("#define TWO 2.0f")
+    (tmp_path / "include").mkdir()
+    (tmp_path / "two.cuh").write_text("#include <value.cuh>")
+    (tmp_path / "include/value.cuh").write_text("#define TWO 2.0f")
     (tmp_path / "k.cu").write_bytes(
         '\ufeff#include <cuda_runtime.h>\r\n#include <cuda_fp16.h>\r\n#include <cstdint>\r\n#include "two.cuh"\r\n'
         "namespace n { template <class T, int B> __global__ void __launch_bounds__(B) "
@@ -52,7 +54,13 @@ def test_headers_templates_and_the_types_of_arguments(tmp_path, monkeypatch):
     )
 
     def kernel(*args):
-        return CudaKernel(tmp_path / "k.cu", "n::k<half, 64>", lambda x, y: Launch(1, 64, (y, *args)), torch.neg)
+        return CudaKernel(
+            tmp_path / "k.cu",
+            "n::k<half, 64>",
+            lambda x, y: Launch(1, 64, (y, *args)),
+            torch.neg,
+            options={"include_path": tmp_path / "include"},
+        )
 
     first = kernel(3).binary
     assert first.parameters == {"n::k<half, 64>": ["__half*", "long"]}
@@ -60,14 +68,21 @@ def test_headers_templates_and_the_types_of_arguments(tmp_path, monkeypatch):
     for args, dtype, message in [((), "half", "takes 2"), ((0.5,), "half", "is a long"), ((3,), "float", "float32")]:
         with pytest.raises(TypeError, match=message):
             kernel(*args).check_launches(torch.ones(2, dtype=getattr(torch, dtype)))
-    (tmp_path / "two.cuh").write_text("#define TWO 3.0f")
+    (tmp_path / "include/value.cuh").write_text("#define TWO 3.0f")
     assert kernel(3).binary.cubin != first.cubin
     monkeypatch.delattr("cuda.core.Program")
     assert kernel(3).binary.cubin != first.cubin  # from the cache
 
 
 def test_every_family_has_mutants_and_comments_have_none():
-    assert {mutant.family for mutant in mutants_of(SHIPPED["logsoftmax"].text)} == set(FAMILIES)
+    assert {mutant.family for mutant in mutants_of(SHIPPED["logsoftmax"].text)} == {
+        "arithmetic",
+        "indexing",
+        "boundary",
+        "synchronisation",
+        "precision",
+        "semantic",
+    }
     assert all(mutant.text != SOURCE and "// a + b is no code" in mutant.text for mutant in mutants_of(SOURCE))
 
 
@@ -97,6 +112,8 @@ def test_the_gate_runs_every_suite_whatever_happens(project):
     assert "wrote past the end of output 0, first at 1 beyond" in rows["strays"][0]["detail"]
     assert all("compute-sanitizer" in finding["sanitizer"]["detail"] for finding in result["findings"])
     assert "FAIL  unwritten   signed" in project.run("show").stdout
+    assert project.json("repro", "-o", "repro.py")["reproduces"]
+    assert "--only=unwritten" in (project.folder / "repro.py").read_text()
 
 
 def test_mutants_are_scored_past_crashes_and_hangs_and_resume(project):

@@ -61,7 +61,7 @@ def test_in_a_hunt_on_the_current_stream(project):
                      kbisect.Replace(Flip, reverse)])
     """)
     assert culprits(project.json("run", "hunt.py", "--shrink=2")) == [["rmsnorm@3"]]
-    assert project.json("repro")["reproduces"]
+    assert project.json("repro")["needs"] == "the kernel and the model's classes"
 
 
 def test_a_launch_waits_its_turn_on_a_side_stream_and_a_bad_one_is_an_error(project):

@@ -161,13 +161,13 @@ def test_small_errors_that_add_up_are_cumulative(project):
 
 def test_verdicts_by_hand_from_a_script(project):
     project.hunt("hunt = kbisect.Hunt(test=lambda: print('looks', 'odd' if 2 in ON else 'fine'), changes=toggles(3))")
-    result = project.json("run", "hunt.py", "--manual", stdin="g\n")
+    result = project.json("run", "hunt.py", "--manual", "--diagnose", stdin="g\n")
     while result["outcome"] == "stopped":
         seen = project.json("show", "--trial", result["trials"])["output"]
         assert project.run("mark", "hunt-1", result["trials"], "bad" if "odd" in seen else "good").returncode == 0
         result = project.json("resume")
     assert culprits(result) == [["t2"]]
-    assert result["trials"] <= 7
+    assert result["trials"] <= 9
 
 
 def test_a_set_that_only_changes_how_a_culprit_fails_is_a_remark_on_it(project):

@@ -90,3 +90,17 @@ def test_a_patcher_that_cannot_be_taken_apart_is_refused(project, patcher, messa
     project.hunt(f"hunt = kbisect.Hunt(lambda: nn.Linear(2, 2), lambda: torch.ones(2), [kbisect.Patcher({patcher})])")
     result = project.json("run", "hunt.py")
     assert (result["exit"], message in result["error"]) == (2, True)
+
+
+def test_no_piece_is_blamed_for_what_is_no_rebinding(project):
+    project.write("library.py", LIBRARY.replace("x.tanh()", "x.tanh() + len(EXTRA)") + "    EXTRA = []")
+    project.hunt("""
+        import library
+        def patch():
+            library.EXTRA.append(1)
+            library.mix = lambda a, b: b + a
+        hunt = kbisect.Hunt(library.build, lambda: torch.randn(4, 8), [kbisect.Patcher(patch)])
+    """)
+    result = project.json("run", "hunt.py")
+    assert (result["outcome"], result["findings"]) == ("inconclusive", [])
+    assert "none of its pieces bound" in result["reason"]

@@ -188,7 +188,7 @@ def test_a_flag_gets_plain_pytorch_and_no_export_or_session_holds_a_secret(proje
         hunt = kbisect.Hunt(lambda: model, lambda: torch.ones(3),
                             [kbisect.Flag("settings.scale", 3.0), kbisect.Env("COPY", os.environ["HUB_TOKEN"])])
     """)
-    secrets = {"HUB_TOKEN": "hf_<very>&secret1", "STORE": "db://me:secret2-word@localhost/x"}
+    secrets = {"HUB_TOKEN": "hf_<very>&7-hush-" + "and-more-" * 12, "STORE": "db://me:secret2-word@localhost/x"}
     assert culprits(project.json("run", "hunt.py", **secrets)) == [["settings.scale=3.0"]]
     assert project.json("resume", **secrets)["outcome"] == "found"
     made = project.json("repro", "--format=markdown", "-o", "bug.md", **secrets)
@@ -199,9 +199,11 @@ def test_a_flag_gets_plain_pytorch_and_no_export_or_session_holds_a_secret(proje
     assert "````text" in report
     assert "settings.scale = 3.0" in report
     for path in filter(lambda path: path.is_file(), project.folder.rglob("*")):
-        assert b"secret1" not in path.read_bytes()
+        assert b"hush" not in path.read_bytes()
+        assert b"and-more" not in path.read_bytes()
         assert b"secret2" not in path.read_bytes()
-    assert "own files" in project.json("repro", "-o", settings, **secrets)["error"]
+    for command in ("repro", "report"):
+        assert "own files" in project.json(command, "-o", settings, **secrets)["error"]
 
 
 @pytest.mark.parametrize(
@@ -238,3 +240,32 @@ def test_one_bad_value_is_cut_out_from_both_ends():
 
     state = shrink([("rows", 4096)], [], outcome, has_windows=True)
     assert (state.best.starts, state.best.sizes, state.facts) == ((2999,), (1,), [])
+
+
+def test_what_shrinking_says_is_about_the_fault_and_a_mended_repro_passes(project):
+    hunt = project.hunt("""
+        class Pool(nn.MaxPool1d):
+            def forward(self, x): return super().forward(x), x.sum(), x > 0
+        def pool(module, x):
+            y = nn.functional.max_pool1d(x, module.kernel_size)
+            return y + (module.kernel_size > 1 and x.shape[1] % 2), None, x > 0
+        class Net(nn.ModuleList):
+            def forward(self, x): return self[0](x)[0] + self[1](x)[0] + self[2](x[:, 1:])[0].sum()
+        hunt = kbisect.Hunt(lambda: Net(Pool(2) for _ in range(3)), lambda: torch.randn(2, 7, 8),
+                            [kbisect.Replace(Pool, pool)])
+    """)
+    first, second = project.json("run", "hunt.py")["findings"]
+    assert [fact.partition(":")[0] for fact in first["shrunk"]["facts"]] == [
+        "Fails when dimension 1 is no multiple of 2"
+    ]
+    assert (second["like"], second["shrunk"]) == (first["changes"], None)
+    assert "kernel's own file" in project.json("repro", "-o", "repro.py")["needs"]
+    edit(hunt, "x.shape[1] % 2", "0")
+    assert run_alone(project, "repro.py").returncode == 0
+
+
+def test_a_size_at_which_the_test_fails_by_itself_is_not_the_smallest(project):
+    project.hunt(
+        "hunt = kbisect.Hunt(test=lambda n: n >= 4 and not (ON and n > 20), changes=toggles(1), sizes={'n': 32})"
+    )
+    assert project.json("run", "hunt.py")["findings"][0]["shrunk"]["sizes"] == {"n": 21}

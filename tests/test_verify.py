@@ -159,3 +159,12 @@ def test_bad_input(project, options, message):
     result = project.json("verify", *OPTIONS, *options)
     assert (result["exit"], message in result["error"]) == (2, True)
     assert not list(project.folder.glob("sessions/*"))
+
+
+def test_in_a_half_type_one_norm_is_not_taken_for_another(project):
+    project.write(
+        "model.py", "from torch import nn\nNet = lambda: nn.Sequential(nn.LayerNorm(768), nn.RMSNorm(768, 1e-6))"
+    )
+    write_kernel(project, "rmsnorm", 1, "x, weight, eps: F.rms_norm(x, weight.shape, weight, eps)")
+    result = project.json("verify", *OPTIONS, "--dtype=bfloat16", "--input-shape=4,768")
+    assert (result["outcome"], [row["change"] for row in result["sites"]]) == ("no_failure", ["rmsnorm_1@1"])

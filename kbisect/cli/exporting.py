@@ -28,6 +28,7 @@ def report(
 
     opened = Session(Store(sessions).find(session))
     path = output or unused_path(Path(f"{opened.name}.html"))
+    refuse_to_overwrite_sources(opened, path)
     write_export(path, render_report(opened))
     if json:
         print_json({"schema_version": SCHEMA_VERSION, "session": opened.name, "path": str(path)})

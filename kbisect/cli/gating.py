@@ -25,11 +25,12 @@ def validate(
     targets: Targets = None,
     trials: Trials = 2,
     compile_only: Annotated[bool, Option("--compile-only", help="Compile, and check the launches. No GPU.")] = False,
+    only: Annotated[list[str] | None, Option(metavar="NAME", help="Run this kernel, and no others.")] = None,
     name: Name = None,
     tui: Tui = False,
 ) -> None:
     """The gate: run CUDA kernels on every suite against PyTorch. Any failure exits 1."""
-    _run(shared, "validate", targets, name, tui, None, trials=trials, compile_only=compile_only, mutates=False)
+    _run(shared, "validate", targets, name, tui, only, trials=trials, compile_only=compile_only, mutates=False)
 
 
 @with_shared

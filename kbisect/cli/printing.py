@@ -48,7 +48,7 @@ def print_result(result: Result, as_json: bool) -> None:
     )
     for line in wording.diagnosis(result):
         say(line)
-    for finding in result.findings:
+    for finding in (finding for finding in result.findings if not finding.like):
         say()
         say((wording.finding_title(finding), "bold"))
         for change in finding.changes[:_MOST_LISTED]:
@@ -57,6 +57,11 @@ def print_result(result: Result, as_json: bool) -> None:
             say(f"    and {len(finding.changes) - _MOST_LISTED} more")
         for fact in wording.finding_facts(finding):
             say(f"  {fact}")
+        for place, other in enumerate(each for each in result.findings if each.like == finding.changes):
+            say(
+                "" if place else "  Each of these is a culprit too, and fails alike:\n",
+                (f"    {name_some(other.changes)}", "cyan"),
+            )
         if finding.lines:
             say("\nTo paste, before torch.compile runs:\n", ("\n".join(finding.lines), "bold green"))
     if result.missing_tools:

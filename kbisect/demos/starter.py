@@ -29,6 +29,7 @@ hunt = kbisect.Hunt(
         # kbisect.Flag("inductor.freezing", True),
         # kbisect.Env("TORCHINDUCTOR_MAX_AUTOTUNE", "1"),
     ],
+    # setup=load_weights,  # slow loading, done once; model= and inputs= then take its result
     # compile=True,
     # backward=True,
     # device="cuda",

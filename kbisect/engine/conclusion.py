@@ -6,8 +6,8 @@ from kbisect.bits import members
 from kbisect.engine import gate, kernels, shadowing
 from kbisect.engine.diagnosis import diagnose
 from kbisect.engine.reading import Reading
-from kbisect.engine.shrinking import shrunk_so_far
-from kbisect.engine.side_work import before_the_result, sanitizing
+from kbisect.engine.shrinking import shrunk_so_far, unlike
+from kbisect.engine.side_work import before_the_result, sanitizing, unbound
 from kbisect.engine.solutions import evaluations
 from kbisect.errors import UsageError
 from kbisect.hunt.result import Finding, Outcome, Result
@@ -36,7 +36,9 @@ def current_result(session: Session) -> Result:
 
 def conclude(reading: Reading, plan: Plan) -> Result:
     session, problem = reading.session, reading.problem
-    findings = [_finding(reading, plan, found) for found in plan.discoveries if found.kind != "unjudged"]
+    innocent = [found for found in plan.discoveries if _fails_without_its_pieces(reading, found)]
+    kept = [found for found in plan.discoveries if found.kind != "unjudged" and found not in innocent]
+    findings = [_finding(reading, plan, found) for found in kept]
     findings = _without_variants(findings)
     is_fuzz = session.state.options.fuzz is not None
     missing_tools = [finding for finding in findings if is_fuzz and _LACKS_A_TOOL.search(finding.detail)]
@@ -47,14 +49,20 @@ def conclude(reading: Reading, plan: Plan) -> Result:
         if found.kind == "unjudged":
             why = _verdict(reading, found.witness).detail
             caveats.append(f"{name_some(session.ids(found.changes))} could not be judged: {why}")
+    if innocent:
+        caveats.append(
+            f"A patch function fails with none of its pieces bound ({_verdict(reading, innocent[0].witness).detail}). "
+            "It does something that is no rebinding, such as setting a flag. Give that as a change of its own."
+        )
     if plan.never_ran:
         caveats.append(
             f"{name_some(session.ids(plan.never_ran))} never ran, and so could not be judged. "
             "Narrow the target, or use inputs that reach it."
         )
 
-    for finding in findings if not plan.request else []:
+    for finding in unlike(session, findings) if not plan.request else []:
         finding.shrunk = shrunk.summary if (shrunk := shrunk_so_far(reading, finding)) else None
+    for finding in findings if session.state.options.sanitize else []:
         if (request := sanitizing(reading, finding)) and (run := reading.side_trial(request.variant, request.on)):
             finding.sanitizer = {"detail": run.verdict.detail, "trial": run.number, **run.verdict.report}
     sites = reading.shadow.verdict.sites if reading.shadow else []
@@ -94,6 +102,12 @@ def conclude(reading: Reading, plan: Plan) -> Result:
 def name_some(ids: list[str]) -> str:
     more = f" and {len(ids) - _MOST_NAMED} more" if len(ids) > _MOST_NAMED else ""
     return ", ".join(ids[:_MOST_NAMED]) + more
+
+
+def _fails_without_its_pieces(reading: Reading, found: Discovery) -> bool:
+    control = unbound(reading, found)
+    trial = control and reading.side_trial(control.variant, control.on)
+    return bool(trial and trial.verdict.signature == _verdict(reading, found.witness).signature)
 
 
 def _hidden(reading: Reading, plan: Plan, wrong: list[str]) -> list[str]:

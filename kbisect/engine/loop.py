@@ -205,7 +205,7 @@ class Engine:
         if not (side or request):
             side = side_work.after_the_result(self.reading, self._result.findings)
         self._step = None
-        if side:
+        if side and not self.awaiting:
             self._plan_side_work(side)
         elif self.flight.experience.lacks_baseline_values():
             self._wanted = [Request(0, "baseline")]

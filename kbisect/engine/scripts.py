@@ -11,7 +11,7 @@ from kbisect.engine import origins, timeouts
 from kbisect.engine.conclusion import settings_as_lines
 from kbisect.engine.reading import Reading
 from kbisect.engine.shadowing import rows_of
-from kbisect.engine.shrinking import capture_of
+from kbisect.engine.shrinking import capture_of, caught_in
 from kbisect.engine.tasks import task_for
 from kbisect.hunt.plain import to_plain
 from kbisect.hunt.result import Finding
@@ -33,7 +33,7 @@ class Script:
     status: Status  # how it should fail
     detail: str
     needs: str
-    control: str | None = None  # the same without the finding's flags, which must pass
+    control: str | None = None  # a script like it, which must pass
 
 
 def scripts_for(session: Session, finding: Finding) -> Iterator[Script]:
@@ -67,7 +67,7 @@ class _Writer:
             return
         task = self.runner.run(task_for(self.session, capture, self.runner.scratch, self.limit, lambda _: None))
         rows = rows_of(task.progress, task.verdict) if task.verdict else []
-        if (caught := next((row for row in rows if row.get("kept") and Status(row["status"]).failed), None)) is None:
+        if (caught := caught_in(rows, self.finding.status)) is None:
             return
         shown = self.shrunk if self.shrunk.get("change") == caught["change"] else caught
         fields = {
@@ -80,7 +80,8 @@ class _Writer:
             yield Script(script["text"], Path(script["tensors"]), Status(shown["status"]), shown["detail"], needs)
 
     def of_the_model(self, cwd: str) -> Iterator[Script]:
-        changes = [change for place, change in enumerate(self.session.state.changes) if self.on >> place & 1]
+        used = self.on | self.session.mask(self.finding.changes)
+        changes = [change for place, change in enumerate(self.session.state.changes) if used >> place & 1]
         verdict = self.witness.verdict
         are_literal = all(
             change.kind == "env" or (change.kind == "flag" and _is_literal(change.value)) for change in changes
@@ -92,14 +93,14 @@ class _Writer:
             return
         fields = {"do": "model_scripts", "cwd": cwd, "atol": error / _ROOM if error else math.inf}
         fields["sizes"] = {} if error else self.shrunk.get("sizes", {})
-        request = Request(self.on, "")
-        controls = self._ask(request, fields | {"after_torch": [], "before_torch": []}) if error and self.on else []
-        for script in self._ask(request, fields):
-            control = controls[0]["text"] if controls else None
-            yield Script(script["text"], None, verdict.status, verdict.detail, "the hunt file", control)
+        # What must pass: the same script without a culprit's flags, or with a cure's.
+        other = self.on ^ self.session.mask(self.finding.changes)
+        controls, scripts = (self._ask(Request(on, ""), fields) for on in (other, self.on))
+        for script, control in zip(scripts, controls, strict=False):
+            yield Script(script["text"], None, verdict.status, verdict.detail, "the hunt file", control["text"])
 
     def _ask(self, request: Request, fields: Message) -> list[Message]:
-        lines = settings_as_lines(self.session, self.on)
+        lines = settings_as_lines(self.session, request.on)
         variables = [line for line in lines if line == "import os" or line.startswith("os.environ")]
         hang = ["import faulthandler", f"faulthandler.dump_traceback_later({self.limit.seconds:.0f} + 1, exit=True)"]
         task = task_for(self.session, request, self.runner.scratch, timeouts.preparation_limit(None), lambda _: None)

@@ -12,9 +12,10 @@ from kbisect.engine import variants
 from kbisect.engine.freshness import digest
 from kbisect.engine.reading import Reading
 from kbisect.hunt.result import Finding
-from kbisect.hunt.trial import Status, Trial
+from kbisect.hunt.trial import Status, Verdict
 from kbisect.search.model import Request
 from kbisect.search.shrink import FAILS, OTHER, PASSES, Variation, shrink
+from kbisect.session.session import Session
 from kbisect.wire import Message
 
 _STEPS_BY_DEFAULT, _SECONDS_BY_DEFAULT = 150, 120.0
@@ -68,6 +69,17 @@ def capture_of(reading: Reading, finding: Finding, sizes: dict[str, int]) -> Req
     return Request(on, "capture", variant=variants.capturing(finding.status, sizes))
 
 
+def unlike(session: Session, findings: list[Finding]) -> list[Finding]:
+    """Without those in which the same kernels fail in the same way as in an earlier one, at other sites."""
+    kernels = {change.id: change.kernel for change in session.state.changes if change.is_swap} if findings[1:] else {}
+    first: dict[object, Finding] = {}
+    for finding in findings:
+        likeness = (finding.signature, *sorted(kernels.get(change) or change for change in finding.changes))
+        earlier = first.setdefault(likeness, finding)
+        finding.like = None if earlier is finding else earlier.changes
+    return list(first.values())
+
+
 def shrunk_so_far(reading: Reading, finding: Finding) -> Shrunk | None:
     """None if there is nothing to shrink. With a flaky failure, a pass would show nothing."""
     state = reading.session.state
@@ -96,18 +108,27 @@ class _Shrinker:
         on = self.session.mask(self.finding.changes) | self.reading.problem.pinned
         witness = self.session.history.trials[self.finding.witness or 0].verdict
 
-        def request(variation: Variation) -> Request:
-            return Request(on, "shrink", variant=variants.sized(dict(zip(declared, variation.sizes, strict=True))))
+        lacking: list[Request] = []
+
+        def verdict_at(variation: Variation, on: int) -> Verdict | None:
+            variant = variants.sized(dict(zip(declared, variation.sizes, strict=True)))
+            if (trial := self.reading.side_trial(variant, on)) is None:
+                lacking.append(Request(on, "shrink", variant=variant))
+                return None
+            self._spend((variation.sizes, on), trial.seconds)
+            return trial.verdict
 
         def outcome_of(variation: Variation) -> str | None:
             if variation.sizes == tuple(declared.values()):
                 return FAILS
-            if (trial := self.reading.side_trial(request(variation).variant, on)) is None:
+            if (verdict := verdict_at(variation, on)) is None:
                 return None
-            self._spend(variation.sizes, trial.seconds)
-            verdict = trial.verdict
-            is_alike = verdict.signature == witness.signature and _is_clear(verdict.margin, witness.margin)
-            return FAILS if is_alike else PASSES if verdict.status == Status.PASS and not verdict.idle else OTHER
+            if verdict.signature != witness.signature or not _is_clear(verdict.margin, witness.margin):
+                return PASSES if verdict.status == Status.PASS and not verdict.idle else OTHER
+            if self.session.state.traits["has_reference"]:
+                return FAILS
+            baseline = verdict_at(variation, self.reading.problem.pinned)  # a test may fail at these sizes by itself
+            return baseline and (FAILS if baseline.status == Status.PASS else OTHER)
 
         if declared:
             state = shrink(list(declared.items()), [], outcome_of, has_windows=False)
@@ -115,7 +136,7 @@ class _Shrinker:
             self.shrunk.summary["facts"] += state.facts
             if state.wanted:
                 self._check_budget()
-                self.shrunk.trial = request(state.wanted)
+                self.shrunk.trial = lacking[-1]
 
     def shrink_call(self) -> None:
         summary = self.shrunk.summary
@@ -125,7 +146,7 @@ class _Shrinker:
             self._check_budget()
             self.shrunk.trial = capture
             return
-        if (caught := caught_in(trial, self.finding.status)) is None:
+        if (caught := caught_in(trial.verdict.sites, self.finding.status)) is None:
             return
         history, kept = self.session.history, caught["kept"]
         steps = {
@@ -170,9 +191,9 @@ class _Shrinker:
             raise _OutOfBudgetError
 
 
-def caught_in(capture: Trial, wanted: Status) -> Message | None:
+def caught_in(sites: list[Message], wanted: Status) -> Message | None:
     """The call that a capture saved: the one that failed, or the one in which the process died."""
-    rows = [row for row in capture.verdict.sites if row.get("kept") and Status(row["status"]).failed]
+    rows = [row for row in sites if row.get("kept") and Status(row["status"]).failed]
     return next((row for row in rows if row["status"] in (wanted, Status.WRONG_RESULT)), None)
 
 

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
+from kbisect.bits import members
 from kbisect.engine import gate, kernels, variants
 from kbisect.engine.diagnosis import diagnose
 from kbisect.engine.reading import Reading
-from kbisect.engine.shrinking import Step, shrunk_so_far
+from kbisect.engine.shrinking import Step, shrunk_so_far, unlike
 from kbisect.hunt.result import Finding
 from kbisect.hunt.trial import Status
-from kbisect.search.model import PASS, Plan, Request
+from kbisect.search.model import PASS, Discovery, Plan, Request
 
 
 class SideWork(NamedTuple):
@@ -22,6 +23,9 @@ def before_the_result(reading: Reading, plan: Plan) -> SideWork | None:
         return SideWork(diagnosis.request, diagnosis.activity)
     if plan.request and (shadow := _shadow(reading)):
         return SideWork(shadow, "Comparing each site with the original, in one run")
+    for discovery in plan.discoveries if not plan.request else []:
+        if (control := unbound(reading, discovery)) and not reading.side_trial(control.variant, control.on):
+            return SideWork(control, "Checking that the patch function is harmless without that piece")
     if not plan.request and plan.baseline_failure is None and (found := kernels.next_request(reading)):
         return SideWork(*found)
     if not plan.request and (request := gate.remaining_suites(reading)):
@@ -33,12 +37,22 @@ def after_the_result(reading: Reading, findings: list[Finding]) -> SideWork | No
     for finding in findings if reading.session.state.options.sanitize else []:
         if finding.sanitizer is None and (request := sanitizing(reading, finding)):
             return SideWork(request, f"Running {finding.changes[-1]} under compute-sanitizer")
-    for finding in findings:
+    for finding in unlike(reading.session, findings):
         if (shrunk := shrunk_so_far(reading, finding)) and (what := shrunk.trial or shrunk.step):
             is_capture = shrunk.trial and shrunk.trial.purpose == "capture"
             doing = "Catching the call that fails" if is_capture else "Shrinking"
             return SideWork(what, f"{doing}: {finding.changes[-1]}, step {shrunk.summary['steps'] + 1}")
     return None
+
+
+def unbound(reading: Reading, discovery: Discovery) -> Request | None:
+    """A piece of a patch function comes with all else that the function does, and that may be what fails."""
+    patchers = reading.session.state.traits.get("patchers")
+    if not patchers or discovery.kind != "culprit" or reading.session.state.options.manual:
+        return None
+    kernels = {reading.session.state.changes[place].kernel for place in members(discovery.changes)}
+    request = Request(discovery.changes | reading.problem.pinned, "control", variant=variants.UNBOUND)
+    return request if kernels & set(patchers) else None
 
 
 def sanitizing(reading: Reading, finding: Finding) -> Request | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from kbisect.wire import Message
 
-SHADOW, SPEED, SANITIZE = "shadow", "speed", "sanitize"
+SHADOW, SPEED, SANITIZE, UNBOUND = "shadow", "speed", "sanitize", "unbound"
 
 
 def sized(sizes: Mapping[str, int]) -> str:
@@ -31,6 +31,7 @@ def job_fields(variant: str) -> Message:
         "parts": {"parts": words},
         SHADOW: {"do": "shadow"},
         SPEED: {"speed": True},
+        UNBOUND: {"unbound": True},
         SANITIZE: {"do": "sanitize"},
     }
     return fields.get(question, {})

@@ -8,7 +8,6 @@ from kbisect.engine.conclusion import current_result
 from kbisect.export import wording
 from kbisect.export.pairs import pair_matrix
 from kbisect.export.strip import StripPainter
-from kbisect.hunt import secrets
 from kbisect.hunt.changes import short_flag_name
 from kbisect.session.session import Session
 
@@ -21,7 +20,7 @@ def render_report(session: Session) -> str:
         loader=PackageLoader("kbisect.export"),
         autoescape=True,
         undefined=StrictUndefined,
-        finalize=lambda value: wording.printable(secrets.hidden(value)) if type(value) is str else value,
+        finalize=lambda value: wording.printable(value) if type(value) is str else value,
         trim_blocks=True,
         lstrip_blocks=True,
     )

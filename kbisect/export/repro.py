@@ -1,12 +1,13 @@
 """A finding as a script that fails while the bug is there. Each is run in a fresh interpreter before it is written."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import textwrap
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,7 +56,9 @@ def write_repro(session: Session, result: Result, finding: Finding, path: Path) 
 
 
 def refuse_to_overwrite_sources(session: Session, path: Path) -> None:
-    source = Path(origins.locate(session)["path"])
+    source = Path(origins.saved_path(session.state.source))
+    with suppress(UsageError):  # a report needs none of them
+        source = Path(origins.locate(session)["path"])
     files = [source, *(source.parent / name for name in session.state.fingerprint.get("files", {}))]
     if path.resolve() in map(Path.resolve, files):
         raise UsageError(f"{path} is one of the hunt's own files. Name another.")
@@ -110,6 +113,8 @@ def _fails_as_it_should(script: Script, status: int, output: str) -> bool:
         return status == 1 and "Timeout (" in output
     if script.status == Status.CRASH:
         return status < 0 or (status > 0 and "Traceback (most" not in output and "Wrong: " not in output)
+    if bare := re.match(r"\w+ at `(.*)` in ", script.detail):  # no message, so its line must show
+        return status == 1 and bare[1] in "\n".join(output.splitlines()[-4:])
     name, _, message = script.detail.partition(": ")
     lines = [scrub(line) for line in output.splitlines()]
     if "illegal" in message:

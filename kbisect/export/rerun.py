@@ -32,7 +32,7 @@ def rerun_script(session: Session, result: Result, finding: Finding) -> str:
         problem, code = source["solutions"][changes[0]]
         command, status, workload = "eval", "status - 1", [f"--problem={problem}", f"--code={code}"]
     elif source["kind"] == "cuda":
-        command, workload = "validate", [f"--trials={source['trials']}", *(source["targets"] or changes)]
+        command, workload = "validate", [f"--trials={source['trials']}", *only, *source["targets"]]
         workload += ["--compile-only"] * source["compile_only"]
     elif source["kind"] == "workspace":
         given = [f"--{name.replace('_', '-')}={value}" for name, value in source["model"].items()]

@@ -6,6 +6,7 @@ from typing import Any
 
 from kbisect.engine.conclusion import name_some
 from kbisect.export.gate_wording import gate_headline, gate_lines
+from kbisect.hunt import secrets
 from kbisect.hunt.result import Finding, Outcome, Result
 from kbisect.hunt.trial import Trial
 from kbisect.session.history import History
@@ -15,12 +16,12 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e
 
 
 def printable(text: str) -> str:
-    """Outside text with each control code spelled out, so that it cannot steer a terminal."""
-    return _UNPRINTABLE.sub(lambda found: found.group().encode("unicode_escape").decode(), text)
+    """Outside text with each control code spelled out, so that it cannot steer a terminal, and no secret."""
+    return _UNPRINTABLE.sub(lambda found: found.group().encode("unicode_escape").decode(), secrets.hidden(text))
 
 
 def one_line(text: str, longest: int = 300) -> str:
-    text = printable(text[: longest + 1]).replace("\n", "\\n").replace("\t", " ")
+    text = printable(secrets.hidden(text)[: longest + 1]).replace("\n", "\\n").replace("\t", " ")
     return text if len(text) <= longest else text[: longest - 1] + "…"
 
 

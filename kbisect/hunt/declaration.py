@@ -121,3 +121,11 @@ def takes_keyword(function: Callable[..., Any], name: str, only_by_name: bool = 
     # A module class without an __init__ of its own shows **kwargs, and takes none.
     is_open = not (only_by_name or isinstance(function, type))
     return name in parameters or (is_open and any(each.kind == each.VAR_KEYWORD for each in parameters.values()))
+
+
+def required_arguments(function: Any) -> int | None:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    return sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters)

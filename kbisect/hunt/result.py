@@ -44,6 +44,7 @@ class Finding:
     minimal: bool = True  # False for an exact configuration that was only run, not searched
     contributors: list[dict[str, Any]] = field(default_factory=list)
     sanitizer: dict[str, Any] | None = None  # with --sanitize: what compute-sanitizer said
+    like: list[str] | None = None  # an earlier finding's changes: the same kernels, failing alike at other sites
     shrunk: dict[str, Any] | None = None  # the smallest sizes and the smallest call that still fail
 
     def __post_init__(self) -> None:

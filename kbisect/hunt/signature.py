@@ -2,6 +2,8 @@
 
 import re
 
+from kbisect.hunt import secrets
+
 _VARYING = [
     (re.compile(r"(?:~|\.{1,2})?(?:/[\w.+@-]+){2,}/?"), "<path>"),
     (re.compile(r"\b0x[0-9a-fA-F]+\b"), "<address>"),
@@ -15,7 +17,7 @@ _LONGEST = 200
 
 
 def scrub(text: str) -> str:
-    text = text[: 10 * _LONGEST]
+    text = secrets.hidden(text)[: 10 * _LONGEST]
     for pattern, replacement in _VARYING:
         text = pattern.sub(replacement, text)
     return text.strip()[:_LONGEST]
@@ -27,7 +29,7 @@ def first_line(text: str) -> str:
 
 def gist(message: str) -> str:
     """The line that tells a message from others. A build log opens alike for every fault, so it is its first error."""
-    opening, *rest = message.strip().splitlines() or [""]
+    opening, *rest = str(secrets.hidden(message)).strip().splitlines() or [""]
     if re.search(r"compil|build", opening, re.IGNORECASE):
         for line in rest:
             if found := _COMPILER_ERROR.search(line):

@@ -124,7 +124,7 @@ def _pattern(tally: _Tally, kind: str, actual: torch.Tensor) -> str:
     elif tally.count and tally.zeros == tally.count:
         parts.append("all zero")
     elif kind == "values" and actual.is_floating_point() and actual.numel() > 1:
-        is_widespread_in_float32 = actual.dtype == torch.float32 and not parts and tally.count > actual.numel() / 10
+        is_widespread_in_float32 = actual.dtype == torch.float32 and not parts and tally.count > actual.numel() / 4
         parts += _size_pattern(is_widespread_in_float32, *tally.products.tolist())
     return ", ".join(parts)
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 FAILS, PASSES, OTHER = "fails", "passes", "other"  # OTHER is another failure, or a case that cannot be judged
+# Whole numbers can hide a fault at one size and not the next. So sizes are tried on the real values.
+MADE_UP = ("values", "parameters")
 _LEAST_ROUND_SIZE = 64
 
 
@@ -16,6 +18,9 @@ class Variation(NamedTuple):
     sizes: tuple[int, ...]
     starts: tuple[int, ...]  # where along each axis the kept part begins
     simpler: tuple[str, ...] = ()
+
+    def simplified(self, name: str) -> "Variation":
+        return self._replace(simpler=(*self.simpler, name))
 
     def resized(self, axis: int, size: int, start: int | None = None) -> "Variation":
         sizes, starts = list(self.sizes), list(self.starts)
@@ -44,10 +49,13 @@ def shrink(
     """The case as it is must fail. `has_windows`: the axes cut tensors, so it can matter which part is kept."""
     shrinker = _Shrinker(axes, outcome_of, has_windows)
     with suppress(_UnknownError):
-        shrinker.simplify(simplifications)
+        for name in simplifications:
+            shrinker.simplify(name, keep=name not in MADE_UP)
         shrinker.cut()
         for axis in range(len(axes)):
             shrinker.explain(axis)
+        for name in [name for name in simplifications if name in MADE_UP and name not in shrinker.state.needed]:
+            shrinker.take(shrinker.state.best.simplified(name))
     return shrinker.state
 
 
@@ -58,21 +66,22 @@ class _Shrinker:
         self.axes, self._outcome_of, self._has_windows = axes, outcome_of, has_windows
         self.state = Shrinking(Variation(tuple(size for _, size in axes), (0,) * len(axes)))
 
-    def simplify(self, simplifications: Sequence[str]) -> None:
-        for name in simplifications:
-            simpler = self.state.best._replace(simpler=(*self.state.best.simpler, name))
-            if not self._take(simpler) and self._outcome(simpler) == PASSES:
-                self.state.needed.append(name)
+    def simplify(self, name: str, keep: bool) -> None:
+        simpler = self.state.best.simplified(name)
+        if self._outcome(simpler) == PASSES:
+            self.state.needed.append(name)
+        elif keep:
+            self.take(simpler)
 
     def cut(self) -> None:
         # Most axes do not matter, and every later step is cheaper without them.
         largest_first = sorted(range(len(self.axes)), key=lambda axis: -self.axes[axis][1])
         for axis in largest_first:
             if self.axes[axis][1] > 1:
-                self._take(self.state.best.resized(axis, 1))
+                self.take(self.state.best.resized(axis, 1))
         for axis in largest_first:
             self._cut_end(axis)
-            if self._has_windows and "values" not in self.state.best.simpler:
+            if self._has_windows:
                 self._cut_front(axis)
 
     def explain(self, axis: int) -> None:
@@ -93,30 +102,30 @@ class _Shrinker:
                 block //= 2
             for size in (block, 2 * block, 3 * block, block - 1, block + 1, best.sizes[axis] + 2 * block):
                 at(size)
-        if PASSES in seen.values():
-            at(given)
+        # If it now passes at the size at which it was caught, the passes come from what else has been cut.
+        if PASSES in seen.values() and at(given) != PASSES:
             self.state.facts += _rule(name, seen, block)
 
     def _cut_end(self, axis: int) -> None:
         """Upwards, since a failure need not go on to larger sizes: powers of two, and their successors."""
         size, below = self.state.best.sizes[axis], 0
         for candidate in sorted({(1 << power) + more for power in range(size.bit_length()) for more in (0, 1)}):
-            if candidate >= size or self._take(self.state.best.resized(axis, candidate)):
+            if candidate >= size or self.take(self.state.best.resized(axis, candidate)):
                 break
             if self._outcome(self.state.best.resized(axis, candidate)) == PASSES:
                 below = candidate
         while below and (size := self.state.best.sizes[axis]) > below + 1:
             middle = (below + size) // 2
-            below = below if self._take(self.state.best.resized(axis, middle)) else middle
+            below = below if self.take(self.state.best.resized(axis, middle)) else middle
 
     def _cut_front(self, axis: int) -> None:
         """If the failure is about one value, that now lies at the end."""
         size, start = self.state.best.sizes[axis], self.state.best.starts[axis]
         for kept in (1, 2, 4, 16):
-            if kept >= size or self._take(self.state.best.resized(axis, kept, start + size - kept)):
+            if kept >= size or self.take(self.state.best.resized(axis, kept, start + size - kept)):
                 return
 
-    def _take(self, variation: Variation) -> bool:
+    def take(self, variation: Variation) -> bool:
         if fails := self._outcome(variation) == FAILS:
             self.state.best = variation
         return fails

@@ -49,6 +49,8 @@ class GateWorkload:
         cuda_core()
         self.source, self.options = source, options
         self.kernels = kernels_of(source["targets"])
+        if (wanted := options.get("only")) and not source["mutates"]:
+            self.kernels = {name: kernel for name, kernel in self.kernels.items() if name in wanted[0]}
         self.standard = Standard(options.get("oracle", "calibrated"), precision=options.get("precision"))
         self._cases: dict[str, dict[str, list[_Case]]] = {}
         self._mutants: dict[str, dict[str, str]] = {}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kbisect.errors import UsageError, did_you_mean
+from kbisect.hunt import secrets
 from kbisect.hunt.changes import Change, ChangeInfo, Env, Flag, Patch, Patcher, Replace, Toggle, stable_repr
 from kbisect.sources.configs import resolve
 from kbisect.worker.bindings import Binding, plain_function
@@ -119,4 +120,4 @@ def _no_sites(change: Replace, model: Any) -> dict[str, Any]:
 
 def _brief(value: Any) -> str:
     named = callable(value) and getattr(value, "__qualname__", None)
-    return str(named or stable_repr(value) or type(value).__name__)[:_LONGEST_VALUE]
+    return str(secrets.hidden(named or stable_repr(value) or type(value).__name__))[:_LONGEST_VALUE]

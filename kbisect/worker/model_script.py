@@ -1,6 +1,5 @@
 """A finding that is all flags and variables, as plain PyTorch on the hunt's own model."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 
 from kbisect.hunt.declaration import Hunt
 from kbisect.wire import Message
-from kbisect.worker.sites.source import InexpressibleError, Source
+from kbisect.worker.sites.source import InexpressibleError, Source, module_of
 from kbisect.worker.subject import as_dtype, build_model
 
 _SCRIPT = """\
@@ -33,7 +32,7 @@ def model_script(hunt: Hunt, shared: tuple[Any, ...], hunt_file: str, job: Messa
     if not hunt.inputs or hunt.outputs or hunt.judges_gradients or hunt.autocast:
         return None
     source = Source({}, "", stands_in=False)
-    module = next((each for each in list(sys.modules.values()) if vars(each).get("__file__") == hunt_file), None)
+    module = module_of(hunt_file)
     try:
         options = "" if hunt.compile in (True, False) else ", " + source.arguments((), hunt.compile)  # type: ignore[arg-type]
     except InexpressibleError:

@@ -11,7 +11,7 @@ import torch
 
 from kbisect.errors import UsageError
 from kbisect.hunt.changes import Patcher
-from kbisect.hunt.declaration import takes_keyword
+from kbisect.hunt.declaration import required_arguments, takes_keyword
 from kbisect.worker.bindings import ABSENT, Binding, plain_function
 from kbisect.worker.rebinding import Space, rebound_by
 
@@ -91,17 +91,12 @@ def _needs(piece: Piece, other: Piece) -> bool:
                 return True  # one function under two names
             if is_class and ours.owner is theirs.owner and "__init__" in (ours.key, theirs.key):
                 return True
-            if theirs.key in named and _required(theirs.new) != _required(theirs.hidden):
+            if (
+                theirs.key in named
+                and len({required_arguments(plain_function(each)) for each in (theirs.new, theirs.hidden)}) > 1
+            ):
                 return True  # a helper that is now called in another way
         is_only_data = other.own and not any(callable(binding.new) for binding in other.bindings)
         if is_class and is_only_data and all(isinstance(module, ours.owner) for module, _ in other.own):
             return True  # weights laid out for the class's new method
     return False
-
-
-def _required(function: Any) -> int | None:
-    try:
-        parameters = inspect.signature(plain_function(function)).parameters.values()
-    except (TypeError, ValueError):
-        return None
-    return sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters)

@@ -165,4 +165,5 @@ def _is_a_patch(space: Space, binding: Binding) -> bool:
     if callable(old) or isinstance(old, property):
         return True
     is_setting = type(old) in _SCALARS and type(binding.new) in _SCALARS
-    return not (space.is_table or str(binding.key).startswith("_")) and (is_setting or callable(binding.new))
+    is_public = not str(binding.key).startswith("_") or type(old) is bool
+    return is_public and not space.is_table and (is_setting or callable(binding.new))

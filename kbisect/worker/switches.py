@@ -55,6 +55,7 @@ class Switchboard:
         self._classes: list[tuple[str, type]] = []
         self._entries: dict[Any, dict[Any, Any]] = {}
         self.may_alter_the_build = False
+        self.binds_pieces = True  # False to see what a patch function does apart from its pieces
 
     @property
     def idle(self) -> list[str]:
@@ -148,7 +149,7 @@ class Switchboard:
             return
         self.may_alter_the_build = True
         for piece in pieces_of(patcher, model):
-            if (change_id := f"{patcher.id}@{piece.what}") not in self._on:
+            if (change_id := f"{patcher.id}@{piece.what}") not in self._on or not self.binds_pieces:
                 continue
             for binding in piece.shared:
                 self._patch(change_id, binding, piece.is_swap)

@@ -77,6 +77,7 @@ class HuntWorkload(SiteJobs):
             "children": compiling.compilable_parts(model) if cures and hunt.compiles else {},
             "has_reference": hunt.model is not None,
             "calibrates": self.standard.is_calibrated,
+            "patchers": [change.id for change in hunt.changes if isinstance(change, Patcher)],
             "sizes": dict(hunt.sizes),
             **{name: getattr(hunt, name) for name in ("timeout", "atol", "rtol", "slower_than")},
         }
@@ -99,6 +100,7 @@ class HuntWorkload(SiteJobs):
 
     def trial(self, job: Message, reporter: Reporter) -> Message:
         hunt, board = self.hunt, Switchboard(self.hunt.changes, job["on"])
+        board.binds_pieces = "unbound" not in job
         is_timed = (hunt.slower_than and "parts" not in job) or "speed" in job
         rival = Rival(job, self.untouched, may_fork=job["was_loaded"] and not job["untouched"]) if is_timed else None
         compiling.report_compile_phases(reporter)

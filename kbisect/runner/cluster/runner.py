@@ -13,6 +13,7 @@ from typing import Any
 from kbisect.errors import UsageError
 from kbisect.hunt.places import PACKAGE
 from kbisect.hunt.plain import from_plain
+from kbisect.hunt.signature import first_line
 from kbisect.hunt.trial import Status, Verdict
 from kbisect.runner.cluster import nodes, shipping
 from kbisect.runner.cluster.actor import actor_class
@@ -48,6 +49,7 @@ class ClusterRunner:
         self.scratch = Path(f"/kbisect-scratch-{uuid.uuid4().hex}")  # a name for each slot's own
         self._slots: list[_Slot] = []
         self._queue: deque[Task] = deque()
+        self._lost_once: set[Task] = set()
         self._recipes: dict[str, list[tuple[Message, tuple[float, ...]]]] = {}  # the jobs that made each reference
         self._last_dispatch = time.monotonic()
         hooks.status("Looking at the cluster")
@@ -183,7 +185,9 @@ class ClusterRunner:
         try:
             events = self._ray.get(slot.poll)
         except self._ray.exceptions.RayError as error:
-            self._lose(slot, str(getattr(error, "cause", None) or "its node or its process died").splitlines()[0])
+            self._lose(slot, first_line(str(getattr(error, "cause", None) or "")) or "its node or its process died")
+            # Ray also kills a single worker, for memory. On a node that is gone, the new one never gets ready.
+            self._vacant.extend([slot.node] if slot.is_ready else [])
             return
         slot.poll, slot.is_ready = None, True
         hooks = vars(self.hooks)
@@ -224,5 +228,7 @@ class ClusterRunner:
         self.hooks.note(f"A slot on {slot.node.host} was lost ({reason}). What it was running runs again elsewhere.")
         if task := slot.task:
             task.on_output(b"\n[kbisect: this slot was lost, and the trial starts again]\n")
-            task.phase, task.seconds, task.ended = "load", 0.0, task.cancelled
+            task.lost = task in self._lost_once  # it may be what kills its slot
+            self._lost_once.add(task)
+            task.phase, task.seconds, task.ended = "load", 0.0, task.cancelled or task.lost
             self._queue.extendleft([] if task.ended else [task])

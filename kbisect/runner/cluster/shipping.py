@@ -24,8 +24,11 @@ def paths_in(source: Message) -> list[str]:
 def roots_of(source: Message) -> list[Path]:
     """The projects that its files belong to, or else their folders."""
     folders = {Path(path).parent for path in paths_in(source)}
-    folders |= {Path(source["path"]).parent.parent} if source["kind"] == "workspace" else set()  # with its `kernels`
     roots = {PACKAGE} | {_project_of(folder) for folder in folders if not folder.is_relative_to(PACKAGE)}
+    if source["kind"] == "workspace":
+        roots |= set(filter(Path.is_dir, [Path(source["path"]).parent.parent / "kernels"]))
+    for root in roots & {Path.home(), *Path.home().parents}:
+        raise UsageError(f"All of {root} would be sent to the cluster. Give the hunt's files a folder of their own.")
     return sorted(root for root in roots if root == PACKAGE or not any(other in root.parents for other in roots))
 
 

@@ -1,5 +1,6 @@
 """Finding where a model has work for each type of kernel, and making the changes that hand it over."""
 
+import copy
 import inspect
 import re
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from kbisect.oracle.leaves import flatten
+from kbisect.oracle.suites import randomise_parameters
 from kbisect.sources.autokernel.forms import FORMS, HAS_A_SITE, ROTARY, Form
 from kbisect.sources.autokernel.kernel_file import KernelFile
 from kbisect.sources.autokernel.references import REFERENCES
@@ -35,6 +37,7 @@ def mark_sites(model: torch.nn.Module) -> torch.nn.Module:
 def matches(model: torch.nn.Module, run: Callable[[], object], types: Collection[str]) -> dict[tuple[str, str], str]:
     """From a type and a place, a site or a function's name, to the form that gave that place's own result."""
     errors: dict[tuple[str, str], dict[str, float]] = {}
+    shapes: dict[str, torch.Size | None] = {}
 
     def tried(
         place: str, forms: dict[str, Form], original: Function, first: tuple[Any, ...], /, *args: Any, **kwargs: Any
@@ -44,12 +47,14 @@ def matches(model: torch.nn.Module, run: Callable[[], object], types: Collection
             known = errors.setdefault((form.kernel_type, place), {})
             if name not in known and (error := _error(form, (*first, *args), kwargs, result)) is not None:
                 known[name] = error
+                shapes.setdefault(place, args[0].shape if first and args else None)
         return result
 
     wanted = {name: form for name, form in FORMS.items() if form.kernel_type in types}
     with ExitStack() as undo:
         for site, module in model.named_modules():
             if forms := {name: form for name, form in wanted.items() if form.fits and form.fits(module)}:
+                undo.callback(vars(module).pop, "forward")
                 module.forward = partial(tried, site, forms, module.forward, (module,))
         for call in dict.fromkeys(call for form in wanted.values() for call in form.calls):
             forms = {name: form for name, form in wanted.items() if call in form.calls}
@@ -58,6 +63,9 @@ def matches(model: torch.nn.Module, run: Callable[[], object], types: Collection
                 undo.callback(slot.set, slot.get())
                 slot.set(_as_function(partial(tried, dotted_name, forms, slot.get(), ())))
         run()
+    for (_, place), known in errors.items():
+        for name in [name for name, error in known.items() if error <= 1 and FORMS[name].fits]:
+            known[name] = _error_on_a_probe(FORMS[name], model.get_submodule(place), shapes[place])
     best = {key: min(known, key=known.__getitem__) for key, known in errors.items() if known}
     return {key: name for key, name in best.items() if errors[key][name] <= 1}
 
@@ -121,6 +129,22 @@ def _error(form: Form, args: tuple[Any, ...], kwargs: dict[str, Any], result: An
         return max(errors)
     except Exception:  # a form that does not fit fails in any way
         return float("inf")
+
+
+def _error_on_a_probe(form: Form, module: torch.nn.Module, shape: torch.Size | None) -> float:
+    """In a half type, on centred values and untrained weights, one norm passes for another. Here it does not."""
+    if shape is None:
+        return 0.0
+    twin = copy.deepcopy(module).float()
+    randomise_parameters(twin)
+    device = next((weight.device for weight in twin.parameters()), None)
+    x = 1 + 2 * torch.randn([min(size, 3) for size in shape[:-1]] + [shape[-1]], device=device)
+    try:
+        with torch.no_grad():
+            error = _error(form, (twin, x), {}, twin.forward(x))
+    except Exception:  # it is about more than its last dimension
+        return float("inf")
+    return float("inf") if error is None else error
 
 
 def _rotary_functions(model: torch.nn.Module) -> list[str]:

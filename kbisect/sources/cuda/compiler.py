@@ -7,6 +7,7 @@ import os
 import re
 import tempfile
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ _HOST_HEADERS = (
     "math.h cmath float.h cfloat limits.h climits stdint.h cstdint stddef.h cstddef stdio.h cstdio stdlib.h cstdlib "
     "assert.h cassert cuda.h cuda_runtime.h device_launch_parameters.h"
 )
-_LOCAL_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+_LOCAL_INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 _KEPT_SECONDS = 30 * 86400
 
 
@@ -44,12 +45,17 @@ def cuda_core() -> Any:
     return cuda.core
 
 
-def included_files(text: str, folder: Path) -> list[Path]:
+def own_folders(path: Path, options: Mapping[str, Any]) -> list[Path]:
+    given = options.get("include_path") or []
+    return [path.parent, *map(Path, [given] if isinstance(given, str | os.PathLike) else given)]
+
+
+def included_files(text: str, folders: list[Path]) -> list[Path]:
     found: list[Path] = []
-    waiting = [(text, folder)]
+    waiting = [(text, folders[0])]
     while waiting:
         text, folder = waiting.pop()
-        for path in ((folder / name).resolve() for name in _LOCAL_INCLUDE.findall(text)):
+        for path in ((each / name).resolve() for name in _LOCAL_INCLUDE.findall(text) for each in (folder, *folders)):
             if path.is_file() and path not in found:
                 found.append(path)
                 waiting.append((path.read_text(errors="replace"), path.parent))
@@ -59,7 +65,7 @@ def included_files(text: str, folder: Path) -> list[Path]:
 def compile_source(text: str, path: Path, entries: tuple[str, ...], arch: str, options: dict[str, Any]) -> Binary:
     """Cached by content. `path` is where the text is said to come from, for messages and for its own includes."""
     core = cuda_core()
-    headers = [header.read_bytes() for header in (_PRELUDE, *included_files(text, path.parent))]
+    headers = [header.read_bytes() for header in (_PRELUDE, *included_files(text, own_folders(path, options)))]
     question = repr((text, str(path), entries, arch, sorted(options.items()), headers, _nvrtc_version()))
     saved = _folder() / f"{hashlib.sha256(question.encode()).hexdigest()[:32]}.bin"
     with suppress(OSError, wire.WireError):
@@ -67,7 +73,7 @@ def compile_source(text: str, path: Path, entries: tuple[str, ...], arch: str, o
 
     probes = [f"kbisect_signature<decltype({entry})>" for entry in entries]
     settings = {"std": "c++17", **options, "arch": arch, "name": str(path), "pre_include": str(_PRELUDE)}
-    settings["include_path"] = [str(path.parent), *options.get("include_path", []), *_include_path()]
+    settings["include_path"] = [*map(str, own_folders(path, options)), *_include_path()]
     try:
         made = core.Program(text, "c++", core.ProgramOptions(**settings)).compile("cubin", (*entries, *probes))
     except Exception as error:

@@ -13,8 +13,9 @@ from typing import Any, ClassVar
 import torch
 
 from kbisect.errors import UsageError, did_you_mean
+from kbisect.hunt.declaration import required_arguments
 from kbisect.oracle.leaves import flatten, map_tensors
-from kbisect.sources.cuda.compiler import Binary, compile_source, included_files
+from kbisect.sources.cuda.compiler import Binary, compile_source, included_files, own_folders
 from kbisect.sources.cuda.guards import Guarded, check_bands
 from kbisect.sources.cuda.launching import Launch, start, typed_arguments
 
@@ -79,7 +80,10 @@ class CudaKernel:
 
     @property
     def files(self) -> list[Path]:
-        return [*[self.path] * self.path.is_absolute(), *included_files(self.text, self.path.parent)]
+        return [
+            *[self.path] * self.path.is_absolute(),
+            *included_files(self.text, own_folders(self.path, self.options)),
+        ]
 
     @functools.cached_property
     def binary(self) -> Binary:
@@ -163,11 +167,7 @@ class CudaKernel:
         return [(launch.entry or self.entries[0], launch) for launch in launches if isinstance(launch, Launch)]
 
     def _with_parameters(self, module: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        try:
-            parameters = inspect.signature(self.reference).parameters.values()
-        except ValueError:  # one of torch's own functions
-            return inputs
-        required = sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters)
+        required = required_arguments(self.reference) or 0
         return (*inputs, *module.parameters())[: max(required, len(inputs))]
 
     def _read(self, path: Path) -> None:

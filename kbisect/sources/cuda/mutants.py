@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-FAMILIES = ("arithmetic", "indexing", "boundary", "synchronisation", "precision", "semantic")
 _NOT_CODE = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\])*"|^[ \t]*#(?:\\\n|[^\n])*', re.DOTALL | re.MULTILINE)
 _INTEGER = r"(?:int|long|short|unsigned|size_t|u?int\d+_t)"
 _FLOAT = r"(?<![\w.])(?:\d+\.\d*|\.\d+|\d+(?=e))(?:e[-+]?\d+)?f?(?![\w.])"

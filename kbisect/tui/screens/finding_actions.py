@@ -9,7 +9,6 @@ from kbisect.engine.controls import Controls
 from kbisect.errors import UsageError
 from kbisect.export import wording
 from kbisect.export.files import unused_path, write_export
-from kbisect.hunt import secrets
 from kbisect.hunt.result import Finding
 from kbisect.hunt.trial import Trial
 from kbisect.session.session import Session
@@ -52,7 +51,7 @@ class FindingActions(BaseScreen):
 
     def action_copy(self) -> None:
         if finding := self._finding():
-            self.app.copy_to_clipboard(wording.printable(secrets.hidden(wording.finding_text(finding))))
+            self.app.copy_to_clipboard(wording.printable(wording.finding_text(finding)))
             self.tell("Copied the finding.")
 
     def action_export(self) -> None:

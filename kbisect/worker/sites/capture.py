@@ -44,6 +44,7 @@ class Capture(Shadow):
         if may_die := self.wanted not in _WRONG:
             row |= self._keep(call, row["change"])
         verdict = super()._judge(call, row)
+        self.reporter.progress(row["change"], row | {"kept": None})  # it is no longer running
         if verdict.status != self.wanted and (verdict.status, self.wanted) != _WRONG:
             return Verdict(Status.PASS)
         if verdict.signature == SIDE_EFFECT and self._first_bad:

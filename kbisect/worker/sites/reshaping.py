@@ -45,17 +45,19 @@ def axes_of(call: Call) -> list[Axis]:
     for size, places in alike.items():
         # From 2 to 1 anything broadcasts.
         may_split = size > 2 and 1 < len(places) <= _MOST_PLACES_TO_PROBE
-        free = [place for place in places if may_split and _runs_with_one_less(call, place)]
+        free = [place for place in places if may_split and _runs_with_one_less(call, [place])]
         tied = [place for place in places if place not in free]
-        axes += [axis(size, [place], False) for place in free] + ([axis(size, tied, True)] if tied else [])
+        # A number that only happens to be equal, such as a stride of 2 beside a batch of 2, must stay.
+        is_named = any(not name.startswith("input") for name, _ in tied) or not _runs_with_one_less(call, tied)
+        axes += [axis(size, [place], False) for place in free] + ([axis(size, tied, is_named)] if tied else [])
     return axes
 
 
-def _runs_with_one_less(call: Call, place: Place) -> bool:
+def _runs_with_one_less(call: Call, places: list[Place]) -> bool:
     """On the meta device, where only shapes are checked and nothing can go wrong."""
     known: dict[int, Any] = {}
     for name, tensor in call.tensors.items():
-        shape = [size - ((name, dim) == place) for dim, size in enumerate(tensor.shape)]
+        shape = [size - ((name, dim) in places) for dim, size in enumerate(tensor.shape)]
         known[id(tensor)] = torch.empty(shape, dtype=tensor.dtype, device="meta")
     try:
         module, args, kwargs = deep_copy((call.module, call.args, call.kwargs), lambda x: x.detach().to("meta"), known)

@@ -18,7 +18,7 @@ from kbisect.wire import Message
 from kbisect.worker.execution import cotangents_for
 from kbisect.worker.sites.calls import Call
 from kbisect.worker.sites.capture import Captured
-from kbisect.worker.sites.source import REBUILD, InexpressibleError, Source
+from kbisect.worker.sites.source import REBUILD, InexpressibleError, Source, module_of
 
 _CHECK = """
 def check(name, actual, scale, peak, rms):
@@ -27,12 +27,14 @@ def check(name, actual, scale, peak, rms):
     if not torch.is_tensor(actual) or actual.shape != expected.shape:
         sys.exit(f"Wrong: {name} is {getattr(actual, 'shape', actual)}; expected {expected.shape}")
     same = (actual == expected) | (actual.isnan() & expected.isnan())
-    errors = ((actual.cdouble() - expected).abs() / (expected.cdouble().abs() + scale)).masked_fill(same, 0)
+    wide = expected.cdouble()
+    errors = ((actual.cdouble() - wide).abs() / (wide.abs() + scale)).masked_fill(same, 0)
     if not (same.all() or (errors.max() <= peak and errors.square().mean().sqrt() <= rms)):
         sys.exit(f"Wrong: {name} is\\n{actual}\\nexpected\\n{expected}")
 """
 _WITHOUT_KBISECT = """\
 sys.modules["kbisect"] = Mock(  # the kernel's file also declares a hunt
+    spec=["Flag", "Env", "Toggle", "Patcher", "UsageError"],
     Hunt=lambda model=None, inputs=None, changes=(), **_: Mock(changes=list(changes)),
     Replace=lambda target, fn, name=None: Mock(fn=fn),
     Patch=lambda dotted_name, value, name=None: Mock(value=value),
@@ -73,7 +75,7 @@ def _kernel(captured: Captured, source: Source, hunt_file: str) -> str:
         if inspect.isroutine(function) or hasattr(function, "func"):
             return source.of(function)
     # A lambda or a closure has no name, but the hunt lists it.
-    module = next((each for each in list(sys.modules.values()) if vars(each).get("__file__") == hunt_file), None)
+    module = module_of(hunt_file)
     for index, change in enumerate(getattr(getattr(module, "hunt", None), "changes", ())):
         if isinstance(change, Patch) and change.id == captured.change:
             return f"{source.module_name(module)}.hunt.changes[{index}].value"
@@ -119,7 +121,9 @@ def _body(call: Call, kernel: str, source: Source, reference: Reference, standar
     autocast = torch.autocast(call.device_type, call.autocast, enabled=call.autocast is not None)
     with call.copy() as subject, torch.set_grad_enabled(call.backward), autocast:
         outputs = list(_paths(call.bound(call.original)(*subject.args, **subject.kwargs), "output", "output"))
-    lines += [check(name, expression) for name, expression, _ in outputs]
+    for place, (name, expression, _) in enumerate(outputs):
+        is_optional = place and job["signature"] != SIDE_EFFECT  # such as the weights of an attention
+        lines.append(f"if {expression} is not None:\n    " * bool(is_optional) + check(name, expression))
     if job["signature"] == SIDE_EFFECT:
         for name, expression, tensor in outputs:
             lines.append(f"if {expression}.dtype != {tensor.dtype}:\n    sys.exit({f'Wrong: the type of {name}'!r})")

@@ -15,7 +15,7 @@ import torch
 from kbisect.hunt.places import is_kbisect_file, is_user_file
 
 _DEEPEST = 12
-_MODULE_INNARDS = set(vars(torch.nn.Module())) - {"training"}
+_MODULE_INNARDS = set(vars(torch.nn.Module())) - {"training"} | {"_is_hf_initialized"}
 REBUILD = """
 def rebuild(kind, /, **attributes):
     made = object.__new__(kind)
@@ -29,6 +29,12 @@ def rebuild(kind, /, **attributes):
 
 class InexpressibleError(Exception):
     pass
+
+
+def module_of(file: str) -> Any:
+    return next(
+        (each for each in list(sys.modules.values()) if getattr(each, "__dict__", {}).get("__file__") == file), None
+    )
 
 
 class Source:
@@ -82,7 +88,7 @@ class Source:
     def name_of(self, thing: Any) -> str:
         """A function or class, under the name by which it can be imported."""
         owner = getattr(thing, "__module__", None) or ""
-        homes = [owner, self._kernel_module]
+        homes = [owner, getattr(module_of(self._kernel_file), "__name__", "")]
         if owner.startswith("torch"):
             homes = ["torch.nn", "torch.nn.functional", "torch", *homes]
         for module in filter(None, map(sys.modules.get, homes)):
@@ -115,11 +121,6 @@ class Source:
             self.imports.add("import importlib")
             self.local_imports[f"{alias} = importlib.import_module({dotted!r})"] = file
         return alias
-
-    @property
-    def _kernel_module(self) -> str:
-        files = {getattr(module, "__dict__", {}).get("__file__"): name for name, module in list(sys.modules.items())}
-        return files.get(self._kernel_file, "")
 
     def _rebuilt(self, value: Any, depth: int) -> str:
         kind, is_module = type(value), isinstance(value, torch.nn.Module)
