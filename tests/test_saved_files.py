@@ -6,6 +6,10 @@ import sys
 
 from support import culprits
 
+from kbisect.hunt.flag_files import read_flags
+from kbisect.sources.autokernel.workspace import entries_of
+from kbisect.sources.typed_flags import flags_of
+
 FOLDER = "mes données 模型"
 
 
@@ -57,3 +61,11 @@ def test_a_workspace(project):
     )
     options = ["--class-name=Net", "--input-shape=3,4", "--dtype=float32", "--shrink=0"]
     assert culprits(project.json("verify", "--workspace", state.parent, "--model", model, *options)) == [["matmul_1@0"]]
+
+
+def test_numbers_as_exports_write_them(tmp_path):
+    (tmp_path / "flags.json").write_text('{"max_fusion_size": "32", "cpp.min_chunk_size": 8.0}')
+    assert [repr(flag.value) for each in read_flags(tmp_path / "flags.json") for flag in flags_of(each)] == ["32", "8"]
+    (tmp_path / "kernel_matmul_1_optimized.py").touch()
+    (tmp_path / "orchestration_state.json").write_text('{"kernels": [{"rank": 1.0, "type": "MatMul", "speedup": NaN}]}')
+    assert [entry.name for entry in entries_of(tmp_path)] == ["matmul_1"]

@@ -128,7 +128,7 @@ class _Shrinker:
             if self.session.state.traits["has_reference"]:
                 return FAILS
             baseline = verdict_at(variation, self.reading.problem.pinned)  # a test may fail at these sizes by itself
-            return baseline and (FAILS if baseline.status == Status.PASS else OTHER)
+            return None if baseline is None else FAILS if baseline.status == Status.PASS else OTHER
 
         if declared:
             state = shrink(list(declared.items()), [], outcome_of, has_windows=False)

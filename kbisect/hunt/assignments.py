@@ -40,6 +40,9 @@ def parse_flag_value(name: str, text: str, default: Any, is_boolean: bool) -> An
         return _BOOLEANS[word]
     if isinstance(default, str) and isinstance(value, int | float) and not isinstance(value, bool):
         return text.strip()
-    if type(default) in (int, float) and isinstance(value, str):
-        raise UsageError(f"{name} is a number, such as {default}, not {text!r}.")
+    if type(default) in (int, float):
+        value = parse_value(value) if isinstance(value, str) else value  # a number in quotes
+        if isinstance(value, str):
+            raise UsageError(f"{name} is a number, such as {default}, not {text!r}.")
+        return int(value) if type(default) is int and isinstance(value, float) and value.is_integer() else value
     return value

@@ -92,7 +92,7 @@ def _parse_json(text: str) -> Any:
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         table: dict[str, Any] = {}
         for key, value in pairs:
-            if table.setdefault(key, value) != value:
+            if repr(table.setdefault(key, value)) != repr(value):
                 raise UsageError(f"{key!r} is given twice, as {table[key]!r} and as {value!r}. Keep one.")
         return table
 

@@ -47,7 +47,10 @@ def entries_of(workspace: Path) -> list[Entry]:
 
 
 def _listed(workspace: Path, item: dict[str, Any], place: int) -> Entry:
-    kind, rank = str(item.get("op_type") or item.get("type") or "").strip(), str(item.get("rank", place)).strip()
+    kind, rank = (
+        str(item.get("op_type") or item.get("type") or "").strip().lower(),
+        str(item.get("rank", place)).strip().removesuffix(".0"),
+    )
     if not kind or not rank.isdecimal():
         raise UsageError(f"Kernel {place} in {workspace / STATE_FILE} needs an op_type and a whole number as its rank.")
     if given := item.get("optimized_path"):
