@@ -12,7 +12,7 @@ from kbisect.engine import variants
 from kbisect.engine.freshness import digest
 from kbisect.engine.reading import Reading
 from kbisect.hunt.result import Finding
-from kbisect.hunt.trial import Status, Verdict
+from kbisect.hunt.trial import SIDE_EFFECT, Status, Verdict
 from kbisect.search.model import Request
 from kbisect.search.shrink import FAILS, OTHER, PASSES, Variation, shrink
 from kbisect.session.session import Session
@@ -166,7 +166,8 @@ class _Shrinker:
                     return None
                 self._spend(variation, step["seconds"])
                 is_alike = step["signature"] == first["signature"] and _is_clear(step["margin"], first["margin"])
-                return FAILS if is_alike else PASSES if step["status"] == Status.PASS else OTHER
+                is_right = step["status"] == Status.PASS or step["signature"] == SIDE_EFFECT != first["signature"]
+                return FAILS if is_alike else PASSES if is_right else OTHER
 
             state = shrink(axes, [name for name, trait in _SIMPLIFICATIONS.items() if kept[trait]], outcome_of, True)
             best, wanted = steps[state.best], state.wanted
