@@ -269,3 +269,16 @@ def test_a_size_at_which_the_test_fails_by_itself_is_not_the_smallest(project):
         "hunt = kbisect.Hunt(test=lambda n: n >= 4 and not (ON and n > 20), changes=toggles(1), sizes={'n': 32})"
     )
     assert project.json("run", "hunt.py")["findings"][0]["shrunk"]["sizes"] == {"n": 21}
+
+
+def test_a_hang_shrinks_and_its_repro_ends_by_itself(project):
+    hunt = project.hunt("""
+        def spins(module, x):
+            while len(x) > 1: time.sleep(1)
+            return x.relu()
+        hunt = kbisect.Hunt(nn.ReLU, lambda: torch.randn(9), [kbisect.Replace(nn.ReLU, spins)], timeout=2)
+    """)
+    assert project.json("run", "hunt.py", "--shrink=3")["findings"][0]["shrunk"]["elements"] == 2
+    assert "kernel's own file" in project.json("repro", "-o", "repro.py")["needs"]
+    edit(hunt, "> 1", "> 9")
+    assert run_alone(project, "repro.py").returncode == 0

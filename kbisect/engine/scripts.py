@@ -51,7 +51,7 @@ def scripts_for(session: Session, finding: Finding) -> Iterator[Script]:
     with closing(LocalRunner(spec, source["cwd"], Hooks())) as runner:
         writer = _Writer(reading, finding, runner)
         yield from writer.of_the_call()
-        yield from writer.of_the_model(source["cwd"] or ".")
+        yield from writer.of_the_model(source["cwd"])
 
 
 class _Writer:
@@ -79,7 +79,7 @@ class _Writer:
             needs = "torch and the kernel's own file" if script["stands_in"] else "the kernel and the model's classes"
             yield Script(script["text"], Path(script["tensors"]), Status(shown["status"]), shown["detail"], needs)
 
-    def of_the_model(self, cwd: str) -> Iterator[Script]:
+    def of_the_model(self, cwd: str | None) -> Iterator[Script]:
         used = self.on | self.session.mask(self.finding.changes)
         changes = [change for place, change in enumerate(self.session.state.changes) if used >> place & 1]
         verdict = self.witness.verdict

@@ -4,7 +4,6 @@ import dataclasses
 import io
 import os
 import pickle
-import time
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,7 +31,6 @@ class State:
     traits: dict[str, Any] = field(default_factory=dict)  # what the worker said of the hunt
     fingerprint: dict[str, dict[str, str]] = field(default_factory=dict)
     selection: list[str] | None = None  # what is switched on in the app; None is everything
-    created: float = field(default_factory=time.time)
 
 
 class _PlainUnpickler(pickle.Unpickler):

@@ -13,7 +13,6 @@ from kbisect.worker.subject import as_dtype, build_model
 _SCRIPT = """\
 {imports}
 
-os.chdir({cwd!r})
 {loading}
 
 hunt = {module}.hunt
@@ -71,11 +70,16 @@ def model_script(hunt: Hunt, shared: tuple[Any, ...], hunt_file: str, job: Messa
         '    sys.exit(f"Wrong: {error}")',
     ]
     return _SCRIPT.format(
-        imports="\n".join(sorted({"import os", "import sys", *source.imports}))
+        imports="\n".join(sorted({"import sys", *(["import os"] if job["cwd"] else []), *source.imports}))
         + "\n\n"
         + "\n".join([*job["before_torch"], "import torch"]),
-        cwd=job["cwd"],
-        loading="\n".join([*(f"sys.path.insert(0, {folder!r})" for folder in source.folders), *source.local_imports]),
+        loading="\n".join(
+            [
+                *([f"os.chdir({job['cwd']!r})"] if job["cwd"] else []),
+                *(f"sys.path.insert(0, {folder!r})" for folder in source.folders),
+                *source.local_imports,
+            ]
+        ),
         module=name,
         setup=f"torch.manual_seed({hunt.seed})\nshared = hunt.setup()\n" if hunt.setup else "",
         run="\n".join(f"    {line}" for line in run),

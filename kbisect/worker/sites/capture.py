@@ -41,6 +41,8 @@ class Capture(Shadow):
     wanted: Status
 
     def _judge(self, call: Call, row: Message) -> Verdict:
+        self.reporter.phase("reference")  # saving the call takes time, which is not the kernel's
+        self.reporter.progress(row["change"], row)
         if may_die := self.wanted not in _WRONG:
             row |= self._keep(call, row["change"])
         verdict = super()._judge(call, row)

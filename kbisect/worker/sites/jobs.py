@@ -66,6 +66,7 @@ class SiteJobs:
 
     def _varied(self, job: Message, reporter: Reporter) -> Captured:
         reporter.phase("reference")
+        reporter.progress("loading", {})  # which stops the clock
         swaps = set(job["swaps"])
         Switchboard(self.hunt.changes, [each for each in job["on"] if each not in swaps]).apply_before_build()
         captured = Captured.load(job["call"])
