@@ -256,12 +256,13 @@ async def test_the_start_screen_help_and_palette(project):
 async def test_a_session_that_runs_elsewhere_is_followed_read_only(project):
     folder = example(project)
     with Session(folder, write=True) as writer:
+        count = len(writer.history.trials)
         async with driving(Session(folder)) as user:
-            await user.see("FOLLOWING", "22 trials")
+            await user.see("FOLLOWING", f"{count} trials")
             await user.press("a")
             await user.told("read-only")
-            writer.record("trial", **writer.history.trials[2].to_record() | {"number": 23})
-            await user.see("23 trials")
+            writer.record("trial", **writer.history.trials[2].to_record() | {"number": count + 1})
+            await user.see(f"{count + 1} trials")
             writer.close()
             await user.see("READ-ONLY")
             await user.press("a")
