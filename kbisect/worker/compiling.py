@@ -1,6 +1,7 @@
 """torch.compile inside a worker: private caches, the warm-up, and compiling a whole model or some of its parts."""
 
 import fcntl
+import importlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -37,8 +38,11 @@ def warm_up() -> None:
     """One small compile fills the compiler's lazy tables and probes the C++ toolchain, once for all trials."""
     import torch
 
-    with torch.no_grad():
-        torch.compile(lambda x: (x @ x).relu() + 1)(torch.ones(4, 4, device="cpu"))
+    # Tracing a module, unlike a function, imports much of torch.distributed. Simplifying an index imports the units.
+    importlib.import_module("sympy.physics.units")
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        layer = torch.nn.Linear(4, 4, device="cpu")
+        torch.compile(lambda x: layer(x).relu() + 1)(torch.ones(4, 4, device="cpu"))
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
 
