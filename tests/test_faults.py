@@ -9,6 +9,9 @@ import time
 import pytest
 from support import COMMAND, by_change, culprits, namespace_or_skip, wait_until
 
+from kbisect.engine.tasks import options_for_workers
+from kbisect.hunt.options import Options
+
 KILLS = int(os.environ.get("KBISECT_TEST_KILLS", "15"))
 WORKLOAD = """
     echo "$@" >> "$RUNS"
@@ -142,3 +145,9 @@ def test_each_limit_is_named_and_no_change_is_blamed(project, hunt, words):
     result = project.json("run", "hunt.py")
     assert words in result.get("error", result.get("reason"))
     assert not result.get("findings")
+
+
+def test_a_job_does_not_grow_with_the_number_of_replayed_sets():
+    sets = [["a", "b"], ["c", "a"]]
+    assert options_for_workers(Options(only=sets * 5000)) == options_for_workers(Options(only=sets))
+    assert options_for_workers(Options(only=sets))["only"] == [["a", "b", "c"]]

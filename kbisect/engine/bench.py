@@ -10,11 +10,11 @@ from kbisect.engine.conclusion import name_some
 from kbisect.engine.events import Event, Note, Output, Preparing
 from kbisect.engine.freshness import WORKERS, Freshness, digest
 from kbisect.engine.references import References
-from kbisect.engine.tasks import call_path, task_for
+from kbisect.engine.tasks import call_path, options_for_workers, task_for
 from kbisect.errors import KbisectError, UsageError, did_you_mean
 from kbisect.hunt.changes import ChangeInfo
 from kbisect.hunt.frames import blamed_frame
-from kbisect.hunt.plain import from_plain, to_plain
+from kbisect.hunt.plain import from_plain
 from kbisect.runner.interface import Hooks, Runner
 from kbisect.runner.local import LocalRunner
 from kbisect.runner.task import Limit, Task
@@ -66,7 +66,7 @@ class Bench:
                 self.freshness.saw_modules,
                 self._waiting,
             )
-            spec = {"source": source, "options": to_plain(self.session.state.options)}
+            spec = {"source": source, "options": options_for_workers(self.session.state.options)}
             self._log = LogWriter(self.session.log_path("loading"))
             try:
                 self.runner = self._new_runner(spec, hooks)

@@ -3,11 +3,14 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from kbisect.bits import members
 from kbisect.engine import variants
 from kbisect.engine.shrinking import call_key
+from kbisect.hunt.options import Options
+from kbisect.hunt.plain import to_plain
 from kbisect.runner.task import Limit, Task
 from kbisect.search.model import Request
 from kbisect.session.session import Session
@@ -16,6 +19,13 @@ from kbisect.wire import Message
 
 def call_path(scratch: Path, capture: Request) -> Path:
     return scratch / f"call-{call_key(capture)}"
+
+
+def options_for_workers(options: Options) -> Message:
+    """They go with every job. A worker needs the names in the exact sets, and not thousands of sets."""
+    names = list(dict.fromkeys(typed for exact in options.only for typed in exact))
+    plain: Message = to_plain(replace(options, only=[names] if options.only else []))
+    return plain
 
 
 def task_for(

@@ -58,7 +58,7 @@ class Process:
         self._compiled_until = 0.0
         self._progressed = 0.0
         self._excess: tuple[int, int] | None = None  # the memory in use, and its limit
-        self._next_look = 0.0
+        self._next_look = 1.0  # a look reads all of /proc, and a short trial needs none
         os.set_blocking(output, False)
         selector.register(channel, selectors.EVENT_READ, self._read_channel)
         selector.register(output, selectors.EVENT_READ, self._read_output)
