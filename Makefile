@@ -9,6 +9,7 @@ demo: $(VENV)/.runtime
 	$(BIN)/kbisect demo
 
 test: lint
+	$(BIN)/python -m compileall -q kbisect # as an install would: the tests start it hundreds of times
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 gpu: $(VENV)/.dev
