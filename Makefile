@@ -10,7 +10,7 @@ demo: $(VENV)/.runtime
 
 test: lint
 	$(BIN)/python -m compileall -q kbisect # as an install would: the tests start it hundreds of times
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 gpu: $(VENV)/.dev
 	$(PIP) liger-kernel

@@ -32,7 +32,7 @@ class Project:
         self.tag = uuid.uuid4().hex
         self.environment = os.environ | {
             "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
-            "OMP_WAIT_POLICY": "PASSIVE",  # two tests share two cores, and a spinning thread starves the other's
+            "OMP_WAIT_POLICY": "PASSIVE",  # tests share the cores, and a spinning thread starves the others
             "KBISECT_TEST_TAG": self.tag,
             "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep),
         }

@@ -56,6 +56,8 @@ def test_one_site_among_256_takes_a_few_trials(project):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_right_layernorm_in_distilgpt2_is_left_alone(project, dtype):
     text = (ROOT / "examples/distilgpt2.py").read_text().replace("variance_correction = 1", "variance_correction = 0")
+    if dtype == "bfloat16":  # which most CPUs multiply slowly
+        text = text.replace("(2, 32)", "(1, 16)")
     project.write("hunt.py", text.replace("setup=load,", f"setup=load, dtype={dtype!r},"))
     result = project.json("run", "hunt.py")
     assert (result["outcome"], result["hidden_sites"]) == ("no_failure", [])
