@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# The tests start Python hundreds of times, and should meet the .pyc files that users do.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint gpu
 
@@ -9,8 +11,7 @@ demo: $(VENV)/.runtime
 	$(BIN)/kbisect demo
 
 test: lint
-	$(BIN)/python -m compileall -q kbisect # as an install would: the tests start it hundreds of times
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 gpu: $(VENV)/.dev
 	$(PIP) liger-kernel
@@ -29,5 +30,5 @@ $(VENV)/.runtime: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.runtime
-	$(PIP) --editable '.[cluster,cuda,dev]'
+	$(PIP) --no-compile --editable '.[cluster,cuda,dev]'
 	touch $@
