@@ -19,7 +19,8 @@ HUNT = """
     def relu(module, x):
         print("ran on", os.environ["NODE"], "from", helpers.kernels.__file__, "as", len(helpers.kernels.__file__))
         open(os.path.join(MARKS, os.environ["NODE"]), "w").close()
-        while os.environ["NODE"] == "second" and os.path.exists(os.path.join(MARKS, "hold")): time.sleep(0.05)
+        # The second node stays in its trial until it is killed. The first waits for that, or it could finish alone.
+        while os.environ["NODE"] == "second" or not os.path.exists(os.path.join(MARKS, "second")): time.sleep(0.05)
         return helpers.kernels.relu(x)
     hunt = kbisect.Hunt(
         lambda: nn.Sequential(*(nn.Sequential(nn.Linear(n, n + 1), nn.ReLU()) for n in range(2, 12))),
@@ -94,14 +95,13 @@ def test_a_folder_a_fuzz_and_a_hunt_that_loses_a_node(project, cluster, tmp_path
     marks = tmp_path_factory.mktemp("marks")
     kernels = project.write("helpers/kernels.py", "def relu(x):\n    assert x.shape[-1] != 8\n    return x.relu()")
     project.hunt(HUNT.format(marks=str(marks)))
-    (marks / "hold").touch()
     running = cluster.start("run", "hunt.py", "--no-shadow", "--shrink=4")
     wait_until(lambda: (marks / "second").exists() or running.poll())
     cluster.kill("second")
     result = result_of(running)
     assert culprits(result) == [["relu@5.1"]]
     assert result["findings"][0]["shrunk"]["steps"] == 4
-    assert {path.name for path in marks.iterdir()} == {"hold", "first", "second"}
+    assert {path.name for path in marks.iterdir()} == {"first", "second"}
     assert [word for word in ("left out", "was lost") if word in " ".join(result["notes"])] == ["left out", "was lost"]
     assert {trial.verdict.status for trial in project.trials() if not trial.set_aside} == {"pass", "exception"}
     witness = project.json("show", "--trial", result["findings"][0]["witness"])
