@@ -98,8 +98,9 @@ def look_ahead(
     `spare` are finished speculative trials. They count only once the search asks for exactly them, so the search sees
     the same evidence in the same order as with one job, and ends with the same findings.
     """
-    if (plan := planner.plan(observations)).request and len(plan.onward) >= jobs + len(spare):
-        waiting = [plan.request, *plan.onward[: jobs + len(spare)]]
+    now = planner.plan(observations)
+    if now.request and len(now.onward) >= jobs + len(spare):
+        waiting = [now.request, *now.onward[: jobs + len(spare)]]
         for seen in spare:
             if done := next((request for request in waiting if answers(seen, request)), None):
                 waiting.remove(done)
@@ -111,7 +112,7 @@ def look_ahead(
         if not futures or len(wanted) == jobs:
             break
         chance, _, imagined, unused = heapq.heappop(futures)
-        plan = planner.plan([*observations, *imagined])
+        plan = planner.plan([*observations, *imagined]) if imagined else now
         if (request := plan.request) is None:
             continue
         if known := next((seen for seen in unused if answers(seen, request)), None):
