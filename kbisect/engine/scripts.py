@@ -12,8 +12,7 @@ from kbisect.engine.conclusion import settings_as_lines
 from kbisect.engine.reading import Reading
 from kbisect.engine.shadowing import rows_of
 from kbisect.engine.shrinking import capture_of, caught_in
-from kbisect.engine.tasks import task_for
-from kbisect.hunt.plain import to_plain
+from kbisect.engine.tasks import options_for_workers, task_for
 from kbisect.hunt.result import Finding
 from kbisect.hunt.trial import Status
 from kbisect.runner.interface import Hooks
@@ -47,7 +46,7 @@ def scripts_for(session: Session, finding: Finding) -> Iterator[Script]:
         return
     reading = Reading(session)
     reading.update()
-    spec = {"source": source, "options": to_plain(session.state.options)}
+    spec = {"source": source, "options": options_for_workers(session.state.options)}
     with closing(LocalRunner(spec, source["cwd"], Hooks())) as runner:
         writer = _Writer(reading, finding, runner)
         yield from writer.of_the_call()
