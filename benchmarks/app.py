@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 import kbisect
-from kbisect.hunt.trial import Status, Trial, Verdict
+from kbisect.model.trial import Status, Trial, Verdict
 from kbisect.session.session import Session
 
 HUNT = """

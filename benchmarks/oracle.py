@@ -9,9 +9,9 @@ from functools import partial
 
 from benchmarks.oracle_cases import RIGHT, WRONG
 from kbisect import Hunt
-from kbisect.hunt.options import ORACLES
-from kbisect.worker.judging import Judge
-from kbisect.worker.subject import Subject
+from kbisect.execution.instance import ModelInstance
+from kbisect.execution.judging import Judge
+from kbisect.model.options import ORACLES
 
 
 def verdict_on(case, oracle="calibrated", device="cpu", uses_suites=True, **options):
@@ -19,14 +19,14 @@ def verdict_on(case, oracle="calibrated", device="cpu", uses_suites=True, **opti
     hunt = Hunt(*case.problem, dtype=case.dtype, device=device)
     with tempfile.TemporaryDirectory() as folder:
         judge = Judge.of(folder, {"oracle": oracle, **options}, None, None, uses_suites)
-        judge.record(Subject.build(hunt, ()))
-        if judge.standard.is_calibrated:
-            judge.calibrate(Subject.build(hunt, ()), whole=False)
-        subject = Subject.build(hunt, ())
-        call = partial(case.kernel, subject.model)
-        verdict, _ = judge.judge_given(subject, call, lambda _: None)
+        judge.record(ModelInstance.build(hunt, ()))
+        if judge.criteria.is_calibrated:
+            judge.calibrate(ModelInstance.build(hunt, ()), whole=False)
+        instance = ModelInstance.build(hunt, ())
+        call = partial(case.kernel, instance.model)
+        verdict, _ = judge.judge_given(instance, call, lambda _: None)
         if not verdict.status.failed:
-            verdict = judge.judge_others(subject, lambda: call, lambda _: None, advisory=False) or verdict
+            verdict = judge.judge_others(instance, lambda: call, lambda _: None, advisory=False) or verdict
     verdict.margin = max(row.get("margin") or 0 for row in judge.rows)
     return verdict
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kbisect.sources.cuda import shipped
+from kbisect.workloads.cuda import shipped
 
 REWRITES = {
     "exp2": ("expf(", "[](float v) { return exp2f(1.44269504f * v); }("),

@@ -15,9 +15,10 @@ from pathlib import Path
 import psutil
 
 import kbisect
-from kbisect.engine import blocking, origins
+from kbisect import hunts as blocking
+from kbisect.engine import origins
 from kbisect.engine.events import Finished
-from kbisect.hunt.options import Options
+from kbisect.model.options import Options
 from kbisect.session.store import Store
 
 TRIVIAL = """

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from kbisect.engine import origins
-from kbisect.hunt.options import Options
+from kbisect.model.options import Options
 from kbisect.session.store import Store
 from kbisect.tui.app import KbisectApp
 

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from kbisect.api import fuzz, run
 from kbisect.errors import KbisectError, UsageError
-from kbisect.hunt.changes import Env, Flag, Patch, Patcher, Replace, Toggle
-from kbisect.hunt.declaration import Hunt
-from kbisect.hunt.result import Finding, Outcome, Result
-from kbisect.hunt.trial import Status
+from kbisect.model.changes import Env, Flag, Patch, Patcher, Replace, Toggle
+from kbisect.model.declaration import Hunt
+from kbisect.model.result import Finding, Outcome, Result
+from kbisect.model.trial import Status
 
 if TYPE_CHECKING:
-    from kbisect.sources.cuda.kernel import CudaKernel, Launch
+    from kbisect.workloads.cuda.kernel import CudaKernel, Launch
 
 __version__ = "0.1.0"
 
@@ -39,5 +39,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """These need torch, which the command line and the app never import."""
     if name in ("CudaKernel", "Launch"):
-        return getattr(importlib.import_module("kbisect.sources.cuda.kernel"), name)
+        return getattr(importlib.import_module("kbisect.workloads.cuda.kernel"), name)
     raise AttributeError(f"module 'kbisect' has no attribute {name!r}")

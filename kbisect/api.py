@@ -4,9 +4,9 @@ import inspect
 import os
 from typing import Any
 
-from kbisect.hunt.flag_files import read_configurations, read_flags
-from kbisect.hunt.options import Options, as_words, fuzz_settings
-from kbisect.hunt.result import Result
+from kbisect.model.flag_files import read_configurations, read_flags
+from kbisect.model.options import Options, as_words, fuzz_settings
+from kbisect.model.result import Result
 
 PathLike = str | os.PathLike[str]
 
@@ -21,7 +21,8 @@ def run(path: PathLike, *, name: str | None = None, sessions: PathLike | None = 
     if replay := options.pop("replay", None):
         options["only"] = read_configurations(replay)
     # Late, because every worker and hunt file imports this package, and none of them needs the engine.
-    from kbisect.engine import blocking, origins
+    from kbisect import hunts as blocking
+    from kbisect.engine import origins
     from kbisect.session.store import Store
 
     store = Store(sessions)

@@ -13,7 +13,7 @@ def project(tmp_path, monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    from kbisect.runner.gpus import visible_gpus
+    from kbisect.process.gpus import visible_gpus
 
     if not visible_gpus():
         for item in items:

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from support import PATIENCE, ROOT
 
 from kbisect.engine import origins
-from kbisect.hunt.options import Options
+from kbisect.model.options import Options
 from kbisect.session.session import Session
 from kbisect.session.store import Store
 from kbisect.tui import keys

@@ -7,7 +7,7 @@ import pytest
 from support import culprits, wait_until
 
 from kbisect import UsageError
-from kbisect.hunt.flag_files import read_configurations, read_flags
+from kbisect.model.flag_files import read_configurations, read_flags
 
 PYTHON = ["--", sys.executable, "train.py"]
 INDUCTOR = "torch._inductor.config."

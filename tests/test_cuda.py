@@ -5,11 +5,11 @@ import torch
 from support import ROOT
 
 from kbisect import CudaKernel, Launch
-from kbisect.engine.gate import fewest_suites
-from kbisect.runner.gpus import visible_gpus
-from kbisect.sources.cuda.mutants import mutants_of
-from kbisect.sources.cuda.shipped import SHIPPED
-from kbisect.worker.sanitizer import first_fault
+from kbisect.analyses.sanitize.child import first_fault
+from kbisect.process.gpus import visible_gpus
+from kbisect.workloads.cuda.mutants import mutants_of
+from kbisect.workloads.cuda.scores import fewest_suites
+from kbisect.workloads.cuda.shipped import SHIPPED
 
 SOURCE = """
 __global__ void scale(const float* x, float* y, int count, float factor) {
@@ -161,7 +161,10 @@ def test_the_fewest_suites_are_not_the_greedy_ones():
             "=========     at void k<float>(T1 *)+0x70 in /a b/k.cu:12\n",
             "Invalid",
         ),
-        ("========= Error: Race reported between Write access at void k<float>(T1 *)+0x90 in /a b/k.cu:12\n", "Race"),
+        (
+            "========= Error: Race reported between Write access at void k<float>(T1 *)+0x90 in /a b/k.cu:12\n",
+            "Race",
+        ),
     ],
 )
 def test_the_sanitizer_names_a_kernel_and_a_line(output, error):

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from support import culprits, wait_until
 
-from kbisect.worker.rocprof import read_database
+from kbisect.workloads.kernelbench.rocprof import read_database
 
 PROBLEM = """
     import time

@@ -10,7 +10,7 @@ import pytest
 from support import COMMAND, by_change, culprits, namespace_or_skip, wait_until
 
 from kbisect.engine.tasks import options_for_workers
-from kbisect.hunt.options import Options
+from kbisect.model.options import Options
 
 KILLS = int(os.environ.get("KBISECT_TEST_KILLS", "15"))
 WORKLOAD = """

@@ -9,9 +9,9 @@ from support import culprits
 import kbisect
 from benchmarks.simulation import all_of, first_of, simulate
 from kbisect.bits import singles
+from kbisect.changes.config_space import space_flags
 from kbisect.search import configurations
 from kbisect.search.model import Problem
-from kbisect.sources.config_space import space_flags
 
 CONFIG = """
     import sys

@@ -3,8 +3,8 @@
 import pytest
 from support import culprits
 
-from kbisect.sources.cuda.shipped import SHIPPED
-from kbisect.worker.sanitizer import find_sanitizer
+from kbisect.analyses.sanitize.child import find_sanitizer
+from kbisect.workloads.cuda.shipped import SHIPPED
 
 pytestmark = pytest.mark.gpu
 

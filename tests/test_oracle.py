@@ -8,10 +8,10 @@ from torch import nn
 from benchmarks.oracle import verdict_on
 from benchmarks.oracle_cases import BF16, F32, LAYERNORM, MATMUL, RIGHT, RMSNORM, WRONG, Case, edited, op
 from kbisect import Hunt
+from kbisect.execution import judging
+from kbisect.execution.instance import ModelInstance
+from kbisect.execution.observing import observe, observe_in_float64
 from kbisect.oracle import reference, timing
-from kbisect.worker import judging
-from kbisect.worker.execution import observe, observe_in_float64
-from kbisect.worker.subject import Subject
 
 CASES = {case.name: case for case in RIGHT + WRONG}
 # In the half types this fault is about one rounding, which honest kernels are allowed too.
@@ -95,20 +95,24 @@ def test_a_mask_does_not_widen_the_tolerance_of_the_rest():
 
 
 def test_float64_sees_through_casts_and_leaves_the_weights_narrow():
-    subject = Subject.build(Hunt(lambda: nn.Sequential(RMSNORM[0](), nn.Linear(512, 8)), RMSNORM[1], dtype=BF16), ())
+    instance = ModelInstance.build(
+        Hunt(lambda: nn.Sequential(RMSNORM[0](), nn.Linear(512, 8)), RMSNORM[1], dtype=BF16), ()
+    )
     seen = []
-    subject.model[0].register_forward_hook(lambda *call: seen.append((call[2], subject.model[1].weight.dtype)))
-    observe_in_float64(subject, whole=False)
-    x = subject.args[0].double()
+    instance.model[0].register_forward_hook(lambda *call: seen.append((call[2], instance.model[1].weight.dtype)))
+    observe_in_float64(instance, whole=False)
+    x = instance.args[0].double()
     torch.testing.assert_close(seen[0][0], x * torch.rsqrt(x.square().mean(-1, True) + 1e-6), rtol=1e-13, atol=0)
     assert seen[0][1] == BF16
 
 
 def test_float64_draws_the_same_random_numbers():
-    subject = Subject.build(Hunt(lambda: lambda x: F.dropout(x) + torch.randn_like(x), lambda: torch.randn(999)), ())
+    instance = ModelInstance.build(
+        Hunt(lambda: lambda x: F.dropout(x) + torch.randn_like(x), lambda: torch.randn(999)), ()
+    )
     narrow, wide = (
-        observe(subject, subject.model).results["output"],
-        observe_in_float64(subject, False).results["output"],
+        observe(instance, instance.model).results["output"],
+        observe_in_float64(instance, False).results["output"],
     )
     torch.testing.assert_close(narrow.double(), wide, rtol=1e-5, atol=1e-6)
 

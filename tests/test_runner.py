@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support import by_change, culprits, wait_until
 
-from kbisect.hunt.trial import Status
+from kbisect.model.trial import Status
 
 
 def test_every_way_to_die_has_its_status_and_traceback(project):

@@ -6,9 +6,9 @@ import sys
 
 from support import culprits
 
-from kbisect.hunt.flag_files import read_flags
-from kbisect.sources.autokernel.workspace import entries_of
-from kbisect.sources.typed_flags import flags_of
+from kbisect.changes.typed_flags import flags_of
+from kbisect.model.flag_files import read_flags
+from kbisect.workloads.autokernel.workspace import entries_of
 
 FOLDER = "mes données 模型"
 

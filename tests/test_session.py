@@ -7,9 +7,9 @@ import msgpack
 import pytest
 
 from kbisect import UsageError
-from kbisect.hunt.changes import ChangeInfo
-from kbisect.hunt.options import Options
-from kbisect.hunt.trial import Status, Trial, Verdict
+from kbisect.model.changes import ChangeInfo
+from kbisect.model.options import Options
+from kbisect.model.trial import Status, Trial, Verdict
 from kbisect.session.logs import HEAD_BYTES, TAIL_BYTES, LogWriter
 from kbisect.session.session import Session
 from kbisect.session.state import State

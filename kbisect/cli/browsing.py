@@ -13,8 +13,8 @@ from kbisect.engine.conclusion import current_result
 from kbisect.errors import UsageError
 from kbisect.export.listing import Listing, list_sessions
 from kbisect.export.wording import age, one_line
-from kbisect.hunt.result import SCHEMA_VERSION
-from kbisect.hunt.trial import Trial
+from kbisect.model.result import SCHEMA_VERSION
+from kbisect.model.trial import Trial
 from kbisect.session.logs import read_log
 from kbisect.session.session import Session
 from kbisect.session.store import Store

@@ -11,12 +11,12 @@ from typer import Exit, Option
 from kbisect.cli.hunting import conduct_quietly, start
 from kbisect.cli.options import Name, Shared, Tui, with_shared
 from kbisect.cli.printing import print_json, print_result, print_table, say
-from kbisect.engine.solutions import solutions_source
 from kbisect.errors import UsageError
 from kbisect.export.files import write_export
 from kbisect.export.wording import one_line
-from kbisect.hunt.options import Options
-from kbisect.hunt.result import SCHEMA_VERSION
+from kbisect.model.options import Options
+from kbisect.model.result import SCHEMA_VERSION
+from kbisect.workloads.kernelbench.parent import solutions_source
 
 _MOST_KERNELS = 12
 

@@ -13,7 +13,7 @@ from kbisect.errors import UsageError
 from kbisect.export.bug_report import bug_report
 from kbisect.export.files import unused_path, write_export
 from kbisect.export.repro import refuse_to_overwrite_sources, write_repro
-from kbisect.hunt.result import SCHEMA_VERSION
+from kbisect.model.result import SCHEMA_VERSION
 from kbisect.session.session import Session
 from kbisect.session.store import Store
 

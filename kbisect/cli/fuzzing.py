@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 from kbisect.cli.hunting import conduct, start
 from kbisect.cli.options import Name, Shared, Tui, with_shared
 from kbisect.engine import origins
-from kbisect.hunt.options import Options, fuzz_settings
+from kbisect.model.options import Options, fuzz_settings
 
 _WHAT, _HOW = "What to fuzz", "How to choose configurations (default: a covering array of all pairs)"
 

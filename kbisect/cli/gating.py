@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 from kbisect.cli.hunting import conduct, start
 from kbisect.cli.options import Name, Shared, Tui, with_shared
 from kbisect.errors import UsageError
-from kbisect.hunt.options import Options
+from kbisect.model.options import Options
 
 Targets = Annotated[
     list[str] | None,

@@ -7,15 +7,16 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from kbisect import hunts as blocking
 from kbisect.cli.options import Name, Shared, Tui, with_shared
 from kbisect.cli.printing import Progress, ask_verdict, print_result, say
 from kbisect.demos import find_demo
-from kbisect.engine import blocking, origins
+from kbisect.engine import origins
 from kbisect.engine.conclusion import current_result
 from kbisect.errors import UsageError
-from kbisect.hunt.flag_files import read_configurations, read_flags
-from kbisect.hunt.options import Options
-from kbisect.hunt.result import Outcome, Result
+from kbisect.model.flag_files import read_configurations, read_flags
+from kbisect.model.options import Options
+from kbisect.model.result import Outcome, Result
 from kbisect.session.session import Session
 from kbisect.session.store import is_session
 

@@ -13,7 +13,7 @@ import kbisect
 from kbisect.cli import browsing, evaluating, exporting, fuzzing, gating, hunting, starting, verifying
 from kbisect.cli.printing import print_json, say
 from kbisect.errors import KbisectError
-from kbisect.hunt.result import SCHEMA_VERSION
+from kbisect.model.result import SCHEMA_VERSION
 
 # By default the collector takes a third of the time that a long session needs to open.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000

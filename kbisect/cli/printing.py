@@ -14,8 +14,8 @@ from kbisect.engine.events import Event, Finished, Note, Output, Planned, Prepar
 from kbisect.export import wording
 from kbisect.export.gate_wording import gate_lines
 from kbisect.export.wording import one_line, printable
-from kbisect.hunt.result import Outcome, Result, strict_json
-from kbisect.hunt.trial import Status, Trial
+from kbisect.model.result import Outcome, Result, strict_json
+from kbisect.model.trial import Status, Trial
 from kbisect.session.session import Session
 
 _OUTCOME_STYLES = {Outcome.FOUND: "bold red", Outcome.NO_FAILURE: "bold green"}

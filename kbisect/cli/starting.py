@@ -15,9 +15,9 @@ import kbisect
 from kbisect.cli.options import Json, Sessions
 from kbisect.cli.printing import print_json, say
 from kbisect.errors import UsageError
-from kbisect.hunt.places import DEMOS
-from kbisect.hunt.result import SCHEMA_VERSION
-from kbisect.hunt.signature import first_line
+from kbisect.model.places import DEMOS
+from kbisect.model.result import SCHEMA_VERSION
+from kbisect.model.signature import first_line
 from kbisect.session.store import Store
 
 # In a process of its own, since a broken torch can crash or hang as it is imported.

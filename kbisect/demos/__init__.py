@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kbisect.errors import UsageError, did_you_mean
-from kbisect.hunt.result import Outcome, Result
+from kbisect.model.result import Outcome, Result
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,14 @@
 from collections import Counter
 from dataclasses import replace
 
-from kbisect.engine import shadowing, variants
-from kbisect.engine.events import Attempt
+from kbisect.analyses.shadow import parent as shadowing
+from kbisect.engine import variants
+from kbisect.engine.events import RunningTrial
 from kbisect.engine.experience import RETRY_ALONE, RETRY_LONGER, Experience
-from kbisect.engine.reading import KILLED
-from kbisect.hunt import spread
-from kbisect.hunt.trial import Status, Verdict
-from kbisect.runner.task import Task
+from kbisect.engine.view import KILLED
+from kbisect.model import spread
+from kbisect.model.trial import Status, Verdict
+from kbisect.process.task import Task
 
 CANCELLED = "cancelled: no longer needed"
 _LOSSES_TO_BLAME_THE_TRIAL = 3
@@ -17,10 +18,10 @@ _LOSSES_TO_BLAME_THE_TRIAL = 3
 
 class Assessor:
     def __init__(self, experience: Experience) -> None:
-        self.experience, self.bench, self.session = experience, experience.bench, experience.session
+        self.experience, self.workers, self.session = experience, experience.workers, experience.session
         self._losses: Counter[int] = Counter()
 
-    def assess(self, attempt: Attempt) -> tuple[Verdict, str]:
+    def assess(self, attempt: RunningTrial) -> tuple[Verdict, str]:
         """The verdict, and the reason if it is not to be believed."""
         task, verdict = attempt.task, attempt.task.verdict
         self.experience.review()
@@ -69,7 +70,7 @@ class Assessor:
             and verdict.status == Status.PASS
             and not facts.get("graphs")
         ):
-            self.bench.note("Dynamo made no graph of the test, so nothing that Inductor does is being tried.")
+            self.workers.note("Dynamo made no graph of the test, so nothing that Inductor does is being tried.")
         lost = facts.get("fallbacks") or (
             ["no graph was compiled"] if should_compile and not facts.get("graphs") else []
         )

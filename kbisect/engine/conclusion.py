@@ -2,18 +2,20 @@
 
 import re
 
+from kbisect.analyses.compiler.parent import diagnose
+from kbisect.analyses.diagnose import parent as kernels
+from kbisect.analyses.shadow import parent as shadowing
+from kbisect.analyses.shrink.parent import shrunk_so_far, unlike
 from kbisect.bits import members
-from kbisect.engine import gate, kernels, shadowing
-from kbisect.engine.diagnosis import diagnose
-from kbisect.engine.reading import Reading
-from kbisect.engine.shrinking import shrunk_so_far, unlike
 from kbisect.engine.side_work import before_the_result, sanitizing, unbound
-from kbisect.engine.solutions import evaluations
+from kbisect.engine.view import JournalView
 from kbisect.errors import UsageError
-from kbisect.hunt.result import Finding, Outcome, Result
-from kbisect.hunt.trial import Verdict
+from kbisect.model.result import Finding, Outcome, Result
+from kbisect.model.trial import Verdict
 from kbisect.search.model import PASS, Discovery, Doubt, Plan
 from kbisect.session.session import Session
+from kbisect.workloads.cuda import scores as gate
+from kbisect.workloads.kernelbench.parent import evaluations
 
 _MOST_NAMED = 6
 _LACKS_A_TOOL = re.compile(
@@ -27,31 +29,31 @@ def current_result(session: Session) -> Result:
     if session.history.result:
         session.history.result.session = session.name
         return session.history.result
-    reading = Reading(session)
+    view = JournalView(session)
     try:
-        return conclude(reading, reading.plan())
+        return conclude(view, view.plan())
     except (LookupError, TypeError, ValueError, AttributeError) as error:  # whole records, but not of kbisect's making
         raise UsageError(f"{session.folder} holds something that this kbisect cannot read ({error!r}).") from error
 
 
-def conclude(reading: Reading, plan: Plan) -> Result:
-    session, problem = reading.session, reading.problem
-    innocent = [found for found in plan.discoveries if _fails_without_its_pieces(reading, found)]
+def conclude(view: JournalView, plan: Plan) -> Result:
+    session, problem = view.session, view.problem
+    innocent = [found for found in plan.discoveries if _fails_without_its_pieces(view, found)]
     kept = [found for found in plan.discoveries if found.kind != "unjudged" and found not in innocent]
-    findings = [_finding(reading, plan, found) for found in kept]
+    findings = [_finding(view, plan, found) for found in kept]
     findings = _without_variants(findings)
     is_fuzz = session.state.options.fuzz is not None
     missing_tools = [finding for finding in findings if is_fuzz and _LACKS_A_TOOL.search(finding.detail)]
     findings = [finding for finding in findings if finding not in missing_tools]
-    diagnosis = diagnose(reading, plan)
-    caveats = [_doubt(reading, doubt) for doubt in plan.doubts]
+    diagnosis = diagnose(view, plan)
+    caveats = [_doubt(view, doubt) for doubt in plan.doubts]
     for found in plan.discoveries:
         if found.kind == "unjudged":
-            why = _verdict(reading, found.witness).detail
+            why = _verdict(view, found.witness).detail
             caveats.append(f"{name_some(session.ids(found.changes))} could not be judged: {why}")
     if innocent:
         caveats.append(
-            f"A patch function fails with none of its pieces bound ({_verdict(reading, innocent[0].witness).detail}). "
+            f"A patch function fails with none of its pieces bound ({_verdict(view, innocent[0].witness).detail}). "
             "It does something that is no rebinding, such as setting a flag. Give that as a change of its own."
         )
     if plan.never_ran:
@@ -61,18 +63,18 @@ def conclude(reading: Reading, plan: Plan) -> Result:
         )
 
     for finding in unlike(session, findings) if not plan.request else []:
-        finding.shrunk = shrunk.summary if (shrunk := shrunk_so_far(reading, finding)) else None
+        finding.shrunk = shrunk.summary if (shrunk := shrunk_so_far(view, finding)) else None
     for finding in findings if session.state.options.sanitize else []:
-        if (request := sanitizing(reading, finding)) and (run := reading.side_trial(request.variant, request.on)):
+        if (request := sanitizing(view, finding)) and (run := view.side_trial(request.variant, request.on)):
             finding.sanitizer = {"detail": run.verdict.detail, "trial": run.number, **run.verdict.report}
-    sites = reading.shadow.verdict.sites if reading.shadow else []
+    sites = view.shadow.verdict.sites if view.shadow else []
 
-    if plan.request or before_the_result(reading, plan):
+    if plan.request or before_the_result(view, plan):
         outcome, reasons = Outcome.STOPPED, [f"The search has not ended. Go on with `kbisect resume {session.name}`."]
     elif findings:
         outcome, reasons = Outcome.FOUND, []
     elif plan.baseline_failure is not None:
-        outcome, reasons = Outcome.BASELINE_FAILS, [_baseline_failure(reading, plan.baseline_failure)]
+        outcome, reasons = Outcome.BASELINE_FAILS, [_baseline_failure(view, plan.baseline_failure)]
     else:
         outcome, reasons = Outcome.INCONCLUSIVE if caveats else Outcome.NO_FAILURE, []
     return Result(
@@ -87,14 +89,14 @@ def conclude(reading: Reading, plan: Plan) -> Result:
         stage=diagnosis.stage,
         submodule=diagnosis.submodule,
         missing_tools=missing_tools,
-        evaluations=evaluations(reading),
+        evaluations=evaluations(view),
         sites=sites,
         first_bad_call=shadowing.first_bad_call(sites),
-        hidden_sites=[] if plan.request else _hidden(reading, plan, shadowing.plainly_wrong(sites)),
-        diagnosis=kernels.diagnosis(reading),
-        verification=kernels.verification(reading),
-        validation=gate.validation(reading),
-        mutation=gate.mutation(reading),
+        hidden_sites=[] if plan.request else _hidden(view, plan, shadowing.plainly_wrong(sites)),
+        diagnosis=kernels.diagnosis(view),
+        verification=kernels.verification(view),
+        validation=gate.validation(view),
+        mutation=gate.mutation(view),
         notes=list(session.history.notes),
     )
 
@@ -104,31 +106,31 @@ def name_some(ids: list[str]) -> str:
     return ", ".join(ids[:_MOST_NAMED]) + more
 
 
-def _fails_without_its_pieces(reading: Reading, found: Discovery) -> bool:
-    control = unbound(reading, found)
-    trial = control and reading.side_trial(control.variant, control.on)
-    return bool(trial and trial.verdict.signature == _verdict(reading, found.witness).signature)
+def _fails_without_its_pieces(view: JournalView, found: Discovery) -> bool:
+    control = unbound(view, found)
+    trial = control and view.side_trial(control.variant, control.on)
+    return bool(trial and trial.verdict.signature == _verdict(view, found.witness).signature)
 
 
-def _hidden(reading: Reading, plan: Plan, wrong: list[str]) -> list[str]:
+def _hidden(view: JournalView, plan: Plan, wrong: list[str]) -> list[str]:
     """Those that ran in a passing trial, and are part of no finding."""
     passed = found = 0
-    for seen in reading.observations if wrong else []:
+    for seen in view.observations if wrong else []:
         passed |= seen.on & ~seen.idle if seen.outcome == PASS else 0
     for discovery in plan.discoveries:
         found |= discovery.changes | sum(discovery.wide.values())
-    hidden = set(reading.session.ids(passed & ~found))
+    hidden = set(view.session.ids(passed & ~found))
     return [change for change in wrong if change in hidden]
 
 
-def _verdict(reading: Reading, trial: int) -> Verdict:
-    return reading.verdict(reading.session.history.trials[trial])
+def _verdict(view: JournalView, trial: int) -> Verdict:
+    return view.verdict(view.session.history.trials[trial])
 
 
-def _finding(reading: Reading, plan: Plan, found: Discovery) -> Finding:
-    session = reading.session
+def _finding(view: JournalView, plan: Plan, found: Discovery) -> Finding:
+    session = view.session
     witness = plan.baseline_failure if found.kind == "cure" and plan.baseline_failure else found.witness
-    verdict = _verdict(reading, witness)
+    verdict = _verdict(view, witness)
     largest = [session.ids(change)[0] for change, _ in found.contributors if change & found.changes]
     return Finding(
         kind=found.kind,
@@ -182,17 +184,17 @@ def settings_as_lines(session: Session, on: int) -> list[str]:
     ]
 
 
-def _baseline_failure(reading: Reading, trial: int) -> str:
-    verdict = _verdict(reading, trial)
-    when = "With only the pinned changes on" if reading.problem.pinned else "With no change on"
+def _baseline_failure(view: JournalView, trial: int) -> str:
+    verdict = _verdict(view, trial)
+    when = "With only the pinned changes on" if view.problem.pinned else "With no change on"
     sentence = f"{when} it already fails ({verdict.status.words}, trial {trial}): {verdict.detail}."
-    if reading.problem.cure:
+    if view.problem.cure:
         return f"{sentence} No cure was found."
     return f"{sentence} `kbisect run --cure` looks for flags that make it pass." if verdict.compile else sentence
 
 
-def _doubt(reading: Reading, doubt: Doubt) -> str:
-    verdict = _verdict(reading, doubt.trial)
+def _doubt(view: JournalView, doubt: Doubt) -> str:
+    verdict = _verdict(view, doubt.trial)
     failure = f"{verdict.status.words} (trial {doubt.trial}: {verdict.detail})"
     match doubt.kind:
         case "background":

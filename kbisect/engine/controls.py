@@ -8,7 +8,7 @@ from typing import Concatenate, ParamSpec
 from kbisect.engine.events import Note
 from kbisect.engine.loop import Engine
 from kbisect.errors import UsageError
-from kbisect.hunt.result import Finding
+from kbisect.model.result import Finding
 from kbisect.search.model import Request
 
 P = ParamSpec("P")
@@ -44,14 +44,14 @@ class Controls:
     def kill(self) -> None:
         """And pause, or the search would start the same trial again."""
         self.engine.searching, self.engine.steps = False, 0
-        for attempt in self.engine.flight.attempts:
-            self.engine.flight.cancel(attempt, by_hand=True)
+        for attempt in self.engine.scheduler.attempts:
+            self.engine.scheduler.cancel(attempt, by_hand=True)
 
     @_posted
     def set_timeout(self, seconds: float) -> None:
         self._set_options(timeout=seconds)
-        for attempt in self.engine.flight.attempts:
-            attempt.task.limit = self.engine.flight.experience.limit_for(attempt.request)
+        for attempt in self.engine.scheduler.attempts:
+            attempt.task.limit = self.engine.scheduler.experience.limit_for(attempt.request)
 
     @_posted
     def try_set(self, on: int) -> None:
@@ -62,7 +62,7 @@ class Controls:
     def recheck(self, finding: Finding) -> None:
         """Against the sources as they are now, in a clean process."""
         self._lift_budget()
-        on = self.session.mask(finding.changes) & self.session.present | self.engine.reading.problem.pinned
+        on = self.session.mask(finding.changes) & self.session.present | self.engine.view.problem.pinned
         self.engine.requested.append(Request(on, "recheck", clean=True))
 
     @_posted

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from kbisect.hunt.result import Result
-from kbisect.hunt.trial import Trial
-from kbisect.runner.task import Task
+from kbisect.model.result import Result
+from kbisect.model.trial import Trial
+from kbisect.process.task import Task
 from kbisect.search.model import Plan, Request
 
 
 @dataclass(eq=False)
-class Attempt:
+class RunningTrial:
     """A trial in flight."""
 
     number: int
@@ -52,7 +52,7 @@ class Planned:
 
 @dataclass
 class Started:
-    attempt: Attempt
+    attempt: RunningTrial
 
 
 @dataclass

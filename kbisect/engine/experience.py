@@ -3,21 +3,21 @@
 from itertools import islice
 
 from kbisect.engine import timeouts, variants
-from kbisect.engine.bench import Bench
-from kbisect.engine.reading import Reading
-from kbisect.hunt import spread
-from kbisect.hunt.trial import Status, Trial
-from kbisect.runner.task import Limit
+from kbisect.engine.view import JournalView
+from kbisect.engine.workers import Workers
+from kbisect.model import spread
+from kbisect.model.trial import Status, Trial
+from kbisect.process.task import Limit
 from kbisect.search.model import Request
-from kbisect.search.mutation import MUTANTS
+from kbisect.workloads.cuda.planner import MUTANTS
 
 RETRY_ALONE = "tried again alone"
 RETRY_LONGER = "tried again with more time"
 
 
 class Experience:
-    def __init__(self, bench: Bench, reading: Reading) -> None:
-        self.bench, self.reading, self.session = bench, reading, bench.session
+    def __init__(self, workers: Workers, view: JournalView) -> None:
+        self.workers, self.view, self.session = workers, view, workers.session
         self._revision: int | None = None
 
     def must_run_alone(self, on: int) -> bool:
@@ -30,7 +30,7 @@ class Experience:
 
     def limit(self, on: int) -> Limit:
         self.review()
-        return timeouts.trial_limit(self.bench.chosen_timeout, self._slowest, on in self.hurried)
+        return timeouts.trial_limit(self.workers.chosen_timeout, self._slowest, on in self.hurried)
 
     def limit_for(self, request: Request) -> Limit:
         limit = self.limit(request.on)
@@ -41,7 +41,7 @@ class Experience:
     def review(self) -> None:
         """Keep up with what the recorded trials say about limits and baselines."""
         history = self.session.history
-        self.reading.update()
+        self.view.update()
         if self._revision != history.revision:
             self._revision, self._reviewed = history.revision, 0
             self._slowest: float | None = None
@@ -53,7 +53,7 @@ class Experience:
             self._saw_values, self._valueless_baselines = False, 0
         unseen = islice(reversed(history.trials.values()), len(history.trials) - self._reviewed)
         for trial in reversed(list(unseen)):
-            if self.reading.is_current(trial):
+            if self.view.is_current(trial):
                 self._take_in(trial)
         self._reviewed = len(history.trials)
 

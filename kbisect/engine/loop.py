@@ -10,16 +10,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from kbisect.analyses.shrink.parent import Step
 from kbisect.engine import side_work
-from kbisect.engine.bench import Bench
 from kbisect.engine.conclusion import conclude, name_some
 from kbisect.engine.events import Event, Halted, Note, Planned
-from kbisect.engine.flight import Flight
-from kbisect.engine.reading import Reading
-from kbisect.engine.shrinking import Step
+from kbisect.engine.scheduler import Scheduler
+from kbisect.engine.view import JournalView
+from kbisect.engine.workers import Workers
 from kbisect.errors import KbisectError, UsageError
-from kbisect.hunt.result import Result
-from kbisect.hunt.trial import Trial
+from kbisect.model.result import Result
+from kbisect.model.trial import Trial
 from kbisect.search.model import Plan, Request
 from kbisect.search.planner import answers, look_ahead
 from kbisect.session.session import Session
@@ -37,9 +37,9 @@ class _StopError(Exception):
 class Engine:
     def __init__(self, session: Session, emit: Callable[[Event], None]) -> None:
         self.session, self.emit = session, emit
-        self.reading = Reading(session)
-        self.bench = Bench(session, emit, self._take_commands)
-        self.flight = Flight(self.bench, self.reading, emit)
+        self.view = JournalView(session)
+        self.workers = Workers(session, emit, self._take_commands)
+        self.scheduler = Scheduler(self.workers, self.view, emit)
         self.plan = Plan()
         self.awaiting: Trial | None = None  # needs a verdict from a person
         self.searching = False
@@ -57,7 +57,7 @@ class Engine:
     def is_out_of_budget(self) -> bool:
         options = self.session.state.options
         out_of_time = options.time_limit is not None and time.monotonic() - self._began > options.time_limit
-        return out_of_time or (options.max_trials is not None and self.flight.started >= options.max_trials)
+        return out_of_time or (options.max_trials is not None and self.scheduler.started >= options.max_trials)
 
     def post(self, command: Callable[[], None]) -> None:
         self._commands.put(command)
@@ -105,21 +105,21 @@ class Engine:
         if not self.session.state.traits:
             self.reload()
         active = self.searching or self.steps or self.requested
-        if active or self.flight.attempts:
+        if active or self.scheduler.attempts:
             self._look_at_sources()
         if self._must_plan:
             self._replan()
         if active:
             self._launch()
-        if not self.flight.attempts:
+        if not self.scheduler.attempts:
             if self._step and (self.searching or self.steps) and not self.is_out_of_budget and not self._must_plan:
                 self.steps, self._must_plan = 0, True
-                self.flight.take_step(self._step)
+                self.scheduler.take_step(self._step)
             return self._must_plan
-        assert self.bench.runner is not None
-        if not any(attempt.task.ended for attempt in self.flight.attempts):
-            self.bench.runner.pump(_TICK)
-        if self.flight.land():
+        assert self.workers.runner is not None
+        if not any(attempt.task.ended for attempt in self.scheduler.attempts):
+            self.workers.runner.pump(_TICK)
+        if self.scheduler.land():
             self._must_plan, self._next_look = True, 0.0
         return True
 
@@ -127,15 +127,15 @@ class Engine:
         """Only looking at a session changes nothing in it."""
         with suppress(UsageError):
             fingerprint = self.session.state.fingerprint
-            if fingerprint and (edited := self.bench.freshness.differences(fingerprint)):
+            if fingerprint and (edited := self.workers.fingerprinter.differences(fingerprint)):
                 self.emit(Note(f"Changed since this session last ran: {name_some(edited)}."))
 
     def _idle(self) -> None:
         if not self.awaiting:
             self.searching, self.steps = False, 0
         self._reviewed = False  # the user may edit before the next run
-        if self.bench.runner:
-            self.bench.runner.pump(0)
+        if self.workers.runner:
+            self.workers.runner.pump(0)
         self._wait_for_command(_TICK)
 
     def _wait_for_command(self, seconds: float | None = None) -> None:
@@ -162,15 +162,15 @@ class Engine:
         if self._reviewed and time.monotonic() < self._next_look:
             return
         self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS_AT_SOURCES
-        freshness, revision = self.bench.freshness, self.session.history.revision
-        loaded = freshness.loaded if self.bench.runner else self.session.state.fingerprint
-        edited = freshness.differences(loaded) if loaded else []
+        fingerprinter, revision = self.workers.fingerprinter, self.session.history.revision
+        loaded = fingerprinter.loaded if self.workers.runner else self.session.state.fingerprint
+        edited = fingerprinter.differences(loaded) if loaded else []
         if edited or not self._reviewed:
-            self.bench.review_results()
+            self.workers.review_results()
             self._must_plan |= not self._reviewed or revision != self.session.history.revision
             self._reviewed = True
         if not edited:
-            self._reloads = 0 if self.flight.started and not self.flight.attempts else self._reloads
+            self._reloads = 0 if self.scheduler.started and not self.scheduler.attempts else self._reloads
             return
         self._reloads += 1
         if self._reloads > _MOST_RELOADS_IN_A_ROW:
@@ -180,62 +180,62 @@ class Engine:
 
     def reload(self) -> None:
         self._unload()
-        self.bench.load()
-        self.flight.record_discovery()
+        self.workers.load()
+        self.scheduler.record_discovery()
         self._must_plan, self._reviewed = True, False  # only now is it known what the workers are
 
     def _unload(self) -> None:
         self._step = None
-        self.flight.abandon()
-        self.bench.unload()
+        self.scheduler.abandon()
+        self.workers.unload()
 
     def _replan(self) -> None:
         self._must_plan = False
         while True:
-            self.plan = self.reading.plan()
-            request, spare = self.plan.request, self.reading.spare()
+            self.plan = self.view.plan()
+            request, spare = self.plan.request, self.view.spare()
             ready = next((seen for seen in spare if request and answers(seen, request)), None)
             if ready is None:
                 break
             self.session.record("adopt", trial=ready.trial)
-        self.awaiting = self.reading.awaiting_verdict()
-        jobs = self.flight.jobs
+        self.awaiting = self.view.awaiting_verdict()
+        jobs = self.scheduler.jobs
         self._conclude(at_once=request is None or not self.searching)
-        side = side_work.before_the_result(self.reading, self.plan)
+        side = side_work.before_the_result(self.view, self.plan)
         if not (side or request):
-            side = side_work.after_the_result(self.reading, self._result.findings)
+            side = side_work.after_the_result(self.view, self._result.findings)
         self._step = None
         if side and not self.awaiting:
             self._plan_side_work(side)
-        elif self.flight.experience.lacks_baseline_values():
+        elif self.scheduler.experience.lacks_baseline_values():
             self._wanted = [Request(0, "baseline")]
         elif request is None or self.awaiting:
             self._wanted = []
         elif (
             jobs == 1
-            or self.flight.experience.must_run_alone(request.on)
-            or not (self.reading.observations or self.plan.in_any_order)
+            or self.scheduler.experience.must_run_alone(request.on)
+            or not (self.view.observations or self.plan.in_any_order)
         ):
             self._wanted = [request]
         elif self.plan.in_any_order:
             self._wanted = self.plan.in_any_order[:jobs]
         else:
-            ahead = look_ahead(self.reading.search, self.reading.observations, spare, jobs)
-            self._wanted = [each for each in ahead if not self.flight.experience.must_run_alone(each.on)]
+            ahead = look_ahead(self.view.search, self.view.observations, spare, jobs)
+            self._wanted = [each for each in ahead if not self.scheduler.experience.must_run_alone(each.on)]
         self.emit(Planned(self.plan, self._result))
 
     def _conclude(self, at_once: bool) -> None:
         """With thousands of results to put into words, those on show may lag a little behind."""
         if at_once or time.monotonic() >= self._next_conclusion:
             began = time.monotonic()
-            self._result = conclude(self.reading, self.plan)
+            self._result = conclude(self.view, self.plan)
             taken = time.monotonic() - began
             self._next_conclusion = began + _PAUSE_OVER_CONCLUDING * taken if taken > _QUICK else 0.0
 
     def _plan_side_work(self, side: side_work.SideWork) -> None:
         request = side.what
         if isinstance(request, Step):
-            if self.bench.has_call(request.capture):
+            if self.workers.has_call(request.capture):
                 self._step = request
             request = request.capture  # again, after a resume
         self._wanted = [] if self._step else [request]
@@ -243,24 +243,28 @@ class Engine:
 
     def _launch(self) -> None:
         waiting = list(self._wanted if self.searching else self._wanted[: min(self.steps, 1)])
-        for attempt in self.flight.attempts:
+        for attempt in self.scheduler.attempts:
             match = next((each for each in waiting if attempt.answers(each)), None)
             if match and not attempt.task.cancelled:
                 attempt.speculative &= match is not self._wanted[0]
                 waiting.remove(match)
             elif attempt.speculative and self.searching:
-                self.flight.cancel(attempt)
-        if self.is_out_of_budget or not (self.requested or waiting) or len(self.flight.attempts) >= self.flight.jobs:
+                self.scheduler.cancel(attempt)
+        if (
+            self.is_out_of_budget
+            or not (self.requested or waiting)
+            or len(self.scheduler.attempts) >= self.scheduler.jobs
+        ):
             return
-        if self.bench.runner is None:
+        if self.workers.runner is None:
             self.reload()  # the hunt may list other changes than it did, so plan again
             return
         request = self.requested[0] if self.requested else waiting[0]
-        beside = [request.on, *(attempt.on for attempt in self.flight.attempts)]
-        if self.flight.attempts and any(map(self.flight.experience.must_run_alone, beside)):
+        beside = [request.on, *(attempt.on for attempt in self.scheduler.attempts)]
+        if self.scheduler.attempts and any(map(self.scheduler.experience.must_run_alone, beside)):
             return
         if self.requested:
-            self.flight.launch(self.requested.popleft())
+            self.scheduler.launch(self.requested.popleft())
         else:
             self.steps = max(0, self.steps - 1)
-            self.flight.launch(request, speculative=request is not self._wanted[0] and not self.plan.in_any_order)
+            self.scheduler.launch(request, speculative=request is not self._wanted[0] and not self.plan.in_any_order)

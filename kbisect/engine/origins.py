@@ -7,11 +7,11 @@ from typing import Any
 
 from kbisect.demos import find_demo
 from kbisect.errors import UsageError
-from kbisect.hunt import secrets
-from kbisect.hunt.options import Options
-from kbisect.hunt.places import DEMOS
-from kbisect.hunt.plain import from_plain, to_plain
-from kbisect.runner.gpus import visible_gpus
+from kbisect.model import secrets
+from kbisect.model.options import Options
+from kbisect.model.places import DEMOS
+from kbisect.model.plain import from_plain, to_plain
+from kbisect.process.gpus import visible_gpus
 from kbisect.session.session import Session
 from kbisect.session.state import State
 from kbisect.session.store import Store, is_session

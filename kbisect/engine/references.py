@@ -6,31 +6,31 @@ from typing import TYPE_CHECKING
 
 from kbisect.engine import timeouts, variants
 from kbisect.engine.conclusion import name_some
-from kbisect.engine.freshness import digest
-from kbisect.hunt.trial import Status
-from kbisect.runner.task import Task
+from kbisect.engine.fingerprints import digest
+from kbisect.model.trial import Status
+from kbisect.process.task import Task
 from kbisect.search.model import Request
 from kbisect.wire import Message
 
 if TYPE_CHECKING:
-    from kbisect.engine.bench import Bench
+    from kbisect.engine.workers import Workers
 
 
 class References:
     """A hunt has one. So has each KernelBench problem, and each choice of a hunt's sizes."""
 
-    def __init__(self, bench: "Bench") -> None:
-        self._bench, self._session = bench, bench.session
+    def __init__(self, workers: "Workers") -> None:
+        self._bench, self._session = workers, workers.session
         self._ready: set[str] = set()
 
     def about(self, request: Request) -> Message:
         """The fields of a job that say which reference judges it."""
-        state, subject = self._session.state, ""
+        state, instance = self._session.state, ""
         if state.source["kind"] == "solutions" and state.changes:
-            subject = state.changes[max(0, request.on.bit_length() - 1)].target
+            instance = state.changes[max(0, request.on.bit_length() - 1)].target
         sizes = variants.job_fields(request.variant).get("sizes", {})
-        folder = self._bench.load().scratch / f"reference-{digest([subject, sizes])}"
-        return {"subject": subject, "sizes": sizes, "reference": str(folder), "plans": state.traits.get("plans", {})}
+        folder = self._bench.load().scratch / f"reference-{digest([instance, sizes])}"
+        return {"subject": instance, "sizes": sizes, "reference": str(folder), "plans": state.traits.get("plans", {})}
 
     def prepare(self, request: Request, in_flight: list[Request]) -> Task | None:
         """Returns the task that failed, if the untouched model does not run or does not repeat itself."""
@@ -56,37 +56,37 @@ class References:
         return failed
 
     def _compute(self, about: Message) -> Task | None:
-        bench, traits, subject = self._bench, self._session.state.traits, about["subject"]
-        is_main = not (subject or about["sizes"])
-        limit = timeouts.preparation_limit(bench.chosen_timeout)
+        workers, traits, instance = self._bench, self._session.state.traits, about["subject"]
+        is_main = not (instance or about["sizes"])
+        limit = timeouts.preparation_limit(workers.chosen_timeout)
         if not about["sizes"]:
-            bench.status("Computing the reference" + (f" for {Path(subject).stem}" if subject else ""))
-        task = bench.run({"do": "reference", **about}, limit, refusal_is_fatal=is_main)
+            workers.status("Computing the reference" + (f" for {Path(instance).stem}" if instance else ""))
+        task = workers.run({"do": "reference", **about}, limit, refusal_is_fatal=is_main)
         if task.verdict:
             return task
         if task.answer["device"] != "cpu":
-            bench.load().warms_up = False
+            workers.load().warms_up = False
         if traits["calibrates"]:
             self._calibrate(about)
         # In an eager hunt the baseline is the reference's second run. Otherwise that takes a run of its own.
-        if (traits["compiles"] and is_main) or subject:
-            again = bench.run({"do": "trial", "on": [], "parts": [], **about}, limit)
+        if (traits["compiles"] and is_main) or instance:
+            again = workers.run({"do": "trial", "on": [], "parts": [], **about}, limit)
             return again if again.verdict and again.verdict.status != Status.PASS else None
         return None
 
     def _calibrate(self, about: Message) -> None:
-        bench = self._bench
-        bench.status("" if about["sizes"] else "Calibrating against float64")
-        limit = timeouts.preparation_limit(bench.chosen_timeout, in_float64=True)
-        task = bench.run({"do": "calibrate", "whole": False, **about}, limit)
+        workers = self._bench
+        workers.status("" if about["sizes"] else "Calibrating against float64")
+        limit = timeouts.preparation_limit(workers.chosen_timeout, in_float64=True)
+        task = workers.run({"do": "calibrate", "whole": False, **about}, limit)
         if task.verdict and task.verdict.status == "exception":
-            task = bench.run({"do": "calibrate", "whole": True, **about}, limit)
+            task = workers.run({"do": "calibrate", "whole": True, **about}, limit)
         model = f"The model of {Path(about['subject']).stem}" if about["subject"] else "The model"
         if about["sizes"]:
             return
         if task.verdict:
-            bench.note(f"{model} does not run in float64 ({task.verdict.detail}), so tolerances go by dtype alone.")
+            workers.note(f"{model} does not run in float64 ({task.verdict.detail}), so tolerances go by dtype alone.")
         elif failed := task.answer["failed"]:
-            bench.note(
+            workers.note(
                 f"Float64 gave another result for {name_some(failed)}, so the tolerance there goes by dtype alone."
             )

@@ -7,16 +7,16 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from kbisect.analyses.shadow.parent import rows_of
+from kbisect.analyses.shrink.parent import capture_of, caught_in
 from kbisect.engine import origins, timeouts
 from kbisect.engine.conclusion import settings_as_lines
-from kbisect.engine.reading import Reading
-from kbisect.engine.shadowing import rows_of
-from kbisect.engine.shrinking import capture_of, caught_in
 from kbisect.engine.tasks import options_for_workers, task_for
-from kbisect.hunt.result import Finding
-from kbisect.hunt.trial import Status
-from kbisect.runner.interface import Hooks
-from kbisect.runner.local import LocalRunner
+from kbisect.engine.view import JournalView
+from kbisect.model.result import Finding
+from kbisect.model.trial import Status
+from kbisect.process.local import LocalRunner
+from kbisect.process.runner import Hooks
 from kbisect.search.model import Request
 from kbisect.session.session import Session
 from kbisect.wire import Message
@@ -44,25 +44,25 @@ def scripts_for(session: Session, finding: Finding) -> Iterator[Script]:
         or (finding.failure_rate or 1) < 1
     ):
         return
-    reading = Reading(session)
-    reading.update()
+    view = JournalView(session)
+    view.update()
     spec = {"source": source, "options": options_for_workers(session.state.options)}
     with closing(LocalRunner(spec, source["cwd"], Hooks())) as runner:
-        writer = _Writer(reading, finding, runner)
+        writer = _Writer(view, finding, runner)
         yield from writer.of_the_call()
         yield from writer.of_the_model(source["cwd"])
 
 
 class _Writer:
-    def __init__(self, reading: Reading, finding: Finding, runner: LocalRunner) -> None:
-        self.reading, self.session, self.finding, self.runner = reading, reading.session, finding, runner
+    def __init__(self, view: JournalView, finding: Finding, runner: LocalRunner) -> None:
+        self.view, self.session, self.finding, self.runner = view, view.session, finding, runner
         self.shrunk = finding.shrunk or {}
         self.witness = self.session.history.trials[finding.witness or 0]
-        self.on = reading.problem.pinned | (0 if finding.kind == "cure" else self.session.mask(finding.changes))
+        self.on = view.problem.pinned | (0 if finding.kind == "cure" else self.session.mask(finding.changes))
         self.limit = timeouts.trial_limit(self.witness.timeout, None, False)
 
     def of_the_call(self) -> Iterator[Script]:
-        if (capture := capture_of(self.reading, self.finding, self.shrunk.get("sizes", {}))) is None:
+        if (capture := capture_of(self.view, self.finding, self.shrunk.get("sizes", {}))) is None:
             return
         task = self.runner.run(task_for(self.session, capture, self.runner.scratch, self.limit, lambda _: None))
         rows = rows_of(task.progress, task.verdict) if task.verdict else []

@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from kbisect.analyses.shrink.parent import call_key
 from kbisect.bits import members
 from kbisect.engine import variants
-from kbisect.engine.shrinking import call_key
-from kbisect.hunt.options import Options
-from kbisect.hunt.plain import to_plain
-from kbisect.runner.task import Limit, Task
+from kbisect.model.options import Options
+from kbisect.model.plain import to_plain
+from kbisect.process.task import Limit, Task
 from kbisect.search.model import Request
 from kbisect.session.session import Session
 from kbisect.wire import Message

@@ -1,6 +1,6 @@
 """How long a trial may take."""
 
-from kbisect.runner.task import Limit
+from kbisect.process.task import Limit
 
 # With nothing to go by, only a run that has plainly hung is stopped.
 _FIRST_RUN = 3600.0

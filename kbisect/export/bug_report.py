@@ -6,7 +6,7 @@ import re
 import kbisect
 from kbisect.export import wording
 from kbisect.export.repro import Repro
-from kbisect.hunt.result import Finding
+from kbisect.model.result import Finding
 from kbisect.session.session import Session
 
 _LAST_LINES = 40

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kbisect.errors import UsageError
-from kbisect.hunt import secrets
+from kbisect.model import secrets
 
 
 def write_export(path: Path, text: str) -> None:

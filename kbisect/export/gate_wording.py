@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from kbisect.hunt.result import Result
-from kbisect.hunt.trial import Status
+from kbisect.model.result import Result
+from kbisect.model.trial import Status
 
 Row = dict[str, Any]
 

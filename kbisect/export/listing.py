@@ -6,7 +6,7 @@ from pathlib import Path
 from kbisect.engine import origins
 from kbisect.engine.conclusion import current_result, name_some
 from kbisect.errors import UsageError
-from kbisect.hunt.result import Result
+from kbisect.model.result import Result
 from kbisect.session.session import Session
 from kbisect.session.store import Store, last_activity
 

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from kbisect.bits import members, within
-from kbisect.hunt.result import Result
-from kbisect.hunt.trial import Status
+from kbisect.model.result import Result
+from kbisect.model.trial import Status
 from kbisect.session.session import Session
 
 _MOST_LABELLED = 48

@@ -8,7 +8,7 @@ from kbisect.engine.conclusion import current_result
 from kbisect.export import wording
 from kbisect.export.pairs import pair_matrix
 from kbisect.export.strip import StripPainter
-from kbisect.hunt.changes import short_flag_name
+from kbisect.model.changes import short_flag_name
 from kbisect.session.session import Session
 
 _STRIP_WIDTH = 48

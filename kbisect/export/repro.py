@@ -17,12 +17,12 @@ from kbisect.errors import UsageError
 from kbisect.export.files import write_export
 from kbisect.export.rerun import rerun_script
 from kbisect.export.wording import finding_text, printable
-from kbisect.hunt import secrets
-from kbisect.hunt.places import PACKAGE
-from kbisect.hunt.result import Finding, Result
-from kbisect.hunt.signature import scrub
-from kbisect.hunt.trial import Status
-from kbisect.inject.compiler import NO_GRAPH_CACHES
+from kbisect.instrument.compiler import NO_GRAPH_CACHES
+from kbisect.model import secrets
+from kbisect.model.places import PACKAGE
+from kbisect.model.result import Finding, Result
+from kbisect.model.signature import scrub
+from kbisect.model.trial import Status
 from kbisect.session.session import Session
 
 _MOST_SECONDS = 3600

@@ -1,7 +1,7 @@
 """The repro of last resort: a script that has kbisect run exactly the finding's changes."""
 
 from kbisect.engine import origins
-from kbisect.hunt.result import Finding, Result
+from kbisect.model.result import Finding, Result
 from kbisect.session.session import Session
 
 # A flaky failure is run often enough to be expected this many times.

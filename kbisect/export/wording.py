@@ -6,9 +6,9 @@ from typing import Any
 
 from kbisect.engine.conclusion import name_some
 from kbisect.export.gate_wording import gate_headline, gate_lines
-from kbisect.hunt import secrets
-from kbisect.hunt.result import Finding, Outcome, Result
-from kbisect.hunt.trial import Trial
+from kbisect.model import secrets
+from kbisect.model.result import Finding, Outcome, Result
+from kbisect.model.trial import Trial
 from kbisect.session.history import History
 
 _MOST_HIDDEN = 3

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from kbisect.hunt.trial import Status, Verdict
+from kbisect.model.trial import Status, Verdict
 from kbisect.oracle import tolerance
 from kbisect.oracle.compare import Difference, compare
 from kbisect.oracle.leaves import Leaves, flat
 from kbisect.oracle.observed import Observed, is_inexact, narrowest
-from kbisect.oracle.rules import Calibrated, Rule, Standard
+from kbisect.oracle.rules import Calibrated, Criteria, Rule
 from kbisect.oracle.tolerance import Noise
 
 _KINDS_WORST_FIRST = ("structure", "shape", "dtype", "NaN", "Inf", "values", "overwrite")
@@ -27,7 +27,7 @@ class Reference:
         self._sampled: dict[str, tuple[int, ...]] = {}
         self._noise: dict[str, tuple[Any, ...]] = {}
         self._calibration_path: Path | None = None
-        self._rules: dict[tuple[str, Standard], Rule | None] = {}
+        self._rules: dict[tuple[str, Criteria], Rule | None] = {}
 
     @classmethod
     def load(cls, folder: Path) -> "Reference":
@@ -86,17 +86,17 @@ class Reference:
         errors = [Noise(*noise).rms for name, noise in self._noise.items() if name.startswith("output")]
         return max(errors, default=0.0) / tolerance.roundoff(self.observed.narrowest)
 
-    def judge(self, observed: Observed, standard: Standard) -> Verdict:
+    def judge(self, observed: Observed, criteria: Criteria) -> Verdict:
         reference = self.observed
-        results = self._differences(observed.results, reference.results, standard, observed)
+        results = self._differences(observed.results, reference.results, criteria, observed)
         for name in set(observed.subclassed) - set(reference.subclassed):
             results.append(
                 Difference(math.inf, "structure", f"{name} is a tensor subclass, which may not have been computed yet")
             )
         for name in observed.overwritten:
-            if name not in reference.overwritten and (name not in reference.results or standard.inputs_may_stay):
+            if name not in reference.overwritten and (name not in reference.results or criteria.inputs_may_stay):
                 results.append(Difference(math.inf, "overwrite", f"the call overwrote {name}"))
-        gradients = self._differences(observed.gradients, reference.gradients, standard, observed)
+        gradients = self._differences(observed.gradients, reference.gradients, criteria, observed)
         margin = max((difference.margin for difference in results + gradients), default=0.0)
         for status, differences in ((Status.WRONG_RESULT, results), (Status.WRONG_GRADIENT, gradients)):
             if wrong := [difference for difference in differences if difference.kind]:
@@ -125,9 +125,9 @@ class Reference:
         return {"max_diff": largest, "mean_diff": total / max(1, count), "has_nan": has_nan, "has_inf": has_inf}
 
     def _differences(
-        self, actual: Leaves, expected: Leaves, standard: Standard, observed: Observed
+        self, actual: Leaves, expected: Leaves, criteria: Criteria, observed: Observed
     ) -> list[Difference]:
-        if standard.inputs_may_stay:
+        if criteria.inputs_may_stay:
             expected = {
                 name: leaf
                 for name, leaf in expected.items()
@@ -139,10 +139,10 @@ class Reference:
         return [
             *missing,
             *(Difference(math.inf, "structure", f"{name} is not in the reference") for name in extra),
-            *(self._compare(name, actual[name], leaf, standard) for name, leaf in expected.items() if name in actual),
+            *(self._compare(name, actual[name], leaf, criteria) for name, leaf in expected.items() if name in actual),
         ]
 
-    def _compare(self, name: str, actual: Any, expected: Any, standard: Standard) -> Difference:
+    def _compare(self, name: str, actual: Any, expected: Any, criteria: Criteria) -> Difference:
         if name in self._sampled and isinstance(actual, torch.Tensor) and tuple(actual.shape) != self._sampled[name]:
             return Difference(
                 math.inf, "shape", f"{name} has shape {tuple(actual.shape)}; expected {self._sampled[name]}"
@@ -151,27 +151,27 @@ class Reference:
         unsure = self.observed.unsure.get(name)
         if (
             unsure is not None
-            and standard.is_calibrated
+            and criteria.is_calibrated
             and getattr(actual, "shape", None) == unsure.shape == expected.shape
         ):
             actual = torch.where(unsure.to(actual.device), expected.to(actual), actual)
-        difference = compare(name, actual, expected, self.rule(name, expected, standard), standard.explains)
+        difference = compare(name, actual, expected, self.rule(name, expected, criteria), criteria.explains)
         return (
             replace(difference, detail=f"in a sample of {difference.detail}") if name in self._sampled else difference
         )
 
-    def rule(self, name: str, leaf: Any, standard: Standard) -> Rule | None:
-        if (name, standard) not in self._rules:
-            self._rules[name, standard] = self._new_rule(name, leaf, standard)
-        return self._rules[name, standard]
+    def rule(self, name: str, leaf: Any, criteria: Criteria) -> Rule | None:
+        if (name, criteria) not in self._rules:
+            self._rules[name, criteria] = self._new_rule(name, leaf, criteria)
+        return self._rules[name, criteria]
 
-    def _new_rule(self, name: str, leaf: Any, standard: Standard) -> Rule | None:
+    def _new_rule(self, name: str, leaf: Any, criteria: Criteria) -> Rule | None:
         if not is_inexact(leaf):
             return None
-        if not standard.is_calibrated:
-            return standard.fixed_rule(leaf)
-        noise = Noise(*self._noise[name]) if name in self._noise and not standard.by_dtype else None
-        return Calibrated(tolerance.allowance(leaf, noise, self.observed.narrowest, standard.precision, standard.slack))
+        if not criteria.is_calibrated:
+            return criteria.fixed_rule(leaf)
+        noise = Noise(*self._noise[name]) if name in self._noise and not criteria.by_dtype else None
+        return Calibrated(tolerance.allowance(leaf, noise, self.observed.narrowest, criteria.precision, criteria.slack))
 
     def _alike(self, name: str, leaf: Any) -> Any:
         """Sampled as the reference's own was."""

@@ -43,7 +43,7 @@ class Fixed:
 
 
 @dataclass(frozen=True)
-class Standard:
+class Criteria:
     """Which rule a hunt asks for."""
 
     oracle: str = "calibrated"  # or another tool's: kernelbench, autokernel, loose

@@ -45,7 +45,7 @@ def timer_of(call: Callable[[], object]) -> Timer:
 
 
 @dataclass
-class Race:
+class Timings:
     before: list[float]
     after: list[float]
 
@@ -68,9 +68,9 @@ class Race:
         return ratios[outside], ratios[-1 - outside]
 
 
-def race(before: Timer, after: Timer, threshold: float) -> Race:
+def race(before: Timer, after: Timer, threshold: float) -> Timings:
     """In turns, so that drift hits both alike, until it is clear on which side of `threshold` the ratio lies."""
-    result, start = Race([], []), time.monotonic()
+    result, start = Timings([], []), time.monotonic()
     while len(result.before) < _MOST_ROUNDS:
         turns = [(before, result.before), (after, result.after)]
         for timer, times in turns[:: -1 if len(result.before) % 2 else 1]:

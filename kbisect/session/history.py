@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from kbisect.hunt.result import Result
-from kbisect.hunt.trial import Trial
+from kbisect.model.result import Result
+from kbisect.model.trial import Trial
 
 VERDICTS = ("good", "bad", "skip")
 _DECISIONS = ("mark", "pin", "focus")

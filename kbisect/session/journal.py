@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kbisect import wire
-from kbisect.hunt import secrets
+from kbisect.model import secrets
 
 JOURNAL_FILE = "trials.msgpack"
 _OPENING = b"\x93\xa2kb\xce"

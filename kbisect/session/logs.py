@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from kbisect.hunt import secrets
+from kbisect.model import secrets
 
 HEAD_BYTES = 256 << 10
 TAIL_BYTES = 768 << 10

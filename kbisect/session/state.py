@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kbisect.errors import UsageError
-from kbisect.hunt import secrets
-from kbisect.hunt.changes import ChangeInfo
-from kbisect.hunt.options import Options
-from kbisect.hunt.plain import from_plain, to_plain
+from kbisect.model import secrets
+from kbisect.model.changes import ChangeInfo
+from kbisect.model.options import Options
+from kbisect.model.plain import from_plain, to_plain
 
 FORMAT_VERSION = 1
 STATE_FILE = "session.pkl"

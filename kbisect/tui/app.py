@@ -13,11 +13,12 @@ from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from kbisect.engine import blocking, origins
+from kbisect import hunts as blocking
+from kbisect.engine import origins
 from kbisect.errors import UsageError
 from kbisect.export.wording import printable
-from kbisect.hunt.options import Options
-from kbisect.hunt.result import Result
+from kbisect.model.options import Options
+from kbisect.model.result import Result
 from kbisect.session.session import Session
 from kbisect.session.store import Store
 from kbisect.tui.live import LiveHunt

@@ -11,8 +11,8 @@ from textual.app import App
 
 from kbisect.engine import origins
 from kbisect.errors import UsageError
-from kbisect.hunt.frames import blamed_frame
-from kbisect.hunt.trial import Trial
+from kbisect.model.frames import blamed_frame
+from kbisect.model.trial import Trial
 from kbisect.session.session import Session
 
 _GOTO_EDITORS = ("code", "codium", "cursor")

@@ -6,15 +6,15 @@ from collections import deque
 from contextlib import suppress
 from statistics import median
 
-from kbisect.engine import blocking
+from kbisect import hunts as blocking
 from kbisect.engine.conclusion import conclude
 from kbisect.engine.controls import Controls
-from kbisect.engine.events import Attempt, Event, Finished, Halted, Note, Output, Planned, Preparing, Started
+from kbisect.engine.events import Event, Finished, Halted, Note, Output, Planned, Preparing, RunningTrial, Started
 from kbisect.engine.loop import Engine
-from kbisect.engine.reading import Reading
+from kbisect.engine.view import JournalView
 from kbisect.errors import UsageError
-from kbisect.hunt.result import Finding
-from kbisect.hunt.trial import Trial
+from kbisect.model.result import Finding
+from kbisect.model.trial import Trial
 from kbisect.search.model import Plan
 from kbisect.session.logs import read_log
 from kbisect.session.session import Session
@@ -56,8 +56,8 @@ class LiveHunt:
         blocking.release(self.session)
 
     @property
-    def attempts(self) -> list[Attempt]:
-        return list(self.engine.flight.attempts) if self.engine else []
+    def attempts(self) -> list[RunningTrial]:
+        return list(self.engine.scheduler.attempts) if self.engine else []
 
     @property
     def is_searching(self) -> bool:
@@ -92,11 +92,11 @@ class LiveHunt:
             self.fault = error
 
     def _follow(self) -> None:
-        reading, changed = Reading(self.session), True
+        view, changed = JournalView(self.session), True
         while not self._closing.is_set():
             if changed:
-                plan = reading.plan()
-                self._hear(Planned(plan, conclude(reading, plan)))
+                plan = view.plan()
+                self._hear(Planned(plan, conclude(view, plan)))
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             was_running, self.is_running_elsewhere = self.is_running_elsewhere, self.session.is_running_elsewhere
             self.output_version += self.is_running_elsewhere

@@ -7,14 +7,14 @@ from typing import Any
 from rich.highlighter import ReprHighlighter
 from rich.text import Text
 
-from kbisect.engine.events import Attempt
+from kbisect.engine.events import RunningTrial
 from kbisect.export import wording
 from kbisect.export.wording import one_line, printable
-from kbisect.hunt.changes import short_flag_name
-from kbisect.hunt.result import Finding, Result
-from kbisect.hunt.trial import SIDE_EFFECT, Frame, Status, Trial, Verdict
+from kbisect.model.changes import short_flag_name
+from kbisect.model.result import Finding, Result
+from kbisect.model.trial import SIDE_EFFECT, Frame, Status, Trial, Verdict
 from kbisect.session.session import Session
-from kbisect.tui.looks import Looks
+from kbisect.tui.palette import Palette
 
 _MOST_CHANGES, _MOST_SITES = 30, 12
 _LONGEST_MESSAGE = 3000
@@ -22,29 +22,29 @@ _MOST_OWN_FRAMES = 12
 _HEAT = "·░░░▒▒▒▓▓█"
 
 
-def trial_page(session: Session, trial: Trial | Attempt, looks: Looks, unfolded: bool) -> Text:
-    if isinstance(trial, Attempt):
-        return _joined(Text.assemble(("▶ running", looks.accent)), _changes(session, trial.on, "On", looks))
+def trial_page(session: Session, trial: Trial | RunningTrial, palette: Palette, unfolded: bool) -> Text:
+    if isinstance(trial, RunningTrial):
+        return _joined(Text.assemble(("▶ running", palette.accent)), _changes(session, trial.on, "On", palette))
     verdict = trial.verdict
     return _joined(
-        Text("\n").join(filter(None, [_summary(session, trial, looks), Text(one_line(verdict.detail, 1000))])),
+        Text("\n").join(filter(None, [_summary(session, trial, palette), Text(one_line(verdict.detail, 1000))])),
         Text(f"{verdict.report['speedup']:.2f} times the reference's speed" if "speedup" in verdict.report else ""),
-        _sites(verdict.sites if trial.purpose == "shadow" else [], looks),
-        _heat_map(verdict.mismatch, looks),
-        _traceback(verdict, looks, unfolded),
-        _changes(session, session.mask(verdict.idle), "Never ran", looks) if verdict.idle else Text(),
-        _changes(session, trial.on, "On", looks),
+        _sites(verdict.sites if trial.purpose == "shadow" else [], palette),
+        _heat_map(verdict.mismatch, palette),
+        _traceback(verdict, palette, unfolded),
+        _changes(session, session.mask(verdict.idle), "Never ran", palette) if verdict.idle else Text(),
+        _changes(session, trial.on, "On", palette),
     )
 
 
-def comparison_page(session: Session, first: Trial, second: Trial, looks: Looks) -> Text:
+def comparison_page(session: Session, first: Trial, second: Trial, palette: Palette) -> Text:
     def side(trial: Trial, other: Trial) -> Text:
         lines = [
-            Text.assemble((f"#{trial.number} ", "bold"), _summary(session, trial, looks)),
+            Text.assemble((f"#{trial.number} ", "bold"), _summary(session, trial, palette)),
             Text(one_line(trial.verdict.detail)),
         ]
         return Text("\n").join(
-            [*filter(None, lines), _changes(session, trial.on & ~other.on, f"Only in #{trial.number}", looks)]
+            [*filter(None, lines), _changes(session, trial.on & ~other.on, f"Only in #{trial.number}", palette)]
         )
 
     shared = f"On in both: {(first.on & second.on).bit_count()}."
@@ -55,17 +55,17 @@ def comparison_page(session: Session, first: Trial, second: Trial, looks: Looks)
     return _joined(side(first, second), side(second, first), Text(shared))
 
 
-def result_page(result: Result, looks: Looks) -> Text:
+def result_page(result: Result, palette: Palette) -> Text:
     lacking = [f"Lacks a tool, no bug: {', '.join(finding.changes)}" for finding in result.missing_tools]
-    findings = [finding_page(finding, looks) for finding in result.findings]
+    findings = [finding_page(finding, palette) for finding in result.findings]
     return _joined(
         *findings or [Text.assemble((wording.headline(result), "bold"))],
         *(Text(printable(line)) for line in ["\n".join(wording.diagnosis(result)), *lacking, result.reason]),
     )
 
 
-def finding_page(finding: Finding, looks: Looks) -> Text:
-    style = looks.standing("cure" if finding.kind == "cure" else "culprit")
+def finding_page(finding: Finding, palette: Palette) -> Text:
+    style = palette.standing("cure" if finding.kind == "cure" else "culprit")
     lines = [Text.assemble((wording.finding_title(finding), "bold"))]
     lines += [
         Text.assemble((f"  {one_line(short_flag_name(change))}", style)) for change in finding.changes[:_MOST_CHANGES]
@@ -76,22 +76,22 @@ def finding_page(finding: Finding, looks: Looks) -> Text:
     )
 
 
-def welcome_page(looks: Looks) -> Text:
+def welcome_page(palette: Palette) -> Text:
     steps = [
         ("a", "runs the search"),
         ("space", "switches a change"),
         ("r", "tries your selection"),
         ("?", "lists every key"),
     ]
-    return Text("\n").join(Text.assemble((f"{key:>5}  ", looks.accent), words) for key, words in steps)
+    return Text("\n").join(Text.assemble((f"{key:>5}  ", palette.accent), words) for key, words in steps)
 
 
 def _joined(*parts: Text) -> Text:
     return Text("\n\n").join(part for part in parts if part)
 
 
-def _summary(session: Session, trial: Trial, looks: Looks) -> Text:
-    glyph, style = looks.status(trial)
+def _summary(session: Session, trial: Trial, palette: Palette) -> Text:
+    glyph, style = palette.status(trial)
     margin = trial.verdict.margin
     facts = [f"in {trial.phase}"] if trial.verdict.frames else []
     facts += (
@@ -103,65 +103,67 @@ def _summary(session: Session, trial: Trial, looks: Looks) -> Text:
         facts.append(f"{wording.count(compiled['graphs'], 'graph')}, {wording.count(compiled['breaks'], 'break')}")
     facts += [wording.duration(trial.seconds), wording.remarks(session.history, trial).strip()]
     return Text.assemble(
-        (f"{glyph} {trial.verdict.status.words}", style), (f"  {' · '.join(filter(None, facts))}", looks.dim)
+        (f"{glyph} {trial.verdict.status.words}", style), (f"  {' · '.join(filter(None, facts))}", palette.dim)
     )
 
 
-def _changes(session: Session, on: int, title: str, looks: Looks) -> Text:
+def _changes(session: Session, on: int, title: str, palette: Palette) -> Text:
     ids = session.ids(on)
-    lines = [Text.assemble((f"{title}: {len(ids) or 'nothing'}", looks.dim))]
+    lines = [Text.assemble((f"{title}: {len(ids) or 'nothing'}", palette.dim))]
     lines += [Text(f"  {one_line(short_flag_name(change))}") for change in ids[:_MOST_CHANGES]]
-    lines += [Text.assemble((f"  and {len(ids) - _MOST_CHANGES:,} more", looks.dim))] if ids[_MOST_CHANGES:] else []
+    lines += [Text.assemble((f"  and {len(ids) - _MOST_CHANGES:,} more", palette.dim))] if ids[_MOST_CHANGES:] else []
     return Text("\n").join(lines)
 
 
-def site_error(row: dict[str, Any], looks: Looks) -> Text:
+def site_error(row: dict[str, Any], palette: Palette) -> Text:
     """A site's own error in the shadow run, as a share of the limit."""
     status, margin = Status(row["status"]), row.get("margin")
     if row.get("signature") == SIDE_EFFECT:
-        return Text.assemble(("side effect", looks.warning))
+        return Text.assemble(("side effect", palette.warning))
     if status == Status.INVALID or margin is None or margin == float("inf"):
         return Text.assemble(
-            (status.words if status.failed else "not judged", looks.bad if status.failed else looks.dim)
+            (status.words if status.failed else "not judged", palette.bad if status.failed else palette.dim)
         )
     return Text.assemble(
-        (f"{margin:.2f}×" if margin < 100 else f"{margin:,.0f}×", looks.bad if margin > 1 else looks.dim)
+        (f"{margin:.2f}×" if margin < 100 else f"{margin:,.0f}×", palette.bad if margin > 1 else palette.dim)
     )
 
 
-def _sites(rows: list[dict[str, Any]], looks: Looks) -> Text:
-    lines = [Text.assemble(("Each site by itself, over its limit:", looks.dim))] if rows else []
+def _sites(rows: list[dict[str, Any]], palette: Palette) -> Text:
+    lines = [Text.assemble(("Each site by itself, over its limit:", palette.dim))] if rows else []
     for row in rows[:_MOST_SITES]:
-        error = site_error(row, looks)
+        error = site_error(row, palette)
         error.align("right", 12)
         lines.append(Text.assemble(error, f"  {one_line(row['change'])}"))
     return Text("\n").join(lines)
 
 
-def _heat_map(mismatch: dict[str, Any], looks: Looks) -> Text:
+def _heat_map(mismatch: dict[str, Any], palette: Palette) -> Text:
     if not mismatch.get("heat"):
         return Text()
     title = f"Where, in {one_line(mismatch['tensor'])} {mismatch['shape']} {mismatch['dtype']}:"
     rows = [
-        Text.assemble(*((_HEAT[int(level)], looks.bad if int(level) else looks.dim) for level in row))
+        Text.assemble(*((_HEAT[int(level)], palette.bad if int(level) else palette.dim) for level in row))
         for row in mismatch["heat"]
     ]
-    return Text("\n").join([Text.assemble((title, looks.dim)), *rows])
+    return Text("\n").join([Text.assemble((title, palette.dim)), *rows])
 
 
-def _traceback(verdict: Verdict, looks: Looks, unfolded: bool) -> Text:
+def _traceback(verdict: Verdict, palette: Palette, unfolded: bool) -> Text:
     """The user's frames first, innermost on top. The libraries' follow, folded."""
     if not verdict.traceback:
         return Text()
     frames = verdict.frames[::-1]
     own, others = [frame for frame in frames if frame.mine], [frame for frame in frames if not frame.mine]
-    lines = [_frame(frame, looks) for frame in (frames if unfolded else own[:_MOST_OWN_FRAMES])]
+    lines = [_frame(frame, palette) for frame in (frames if unfolded else own[:_MOST_OWN_FRAMES])]
     if others and not unfolded:
         libraries = ", ".join(dict.fromkeys(name for name, _ in groupby(others, lambda frame: _library(frame.path))))
         lines.append(
-            Text.assemble((one_line(f"▸ {wording.count(len(others), 'frame')} in {libraries} (T unfolds)"), looks.dim))
+            Text.assemble(
+                (one_line(f"▸ {wording.count(len(others), 'frame')} in {libraries} (T unfolds)"), palette.dim)
+            )
         )
-        lines += [_frame(others[0], looks)] if not own else []
+        lines += [_frame(others[0], palette)] if not own else []
     # The rest of a long message, such as a compiler's log.
     message = [line for line in verdict.traceback.split("\n") if line][
         sum(1 + bool(frame.source) for frame in frames) + bool(frames) :
@@ -173,19 +175,19 @@ def _traceback(verdict: Verdict, looks: Looks, unfolded: bool) -> Text:
     return Text("\n").join(lines)
 
 
-def _frame(frame: Frame, looks: Looks) -> Text:
+def _frame(frame: Frame, palette: Palette) -> Text:
     place = Text.assemble(
-        (one_line(f"{os.path.basename(frame.path)}:{frame.line}"), looks.accent if frame.mine else looks.dim),
-        (one_line(f" in {frame.function}"), "bold" if frame.mine else looks.dim),
+        (one_line(f"{os.path.basename(frame.path)}:{frame.line}"), palette.accent if frame.mine else palette.dim),
+        (one_line(f" in {frame.function}"), "bold" if frame.mine else palette.dim),
     )
     if not frame.source:
         return place
     from rich.syntax import Syntax  # late, for the sake of the first frame
 
     source = one_line(frame.source)
-    code = Syntax("", "python", theme="ansi_dark" if looks.dark else "ansi_light").highlight(source)
+    code = Syntax("", "python", theme="ansi_dark" if palette.dark else "ansi_light").highlight(source)
     code.rstrip()
-    return Text.assemble(place, "\n  ", code if frame.mine else (source, looks.dim))
+    return Text.assemble(place, "\n  ", code if frame.mine else (source, palette.dim))
 
 
 def _library(path: str) -> str:

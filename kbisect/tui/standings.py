@@ -1,6 +1,6 @@
 """Where each change stands in the hunt: suspect, cleared, culprit and so on."""
 
-from kbisect.hunt.result import Outcome
+from kbisect.model.result import Outcome
 from kbisect.tui.live import LiveHunt
 
 

@@ -9,8 +9,8 @@ from kbisect.engine.controls import Controls
 from kbisect.errors import UsageError
 from kbisect.export import wording
 from kbisect.export.files import unused_path, write_export
-from kbisect.hunt.result import Finding
-from kbisect.hunt.trial import Trial
+from kbisect.model.result import Finding
+from kbisect.model.trial import Trial
 from kbisect.session.session import Session
 from kbisect.tui.editor import open_in_editor, place_to_open
 from kbisect.tui.live import LiveHunt

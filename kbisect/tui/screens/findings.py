@@ -10,12 +10,12 @@ from textual.widgets import Footer
 
 from kbisect.engine.conclusion import name_some
 from kbisect.export import wording
-from kbisect.hunt.changes import short_flag_name
-from kbisect.hunt.result import Finding
-from kbisect.hunt.trial import Trial
+from kbisect.model.changes import short_flag_name
+from kbisect.model.result import Finding
+from kbisect.model.trial import Trial
 from kbisect.tui import keys, pages
 from kbisect.tui.live import LiveHunt
-from kbisect.tui.looks import Looks
+from kbisect.tui.palette import Palette
 from kbisect.tui.screens.finding_actions import FindingActions
 from kbisect.tui.widgets.header import Header
 from kbisect.tui.widgets.page import Page
@@ -26,21 +26,21 @@ class FindingRows(Rows):
     when_empty = "No findings yet."
     findings: list[Finding]
 
-    def row(self, index: int, width: int, looks: Looks) -> Text:
+    def row(self, index: int, width: int, palette: Palette) -> Text:
         finding = self.findings[index]
-        style = looks.standing("cure" if finding.kind == "cure" else "culprit")
+        style = palette.standing("cure" if finding.kind == "cure" else "culprit")
         changes = wording.one_line(name_some([short_flag_name(change) for change in finding.changes]))
-        return Text.assemble((f"{finding.kind:<11}", style), (f"{finding.status.words:<15}", looks.dim), changes)
+        return Text.assemble((f"{finding.kind:<11}", style), (f"{finding.status.words:<15}", palette.dim), changes)
 
 
 class ProofRows(Rows):
     steps: list[tuple[Trial, str]]
 
-    def row(self, index: int, width: int, looks: Looks) -> Text:
+    def row(self, index: int, width: int, palette: Palette) -> Text:
         trial, part = self.steps[index]
-        glyph, style = looks.status(trial)
+        glyph, style = palette.status(trial)
         return Text.assemble(
-            (f"{trial.number:>4} ", looks.dim),
+            (f"{trial.number:>4} ", palette.dim),
             (f"{glyph} {trial.verdict.status.words:<15}", style),
             wording.one_line(part),
         )
@@ -99,7 +99,7 @@ class FindingsScreen(FindingActions):
         self.rows.border_subtitle = "from before the last edit" if finding and result and not result.findings else ""
         reason = Text(wording.printable(result.reason if result else ""))
         self.page.show(
-            Text("\n").join([pages.finding_page(finding, Looks.of(self.app)), reason]) if finding else reason
+            Text("\n").join([pages.finding_page(finding, Palette.of(self.app)), reason]) if finding else reason
         )
         trials = [session.history.trials[number] for number in finding.proof] if finding else []
         pinned = result.pinned if result else []

@@ -5,7 +5,7 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 
 from kbisect.bits import mask_of, members, within
-from kbisect.hunt.trial import Trial
+from kbisect.model.trial import Trial
 from kbisect.tui import keys
 from kbisect.tui.screens.dialogs import Ask
 from kbisect.tui.screens.findings import FindingsScreen

@@ -5,14 +5,14 @@ from textual.app import ComposeResult
 from textual.containers import Grid
 from textual.widgets import Footer
 
-from kbisect.engine.events import Attempt, Finished, Note
+from kbisect.engine.events import Finished, Note, RunningTrial
 from kbisect.export.wording import one_line, printable
-from kbisect.hunt.changes import ChangeInfo
-from kbisect.hunt.result import Finding, Outcome
-from kbisect.hunt.trial import Trial
+from kbisect.model.changes import ChangeInfo
+from kbisect.model.result import Finding, Outcome
+from kbisect.model.trial import Trial
 from kbisect.tui import pages
 from kbisect.tui.live import LiveHunt
-from kbisect.tui.looks import Looks
+from kbisect.tui.palette import Palette
 from kbisect.tui.screens.finding_actions import FindingActions
 from kbisect.tui.standings import standings
 from kbisect.tui.widgets.changes import ChangesPane
@@ -69,7 +69,7 @@ class HuntView(FindingActions):
         return next(proved, findings[0] if findings else None)
 
     def redraw(self) -> None:
-        item, looks = self.trials.item, Looks.of(self.app)
+        item, palette = self.trials.item, Palette.of(self.app)
         # The tree shows the selection, except while a trial is the thing being looked at.
         watched = item if item and (not self.changes.has_focus or self.is_watching) and not self._shows_result else None
         self.changes.show(self.session.state.changes, watched.on if watched else self.selection, self._standings)
@@ -81,7 +81,7 @@ class HuntView(FindingActions):
         self.changes.border_title = f"Changes: {what}" if self.present else "Changes"
         self.changes.border_subtitle = Text(one_line(f"/{self.changes.filter}") if self.changes.filter else "")
         self._draw_output()
-        title, text = self._detail(looks)
+        title, text = self._detail(palette)
         self.detail.border_title = title
         self.detail.show(text)
 
@@ -97,22 +97,22 @@ class HuntView(FindingActions):
         ended = result is not None and result.outcome != Outcome.STOPPED and not self.live.attempts
         return ended and self.trials.following and not self.trials.has_focus and not by_hand
 
-    def _detail(self, looks: Looks) -> tuple[str, Text]:
+    def _detail(self, palette: Palette) -> tuple[str, Text]:
         item = self.trials.item
         compared = self.session.history.trials.get(self.trials.compared or 0)
         if self.live.halted:
-            return "Error", Text.assemble((printable(self.live.halted[:3000]), looks.bad))
+            return "Error", Text.assemble((printable(self.live.halted[:3000]), palette.bad))
         if compared and isinstance(item, Trial) and item is not compared:
             return f"Trial {compared.number} and trial {item.number}", pages.comparison_page(
-                self.session, compared, item, looks
+                self.session, compared, item, palette
             )
         if self._shows_result and self.live.result:
-            return "Result", pages.result_page(self.live.result, looks)
+            return "Result", pages.result_page(self.live.result, palette)
         if item is None:
-            return "Traceback", pages.welcome_page(looks)
+            return "Traceback", pages.welcome_page(palette)
         has_stack = isinstance(item, Trial) and item.verdict.traceback
         return f"{'Traceback of trial' if has_stack else 'Trial'} {item.number}", pages.trial_page(
-            self.session, item, looks, self.unfolded
+            self.session, item, palette, self.unfolded
         )
 
     def _draw_output(self) -> None:
@@ -155,5 +155,8 @@ class HuntView(FindingActions):
         self.changes.show_errors(self.live.result.sites if self.live.result else [])
         attempts = self.live.attempts
         finished = dict(session.history.trials)
-        items: list[Trial | Attempt] = [*finished.values(), *(each for each in attempts if each.number not in finished)]
+        items: list[Trial | RunningTrial] = [
+            *finished.values(),
+            *(each for each in attempts if each.number not in finished),
+        ]
         self.trials.show(sorted(items, key=lambda item: item.number), self.present)

@@ -15,7 +15,7 @@ from kbisect.export.listing import Listing, list_sessions
 from kbisect.export.wording import one_line, printable
 from kbisect.session.store import Store
 from kbisect.tui import keys, pages
-from kbisect.tui.looks import Looks
+from kbisect.tui.palette import Palette
 from kbisect.tui.screens.base import BaseScreen
 from kbisect.tui.screens.dialogs import Ask, Confirm
 from kbisect.tui.widgets.page import Page
@@ -29,18 +29,18 @@ class Choices(Rows):
 
     items: list[Listing | str]
 
-    def row(self, index: int, width: int, looks: Looks) -> Text:
+    def row(self, index: int, width: int, palette: Palette) -> Text:
         item = self.items[index]
         names = min(_WIDEST_NAME, max(len(each.name if isinstance(each, Listing) else each) for each in self.items))
         if isinstance(item, str):
             return Text.assemble(
-                (f"{item:<{names}}  ", "bold"), (f"{'demo':<15}", looks.accent), (DEMOS[item].summary, looks.dim)
+                (f"{item:<{names}}  ", "bold"), (f"{'demo':<15}", palette.accent), (DEMOS[item].summary, palette.dim)
             )
-        styles = {"found": looks.bad, "no_failure": looks.good, "running": looks.accent}
+        styles = {"found": palette.bad, "no_failure": palette.good, "running": palette.accent}
         return Text.assemble(
             (f"{one_line(item.name, names):<{names}}  ", "bold"),
-            (f"{item.state.replace('_', ' '):<15}", styles.get(item.state, looks.warning)),
-            (f"{wording.age(item.changed):<15}{wording.count(item.trials, 'trial'):>10}  ", looks.dim),
+            (f"{item.state.replace('_', ' '):<15}", styles.get(item.state, palette.warning)),
+            (f"{wording.age(item.changed):<15}{wording.count(item.trials, 'trial'):>10}  ", palette.dim),
             one_line(item.summary),
         )
 
@@ -71,7 +71,7 @@ class StartScreen(BaseScreen):
         self._list()
 
     def on_rows_moved(self) -> None:
-        item, looks = self.choices.items[self.choices.cursor], Looks.of(self.app)
+        item, palette = self.choices.items[self.choices.cursor], Palette.of(self.app)
         if isinstance(item, str):
             about = (
                 f"{DEMOS[item].summary}.\n\nFor a model of your own, `kbisect init` writes a hunt file to start from."
@@ -80,7 +80,7 @@ class StartScreen(BaseScreen):
         else:
             title, text = (
                 item.hunt,
-                pages.result_page(item.result, looks) if item.result else Text(printable(item.error)),
+                pages.result_page(item.result, palette) if item.result else Text(printable(item.error)),
             )
         self.preview.border_title = Text(one_line(title))
         self.preview.show(text)

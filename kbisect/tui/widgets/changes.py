@@ -7,9 +7,9 @@ from rich.text import Text
 from textual.binding import Binding, BindingType
 
 from kbisect.export.wording import one_line
-from kbisect.hunt.changes import ChangeInfo, short_flag_name
-from kbisect.tui.looks import MIXED, OFF, ON, STANDINGS, Looks
+from kbisect.model.changes import ChangeInfo, short_flag_name
 from kbisect.tui.pages import site_error
+from kbisect.tui.palette import MIXED, OFF, ON, STANDINGS, Palette
 from kbisect.tui.widgets.rows import Rows
 
 _HEADINGS = {
@@ -89,15 +89,15 @@ class ChangesPane(Rows):
         if self.node and self.node.children:
             self.action_fold(self.node.key not in self._folded)
 
-    def row(self, index: int, width: int, looks: Looks) -> Text:
+    def row(self, index: int, width: int, palette: Palette) -> Text:
         node = self._rows[index]
         on = node.mask & self._on
         switch = ON if on == node.mask else MIXED if on else OFF
         standing = next((name for name in STANDINGS if self._standings.get(name, 0) & node.mask), "")
-        style = looks.standing(standing) if standing else ""
+        style = palette.standing(standing) if standing else ""
         text = Text.assemble(
             " " * (len(node.key) - 1),
-            (switch, looks.accent if on else looks.dim),
+            (switch, palette.accent if on else palette.dim),
             " ",
             (STANDINGS.get(standing, " "), style),
             " ",
@@ -105,15 +105,15 @@ class ChangesPane(Rows):
         if node.change is None:
             arrow = "▸ " if node.key in self._folded else ""
             return text.append(arrow + node.label, "bold").append(
-                f"  {on.bit_count()}/{node.mask.bit_count()}", looks.dim
+                f"  {on.bit_count()}/{node.mask.bit_count()}", palette.dim
             )
         change = node.change
         values = one_line(f"{change.default}→{change.value}" if change.kind == "flag" else "", max(12, width // 2))
-        error = site_error(self._errors[change.id], looks) if change.id in self._errors else Text()
+        error = site_error(self._errors[change.id], palette) if change.id in self._errors else Text()
         room = width - len(text) - len(values) - len(error) - 1
         # The end of a long name is what tells it from its neighbours.
         label = node.label if len(node.label) <= room else "…" + node.label[-max(1, room - 1) :]
-        text.append(label, style if standing == "culprit" else "").append(f" {values}", looks.dim)
+        text.append(label, style if standing == "culprit" else "").append(f" {values}", palette.dim)
         if standing and standing not in ("suspect", "cleared") and len(text + error) + len(standing) + 2 < width:
             text.append(f" {standing}", style)
         return text.append(" " * (width - len(text + error) - 1)).append(error) if error else text

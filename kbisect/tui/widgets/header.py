@@ -6,12 +6,12 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from kbisect.engine import origins
-from kbisect.engine.events import Attempt
+from kbisect.engine.events import RunningTrial
 from kbisect.export import wording
 from kbisect.export.wording import duration, one_line
-from kbisect.hunt.result import Outcome
+from kbisect.model.result import Outcome
 from kbisect.tui.live import LiveHunt
-from kbisect.tui.looks import Looks
+from kbisect.tui.palette import Palette
 
 _BAR = 10
 
@@ -22,41 +22,41 @@ class Header(Widget):
         self.live = live
 
     def render_line(self, y: int) -> Strip:
-        looks, width = Looks.of(self.app), self.size.width
-        left, right = (self._identity, self._activity, self._progress)[min(y, 2)](looks)
+        palette, width = Palette.of(self.app), self.size.width
+        left, right = (self._identity, self._activity, self._progress)[min(y, 2)](palette)
         left.truncate(max(1, width - right.cell_len - 1), overflow="ellipsis", pad=True)
         line = Text.assemble(left, " ", right)
         return (
             Strip(line.render(self.app.console)).apply_style(self.rich_style).adjust_cell_length(width, self.rich_style)
         )
 
-    def _identity(self, looks: Looks) -> tuple[Text, Text]:
+    def _identity(self, palette: Palette) -> tuple[Text, Text]:
         session = self.live.session
         about = filter(None, (origins.title(session.state.source), session.state.traits.get("device")))
         left = Text.assemble(
-            ("kbisect  ", looks.accent),
+            ("kbisect  ", palette.accent),
             (one_line(session.name), "bold"),
-            (one_line("".join(f" · {part}" for part in about)), looks.dim),
+            (one_line("".join(f" · {part}" for part in about)), palette.dim),
         )
-        state, style = self._state(looks)
+        state, style = self._state(palette)
         return left, Text.assemble((f" {state} ", style + Style(reverse=True, bold=True)))
 
-    def _state(self, looks: Looks) -> tuple[str, Style]:
+    def _state(self, palette: Palette) -> tuple[str, Style]:
         live = self.live
         if not live.engine:
-            return "FOLLOWING" if live.is_running_elsewhere else "READ-ONLY", looks.accent
+            return "FOLLOWING" if live.is_running_elsewhere else "READ-ONLY", palette.accent
         if live.halted:
-            return "ERROR", looks.bad
+            return "ERROR", palette.bad
         if live.awaiting:
-            return "YOUR VERDICT", looks.warning
+            return "YOUR VERDICT", palette.warning
         if live.attempts or (live.is_searching and (not live.plan or live.plan.request)):
-            return "RUNNING", looks.accent
+            return "RUNNING", palette.accent
         if live.result and live.result.outcome != Outcome.STOPPED:
-            styles = {Outcome.FOUND: looks.bad, Outcome.NO_FAILURE: looks.good}
-            return live.result.outcome.replace("_", " ").upper(), styles.get(live.result.outcome, looks.warning)
-        return "PAUSED", looks.warning
+            styles = {Outcome.FOUND: palette.bad, Outcome.NO_FAILURE: palette.good}
+            return live.result.outcome.replace("_", " ").upper(), styles.get(live.result.outcome, palette.warning)
+        return "PAUSED", palette.warning
 
-    def _activity(self, looks: Looks) -> tuple[Text, Text]:
+    def _activity(self, palette: Palette) -> tuple[Text, Text]:
         live, plan = self.live, self.live.plan
         if live.halted:
             words = f"Stopped: {live.halted}"
@@ -76,7 +76,7 @@ class Header(Widget):
             words = f"Paused. Next: {plan.activity[:1].lower()}{plan.activity[1:]}"
         return Text(one_line(words)), Text()
 
-    def _progress(self, looks: Looks) -> tuple[Text, Text]:
+    def _progress(self, palette: Palette) -> tuple[Text, Text]:
         live, plan = self.live, self.live.plan
         done = len(live.session.history.trials)
         parts = [wording.count(done, "trial")]
@@ -85,16 +85,16 @@ class Header(Widget):
             if usual := live.usual_seconds:
                 parts.append(f"~{duration(usual * plan.expected)} left")
         attempts = live.attempts
-        return Text.assemble((" · ".join(parts), looks.dim)), _clock(attempts, looks) if attempts else Text()
+        return Text.assemble((" · ".join(parts), palette.dim)), _clock(attempts, palette) if attempts else Text()
 
 
-def _clock(attempts: list[Attempt], looks: Looks) -> Text:
+def _clock(attempts: list[RunningTrial], palette: Palette) -> Text:
     task = attempts[0].task
     filled = min(_BAR, round(_BAR * task.seconds / task.limit.seconds))
     return Text.assemble(
         f"#{attempts[0].number} {task.phase} ",
-        ("━" * filled, looks.warning if filled > _BAR // 2 else looks.accent),
-        ("─" * (_BAR - filled), looks.dim),
+        ("━" * filled, palette.warning if filled > _BAR // 2 else palette.accent),
+        ("─" * (_BAR - filled), palette.dim),
         f" {duration(task.seconds)}/{duration(task.limit.seconds)}",
         f" +{len(attempts) - 1}" if attempts[1:] else "",
     )

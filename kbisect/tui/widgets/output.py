@@ -40,7 +40,7 @@ class OutputPane(TextLines):
     def render_line(self, y: int) -> Strip:
         index = y + round(self.scroll_y)
         if not self.lines and not index:
-            return self.strip_of(Text.assemble(("No output.", self.looks.dim)), self.rich_style)
+            return self.strip_of(Text.assemble(("No output.", self.palette.dim)), self.rich_style)
         return self.strip_of(Text(self.lines[index] if index < len(self.lines) else ""), self.rich_style)
 
     def _wrap(self, follow: bool) -> None:

@@ -11,7 +11,7 @@ from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from kbisect.tui.looks import Looks
+from kbisect.tui.palette import Palette
 
 
 class TextLines(ScrollView, can_focus=True):
@@ -21,8 +21,8 @@ class TextLines(ScrollView, can_focus=True):
         return Strip(text.render(self.app.console)).apply_style(style).adjust_cell_length(width, style)
 
     @property
-    def looks(self) -> Looks:
-        return Looks.of(self.app)
+    def palette(self) -> Palette:
+        return Palette.of(self.app)
 
 
 class Rows(TextLines):
@@ -47,7 +47,7 @@ class Rows(TextLines):
     count = 0
     when_empty = ""
 
-    def row(self, index: int, width: int, looks: Looks) -> Text:
+    def row(self, index: int, width: int, palette: Palette) -> Text:
         raise NotImplementedError
 
     def set_count(self, count: int) -> None:
@@ -87,11 +87,11 @@ class Rows(TextLines):
         self.go_to(self.cursor)
 
     def render_line(self, y: int) -> Strip:
-        index, looks = y + round(self.scroll_y), self.looks
+        index, palette = y + round(self.scroll_y), self.palette
         if index >= self.count:
             return self.strip_of(
-                Text.assemble((f" {self.when_empty}" if index == 0 else "", looks.dim)), self.rich_style
+                Text.assemble((f" {self.when_empty}" if index == 0 else "", palette.dim)), self.rich_style
             )
         here = index == self.cursor
-        text = Text.assemble("▌" if here else " ", self.row(index, self.scrollable_content_region.width - 1, looks))
+        text = Text.assemble("▌" if here else " ", self.row(index, self.scrollable_content_region.width - 1, palette))
         return self.strip_of(text, self.get_component_rich_style("rows--cursor") if here else self.rich_style)

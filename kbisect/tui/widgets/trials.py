@@ -2,12 +2,12 @@
 
 from rich.text import Text
 
-from kbisect.engine.events import Attempt
+from kbisect.engine.events import RunningTrial
 from kbisect.export import wording
 from kbisect.export.strip import StripPainter
-from kbisect.hunt.trial import Trial
+from kbisect.model.trial import Trial
 from kbisect.session.session import Session
-from kbisect.tui.looks import Looks
+from kbisect.tui.palette import Palette
 from kbisect.tui.widgets.rows import Rows
 
 _STATUS_WIDTH = 14
@@ -23,15 +23,15 @@ class TrialsPane(Rows):
         self.session = session
         self.following = True  # the cursor stays on the newest trial
         self.compared: int | None = None
-        self._items: list[Trial | Attempt] = []
+        self._items: list[Trial | RunningTrial] = []
         self._present = 0
         self._painter: tuple[object, StripPainter] | None = None
 
     @property
-    def item(self) -> Trial | Attempt | None:
+    def item(self) -> Trial | RunningTrial | None:
         return self._items[self.cursor] if self._items else None
 
-    def show(self, items: list[Trial | Attempt], present: int) -> None:
+    def show(self, items: list[Trial | RunningTrial], present: int) -> None:
         self._items, self._present = items, present
         self.set_count(len(items))
         if self.following:
@@ -45,31 +45,33 @@ class TrialsPane(Rows):
         self.following = self.cursor + rows >= self.count - 1
         super().action_move(rows)
 
-    def row(self, index: int, width: int, looks: Looks) -> Text:
+    def row(self, index: int, width: int, palette: Palette) -> Text:
         item, history = self._items[index], self.session.history
         if isinstance(item, Trial):
-            (glyph, style), words, seconds = looks.status(item), item.verdict.status.words, item.seconds
+            (glyph, style), words, seconds = palette.status(item), item.verdict.status.words, item.seconds
             if item.variant and width < _WIDE:
                 words = item.purpose  # there is no room for both, and it is no trial of the search
             if mark := history.marks.get(item.number):
-                glyph, style = {"good": ("✓", looks.good), "bad": ("✗", looks.bad), "skip": ("!", looks.warning)}[mark]
+                glyph, style = {"good": ("✓", palette.good), "bad": ("✗", palette.bad), "skip": ("!", palette.warning)}[
+                    mark
+                ]
                 words = f"marked {mark}"
             if item.set_aside or history.is_outdated(item):
-                glyph, style, words = "–", looks.dim, words if item.set_aside else "outdated"
+                glyph, style, words = "–", palette.dim, words if item.set_aside else "outdated"
         else:
-            glyph, style, words, seconds = "▶", looks.accent, f"{item.task.phase}...", item.task.seconds
+            glyph, style, words, seconds = "▶", palette.accent, f"{item.task.phase}...", item.task.seconds
         number = f"{item.number:>{len(str(self._items[-1].number)) + 1}}{'◆' if item.number == self.compared else ' '}"
-        text = Text.assemble((number, looks.dim), (f"{glyph} {words:<{_STATUS_WIDTH}}", style))
+        text = Text.assemble((number, palette.dim), (f"{glyph} {words:<{_STATUS_WIDTH}}", style))
         if width >= _WIDE:
-            text.append(f"{item.purpose:<9}{wording.duration(seconds):>6} ", looks.dim)
-        text.append(f"{item.on.bit_count():>{len(str(self._present.bit_count())) + 1}} ", looks.dim)
+            text.append(f"{item.purpose:<9}{wording.duration(seconds):>6} ", palette.dim)
+        text.append(f"{item.on.bit_count():>{len(str(self._present.bit_count())) + 1}} ", palette.dim)
         room = width - len(text) - 1
         strip = self._paint(item.on, room * 2 // 3 if width >= _VERY_WIDE else room)
         strip.stylize(style)
-        strip.highlight_regex("·+", looks.dim)
+        strip.highlight_regex("·+", palette.dim)
         text.append(strip)
         if isinstance(item, Trial) and width - len(text) > 12:
-            text.append("  " + wording.one_line(wording.remarks(history, item) + item.verdict.detail), looks.dim)
+            text.append("  " + wording.one_line(wording.remarks(history, item) + item.verdict.detail), palette.dim)
         return text
 
     def _paint(self, on: int, width: int) -> Text:

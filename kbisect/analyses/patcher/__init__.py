@@ -1,0 +1,1 @@
+"""Whether a patch function fails with none of its pieces bound."""

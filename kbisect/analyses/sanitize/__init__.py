@@ -1,0 +1,1 @@
+"""A finding under compute-sanitizer."""

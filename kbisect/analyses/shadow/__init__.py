@@ -1,0 +1,1 @@
+"""One run in which each swapped function is judged, call by call, against the original."""

@@ -1,0 +1,176 @@
+"""A captured call as a script that needs torch and the kernel's own file."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kbisect.analyses.shrink.capture import Captured
+from kbisect.execution.calls import Call
+from kbisect.execution.observing import cotangents_for
+from kbisect.execution.python_source import REBUILD, InexpressibleError, Source, module_of
+from kbisect.model.changes import Patch, Replace
+from kbisect.model.places import is_user_file
+from kbisect.model.trial import SIDE_EFFECT
+from kbisect.oracle.reference import Reference
+from kbisect.oracle.rules import Calibrated, Criteria, Fixed
+from kbisect.wire import Message
+
+_CHECK = """
+def check(name, actual, scale, peak, rms):
+    # An error is a difference over (the expected size + scale). The limits are kbisect's own for this call.
+    expected = saved[f"expected {name}"]
+    if not torch.is_tensor(actual) or actual.shape != expected.shape:
+        sys.exit(f"Wrong: {name} is {getattr(actual, 'shape', actual)}; expected {expected.shape}")
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    wide = expected.cdouble()
+    errors = ((actual.cdouble() - wide).abs() / (wide.abs() + scale)).masked_fill(same, 0)
+    if not (same.all() or (errors.max() <= peak and errors.square().mean().sqrt() <= rms)):
+        sys.exit(f"Wrong: {name} is\\n{actual}\\nexpected\\n{expected}")
+"""
+_WITHOUT_KBISECT = """\
+sys.modules["kbisect"] = Mock(  # the kernel's file also declares a hunt
+    spec=["Flag", "Env", "Toggle", "Patcher", "UsageError"],
+    Hunt=lambda model=None, inputs=None, changes=(), **_: Mock(changes=list(changes)),
+    Replace=lambda target, fn, name=None: Mock(fn=fn),
+    Patch=lambda dotted_name, value, name=None: Mock(value=value),
+)"""
+
+
+def call_scripts(captured: Captured, criteria: Criteria, hunt_file: str, job: Message) -> list[Message]:
+    """The leaner first. Only running them shows which will do."""
+    call = captured.call
+    scripts: list[Message] = []
+    reference = call.expected()
+    if criteria.is_calibrated:
+        call.calibrate(reference)
+    for stands_in in (True, False):
+        with suppress(InexpressibleError):
+            names = {id(tensor): name for name, tensor in reversed(call.tensors.items())}
+            source = Source(names, _file_of(call.replacement), stands_in)
+            kernel = _kernel(captured, source, hunt_file)
+            text = _script(source, _body(call, kernel, source, reference, criteria, job), stands_in, job)
+            torch.save(source.tensors, tensors := f"{job['call']}-{len(scripts)}.pt")
+            scripts.append({"text": text, "tensors": tensors, "stands_in": stands_in})
+    return scripts
+
+
+def _file_of(function: Any) -> str:
+    if path := getattr(function, "defined_in", None):
+        return str(path)
+    inner = inspect.unwrap(getattr(function, "func", function))
+    return getattr(sys.modules.get(getattr(inner, "__module__", "")), "__file__", None) or ""
+
+
+def _kernel(captured: Captured, source: Source, hunt_file: str) -> str:
+    function: Any = captured.call.replacement
+    if path := getattr(function, "defined_in", None):
+        source.folders += function.search_path
+        return f"{source.file_name(str(path), '')}.{function.__name__}"
+    with suppress(InexpressibleError):
+        if inspect.isroutine(function) or hasattr(function, "func"):
+            return source.of(function)
+    # A lambda or a closure has no name, but the hunt lists it.
+    module = module_of(hunt_file)
+    for index, change in enumerate(getattr(getattr(module, "hunt", None), "changes", ())):
+        if isinstance(change, Patch) and change.id == captured.change:
+            return f"{source.module_name(module)}.hunt.changes[{index}].value"
+        if isinstance(change, Replace) and captured.change.startswith(f"{change.kernel}@"):
+            return f"{source.module_name(module)}.hunt.changes[{index}].fn"
+    raise InexpressibleError
+
+
+def _body(call: Call, kernel: str, source: Source, reference: Reference, criteria: Criteria, job: Message) -> list[str]:
+    inputs = {name: tensor for name, tensor in call.tensors.items() if name.startswith("input")}
+    lines = [
+        f"# {ascii(name)[1:-1]}: {x.dtype}, shape {tuple(x.shape)}, strides {x.stride()}" for name, x in inputs.items()
+    ]
+    arguments = source.arguments(call.args, call.kwargs)
+    if call.module is not None:
+        lines.append(f"module = {source.of(call.module)}")
+        arguments = f"module, {arguments}".removesuffix(", ")
+    for name, tensor in inputs.items():
+        if call.backward and tensor.requires_grad and tensor.is_contiguous():  # autograd forbids a write to a leaf
+            arguments = arguments.replace(f"saved[{name!r}]", f"saved[{name!r}].clone()")
+    if reference.observed.draws:
+        for owner, state in zip(("torch", "torch.cuda"), call.generators, strict=False):
+            lines.append(f"{owner}.set_rng_state({source.saved(f'random state of {owner}', state)})")
+    if "NaN" in job["signature"]:
+        lines.append("torch.use_deterministic_algorithms(True, warn_only=True)  # fills torch.empty with NaN")
+    scopes = [f"torch.set_grad_enabled({call.backward})"]
+    scopes += [f"torch.autocast({call.device_type!r}, {call.autocast})"] if call.autocast else []
+    lines += [f"with {', '.join(scopes)}:", f"    output = {kernel}({arguments})".replace("\n", "\n    ")]
+    lines += ["torch.cuda.synchronize()"] if call.device_type == "cuda" else []
+
+    def check(name: str, expression: str) -> str:
+        expected = reference.observed.leaves[name]
+        source.saved(f"expected {name}", expected.clone())
+        match reference.rule(name, expected, criteria):
+            case Calibrated(tolerance):
+                limits = (tolerance.scale, tolerance.peak, tolerance.rms)
+            case Fixed(atol, rtol):
+                limits = (atol / (rtol or 1e-12), rtol or 1e-12, rtol or 1e-12)
+            case _:
+                limits = (1, 0, 0)
+        return "check({!r}, {}, scale={:.4g}, peak={:.4g}, rms={:.4g})".format(name, expression, *limits)
+
+    autocast = torch.autocast(call.device_type, call.autocast, enabled=call.autocast is not None)
+    with call.copy() as instance, torch.set_grad_enabled(call.backward), autocast:
+        outputs = list(_paths(call.bound(call.original)(*instance.args, **instance.kwargs), "output", "output"))
+    for place, (name, expression, _) in enumerate(outputs):
+        is_optional = place and job["signature"] != SIDE_EFFECT  # such as the weights of an attention
+        lines.append(f"if {expression} is not None:\n    " * bool(is_optional) + check(name, expression))
+    if job["signature"] == SIDE_EFFECT:
+        for name, expression, tensor in outputs:
+            lines.append(f"if {expression}.dtype != {tensor.dtype}:\n    sys.exit({f'Wrong: the type of {name}'!r})")
+        lines += [check(name, f"saved[{name!r}]") for name in inputs if name in source.tensors]
+    if roots := [(name, expression, tensor) for name, expression, tensor in outputs if tensor.requires_grad]:
+        drawn = cotangents_for([tensor for _, _, tensor in roots], seed=0)
+        saved = [source.saved(f"cotangent of {root[0]}", each) for root, each in zip(roots, drawn, strict=True)]
+        lines.append(f"torch.autograd.backward([{', '.join(root[1] for root in roots)}], [{', '.join(saved)}])")
+        for name, gradient in reference.observed.gradients.items():
+            if (leaf := name.removeprefix("gradient of ")) in source.tensors and gradient.any():
+                lines.append(check(name, f"saved[{leaf!r}].grad"))
+    return lines
+
+
+def _paths(value: Any, name: str, expression: str) -> Iterator[tuple[str, str, torch.Tensor]]:
+    """Each tensor of a result: its name in the oracle, and how a script reaches it."""
+    if isinstance(value, torch.Tensor):
+        yield name, expression, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            step = f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
+            yield from _paths(item, name + step, f"{expression}[{key!r}]")
+    elif isinstance(value, list | tuple):
+        fields = getattr(value, "_fields", None)
+        for index, item in enumerate(value):
+            yield from _paths(
+                item, f"{name}.{fields[index]}" if fields else f"{name}[{index}]", f"{expression}[{index}]"
+            )
+
+
+def _script(source: Source, body: list[str], stands_in: bool, job: Message) -> str:
+    imports = {"import sys", "from pathlib import Path", *source.imports}
+    setting_up = [f"sys.path.insert(0, {folder!r})" for folder in reversed(source.folders)]
+    if stands_in and any(_mentions_kbisect(file) for file in source.local_imports.values()):
+        imports.add("from unittest.mock import Mock")
+        setting_up.append(_WITHOUT_KBISECT)
+    libraries = {line for line in imports if line.split()[1].partition(".")[0] not in sys.stdlib_module_names}
+    parts = [
+        "\n".join([*sorted(imports - libraries, key=lambda line: (line[0] == "f", line)), *job["before_torch"]]),
+        "\n".join(["import torch", *sorted(libraries)]),
+        "\n".join([*setting_up, *source.local_imports, *job["after_torch"]]),
+        'saved = torch.load(Path(__file__).with_suffix(".tensors.pt"), weights_only=True)',
+        "".join(filter(None, [REBUILD + "\n" if source.rebuilds else "", _CHECK])),
+        "\n".join([*job["before_call"], *body]),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _mentions_kbisect(file: str) -> bool:
+    return is_user_file(file) and file.endswith(".py") and b"kbisect" in Path(file).read_bytes()

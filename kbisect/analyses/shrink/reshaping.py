@@ -1,0 +1,122 @@
+"""A captured call with other sizes, simpler values, or a plain layout."""
+
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from kbisect.execution.calls import Call
+from kbisect.oracle.layouts import deep_copy, laid_like
+from kbisect.oracle.leaves import map_tensors
+from kbisect.wire import Message
+
+Place = tuple[str, int]  # a tensor's name, and one of its dimensions
+_MOST_PLACES_TO_PROBE = 24
+
+
+@dataclass
+class Axis:
+    """Dimensions that must keep one size."""
+
+    name: str
+    size: int
+    places: list[Place]
+    is_named: bool = True  # by any equal number among the arguments or the module's attributes
+
+
+def axes_of(call: Call) -> list[Axis]:
+    """Equal sizes go together, but for those that the original lets differ."""
+    tensors, alike = call.tensors, defaultdict(list)
+    for name, tensor in tensors.items():
+        for dim, size in enumerate(tensor.shape):
+            if size > 1:
+                alike[size].append((name, dim))
+
+    def axis(size: int, places: list[Place], is_named: bool) -> Axis:
+        name, dim = places[0]
+        words = "the last dimension" if dim == tensors[name].dim() - 1 else f"dimension {dim}"
+        return Axis(words if name == next(iter(tensors)) else f"{words} of {name}", size, places, is_named)
+
+    axes = []
+    for size, places in alike.items():
+        # From 2 to 1 anything broadcasts.
+        may_split = size > 2 and 1 < len(places) <= _MOST_PLACES_TO_PROBE
+        free = [place for place in places if may_split and _runs_with_one_less(call, [place])]
+        tied = [place for place in places if place not in free]
+        # A number that only happens to be equal, such as a stride of 2 beside a batch of 2, must stay.
+        is_named = any(not name.startswith("input") for name, _ in tied) or not _runs_with_one_less(call, tied)
+        axes += [axis(size, [place], False) for place in free] + ([axis(size, tied, is_named)] if tied else [])
+    return axes
+
+
+def _runs_with_one_less(call: Call, places: list[Place]) -> bool:
+    """On the meta device, where only shapes are checked and nothing can go wrong."""
+    known: dict[int, Any] = {}
+    for name, tensor in call.tensors.items():
+        shape = [size - ((name, dim) in places) for dim, size in enumerate(tensor.shape)]
+        known[id(tensor)] = torch.empty(shape, dtype=tensor.dtype, device="meta")
+    try:
+        module, args, kwargs = deep_copy((call.module, call.args, call.kwargs), lambda x: x.detach().to("meta"), known)
+        with torch.no_grad():
+            replace(call, module=module).bound(call.original)(*args, **kwargs)
+    except Exception:
+        return False
+    return True
+
+
+def vary(call: Call, axes: list[Axis], variation: Message) -> None:
+    """See `kbisect.search.shrink.Variation`. It changes the call and its module."""
+    sizes = variation.get("sizes") or [axis.size for axis in axes]
+    starts = variation.get("starts") or [0] * len(axes)
+    windows = {
+        place: (start, size)
+        for axis, start, size in zip(axes, starts, sizes, strict=True)
+        if (start, size) != (0, axis.size)
+        for place in axis.places
+    }
+    names = {id(tensor): name for name, tensor in reversed(call.tensors.items())}
+    simpler = set(variation.get("simpler", []))
+
+    def varied(tensor: torch.Tensor) -> torch.Tensor:
+        name = names.get(id(tensor), "")
+        values = given = tensor.detach()
+        for dim, length in enumerate(tensor.shape):
+            if window := windows.get((name, dim)):  # past its end, the tensor repeats itself
+                values = values.index_select(dim, (window[0] + torch.arange(window[1], device=tensor.device)) % length)
+        is_input = name.startswith("input")
+        group = "values" if is_input else "parameters" if isinstance(tensor, torch.nn.Parameter) else ""
+        if tensor.is_floating_point() and group in simpler:
+            values = _whole_numbers(values, name)
+        elif is_input and "indices" in simpler and tensor.dtype in (torch.int32, torch.int64):
+            values = torch.zeros_like(values)
+        if is_input and "layout" in simpler:
+            return values.contiguous()
+        return values if values is given else laid_like(values, given)
+
+    def renamed(value: Any) -> Any:
+        if type(value) in (tuple, list, torch.Size):
+            return type(value)([renamed(item) for item in value])
+        return new_sizes.get(value, value) if type(value) is int else value
+
+    new_sizes = {axis.size: size for axis, size in zip(axes, sizes, strict=True) if axis.is_named}
+    args, kwargs = map_tensors(_keeping_gradient(varied), (call.args, call.kwargs))
+    call.args, call.kwargs = renamed(args), {key: renamed(value) for key, value in kwargs.items()}
+    if call.module is not None:
+        for tensor in (*call.module.parameters(), *call.module.buffers()):
+            tensor.grad, tensor.data = None, varied(tensor)
+        for part in call.module.modules():
+            vars(part).update({key: renamed(value) for key, value in vars(part).items()})
+
+
+def _keeping_gradient(change: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
+    return lambda tensor: change(tensor).detach().requires_grad_(tensor.requires_grad)
+
+
+def _whole_numbers(like: torch.Tensor, name: str) -> torch.Tensor:
+    """From -5 to 6 without 0, and no two neighbours alike, so that no row is degenerate."""
+    steps = (torch.arange(math.prod(like.shape), device=like.device) * 7 + zlib.crc32(name.encode()) % 11) % 11 - 5
+    return steps.masked_fill(steps == 0, 6).to(like.dtype).view(like.shape)

@@ -1,0 +1,169 @@
+"""Seeing what a function rebinds, by comparing namespaces before and after it."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from operator import is_
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from kbisect.changes.bindings import ABSENT, Binding, plain_function
+from kbisect.model.places import is_local_file
+
+_LARGEST_TABLE = 1000
+_SCALARS = (bool, int, float, str, type(None))
+
+
+@dataclass
+class Namespace:
+    label: str  # a dotted name; within the model, the site
+    owner: Any
+    module: torch.nn.Module | None = None  # the part of the model that it belongs to
+    is_table: bool = False
+    before: dict[Any, Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.before = self._contents()
+
+    def _contents(self) -> dict[Any, Any]:
+        # Past any method of a subclass, which may load a whole library to answer.
+        return dict(dict.items(self.owner) if isinstance(self.owner, dict) else vars(self.owner))
+
+    def bindings(self) -> Iterator[Binding]:
+        now, before = self._contents(), self.before
+        if len(now) == len(before) and all(map(is_, now.values(), before.values())) and all(map(is_, now, before)):
+            return
+        for key in before | now:
+            old, new = before.get(key, ABSENT), now.get(key, ABSENT)
+            if old is not new and not (type(old) is type(new) and type(old) in _SCALARS and old == new):
+                yield Binding(self.owner, key, old, new)
+
+
+Seen = list[tuple[Namespace, Binding]]
+
+
+def rebound_by(function: Callable[[], None], model: Any) -> Seen:
+    """In modules, classes and their tables of functions, and in the model. Mere additions are not listed."""
+    parts = list(model.named_modules()) if isinstance(model, torch.nn.Module) else []
+    own = list({id(space.owner): space for site, part in parts[::-1] for space in _spaces_of(site, part)}.values())
+    kinds = [(site, part, type(part)) for site, part in parts]
+    weights = [(site, part, weight, weight.data) for site, part in parts for weight in part.parameters(recurse=False)]
+    watch = _GlobalWatch({kind for _, part in parts for kind in type(part).__mro__})
+    with watch.excusing_libraries():
+        function()
+    watch.collect()
+    seen = list(watch.seen.values())
+    seen += [(space, each) for space in own[::-1] for each in space.bindings() if _alters_the_model(space, each)]
+    seen += [
+        (Namespace(site, {}, part), Binding(part, "__class__", kind, type(part)))
+        for site, part, kind in kinds
+        if type(part) is not kind
+    ]
+    return seen + [
+        (Namespace(site, {}, part), Binding(weight, "data", data, weight.data))
+        for site, part, weight, data in weights
+        if not weight.is_set_to(data)
+    ]
+
+
+def _spaces_of(site: str, part: torch.nn.Module) -> Iterator[Namespace]:
+    yield Namespace(site, vars(part), part)
+    for key, value in vars(part).items():
+        if isinstance(value, dict):
+            yield Namespace(site, value, part, is_table=True)
+            # Hugging Face keeps the modules that stand for functions in a table, out of torch's sight.
+            for name, held in value.items() if key != "_modules" else ():
+                if isinstance(held, torch.nn.Module):
+                    yield Namespace(f"{site}.{name}".lstrip("."), vars(held), held)
+        elif key == "config" and hasattr(value, "__dict__"):
+            yield Namespace(f"{site}.config".lstrip("."), vars(value), part)
+
+
+def _alters_the_model(space: Namespace, binding: Binding) -> bool:
+    if space.is_table or binding.old is not ABSENT:
+        return True
+    inherited = getattr(type(space.module), binding.key, ABSENT)
+    # kernelize falls back to torch by binding the class's own forward.
+    return inherited is not ABSENT and getattr(binding.new, "__func__", binding.new) is not inherited
+
+
+class _GlobalWatch:
+    def __init__(self, classes: set[type]) -> None:
+        self.seen: dict[tuple[int, Any], tuple[Namespace, Binding]] = {}
+        self._classes = classes
+        self._spaces = self._look()
+        self._in_library = False
+
+    def collect(self) -> None:
+        for space in self._spaces.values():
+            for binding in space.bindings():
+                if (key := (id(binding.owner), binding.key)) in self.seen:
+                    self.seen[key][1].new = binding.new
+                elif _is_a_patch(space, binding):
+                    self.seen[key] = space, binding
+
+    @contextmanager
+    def excusing_libraries(self) -> Iterator[None]:
+        """Patch functions import what they patch. What a library rebinds as it is imported is no part of the patch."""
+        machinery: Any = importlib._bootstrap
+        load = machinery._load_unlocked
+
+        def watched_load(spec: Any) -> Any:
+            if self._in_library:
+                return load(spec)
+            self._in_library = not (spec.has_location and is_local_file(spec.origin))
+            if is_library := self._in_library:
+                self.collect()
+            try:
+                return load(spec)
+            finally:
+                self._in_library = False
+                self._spaces = self._look() | ({} if is_library else self._spaces)
+
+        machinery._load_unlocked = watched_load
+        try:
+            yield
+        finally:
+            machinery._load_unlocked = load
+
+    def _look(self) -> dict[int, Namespace]:
+        spaces: dict[int, Namespace] = {}
+
+        def take(label: str, owner: Any) -> None:
+            if id(owner) in spaces:
+                return
+            space = spaces[id(owner)] = Namespace(label, owner)
+            # By type(), since isinstance() wakes lazy proxies.
+            for key, value in space.before.items():
+                if issubclass(type(value), type):
+                    take(f"{vars(value).get('__module__')}.{value.__qualname__}", value)
+                elif (
+                    issubclass(type(value), dict)
+                    and dict.__len__(value) < _LARGEST_TABLE
+                    and not str(key).startswith("__")
+                ):
+                    spaces.setdefault(id(value), Namespace(f"{label}.{key}", value, is_table=True))
+
+        for name, module in list(sys.modules.items()):
+            package = name.partition(".")[0]
+            if package != "kbisect" and package not in sys.stdlib_module_names and issubclass(type(module), ModuleType):
+                take(name, vars(module))
+        for kind in self._classes:
+            take(f"{kind.__module__}.{kind.__qualname__}", kind)
+        return spaces
+
+
+def _is_a_patch(space: Namespace, binding: Binding) -> bool:
+    """As opposed to a cache that was filled or a counter that moved."""
+    old = plain_function(binding.hidden)
+    if old is ABSENT:
+        return False
+    if callable(old) or isinstance(old, property):
+        return True
+    is_setting = type(old) in _SCALARS and type(binding.new) in _SCALARS
+    is_public = not str(binding.key).startswith("_") or type(old) is bool
+    return is_public and not space.is_table and (is_setting or callable(binding.new))

@@ -1,0 +1,173 @@
+"""A hunt's model, built and placed, with the arguments for one call of it."""
+
+import random
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from kbisect.errors import UsageError
+from kbisect.model.declaration import Hunt
+from kbisect.oracle.leaves import Leaves, flatten, map_tensors
+from kbisect.oracle.suites import GIVEN, Change, Suite, randomise_parameters
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    # torch.manual_seed formats a stack for each kind of accelerator, which is a tenth of a small trial.
+    has_accelerator = torch.accelerator.current_accelerator() is not None
+    (torch if has_accelerator else torch.default_generator).manual_seed(seed)
+
+
+def as_dtype(value: Any, keyword: str) -> torch.dtype | None:
+    names = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
+    dtype = getattr(torch, names.get(value, value.removeprefix("torch.")), value) if isinstance(value, str) else value
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise UsageError(f"{keyword} takes a floating-point type such as bfloat16, not {value!r}.")
+    return dtype
+
+
+def device_in_words(device: Any) -> str:
+    """Raises if the device cannot be used."""
+    try:
+        kind = torch.empty(0, device=device).device.type
+    except Exception as error:
+        reason = str(error).strip().splitlines()[0][:200]
+        raise UsageError(
+            f"The device {device!r} cannot be used: {reason}. `kbisect doctor` lists the devices."
+        ) from None
+    if kind == "cuda" or (device is None and torch.cuda.is_initialized()):
+        return f"{device or 'cuda'} ({torch.cuda.get_device_name(device)})"
+    return str(device or "cpu")
+
+
+def autocast_of(hunt: Hunt, device_type: str) -> AbstractContextManager[Any]:
+    if not hunt.autocast:
+        return nullcontext()
+    return torch.autocast(device_type, None if hunt.autocast is True else as_dtype(hunt.autocast, "autocast="))
+
+
+def build_model(hunt: Hunt, shared: tuple[Any, ...]) -> Any:
+    assert hunt.model is not None
+    seed_everything(hunt.seed)
+    model = hunt.model(*shared)
+    if not callable(model):
+        raise UsageError(f"model= must return a module or a function, not a {type(model).__name__}.")
+    if isinstance(model, torch.nn.Module):
+        model.train(hunt.train)
+    return model
+
+
+@dataclass
+class ModelInstance:
+    hunt: Hunt
+    shared: tuple[Any, ...]
+    model: Any
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    inputs_are_new: bool = False
+    marks_its_gradients: bool = False  # no input is judged by its gradient unless it asks for one
+    _first_buffers: Leaves | None = None
+    _first_weights: Leaves = field(default_factory=dict)
+
+    @classmethod
+    def build(cls, hunt: Hunt, shared: tuple[Any, ...]) -> "ModelInstance":
+        model, dtype = build_model(hunt, shared), as_dtype(hunt.dtype, "dtype=")
+        if isinstance(model, torch.nn.Module) and (hunt.device or dtype):
+            # Module.to would make complex buffers real.
+            model._apply(lambda tensor: tensor.to(hunt.device, dtype if tensor.is_floating_point() else None))
+        instance = cls(hunt, shared, model)
+        instance.load(GIVEN)
+        return instance
+
+    def seed_call(self) -> None:
+        seed_everything(self.hunt.seed + 2)
+
+    def prepare_for_suites(self) -> None:
+        """Each suite starts from the same buffers, and the inputs' memory is this subject's own to write to."""
+        self.args, self.kwargs = map_tensors(self._owned, (self.args, self.kwargs))
+        self._first_buffers = {name: buffer.clone() for name, buffer in self.buffers.items()}
+
+    def load(self, suite: Suite) -> None:
+        hunt, dtype = self.hunt, as_dtype(self.hunt.dtype, "dtype=")
+        assert hunt.inputs is not None
+
+        def place(tensor: torch.Tensor) -> torch.Tensor:
+            moved = tensor.to(device=hunt.device, dtype=dtype if tensor.is_floating_point() else None)
+            return moved if moved is tensor else moved.detach().requires_grad_(tensor.requires_grad)
+
+        old = list({id(tensor): tensor for tensor in self.input_tensors}.values())
+        self.args, self.kwargs = (), {}
+        seed_everything(hunt.seed + 1 + suite.seed)
+        inputs = hunt.inputs(*self.shared)
+        inputs = map_tensors(place, dict(inputs) if isinstance(inputs, Mapping) else inputs)
+        inputs = suite.applied_to(inputs)
+        if self._first_buffers is not None and not hunt.judges_gradients:
+            inputs = map_tensors(lambda tensor: _at_an_old_address(tensor, old, self._owned), inputs)
+        if isinstance(inputs, dict):
+            self.kwargs = inputs
+        else:
+            self.args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+        self._reset(suite)
+
+    def _owned(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`inputs` may return a tensor that it keeps. Only a contiguous one is ever written to."""
+        if self.inputs_are_new or not tensor.is_contiguous():
+            return tensor
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+    def _reset(self, suite: Suite) -> None:
+        first = (self._first_buffers or {}) | self._first_weights
+        for name, tensor in (self.buffers | self.parameters).items():
+            tensor.grad = None
+            if name in first and first[name].shape == tensor.shape:
+                tensor.detach().copy_(first[name])
+        self._first_weights = {}
+        if suite.randomises_parameters and isinstance(self.model, torch.nn.Module):
+            self._first_weights = {
+                name: weight.detach().to("cpu", copy=True) for name, weight in self.parameters.items()
+            }
+            self.randomise()
+
+    def randomise(self) -> None:
+        randomise_parameters(self.model)
+
+    @property
+    def inputs(self) -> Leaves:
+        return flatten(self.args, "input") | flatten(self.kwargs, "input")
+
+    @property
+    def parameters(self) -> Leaves:
+        return dict(self.model.named_parameters()) if isinstance(self.model, torch.nn.Module) else {}
+
+    @property
+    def buffers(self) -> Leaves:
+        named = self.model.named_buffers() if isinstance(self.model, torch.nn.Module) else ()
+        return {f"buffer {name}": buffer for name, buffer in named}
+
+    @property
+    def input_tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in self.inputs.values() if isinstance(leaf, torch.Tensor)]
+
+    @property
+    def float_types(self) -> list[torch.dtype]:
+        tensors = [*self.parameters.values(), *self.input_tensors]
+        return [tensor.dtype for tensor in tensors if tensor.is_floating_point()] or [torch.get_default_dtype()]
+
+    @property
+    def device_type(self) -> str:
+        tensors = [*self.input_tensors, *self.parameters.values()]
+        return next((tensor.device.type for tensor in tensors if tensor.device.type != "cpu"), "cpu")
+
+
+def _at_an_old_address(tensor: torch.Tensor, old: list[torch.Tensor], otherwise: Change) -> torch.Tensor:
+    """New values in the memory of the last suite's input, which exposes a kernel that caches by address."""
+    for index, candidate in enumerate(old):
+        alike = (candidate.shape, candidate.dtype, candidate.device) == (tensor.shape, tensor.dtype, tensor.device)
+        if alike and candidate.is_contiguous() and tensor.is_contiguous():
+            return old.pop(index).requires_grad_(False).copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+    return otherwise(tensor)

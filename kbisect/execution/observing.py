@@ -1,0 +1,171 @@
+"""Running a model once, and recording all that the oracle needs of that run."""
+
+import zlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from kbisect.execution.instance import ModelInstance, autocast_of
+from kbisect.oracle.float64 import Float64Mode, dithered, widen
+from kbisect.oracle.layouts import Writable
+from kbisect.oracle.leaves import Leaves, checksum, dense, flatten, map_tensors
+from kbisect.oracle.observed import Observed, narrowest
+from kbisect.oracle.poison import poisoned_allocations
+
+Call = Callable[..., Any]
+Enter = Callable[[str], None]  # is told each phase
+
+
+def wait_for_device() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def observe(
+    instance: ModelInstance, call: Call, enter: Enter = lambda _: None, scope: AbstractContextManager[Any] | None = None
+) -> Observed:
+    """`scope` is held while the user's code runs, and not while the oracle's does."""
+
+    def checksums() -> dict[str, str]:
+        weights = {f"parameter {name}": weight for name, weight in instance.parameters.items()}
+        return {name: checksum(leaf) for name, leaf in (weights | instance.inputs | instance.buffers).items()}
+
+    before, autocast = checksums(), autocast_of(instance.hunt, instance.device_type)
+    types = [*instance.float_types, getattr(autocast, "fast_dtype", torch.float64)]
+    with scope or nullcontext(), poisoned_allocations(sum(tensor.nbytes for tensor in instance.input_tensors)):
+        observed = _run(instance, call, autocast, enter)
+    observed.before, observed.narrowest = before, narrowest(*types)
+    if not instance.hunt.outputs:
+        # A kernel may lay its weights out anew on its first call. That changes their shape or type, and is no damage.
+        changed = [(name, now) for name, now in checksums().items() if before.get(name, now) != now]
+        observed.overwritten = [
+            name for name, now in changed if now.partition(":")[0] == before[name].partition(":")[0]
+        ]
+    return observed
+
+
+def plain_call(instance: ModelInstance, call: Call) -> Callable[[], object]:
+    """The hunt's work and nothing else, for timing."""
+    hunt = instance.hunt
+
+    def run() -> None:
+        with torch.set_grad_enabled(hunt.judges_gradients), autocast_of(hunt, device_type):
+            output = call(*instance.args, **instance.kwargs)
+            if not hunt.judges_gradients:
+                return
+            roots = [hunt.loss(output)] if hunt.loss else list(flatten(output, "").values())
+        roots = [root for root in roots if getattr(root, "requires_grad", False)]
+        torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
+
+    device_type = instance.device_type
+    return run
+
+
+def observe_in_float64(instance: ModelInstance, whole: bool, call: Call | None = None) -> Observed:
+    """`whole` widens the weights first, for layers that check types in Python. The instance is left as it was."""
+    mode = Float64Mode(drawn_in=instance.float_types[0])
+    given = instance.args, instance.kwargs
+    # A convolution checks the type of its bias before it dispatches, and biases are small.
+    weights = {name: weight for name, weight in instance.parameters.items() if whole or weight.dim() <= 1}
+    state = [(tensor, tensor.data) for tensor in (instance.buffers | weights).values()]
+    instance.args, instance.kwargs = map_tensors(lambda x: dithered(x.detach()).requires_grad_(x.requires_grad), given)
+    try:
+        for tensor, data in state:
+            tensor.data = widen(data)
+        with mode:
+            observed = _run(
+                instance,
+                call or instance.model,
+                nullcontext(),
+                lambda phase: setattr(mode, "in_backward", phase == "backward"),
+            )
+    finally:
+        instance.args, instance.kwargs = given
+        for tensor, data in state:
+            tensor.grad, tensor.data = None, data
+    observed.narrowest = mode.narrowest
+    observed.unsure = {
+        name: mask for name, leaf in observed.outputs.items() if (mask := mode.ties_in(leaf)) is not None
+    }
+    return observed
+
+
+def _run(instance: ModelInstance, call: Call, autocast: AbstractContextManager[Any], enter: Enter) -> Observed:
+    hunt = instance.hunt
+    sources = _track_input_gradients(instance) if hunt.judges_gradients else {}
+    instance.seed_call()
+    generators = generator_states()
+    enter("run")
+    with torch.set_grad_enabled(hunt.judges_gradients), autocast:
+        output = call(*instance.args, **instance.kwargs)
+        wait_for_device()
+        results = flatten(hunt.outputs(output) if hunt.outputs else output, "output")
+        loss = hunt.loss(output) if hunt.loss else None
+    draws = [new for old, new in zip(generators, generator_states(), strict=False) if not torch.equal(old, new)]
+    gradients = {}
+    if hunt.judges_gradients:
+        enter("backward")
+        roots = (
+            [loss] if loss is not None else [leaf for leaf in results.values() if getattr(leaf, "requires_grad", False)]
+        )
+        if not roots:
+            raise RuntimeError("No output needs a gradient, so backward=True has nothing to judge.")
+        torch.autograd.backward(roots, None if loss is not None else cotangents_for(roots, hunt.seed))
+        wait_for_device()
+        gradients = {
+            f"gradient of {name}": torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+            for name, tensor in (instance.parameters | sources).items()
+            if tensor.requires_grad
+        }
+    plain = (torch.Tensor, torch.nn.Parameter, str)
+    subclassed = [name for name, leaf in results.items() if type(leaf) not in plain]
+    if not hunt.outputs:
+        results |= instance.inputs | instance.buffers
+    drawn = "".join(str(zlib.crc32(state.numpy().tobytes())) for state in draws) if draws else ""
+    return Observed(_settled(results), _settled(gradients), subclassed=subclassed, draws=drawn)
+
+
+def _track_input_gradients(instance: ModelInstance) -> Leaves:
+    """Those that the user marked, or else every floating-point input."""
+    floats = {
+        name: leaf
+        for name, leaf in instance.inputs.items()
+        if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+    }
+    marked = {name: leaf for name, leaf in floats.items() if leaf.requires_grad}
+    if instance.marks_its_gradients:
+        floats = marked
+    elif marked:
+        for leaf in marked.values():
+            leaf.retain_grad()
+            leaf.grad = None
+        return marked
+    leaves = {id(leaf): leaf.detach().requires_grad_() for leaf in floats.values()}
+
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        return Writable.apply(leaves[id(tensor)]) if id(tensor) in leaves else tensor
+
+    sources = {name: leaves[id(leaf)] for name, leaf in floats.items()}
+    with torch.enable_grad():
+        instance.args, instance.kwargs = map_tensors(stand_in, (instance.args, instance.kwargs))
+    return sources
+
+
+def _settled(leaves: Leaves) -> Leaves:
+    return {name: dense(leaf) if isinstance(leaf, torch.Tensor) else leaf for name, leaf in leaves.items()}
+
+
+def generator_states() -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
+def cotangents_for(roots: list[torch.Tensor], seed: int) -> list[torch.Tensor]:
+    """Random, since a plain sum hides faults, and exact in every floating-point type."""
+    cotangents = []
+    for index, root in enumerate(roots):
+        generator = torch.Generator(root.device).manual_seed(seed + 3 + index)
+        steps = torch.randint(-127, 128, root.shape, generator=generator, device=root.device, dtype=torch.int16)
+        cotangents.append(steps.to(root.dtype) / 64)
+    return cotangents

@@ -1,0 +1,206 @@
+"""Torch's flags inside an unmodified script: seeing which ones it sets, and overruling it.
+
+Only the script is overruled. torch changes its own flags as it compiles, and must be left to.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .compiler import NO_GRAPH_CACHES, around_each_compile
+from .hooks import after_import
+
+CONFIGS = ("torch._inductor.config", "torch._dynamo.config", "torch._functorch.config")
+_NOT_THE_SCRIPTS = {*NO_GRAPH_CACHES, "TORCHINDUCTOR_CACHE_DIR"}
+_NOTHING = object()
+
+
+class FlagOverrides:
+    """`held` flags have the given value whatever the script says. `dropped` ones keep torch's default.
+
+    `entries` says the same of single keys of a dict-valued flag: a value to hold, or None to drop the key.
+    """
+
+    def __init__(self, plan: dict[str, Any], report: Callable[..., None]) -> None:
+        self.held: dict[str, Any] = plan["held"]
+        self.dropped: list[str] = plan["dropped"]
+        self.entries: dict[str, dict[Any, list[Any] | None]] = plan["entries"]
+        self.discovering: bool = plan["discover"]
+        self._report = report
+        self._defaults: dict[str, Any] = {}
+        self._dicts_seen = False
+
+    def install(self) -> None:
+        after_import("torch.utils._config_module", self._intercept)
+        after_import("torch", self._intercept_compile_options)
+        around_each_compile(self._catch_up_with_dicts, lambda: None)
+        for module in {*CONFIGS, *(module for module, _ in self._places())}:
+            after_import(module, self._take_over)
+
+    def _places(self) -> list[tuple[str, str]]:
+        return [(name.partition(":")[0], name.partition(":")[2]) for name in (*self.held, *self.dropped, *self.entries)]
+
+    def _take_over(self, module: Any) -> None:
+        if module.__name__ in CONFIGS and (self.discovering or self.dropped):
+            self._read_environment(module)
+        for owner, key in self._places():
+            if owner != module.__name__:
+                continue
+            name = f"{owner}:{key}"
+            if hasattr(type(module), "get_config_copy"):
+                if name in self._defaults or name in self.held:
+                    module._config[key].env_value_force = sys.modules["torch.utils._config_module"]._UNSET_SENTINEL
+                value = self._overruled(name, self._defaults.get(name, getattr(module, key)))
+                self._assign(
+                    module, key, self._defaults.get(name, getattr(module, key)) if value is _NOTHING else value
+                )
+            elif name in self.held:
+                _hold_attribute(module, key, self.held[name])
+
+    def _read_environment(self, config: Any) -> None:
+        """A flag that a variable has set is told by loading the config module again without the variables."""
+        variables = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(("TORCH", "AOT_", "INDUCTOR", "PYTORCH_")) and name not in _NOT_THE_SCRIPTS
+        }
+        if not variables:
+            return
+        spec = importlib.util.spec_from_file_location(f"{config.__name__}_without_variables", config.__file__)
+        assert spec and spec.loader
+        stock = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        try:
+            for variable in variables:
+                del os.environ[variable]
+            spec.loader.exec_module(stock)
+        finally:
+            os.environ.update(variables)
+            del sys.modules[spec.name]
+        for key, entry in config._config.items():
+            if entry.alias is None and not getattr(entry, "deprecated", False):
+                value, default = getattr(config, key), getattr(stock, key)
+                if isinstance(value, (bool, int, float, str, type(None))) and value != default:
+                    self._defaults[f"{config.__name__}:{key}"] = default
+                    self._saw(config, key, value)
+
+    def _overruled(self, name: str, value: Any) -> Any:
+        if name in self.entries and isinstance(value, (dict, type(None))):
+            rulings = self.entries[name]
+            kept = {key: item for key, item in (value or {}).items() if key not in rulings}
+            return {**kept, **{key: ruling[0] for key, ruling in rulings.items() if ruling}}
+        return self.held.get(name, _NOTHING if name in self.dropped else value)
+
+    def _filtered(self, config: Any, changes: dict[str, Any]) -> dict[str, Any]:
+        """What the script asked for, as the trial will have it."""
+        allowed = {}
+        for key, value in changes.items():
+            if key in config._config:
+                self._saw(config, key, value)
+            if (ruled := self._overruled(f"{config.__name__}:{key}", value)) is not _NOTHING:
+                allowed[key] = ruled
+        return allowed
+
+    def _saw(self, config: Any, key: str, value: Any) -> None:
+        if self.discovering and config.__name__ in CONFIGS:
+            entry = config._config[key]
+            default = self._defaults.get(
+                f"{config.__name__}:{key}", getattr(config, key) if entry.alias else entry.default
+            )
+            if value is default or (type(value) is type(default) and value == default):
+                return
+            several = isinstance(value, dict) and isinstance(default or {}, dict)
+            changed = (
+                {each: item for each, item in value.items() if (default or {}).get(each, _NOTHING) != item}
+                if several
+                else {}
+            )
+            if changed and all(isinstance(each, (str, int)) for each in changed):
+                for each, item in changed.items():
+                    self._report(
+                        "flag", module=config.__name__, key=key, entry=each, value=_text(item), default="unset"
+                    )
+            else:
+                self._report(
+                    "flag", module=config.__name__, key=key, entry=None, value=_text(value), default=_text(default)
+                )
+
+    def _intercept(self, module: Any) -> None:
+        self._assign = assign = module.ConfigModule.__setattr__
+        patch = module.ConfigModule.patch
+
+        def __setattr__(config: Any, key: str, value: Any) -> None:
+            mine = key in config._bypass_keys or not _is_called_by_the_script()
+            for allowed in [value] if mine else self._filtered(config, {key: value}).values():
+                assign(config, key, allowed)
+
+        def patched(config: Any, arg1: Any = None, arg2: Any = None, **changes: Any) -> Any:
+            if not _is_called_by_the_script():
+                return patch(config, arg1, arg2, **changes)
+            asked = {arg1: arg2} if isinstance(arg1, str) else {**(arg1 or {}), **changes}
+            return patch(config, self._filtered(config, asked))
+
+        module.ConfigModule.__setattr__, module.ConfigModule.patch = __setattr__, patched
+
+    def _intercept_compile_options(self, torch: Any) -> None:
+        """torch.compile(mode=..., options=...) sets flags too."""
+        wrapper = torch._TorchCompileInductorWrapper
+        apply = wrapper.apply_options
+
+        def apply_options(backend: Any, options: dict[str, Any] | None) -> None:
+            asked = {key.replace("-", "_"): value for key, value in (options or {}).items()}
+            apply(backend, self._filtered(importlib.import_module(CONFIGS[0]), asked))
+
+        wrapper.apply_options = apply_options
+
+    def _catch_up_with_dicts(self) -> None:
+        """`config.options["key"] = value` assigns nothing that can be intercepted, so look as each compile starts."""
+        if self.discovering and not self._dicts_seen and (config := sys.modules.get(CONFIGS[0])):
+            self._dicts_seen = True  # later on, torch adds keys of its own
+            for key, entry in config._config.items():
+                if isinstance(entry.default, dict):
+                    self._saw(config, key, getattr(config, key))
+        for name in self.entries:
+            owner, _, key = name.partition(":")
+            if config := sys.modules.get(owner):
+                self._assign(config, key, self._overruled(name, getattr(config, key)))
+
+
+def _is_called_by_the_script() -> bool:
+    frame = sys._getframe(2)
+    if frame.f_globals.get("__name__") == "torch.utils._config_module":
+        # A patch was filtered when it was made. A dotted key or a loaded config has only passed through.
+        if frame.f_code.co_name not in ("__setattr__", "load_config") or frame.f_back is None:
+            return False
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "functorch", __package__)
+
+
+def _hold_attribute(module: Any, path: str, value: Any) -> None:
+    """For any other object: set it, and give it a class that ignores later assignments."""
+    *steps, attribute = path.split(".")
+    owner = module
+    for step in steps:
+        owner = getattr(owner, step)
+    if isinstance(owner, type) or not hasattr(owner, "__dict__"):
+        setattr(owner, attribute, value)
+        return
+    assign: Any = type(owner).__setattr__
+    assign(owner, attribute, value)
+
+    def __setattr__(self: Any, name: str, new: Any) -> None:
+        assign(self, name, value if name == attribute else new)
+
+    holding = type(type(owner).__name__, (type(owner),), {"__setattr__": __setattr__})
+    object.__setattr__(owner, "__class__", holding)
+
+
+def _text(value: Any) -> str:
+    """The same in every process, as part of an id must be."""
+    if isinstance(value, (set, frozenset)):
+        return "{" + ", ".join(sorted(map(_text, value))) + "}"
+    text = repr(value)
+    return text if " at 0x" not in text else getattr(value, "__qualname__", type(value).__name__)

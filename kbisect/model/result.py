@@ -1,0 +1,111 @@
+"""The answer to a hunt. `Result.to_json()` is the document that `--json` prints."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum
+from typing import Any
+
+from kbisect.model.plain import from_plain
+from kbisect.model.trial import Status
+
+SCHEMA_VERSION = 1
+
+
+class Outcome(StrEnum):
+    FOUND = "found"
+    NO_FAILURE = "no_failure"
+    BASELINE_FAILS = "baseline_fails"
+    INCONCLUSIVE = "inconclusive"
+    STOPPED = "stopped"
+
+    @property
+    def exit_code(self) -> int:
+        return {Outcome.NO_FAILURE: 0, Outcome.FOUND: 1}.get(self, 3)
+
+
+@dataclass
+class Finding:
+    kind: str  # culprit, cure or cumulative
+    changes: list[str]
+    status: Status  # of the failure that these changes cause or cure
+    detail: str
+    failure_rate: float | None
+    confidence: float | None
+    proof: list[int]
+    signature: str = ""
+    witness: int | None = None  # a trial that shows the failure
+    kernel_wide: list[str] = field(default_factory=list)  # kernels that failed at every site tried
+    hidden_by: list[str] = field(default_factory=list)
+    unproven: list[str] = field(default_factory=list)  # members without which it failed otherwise, or was invalid
+    variants: list[dict[str, Any]] = field(default_factory=list)  # other ways it fails with more changes on
+    phase: str = ""  # in which the witness failed
+    lines: list[str] = field(default_factory=list)  # for a cure: Python to paste
+    minimal: bool = True  # False for an exact configuration that was only run, not searched
+    contributors: list[dict[str, Any]] = field(default_factory=list)
+    sanitizer: dict[str, Any] | None = None  # with --sanitize: what compute-sanitizer said
+    like: list[str] | None = None  # an earlier finding's changes: the same kernels, failing alike at other sites
+    shrunk: dict[str, Any] | None = None  # the smallest sizes and the smallest call that still fail
+
+    def __post_init__(self) -> None:
+        self.status = Status(self.status)
+
+
+@dataclass
+class Result:
+    session: str
+    outcome: Outcome
+    trials: int
+    findings: list[Finding] = field(default_factory=list)
+    reason: str = ""
+    never_ran: list[str] = field(default_factory=list)
+    pinned: list[str] = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)
+    stage: str | None = None  # with --cure: eager, aot_eager or inductor
+    submodule: str | None = None  # with --cure: the smallest that fails when it alone is compiled; "" is the model
+    missing_tools: list[Finding] = field(default_factory=list)  # of a fuzz: failures that are no bugs
+    evaluations: list[dict[str, Any]] = field(default_factory=list)  # of `kbisect eval`: a row for each solution
+    sites: list[dict[str, Any]] = field(default_factory=list)  # from the shadow run, the worst first
+    first_bad_call: dict[str, Any] | None = None
+    hidden_sites: list[str] = field(default_factory=list)  # wrong by themselves, though the model's output passes
+    diagnosis: list[dict[str, Any]] = field(default_factory=list)  # with --diagnose: each kernel alone
+    verification: dict[str, Any] | None = None  # of `kbisect verify`
+    validation: list[dict[str, Any]] = field(default_factory=list)  # of the gate: a row for each CUDA kernel
+    mutation: dict[str, Any] | None = None  # of `kbisect mutate`: the scores
+    notes: list[str] = field(default_factory=list)
+    schema_version: int = SCHEMA_VERSION
+
+    def __post_init__(self) -> None:
+        self.outcome = Outcome(self.outcome)
+
+    @property
+    def exit_code(self) -> int:
+        if self.outcome != Outcome.STOPPED and any(not row["passed"] for row in self.validation):
+            return 1
+        if not self.evaluations:
+            return self.outcome.exit_code
+        codes = [{"pass": 0, "slow": 1}.get(row["status"], 2) for row in self.evaluations]
+        return 2 if self.outcome == Outcome.STOPPED else max(codes)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"schema_version": self.schema_version, **strict_json(dataclasses.asdict(self))}
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Result":
+        lists = {
+            key: [from_plain(Finding, item) for item in document.get(key, [])] for key in ("findings", "missing_tools")
+        }
+        return from_plain(cls, document | lists)
+
+
+def strict_json(value: Any) -> Any:
+    """The same value in JSON's own types, with null for each number that is not finite."""
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, dict):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    return value

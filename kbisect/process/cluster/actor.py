@@ -1,0 +1,37 @@
+"""The Ray actor of a slot. It unpacks the shipped files, kbisect among them, and hands over to `Slot`."""
+
+import os
+from typing import Any
+
+
+def actor_class() -> type:
+    """Local, so that it travels by value: a node needs no kbisect, and runs this very version of it."""
+
+    class KbisectSlot:
+        def __init__(self, shipped: tuple[bytes, list[str]], package_folder: str, setup: dict[str, Any]) -> None:
+            import importlib
+            import io
+            import sys
+            import tempfile
+            import zipfile
+
+            home = tempfile.mkdtemp(prefix="kbisect-slot-")
+            with zipfile.ZipFile(io.BytesIO(shipped[0])) as archive:
+                for member in archive.infolist():
+                    os.chmod(
+                        archive.extract(member, f"{home}/files"),
+                        member.external_attr >> 16 & 0o700 | 0o600 | 0o100 * member.is_dir(),
+                    )
+            for path in shipped[1]:
+                os.makedirs(os.path.dirname(f"{home}/files{path}"), exist_ok=True)
+                os.symlink(path, f"{home}/files{path}")
+            sys.path.insert(0, f"{home}/files{package_folder}")
+            self._slot = importlib.import_module("kbisect.process.cluster.slot").Slot(home, setup)
+
+        def exchange(self, commands: list[Any], seconds: float) -> Any:
+            return self._slot.exchange(commands, seconds)
+
+        def close(self) -> None:
+            self._slot.close()
+
+    return KbisectSlot

@@ -1,0 +1,67 @@
+"""One interpreter started with one environment, and the templates forked from it."""
+
+import os
+import selectors
+import socket
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from kbisect.errors import UsageError
+from kbisect.model.places import python_calling
+from kbisect.process.handle import Process
+from kbisect.process.task import Limit, Task
+
+_SECONDS_TO_CLEAN_UP = 10
+
+
+class TemplateTree:
+    def __init__(
+        self,
+        selector: selectors.BaseSelector,
+        environment: dict[str, str],
+        cwd: str | None,
+        scratch: Path,
+        on_output: Callable[[bytes], None],
+        on_source: Callable[[str, str], None],
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        their_lifeline, self._lifeline = os.pipe()
+        output, their_output = os.pipe()
+        arguments = [str(theirs.fileno()), str(their_lifeline), str(scratch)]
+        try:
+            self._keeper = subprocess.Popen(
+                python_calling("kbisect.process.child.keeper", *arguments),
+                env=os.environ | environment,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=their_output,
+                stderr=their_output,
+                pass_fds=(theirs.fileno(), their_lifeline),
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise UsageError(f"Cannot start a worker in {cwd or 'this folder'}: {error.strerror}.") from error
+        finally:
+            theirs.close()
+            os.close(their_lifeline)
+            os.close(their_output)
+        started = Task({}, Limit(0, 0), on_output, ended=True)
+        self.bare = Process(selector, started, scratch / "none", ours, output, on_source)
+        self.bare.is_template = True
+        self.cold = self.bare  # has inherited nothing but imports and the hunt's setup
+        self.warm: Process | None = None
+        self.has_loaded = False
+
+    @property
+    def is_broken(self) -> bool:
+        return self.bare.is_gone or self.cold.is_gone or (self.warm is not None and self.warm.is_gone)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            os.write(self._lifeline, b"q")
+        os.close(self._lifeline)
+        with suppress(subprocess.TimeoutExpired):
+            self._keeper.wait(_SECONDS_TO_CLEAN_UP)
+        self.bare.lose()

@@ -1,1 +1,0 @@
-"""Ways to get a hunt. Each runs in a worker and gives the same kind of `Hunt`."""

@@ -1,0 +1,215 @@
+"""The forms in which models hold each type of kernel, and how to hand each one's work to that kernel.
+
+A form takes the kernel, then the module's or the function's own arguments. It returns None for a call that the
+kernel cannot do. Whether it really computes what a site does is found by trying it, not by names.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kbisect.workloads.autokernel.references import ACTIVATIONS
+
+Kernel = Callable[..., Tensor]
+HAS_A_SITE = "_kbisect_has_a_site"  # on a weight whose module is a site, so that its inner call is none
+_GATED_NAMES = (
+    ("gate_proj", "up_proj", "down_proj"),
+    ("w1", "w3", "w2"),
+    ("wi_0", "wi_1", "wo"),
+    ("gate", "up", "down"),
+)
+
+
+@dataclass(frozen=True)
+class Form:
+    kernel_type: str
+    convert: Callable[..., Any]
+    fits: Callable[[Any], object] | None = None  # which modules to try it on
+    calls: tuple[str, ...] = ()  # or which functions; ROTARY stands for the model's own
+
+
+ROTARY = "rotary"
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1]).contiguous()
+
+
+def _like(rows: Tensor, x: Tensor) -> Tensor:
+    return rows.reshape(*x.shape[:-1], rows.shape[-1]).to(x.dtype)
+
+
+def _product(kernel: Kernel, x: Tensor, other: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    if not (x.is_floating_point() and x.dim() >= 2 and other.dim() == 2 and x.dtype == other.dtype):
+        return None
+    product = _like(kernel(_rows(x), other.contiguous()), x)
+    return product if bias is None else product + bias
+
+
+def _linear_call(kernel: Kernel, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    return None if hasattr(weight, HAS_A_SITE) or weight.dim() != 2 else _product(kernel, input, weight.T, bias)
+
+
+def _softmax(kernel: Kernel, input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor | None:
+    if not input.dim() or not input.numel():
+        return None
+    moved = input.to(dtype or input.dtype).movedim(dim, -1)
+    return _like(kernel(_rows(moved)), moved).movedim(-1, dim)
+
+
+def _layernorm(kernel: Kernel, module: Any, x: Tensor) -> Tensor:
+    weight = x.new_ones(x.shape[-1]) if module.weight is None else module.weight
+    bias = torch.zeros_like(weight) if getattr(module, "bias", None) is None else module.bias
+    return _like(kernel(_rows(x), weight, bias, _eps(module, x)), x)
+
+
+def _layernorm_call(
+    kernel: Kernel, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor | None:
+    if weight is None or weight.dim() != 1 or hasattr(weight, HAS_A_SITE):
+        return None
+    return _like(kernel(_rows(input), weight, torch.zeros_like(weight) if bias is None else bias, eps), input)
+
+
+def _rmsnorm(offset: int, kernel: Kernel, module: Any, x: Tensor) -> Tensor:
+    weight = x.new_ones(x.shape[-1]) if getattr(module, "weight", None) is None else module.weight
+    return _like(kernel(_rows(x), weight + offset if offset else weight, _eps(module, x)), x)
+
+
+def _rmsnorm_call(
+    kernel: Kernel, input: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None
+) -> Tensor | None:
+    if weight is None or weight.dim() != 1 or hasattr(weight, HAS_A_SITE):
+        return None
+    return _like(kernel(_rows(input), weight, eps or _default_eps(input)), input)
+
+
+def _eps(module: Any, x: Tensor) -> float:
+    given = (getattr(module, name, None) for name in ("eps", "variance_epsilon", "epsilon"))
+    return next((eps for eps in given if eps is not None), _default_eps(x))
+
+
+def _default_eps(x: Tensor) -> float:
+    return float(torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps)
+
+
+def _is_norm(module: Any) -> bool:
+    return "norm" in type(module).__name__.lower() and not any(module.children())
+
+
+def _attention(
+    kernel: Kernel,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    if attn_mask is not None or dropout_p or query.dim() != 4 or query.shape[-1] != value.shape[-1]:
+        return None
+    if (copies := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
+    unusual: dict[str, Any] = {} if is_causal else {"causal": False}
+    unusual |= {} if scale in (None, query.shape[-1] ** -0.5) else {"sm_scale": scale}
+    return kernel(query.contiguous(), key.contiguous(), value.contiguous(), **unusual).to(query.dtype)
+
+
+def _gated_weights(module: Any) -> list[Tensor]:
+    for names in _GATED_NAMES:
+        layers = [getattr(module, name, None) for name in names]
+        if all(isinstance(layer, nn.Linear) and layer.bias is None for layer in layers):
+            return [layer.weight for layer in layers if layer is not None]
+    return []
+
+
+def _gated_mlp(activation: str, kernel: Kernel, module: Any, x: Tensor) -> Tensor:
+    unusual = {} if activation == "silu" else {"activation": activation}
+    return _like(kernel(_rows(x), *_gated_weights(module), **unusual), x)
+
+
+def _cross_entropy(
+    kernel: Kernel, input: Tensor, target: Tensor, weight: Any = None, ignore_index: int = -100, **others: Any
+) -> Tensor | None:
+    is_plain = weight is None and others.get("reduction", "mean") == "mean" and not others.get("label_smoothing")
+    if not is_plain or input.dim() != 2 or target.is_floating_point():
+        return None
+    if not (kept := target != ignore_index).all():
+        input, target = input[kept], target[kept]
+    return kernel(input.contiguous(), target.contiguous()).to(input.dtype).reshape(())
+
+
+def _rotate_pairs(kernel: Kernel, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    shape = (*x.shape[:-1], x.shape[-1] // 2)
+    return kernel(x.contiguous(), *(each.to(x.dtype).expand(shape).contiguous() for each in (cos, sin))).to(x.dtype)
+
+
+def _rotate_halves(kernel: Kernel, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Hugging Face pairs each element with one half a head away, and AutoKernel with its neighbour."""
+    half = x.shape[-1] // 2
+    paired = _rotate_pairs(kernel, x.unflatten(-1, (2, half)).mT.flatten(-2), cos[..., :half], sin[..., :half])
+    return torch.cat((paired[..., ::2], paired[..., 1::2]), -1)
+
+
+def _rotate_both(
+    rotate: Kernel,
+    kernel: Kernel,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *_: Any,
+    unsqueeze_dim: int = 1,
+    **__: Any,
+) -> tuple[Tensor, ...]:
+    if cos.dim() == q.dim() - 1:
+        cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    return tuple(rotate(kernel, x, cos, sin) for x in (q, k))
+
+
+def _rotate_by_complex(kernel: Kernel, xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> tuple[Tensor, ...]:
+    turns = freqs_cis[: xq.shape[1], None]
+    return tuple(_rotate_pairs(kernel, x, turns.real, turns.imag) for x in (xq, xk))
+
+
+def _sum(kernel: Kernel, input: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor | None:
+    dims = [dim] if isinstance(dim, int) else list(dim or [])
+    if len(dims) != 1 or dtype or input.dim() < 2 or not input.is_floating_point():
+        return None
+    moved = input.movedim(dims[0], -1)
+    total = kernel(_rows(moved)).reshape(moved.shape[:-1]).to(input.dtype)
+    return total.unsqueeze(dims[0]) if keepdim else total
+
+
+_F = "torch.nn.functional"
+FORMS = {
+    "linear": Form("matmul", lambda k, m, x: _product(k, x, m.weight.T, m.bias), lambda m: isinstance(m, nn.Linear)),
+    "Conv1D": Form("matmul", lambda k, m, x: _product(k, x, m.weight, m.bias), lambda m: type(m).__name__ == "Conv1D"),
+    "linear call": Form("matmul", _linear_call, calls=(f"{_F}.linear",)),
+    "product": Form(
+        "matmul",
+        lambda kernel, input, other: _product(kernel, input, other),
+        calls=("torch.matmul", "torch.mm", "torch.Tensor.matmul", "torch.Tensor.mm", "torch.Tensor.__matmul__"),
+    ),
+    "softmax": Form("softmax", _softmax, calls=("torch.softmax", "torch.Tensor.softmax")),  # F.softmax calls the last
+    "layernorm": Form("layernorm", _layernorm, _is_norm),
+    "layernorm call": Form("layernorm", _layernorm_call, calls=(f"{_F}.layer_norm",)),
+    "rmsnorm": Form("rmsnorm", partial(_rmsnorm, 0), _is_norm),
+    "rmsnorm from 1": Form("rmsnorm", partial(_rmsnorm, 1), _is_norm),
+    "rmsnorm call": Form("rmsnorm", _rmsnorm_call, calls=(f"{_F}.rms_norm",)),
+    "attention": Form("flash_attention", _attention, calls=(f"{_F}.scaled_dot_product_attention",)),
+    **{f"{name} MLP": Form("fused_mlp", partial(_gated_mlp, name), _gated_weights) for name in ACTIVATIONS},
+    "cross entropy": Form("cross_entropy", _cross_entropy, calls=(f"{_F}.cross_entropy",)),
+    "rotary pairs": Form("rotary_embedding", _rotate_pairs, calls=(ROTARY,)),
+    "rotary halves": Form("rotary_embedding", _rotate_halves, calls=(ROTARY,)),
+    "rotary pairs of both": Form("rotary_embedding", partial(_rotate_both, _rotate_pairs), calls=(ROTARY,)),
+    "rotary halves of both": Form("rotary_embedding", partial(_rotate_both, _rotate_halves), calls=(ROTARY,)),
+    "rotary complex": Form("rotary_embedding", _rotate_by_complex, calls=(ROTARY,)),
+    "sum": Form("reduce", _sum, calls=("torch.sum", "torch.Tensor.sum")),
+}

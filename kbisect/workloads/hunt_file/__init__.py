@@ -1,0 +1,1 @@
+"""A Python file with a module-level `hunt`."""

@@ -1,0 +1,37 @@
+"""What a hunt's `test` returned, as a verdict."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from kbisect.model.spread import MAX_VALUES
+from kbisect.model.trial import Status, Verdict
+
+
+def verdict_of_answer(answer: Any) -> Verdict:
+    if answer is None:
+        return Verdict(Status.PASS)
+
+    def plain(item: Any) -> Any:
+        return item.detach().tolist() if isinstance(item, torch.Tensor) else item
+
+    try:
+        array = np.asarray([plain(item) for item in answer] if isinstance(answer, list | tuple) else plain(answer))
+    except ValueError:
+        array = np.asarray(None)
+    if array.size and array.dtype.kind == "b":
+        return (
+            Verdict(Status.PASS)
+            if array.all()
+            else Verdict(Status.WRONG_RESULT, "the test returned False", "wrong_result: false")
+        )
+    if array.size > MAX_VALUES:
+        reason = (
+            f"The test returned {array.size:,} numbers, and the limit is {MAX_VALUES:,}. Judge tensors with model=."
+        )
+        return Verdict(Status.INVALID, reason, "invalid: too large")
+    if array.size and array.dtype.kind in "fiu":
+        return Verdict(Status.PASS, values=array.astype(float).ravel().tolist())
+    reason = f"The test returned {answer!r:.60}. It must return None, a boolean, a float or a list of floats."
+    return Verdict(Status.INVALID, reason, "invalid: unknown answer")

@@ -1,0 +1,1 @@
+"""KernelBench solutions, each judged and timed against its problem."""

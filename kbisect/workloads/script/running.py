@@ -1,0 +1,102 @@
+"""One run of a command: its output relayed and scanned, and the events of its Python processes gathered."""
+
+import faulthandler
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from kbisect.model.spread import MAX_VALUES
+from kbisect.process.child.reporter import Reporter
+from kbisect.wire import Message
+
+_TICK = 0.05
+_LONGEST_LINE = 1 << 16
+_SOUNDS_LIKE_AN_ERROR = re.compile(r"error|fatal|fail|assert|abort", re.IGNORECASE)
+
+
+def read_events(path: Path, start: int = 0) -> list[Message]:
+    events = []
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(start)
+        for line in file:
+            with suppress(ValueError):
+                events.append(json.loads(line) | {"end": start + len(line)})
+            start += len(line)
+    return events
+
+
+class CommandRun:
+    def __init__(
+        self, argv: list[str], environment: dict[str, str], events: Path, options: Message, reporter: Reporter
+    ) -> None:
+        self.events: list[Message] = []
+        self.values: list[str] = []
+        self.matched_line: str | None = None
+        self.error_line = ""
+        self._events_path, self._reporter = events, reporter
+        self._failure = re.compile(options["fail_regex"]) if "fail_regex" in options else None
+        self._metric = re.compile(options["metric"]) if "metric" in options else None
+        self._partial = b""
+        # The stack that matters at a timeout is the command's, not this process's.
+        reporter.sampling = False
+        faulthandler.unregister(signal.SIGUSR2)
+        signal.signal(signal.SIGUSR2, lambda *_: self._ask_for_stacks())
+        self._process = subprocess.Popen(
+            argv, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+
+    @property
+    def status(self) -> int:
+        return self._process.returncode
+
+    def wait(self) -> None:
+        """Until the command itself ends. A daemon that it started may hold the pipe open for ever."""
+        assert self._process.stdout is not None
+        pipes, reads_left = [self._process.stdout.fileno()], 64
+        while reads_left:
+            if not pipes:  # its output closes a moment before it can be reaped
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(_TICK)
+            ended = self._process.poll() is not None
+            data = b""
+            for pipe in select.select(pipes, [], [], _TICK if pipes and not ended else 0)[0]:
+                data = os.read(pipe, 1 << 16)
+                pipes = pipes if data else []
+            self._relay(data)
+            self._take_events()
+            reads_left = (reads_left - 1 if data else 0) if ended else reads_left
+        self._scan(self._partial)
+
+    def _relay(self, data: bytes) -> None:
+        *lines, self._partial = re.split(rb"[\r\n]", self._partial[-_LONGEST_LINE:] + data)
+        for line in lines:
+            self._scan(line)
+        while data:
+            data = data[os.write(1, data) :]
+
+    def _scan(self, raw: bytes) -> None:
+        line = raw[:_LONGEST_LINE].decode(errors="replace")
+        if self._failure and self.matched_line is None and self._failure.search(line):
+            self.matched_line = line.strip()
+        if self._metric and len(self.values) <= MAX_VALUES:
+            self.values += [found.group(1 if self._metric.groups else 0) or "" for found in self._metric.finditer(line)]
+        if _SOUNDS_LIKE_AN_ERROR.search(line):
+            self.error_line = line.strip()
+
+    def _take_events(self) -> None:
+        for event in read_events(self._events_path, self.events[-1]["end"] if self.events else 0):
+            self.events.append(event)
+            if event["type"] == "phase":
+                self._reporter.phase(event["phase"])
+
+    def _ask_for_stacks(self) -> None:
+        events = read_events(self._events_path)
+        ended = {event["pid"] for event in events if event["type"] == "summary"}
+        for pid in {event["pid"] for event in events} - ended:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGUSR2)
