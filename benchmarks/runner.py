@@ -15,11 +15,10 @@ from pathlib import Path
 import psutil
 
 import kbisect
-from kbisect import hunts as blocking
-from kbisect.engine import origins
+from kbisect import hunts
 from kbisect.engine.events import Finished
-from kbisect.model.options import Options
 from kbisect.session.store import Store
+from kbisect.workloads.hunt_file.parent import HuntFile
 
 TRIVIAL = """
 import torch, kbisect
@@ -56,8 +55,8 @@ def overhead(folder):
     """From the end of one trial to the end of the next: choosing, forking, judging and the synced write."""
     (folder / "trivial.py").write_text(TRIVIAL)
     store, ends = Store(folder), []
-    session = origins.start_session(origins.file_source(folder / "trivial.py", store), Options(repeat=200), store, None)
-    blocking.hunt_to_the_end(session, lambda event: isinstance(event, Finished) and ends.append(time.perf_counter()))
+    session = hunts.start_session(HuntFile.at(folder / "trivial.py", store), {"repeat": 200}, store)
+    hunts.hunt_to_the_end(session, lambda event: isinstance(event, Finished) and ends.append(time.perf_counter()))
     forked = (ends[-1] - ends[0]) / (len(ends) - 1)
 
     def in_new_interpreter():

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from kbisect.model.flag_files import read_configurations, read_flags
-from kbisect.model.options import Options, as_words, fuzz_settings
+from kbisect.model.options import as_words, fuzz_settings
 from kbisect.model.result import Result
 
 PathLike = str | os.PathLike[str]
@@ -21,13 +21,12 @@ def run(path: PathLike, *, name: str | None = None, sessions: PathLike | None = 
     if replay := options.pop("replay", None):
         options["only"] = read_configurations(replay)
     # Late, because every worker and hunt file imports this package, and none of them needs the engine.
-    from kbisect import hunts as blocking
-    from kbisect.engine import origins
+    from kbisect import hunts
     from kbisect.session.store import Store
+    from kbisect.workloads.hunt_file.parent import HuntFile
 
     store = Store(sessions)
-    session = origins.start_session(origins.file_source(path, store), Options().updated(**options), store, name)
-    return blocking.hunt_to_the_end(session, lambda _: None)
+    return hunts.hunt_to_the_end(hunts.start_session(HuntFile.at(path, store), options, store, name), lambda _: None)
 
 
 def fuzz(path: PathLike, **options: Any) -> Result:

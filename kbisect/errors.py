@@ -20,3 +20,7 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known names, or nothing."""
     nearest = difflib.get_close_matches(typed, list(known), n=3, cutoff=0.55)
     return f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+
+
+def name_some(ids: list[str], most: int = 6) -> str:
+    return ", ".join(ids[:most]) + (f" and {len(ids) - most} more" if len(ids) > most else "")

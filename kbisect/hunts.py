@@ -1,23 +1,87 @@
-"""A whole hunt in the calling thread."""
+"""Starting, reopening and running a session, with the workload and the analyses that it names."""
 
+import dataclasses
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from kbisect import wire
+from kbisect.engine import workers
+from kbisect.engine.conclusion import conclude
 from kbisect.engine.events import Event
 from kbisect.engine.loop import Engine
-from kbisect.errors import UsageError
+from kbisect.engine.parts import Analysis, Workload
+from kbisect.engine.planning import SessionPlanner
+from kbisect.errors import UsageError, did_you_mean
+from kbisect.model import secrets
+from kbisect.model.options import Options, options_of
 from kbisect.model.result import Result
 from kbisect.model.trial import Trial
+from kbisect.process.gpus import visible_gpus
+from kbisect.registry import ANALYSES, WORKLOADS
 from kbisect.session.session import Session
+from kbisect.session.state import State
+from kbisect.session.store import Store
+
+T = TypeVar("T", Options, Workload, Analysis)
+
+
+def start_session(workload: Workload, given: dict[str, Any], store: Store, name: str | None = None) -> Session:
+    """`given` are options by name, whoever they belong to. None stands for the default."""
+    others = {name: how for kind in WORKLOADS for name, how in options_of(kind).items()}
+    known = [*others, *vars(Options()), *(name for kind in ANALYSES for name in options_of(kind))]
+    for option, value in given.items():
+        if option not in known:
+            raise UsageError(f"There is no option {option!r}.{did_you_mean(option, known)}")
+        if value and option not in options_of(workload) and (how := others.get(option)) and how.only_for:
+            raise UsageError(f"{how.flags[0]} is for {how.only_for.format(how.flags[0])}.")
+    workload, options = _updated(workload, given), _updated(Options(), given)
+    workload.check(options)
+    if options.gpus_per_trial and not options.ray and options.gpus_per_trial > len(gpus := visible_gpus()):
+        raise UsageError(f"--gpus-per-trial is {options.gpus_per_trial}, but {len(gpus)} GPUs are visible.")
+    analyses = _checked([kind() for kind in ANALYSES], given, workload)
+    session = store.create(
+        State({"kind": workload.kind, **wire.to_builtins(workload)}, options, analyses), name, workload.stem
+    )
+    # With those that hold for this command only, and are not saved.
+    session.state.options = wire.convert(secrets.restored(wire.to_builtins(options)), Options)
+    return session
+
+
+def workload_of(session: Session) -> Workload:
+    """As it was saved."""
+    with _reading(session):
+        return wire.convert(session.state.source, {each.kind: each for each in WORKLOADS}[session.state.source["kind"]])
+
+
+def located(session: Session) -> Workload:
+    return workers.located(session, workload_of(session))
+
+
+def planner_of(session: Session) -> SessionPlanner:
+    with _reading(session):
+        return SessionPlanner(
+            session, workload_of(session), [wire.convert(session.state.analyses, each) for each in ANALYSES]
+        )
+
+
+def current_result(session: Session) -> Result:
+    """From the journal alone. Runs nothing and writes nothing."""
+    if session.history.result:
+        session.history.result.session = session.name
+        return session.history.result
+    planner = planner_of(session)
+    with _reading(session):
+        return conclude(planner, planner.plan())[0]
 
 
 def hunt_to_the_end(
     session: Session, emit: Callable[[Event], None], ask: Callable[[Trial], str | None] = lambda _: None
 ) -> Result:
     """`ask` gives a person's verdict on a trial, or None to stop for now."""
-    engine = Engine(session, emit)
+    engine = Engine(planner_of(session), emit)
     try:
         result = engine.run()
         while (trial := engine.awaiting) and (verdict := ask(trial)):
@@ -36,7 +100,7 @@ def release(session: Session) -> None:
     session.close()
 
 
-def reopen(folder: Path, options: dict[str, Any], may_follow: bool, salvage: bool = False) -> Session:
+def reopen(folder: Path, given: dict[str, Any], may_follow: bool, salvage: bool = False) -> Session:
     """To go on with. With `may_follow`, one that cannot be written to is opened read-only."""
     try:
         session = Session(folder, write=True, salvage=salvage)
@@ -45,11 +109,34 @@ def reopen(folder: Path, options: dict[str, Any], may_follow: bool, salvage: boo
             return Session(folder)
         raise
     try:
-        before = session.state.options
-        session.state.options = before.updated(**options)
-        if session.state.options.lasting() != before:
-            session.save_state()
+        planner = planner_of(session)
+        session.set_options(_updated(session.state.options, given), _checked(planner.analyses, given, planner.workload))
     except BaseException:
         session.close()
         raise
     return session
+
+
+def _updated(holder: T, given: dict[str, Any]) -> T:
+    own = {each.name: (each.default, given.get(each.name)) for each in dataclasses.fields(holder)}
+    values: dict[str, Any] = {
+        name: bool(value) if type(usual) is bool else value for name, (usual, value) in own.items() if value is not None
+    }
+    return dataclasses.replace(holder, **values)
+
+
+def _checked(analyses: Sequence[Analysis], given: dict[str, Any], workload: Workload) -> dict[str, Any]:
+    """Their options, as a session keeps them."""
+    saved: dict[str, Any] = {}
+    for analysis in (_updated(each, given) for each in analyses):
+        analysis.check(workload)
+        saved |= wire.to_builtins(analysis)
+    return saved
+
+
+@contextmanager
+def _reading(session: Session) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:  # whole, but not of this kbisect's making
+        raise UsageError(f"{session.folder} holds something that this kbisect cannot read ({error!r}).") from error

@@ -1,79 +1,89 @@
-"""Messages between kbisect and its workers: msgpack maps, each behind its length."""
+"""Typed values as msgpack. msgspec checks the types; msgpack makes the bytes, since it can carry lone surrogates."""
 
+import pkgutil
 import socket
-import struct
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, get_args
 
 import msgpack
+import msgspec
 
-Message = dict[str, Any]
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 MAX_MESSAGE_BYTES = 64 << 20
-_LENGTH = struct.Struct(">I")
 
 
-class WireError(Exception):
-    """The bytes on a channel are no message."""
+class WireError(ValueError):
+    """A message that cannot be sent, or bytes that are none."""
 
 
-def pack(value: Any) -> bytes:
-    # Paths and exception messages can hold lone surrogates.
-    return bytes(msgpack.packb(value, unicode_errors="surrogatepass"))
+class Tagged(Generic[T_co]):
+    """A value of any subclass of T. Its tag is where its class is defined, so that the union is open to new ones."""
+
+    def __init__(self, value: T_co) -> None:
+        self.value = value
 
 
-def unpack(payload: bytes) -> Message:
-    try:
-        message = msgpack.unpackb(payload, unicode_errors="surrogatepass")
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise WireError(f"not msgpack: {error}") from error
-    if not isinstance(message, dict):
-        raise WireError("not a map")
-    return message
+def to_builtins(value: object) -> Any:
+    return msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=_encode)
 
 
-def send(channel: socket.socket, message: Message) -> None:
-    payload = pack(message)
-    _check_length(len(payload))
-    channel.sendall(_LENGTH.pack(len(payload)) + payload)
+def convert(builtins: object, kind: type[T]) -> T:
+    """Ignores the fields that it does not know, so that one can be added without a new format version."""
+    return msgspec.convert(builtins, kind, builtin_types=(bytes,), dec_hook=_decode)
 
 
-def receive(channel: socket.socket) -> Message:
-    """Wait for one message, and read nothing past its end."""
-    (length,) = _LENGTH.unpack(_read(channel, _LENGTH.size))
-    _check_length(length)
-    return unpack(_read(channel, length))
+def _encode(value: object) -> object:
+    if isinstance(value, Tagged):
+        kind = type(value.value)
+        return [f"{kind.__module__}:{kind.__qualname__}", to_builtins(value.value)]
+    if isinstance(value, float | str):  # of a subclass, such as NumPy's
+        return float(value) if isinstance(value, float) else str(value)
+    raise NotImplementedError(f"{type(value)} is no part of a message")
 
 
-def _check_length(length: int) -> None:
-    if length > MAX_MESSAGE_BYTES:
-        raise WireError(f"a message of {length:,} bytes is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB")
+def _decode(tagged: type, pair: Any) -> Tagged[object]:
+    tag, fields = pair
+    kind, (base,) = pkgutil.resolve_name(tag), get_args(tagged)
+    if not issubclass(kind, getattr(base, "__origin__", base)):
+        raise TypeError(f"{tag} is no {base}")
+    return Tagged(convert(fields, kind))
 
 
-def _read(channel: socket.socket, count: int) -> bytes:
-    data = bytearray()
-    while len(data) < count:
-        chunk = channel.recv(count - len(data))
-        if not chunk:
-            raise EOFError
-        data += chunk
-    return bytes(data)
+def pack(value: object) -> bytes:
+    return bytes(msgpack.packb(to_builtins(value), unicode_errors="surrogatepass"))
 
 
-class Decoder:
-    """Turns bytes, however they were split, into messages."""
+def unpack(payload: bytes, kind: type[T]) -> T:
+    """Raises ValueError."""
+    return convert(msgpack.unpackb(payload, unicode_errors="surrogatepass"), kind)
 
-    def __init__(self) -> None:
-        self._pending = bytearray()
 
-    def feed(self, data: bytes) -> list[Message]:
-        self._pending += data
-        messages = []
-        while len(self._pending) >= _LENGTH.size:
-            (length,) = _LENGTH.unpack_from(self._pending)
-            _check_length(length)
-            end = _LENGTH.size + length
-            if len(self._pending) < end:
-                break
-            messages.append(unpack(bytes(self._pending[_LENGTH.size : end])))
-            del self._pending[:end]
-        return messages
+def unpacker(file: object = None) -> msgpack.Unpacker:
+    return msgpack.Unpacker(file, unicode_errors="surrogatepass", max_buffer_size=2 * MAX_MESSAGE_BYTES)
+
+
+def send(channel: socket.socket, message: object) -> None:
+    if len(payload := pack(message)) > MAX_MESSAGE_BYTES:
+        raise WireError(f"a message of {len(payload):,} bytes is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB")
+    channel.sendall(payload)
+
+
+def receive(channel: socket.socket, kind: type[T]) -> T:
+    """Wait for a message. The other end must send no more until it has an answer."""
+    with channel.makefile("rb", buffering=0) as file:
+        for builtins in unpacker(file):
+            return convert(builtins, kind)
+    raise EOFError
+
+
+def map_strings(builtins: Any, change: Callable[[str], str]) -> Any:
+    """The same structure with every string changed, keys too."""
+    if type(builtins) is str:
+        return change(builtins)
+    if isinstance(builtins, dict):
+        return {map_strings(key, change): map_strings(item, change) for key, item in builtins.items()}
+    if isinstance(builtins, list | tuple):
+        return [map_strings(item, change) for item in builtins]
+    return builtins

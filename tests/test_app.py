@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager
 
 from support import PATIENCE, ROOT
 
-from kbisect.engine import origins
-from kbisect.model.options import Options
+from kbisect import hunts
 from kbisect.session.session import Session
 from kbisect.session.store import Store
 from kbisect.tui import keys
 from kbisect.tui.app import KbisectApp
+from kbisect.workloads.hunt_file.parent import HuntFile
 
 HUNT = """
     import settings
@@ -65,7 +65,7 @@ class Driver:
         await self.until(lambda: any(words in note.message for note in self.app._notifications))
 
     async def settle(self, trials):
-        await self.until(lambda: len(self.trials) == trials and not self.app.live.attempts)
+        await self.until(lambda: len(self.trials) == trials and not self.app.live.running)
         await self.see(f" {trials} ")
         await self.pilot.pause(0.25)
 
@@ -86,7 +86,7 @@ async def driving(session, size=(140, 44)):
 
 def new_session(project, text=HUNT, **options):
     project.write("settings.py", "tile = 4")
-    return origins.start_session(origins.file_source(project.hunt(text), Store()), Options(**options), Store(), None)
+    return hunts.start_session(HuntFile.at(project.hunt(text), Store()), options, Store())
 
 
 def example(project):

@@ -16,7 +16,7 @@ from support import ROOT, culprits
 
 import kbisect
 from kbisect.cli.main import app
-from kbisect.engine.conclusion import current_result
+from kbisect.hunts import current_result
 from kbisect.model.options import Options, fuzz_settings
 from kbisect.session.session import Session
 from kbisect.session.state import FORMAT_VERSION

@@ -7,9 +7,9 @@ import subprocess
 import time
 
 import pytest
+from kbisect.engine.tasks import options_for_workers
 from support import COMMAND, by_change, culprits, namespace_or_skip, wait_until
 
-from kbisect.engine.tasks import options_for_workers
 from kbisect.model.options import Options
 
 KILLS = int(os.environ.get("KBISECT_TEST_KILLS", "15"))

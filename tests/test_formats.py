@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from support import ROOT
 
 from kbisect import UsageError, wire
-from kbisect.engine.conclusion import current_result
 from kbisect.export import wording
+from kbisect.hunts import current_result
 from kbisect.session import journal
 from kbisect.session.session import Session
 

@@ -12,6 +12,7 @@ from kbisect.changes.configs import config_entries
 from kbisect.changes.typed_flags import flags_of
 from kbisect.errors import UsageError
 from kbisect.model.changes import Flag, full_flag_name, short_flag_name
+from kbisect.model.options import FuzzSettings
 
 # Never sampled, whatever the user includes: they contact a service, write outside the session, or start processes.
 _UNSAFE = re.compile(
@@ -30,7 +31,7 @@ _NOISY = re.compile(
 _RANDOM_VALUES = 3
 
 
-def space_flags(settings: dict[str, Any], seed: int) -> list[Flag]:
+def space_flags(settings: FuzzSettings, seed: int) -> list[Flag]:
     rng = random.Random(seed)
     overrides = [flag for assignment in settings.get("overrides", []) for flag in flags_of(assignment)]
     pinned = [flag for assignment in settings.get("pins", []) for flag in flags_of(assignment)]

@@ -10,6 +10,8 @@ from kbisect.changes.cures import cure_flags
 from kbisect.changes.typed_flags import flags_of, split_dicts
 from kbisect.model.assignments import split_assignment
 from kbisect.model.changes import Change, Env, Flag, Replace
+from kbisect.model.options import Options
+from kbisect.model.traits import Traits
 
 
 @dataclass
@@ -28,25 +30,25 @@ class ChangeList:
         return list(split)
 
     @property
-    def traits(self) -> dict[str, Any]:
-        return {"meanings": self.meanings, "remedies": self.remedies, "always_on": self.always_on}
+    def traits(self) -> Traits:
+        return Traits(meanings=self.meanings, remedies=self.remedies, always_on=self.always_on)
 
 
-def gather(declared: list[Change], options: dict[str, Any], known: Collection[str] = ()) -> ChangeList:
+def gather(declared: list[Change], options: Options, known: Collection[str] = ()) -> ChangeList:
     """`known` are the ids of changes that the caller has by other means."""
     gathered = ChangeList(split_dicts(declared))
-    for assignment in options.get("flags", []):
+    for assignment in options.flags:
         gathered.meanings[assignment] = gathered.add(flags_of(assignment))
-    gathered.add([Env(*split_assignment(assignment, "--env")) for assignment in options.get("env", [])])
+    gathered.add([Env(*split_assignment(assignment, "--env")) for assignment in options.env])
     ids = {change.id for change in gathered.changes if not isinstance(change, Replace)}
-    for typed in {typed for exact in options.get("only", []) for typed in exact} - ids - set(known):
+    for typed in {typed for exact in options.only for typed in exact} - ids - set(known):
         if re.match(r"\w+(\.\w+)+=", typed):
             gathered.meanings[typed] = gathered.add(flags_of(typed))
-    if options.get("cure"):
+    if options.cure:
         own = {change.dotted_name for change in gathered.changes if isinstance(change, Flag)}
         gathered.remedies = gathered.add([flag for flag in cure_flags() if flag.dotted_name not in own])
-    if (fuzz := options.get("fuzz")) is not None:
+    if (fuzz := options.fuzz) is not None:
         # A dict that lacks some of its usual keys would fail, and that would be no bug.
-        gathered.add(space_flags(fuzz, options.get("seed", 0)), whole=True)
+        gathered.add(space_flags(fuzz, options.seed or 0), whole=True)
         gathered.always_on = gathered.add([flag for pin in fuzz.get("pins", []) for flag in flags_of(pin)])
     return gathered

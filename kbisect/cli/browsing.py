@@ -9,10 +9,10 @@ from typer import Argument, Option
 
 from kbisect.cli.options import Json, Sessions
 from kbisect.cli.printing import print_json, print_result, print_table, print_trial, say
-from kbisect.engine.conclusion import current_result
 from kbisect.errors import UsageError
 from kbisect.export.listing import Listing, list_sessions
 from kbisect.export.wording import age, one_line
+from kbisect.hunts import current_result
 from kbisect.model.result import SCHEMA_VERSION
 from kbisect.model.trial import Trial
 from kbisect.session.logs import read_log

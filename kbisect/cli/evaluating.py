@@ -14,9 +14,8 @@ from kbisect.cli.printing import print_json, print_result, print_table, say
 from kbisect.errors import UsageError
 from kbisect.export.files import write_export
 from kbisect.export.wording import one_line
-from kbisect.model.options import Options
 from kbisect.model.result import SCHEMA_VERSION
-from kbisect.workloads.kernelbench.parent import solutions_source
+from kbisect.workloads.kernelbench.parent import Solutions
 
 _MOST_KERNELS = 12
 
@@ -38,8 +37,8 @@ def eval(
     if output and output.resolve() in (problem.resolve(), code.resolve()):
         raise UsageError(f"--output would overwrite {output}. Name another file.")
     try:
-        options = Options().updated(**shared.hunt_options, profile=profile, dtype=dtype)
-        result = conduct_quietly(start(solutions_source(problem, code), options, shared, name, tui), shared, tui)
+        session = start(Solutions.at(problem, code), shared, name, tui, profile=profile, dtype=dtype)
+        result = conduct_quietly(session, shared, tui)
     except UsageError as error:
         # A result left from an earlier run must not pass for this one's.
         _save(

@@ -8,11 +8,11 @@ from typer import Exit, Option
 from kbisect.cli.browsing import SessionName
 from kbisect.cli.options import Json, Sessions
 from kbisect.cli.printing import print_json, say
-from kbisect.engine.conclusion import current_result
 from kbisect.errors import UsageError
 from kbisect.export.bug_report import bug_report
 from kbisect.export.files import unused_path, write_export
 from kbisect.export.repro import refuse_to_overwrite_sources, write_repro
+from kbisect.hunts import current_result
 from kbisect.model.result import SCHEMA_VERSION
 from kbisect.session.session import Session
 from kbisect.session.store import Store

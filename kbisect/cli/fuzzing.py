@@ -5,9 +5,9 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from kbisect.cli.hunting import conduct, start
-from kbisect.cli.options import Name, Shared, Tui, with_shared
-from kbisect.engine import origins
-from kbisect.model.options import Options, fuzz_settings
+from kbisect.cli.options import Dtype, Name, Shared, Tui, with_shared
+from kbisect.model.options import fuzz_settings
+from kbisect.workloads.hunt_file.parent import HuntFile
 
 _WHAT, _HOW = "What to fuzz", "How to choose configurations (default: a covering array of all pairs)"
 
@@ -18,6 +18,7 @@ def fuzz(
     hunt: Annotated[str, Argument(metavar="HUNT", help="A Python file with a module-level `hunt`.")],
     name: Name = None,
     tui: Tui = False,
+    dtype: Dtype = None,
     config: Annotated[
         list[str] | None,
         Option(
@@ -56,7 +57,5 @@ def fuzz(
 ) -> None:
     """Look for combinations of torch.compile flags that fail, and minimise each."""
     settings = fuzz_settings(config, include, exclude, override, pin, sampling, attempts, p, tuples, max_combinations)
-    options = Options().updated(**shared.hunt_options, fuzz=settings)
-    raise Exit(
-        conduct(start(origins.file_source(hunt, shared.store), options, shared, name, tui), shared, tui).exit_code
-    )
+    session = start(HuntFile.at(hunt, shared.store), shared, name, tui, fuzz=settings, dtype=dtype)
+    raise Exit(conduct(session, shared, tui).exit_code)

@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 from kbisect.cli.hunting import conduct, start
 from kbisect.cli.options import Name, Shared, Tui, with_shared
 from kbisect.errors import UsageError
-from kbisect.model.options import Options
+from kbisect.workloads.cuda.parent import CudaKernels
 
 Targets = Annotated[
     list[str] | None,
@@ -49,17 +49,13 @@ def mutate(
 def _run(
     shared: Shared, command: str, targets: list[str] | None, name: str | None, tui: bool, only: Any, **more: Any
 ) -> None:
-    source = {
-        "kind": "cuda",
-        "name": command,
-        "targets": list(map(_resolved, targets or [])),
-        "cwd": os.getcwd(),
-        **more,
-    }
+    kernels = CudaKernels(name=command, targets=list(map(_resolved, targets or [])), cwd=os.getcwd(), **more)
     # The kernels are small, and most of a trial's time goes on starting CUDA.
     jobs = max(1, min(_MOST_JOBS, (os.cpu_count() or 1) // 2))
-    options = Options(jobs=None if shared.ray else jobs).updated(**shared.hunt_options, only=only and [only])
-    raise Exit(conduct(start(source, options, shared, name, tui), shared, tui).exit_code)
+    session = start(
+        kernels, shared, name, tui, jobs=None if shared.hunt_options.get("ray") else jobs, only=only and [only]
+    )
+    raise Exit(conduct(session, shared, tui).exit_code)
 
 
 def _resolved(target: str) -> str:

@@ -1,24 +1,26 @@
 """The commands that start a hunt or go on with one."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from kbisect import hunts as blocking
-from kbisect.cli.options import Name, Shared, Tui, with_shared
+from kbisect import hunts
+from kbisect.cli.options import Dtype, Name, Shared, Tui, with_shared
 from kbisect.cli.printing import Progress, ask_verdict, print_result, say
 from kbisect.demos import find_demo
-from kbisect.engine import origins
-from kbisect.engine.conclusion import current_result
+from kbisect.engine.parts import Workload
 from kbisect.errors import UsageError
+from kbisect.hunts import current_result
 from kbisect.model.flag_files import read_configurations, read_flags
-from kbisect.model.options import Options
 from kbisect.model.result import Outcome, Result
 from kbisect.session.session import Session
 from kbisect.session.store import is_session
+from kbisect.workloads.hunt_file.parent import Demo, HuntFile
+from kbisect.workloads.script.parent import Command
 
 _CHANGES, _COMMAND = "Changes", "For a command"
 
@@ -37,6 +39,8 @@ def run(
     cure: Annotated[
         bool, Option("--cure", help="It fails on the stock config: find the flags that make it pass.")
     ] = False,
+    compile: Annotated[bool, Option("--compile", help="Use torch.compile, although the hunt does not.")] = False,
+    dtype: Dtype = None,
     flag: Annotated[
         list[str] | None,
         Option(metavar="NAME=VALUE", help="A config flag, such as inductor.freezing=true.", rich_help_panel=_CHANGES),
@@ -81,20 +85,22 @@ def run(
     hunt, further = (None, words) if command else (words[0], words[1:])
     if further and not only:
         raise UsageError(f"Give one hunt file, or a command after --, as in `kbisect run -- {shlex.join(target)}`.")
-    options = Options().updated(
-        **shared.hunt_options,
-        cure=cure,
-        flags=[*(each for path in flags_from or [] for each in read_flags(path)), *(flag or [])],
-        env=env,
-        args=arg,
-        only=([list(filter(None, only + further))] if only else []) + (read_configurations(replay) if replay else []),
-        fail_regex=fail_regex,
-        metric=metric,
-        reset=reset,
-        gpus_per_trial=gpus_per_trial,
-    )
-    source = origins.file_source(hunt, shared.store) if hunt else origins.command_source(command)
-    raise Exit(conduct(start(source, options, shared, name, tui), shared, tui).exit_code)
+    options: dict[str, Any] = {
+        "cure": cure,
+        "compile": compile,
+        "dtype": dtype,
+        "flags": [*(each for path in flags_from or [] for each in read_flags(path)), *(flag or [])],
+        "env": env,
+        "args": arg,
+        "only": ([list(filter(None, only + further))] if only else [])
+        + (read_configurations(replay) if replay else []),
+        "fail_regex": fail_regex,
+        "metric": metric,
+        "reset": reset,
+        "gpus_per_trial": gpus_per_trial,
+    }
+    workload = HuntFile.at(hunt, shared.store) if hunt else Command(argv=command, cwd=os.getcwd())
+    raise Exit(conduct(start(workload, shared, name, tui, **options), shared, tui).exit_code)
 
 
 @with_shared
@@ -111,9 +117,7 @@ def tui(
     elif is_session(store.root / target) or not _looks_like_file(target):
         session = reopen(target, shared, may_follow=True)
     else:
-        session = start(
-            origins.file_source(target, store), Options().updated(**shared.hunt_options), shared, name, True
-        )
+        session = start(HuntFile.at(target, store), shared, name, True)
     result = _show_app(session, shared, autostart=False)
     if result and (result.trials or shared.json):
         print_result(result, shared.json)
@@ -143,7 +147,7 @@ def demo(
     """Run a bundled hunt: in the app on a terminal, plain otherwise."""
     chosen = find_demo(which)
     in_app = tui or (is_terminal() and not shared.json)
-    session = start({"kind": "demo", "name": which}, Options().updated(**shared.hunt_options), shared, name, in_app)
+    session = start(Demo(name=which), shared, name, in_app)
     if not in_app:
         say(f"{chosen.summary}.", error=True)
     result = conduct(session, shared, in_app)
@@ -165,14 +169,14 @@ def require_terminal() -> None:
         raise UsageError("The app needs a terminal. Without one, use `kbisect run` or `kbisect resume`.")
 
 
-def start(source: origins.Source, options: Options, shared: Shared, name: str | None, in_app: bool) -> Session:
+def start(workload: Workload, shared: Shared, name: str | None, in_app: bool, **options: Any) -> Session:
     if in_app:
         require_terminal()
-    return origins.start_session(source, options, shared.store, name)
+    return hunts.start_session(workload, options | shared.hunt_options, shared.store, name)
 
 
 def reopen(reference: str | None, shared: Shared, may_follow: bool, salvage: bool = False) -> Session:
-    return blocking.reopen(shared.store.find(reference), shared.hunt_options, may_follow, salvage)
+    return hunts.reopen(shared.store.find(reference), shared.hunt_options, may_follow, salvage)
 
 
 def conduct(session: Session, shared: Shared, in_app: bool) -> Result:
@@ -188,7 +192,7 @@ def conduct_quietly(session: Session, shared: Shared, in_app: bool) -> Result:
     else:
         progress = Progress(session, shared.verbose or session.state.options.manual)
         try:
-            result = blocking.hunt_to_the_end(session, progress, lambda trial: ask_verdict(session, trial))
+            result = hunts.hunt_to_the_end(session, progress, lambda trial: ask_verdict(session, trial))
         except KeyboardInterrupt:
             if session.folder.exists():
                 print_result(current_result(Session(session.folder)), shared.json)

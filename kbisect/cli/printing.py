@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from kbisect.engine.conclusion import name_some
 from kbisect.engine.events import Event, Finished, Note, Output, Planned, Preparing
+from kbisect.errors import name_some
 from kbisect.export import wording
 from kbisect.export.gate_wording import gate_lines
 from kbisect.export.wording import one_line, printable

@@ -7,10 +7,12 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
+from kbisect import wire
 from kbisect.cli.hunting import conduct, start
 from kbisect.cli.options import Name, Shared, Tui, with_shared
 from kbisect.errors import UsageError
-from kbisect.model.options import Options
+from kbisect.workloads.autokernel.parent import Workspace
+from kbisect.workloads.autokernel.traits import ModelSpec
 
 _MODEL = "The model"
 
@@ -50,11 +52,7 @@ def verify(
             raise UsageError(f"{option} takes a positive number, not {value}.")
     given: dict[str, Any] = {"model": model and str(model.absolute()), "module": module, "class_name": class_name}
     given |= {"pretrained": pretrained, "input_shape": ",".join(sizes), "atol": atol, "rtol": rtol}
-    source = {
-        "kind": "workspace",
-        "path": str(workspace.resolve()),
-        "model": {key: value for key, value in given.items() if value is not None},
-        "cwd": str(Path.cwd()),
-    }
-    options = Options().updated(**shared.hunt_options, dtype=dtype, only=[list(filter(None, only))] if only else None)
-    raise Exit(conduct(start(source, options, shared, name, tui), shared, tui).exit_code)
+    spec = wire.convert({key: value for key, value in given.items() if value is not None}, ModelSpec)
+    workload = Workspace(path=str(workspace.resolve()), model=spec, cwd=str(Path.cwd()))
+    session = start(workload, shared, name, tui, dtype=dtype, only=[list(filter(None, only))] if only else None)
+    raise Exit(conduct(session, shared, tui).exit_code)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Concatenate, ParamSpec
 
-from kbisect.engine.events import Note
 from kbisect.engine.loop import Engine
 from kbisect.errors import UsageError
 from kbisect.model.result import Finding
+from kbisect.process.messages import Note
 from kbisect.search.model import Request
 
 P = ParamSpec("P")
@@ -44,14 +44,14 @@ class Controls:
     def kill(self) -> None:
         """And pause, or the search would start the same trial again."""
         self.engine.searching, self.engine.steps = False, 0
-        for attempt in self.engine.scheduler.attempts:
-            self.engine.scheduler.cancel(attempt, by_hand=True)
+        for trial in self.engine.scheduler.running:
+            self.engine.scheduler.cancel(trial, by_hand=True)
 
     @_posted
     def set_timeout(self, seconds: float) -> None:
-        self._set_options(timeout=seconds)
-        for attempt in self.engine.scheduler.attempts:
-            attempt.task.limit = self.engine.scheduler.experience.limit_for(attempt.request)
+        self.session.set_options(replace(self.session.state.options, timeout=seconds))
+        for trial in self.engine.scheduler.running:
+            trial.task.limit = self.engine.scheduler.limit(trial.task.job, trial.on)
 
     @_posted
     def try_set(self, on: int) -> None:
@@ -97,18 +97,20 @@ class Controls:
     @_posted
     def edit_flag(self, change_id: str, text: str) -> None:
         """Another value is another change. The old one is excluded, so its trials keep their meaning."""
-        state = self.session.state
-        old = next(change for change in state.changes if change.id == change_id)
-        if state.traits.get("plans", {}).get(change_id, {}).get("discovered") or old.target.endswith("]"):
+        old = next(change for change in self.session.state.changes if change.id == change_id)
+        if old.target.endswith("]") or not self.engine.planner.workload.is_editable(self.engine.view, old):
             raise UsageError("This value comes from the script or from a dict. Edit it there.")
-        before, assignment = state.options, f"{old.target}={text}"
-        state.options = before.updated(flags=[*before.flags, assignment])
+        self.engine.between_jobs(lambda: self._replace_flag(change_id, f"{old.target}={text}"))
+
+    def _replace_flag(self, change_id: str, assignment: str) -> None:
+        state = self.session.state
+        before, state.options = state.options, replace(state.options, flags=[*state.options.flags, assignment])
         try:
             self.engine.reload()
         except UsageError:
             state.options = before
             raise
-        new = state.traits["meanings"][assignment]
+        new = self.engine.view.traits.meanings[assignment]
         if change_id in new:
             return
         if self.session.history.pins.keys() & set(new):
@@ -121,7 +123,3 @@ class Controls:
     def _lift_budget(self) -> None:
         if self.engine.is_out_of_budget:
             self.session.state.options = replace(self.session.state.options, max_trials=None, time_limit=None)
-
-    def _set_options(self, **given: object) -> None:
-        self.session.state.options = self.session.state.options.updated(**given)
-        self.session.save_state()

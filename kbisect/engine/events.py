@@ -1,20 +1,20 @@
 """What the engine tells its views."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from kbisect.model.result import Result
 from kbisect.model.trial import Trial
+from kbisect.process.messages import Note, Output, Preparing
 from kbisect.process.task import Task
 from kbisect.search.model import Plan, Request
 
 
 @dataclass(eq=False)
 class RunningTrial:
-    """A trial in flight."""
-
-    number: int
+    number: int  # 0 for a step of an analysis
     request: Request
-    task: Task
+    task: Task[Any]
     speculative: bool = False
     alone: bool = True  # nothing else has run beside it
     killed: bool = False
@@ -33,18 +33,6 @@ class RunningTrial:
 
 
 @dataclass
-class Note:
-    text: str
-
-
-@dataclass
-class Preparing:
-    """Slow work before a trial. Empty text means that it is over."""
-
-    text: str
-
-
-@dataclass
 class Planned:
     plan: Plan
     result: Result
@@ -52,13 +40,7 @@ class Planned:
 
 @dataclass
 class Started:
-    attempt: RunningTrial
-
-
-@dataclass
-class Output:
-    trial: int | None  # None for loading and the reference
-    data: bytes
+    trial: RunningTrial
 
 
 @dataclass
@@ -72,5 +54,7 @@ class Halted:
 
     message: str
 
+
+__all__ = ["Event", "Finished", "Halted", "Note", "Output", "Planned", "Preparing", "RunningTrial", "Started"]
 
 Event = Note | Preparing | Planned | Started | Output | Finished | Halted

@@ -8,14 +8,16 @@ import re
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
+from kbisect.engine.versions import Installed, installed
 from kbisect.model.options import Options
 from kbisect.model.places import content_hash, files_under
-from kbisect.process.local import THIS_MACHINE
+from kbisect.process.messages import Imported
+from kbisect.process.runner import THIS_MACHINE
 
-Fingerprint = dict[str, dict[str, str]]  # "files", "packages" and "settings", each from a name to its state
+# "files", "packages" and "settings", each from a name to its state; and "interpreter", if that is not kbisect's.
+Fingerprint = dict[str, dict[str, str]]
 
 WORKERS = "the workers"
 _TELLING_VARIABLES = re.compile(r"(TORCHINDUCTOR|TORCHDYNAMO|TORCH_COMPILE|TRITON|NVIDIA_TF32)_(?!.*(DIR|PATH|HOME)$)")
@@ -28,13 +30,15 @@ def digest(value: object) -> str:
 
 
 class Fingerprinter:
-    def __init__(self, root: Path, options: Options) -> None:
+    """Keeps the fingerprint of what the workers have loaded, and compares any other with the present."""
+
+    def __init__(self, root: Path, options: Options, settings: dict[str, str]) -> None:
         self._root = root
         self._began = time.time()
         self._hashes: dict[str, tuple[object, str]] = {}
-        self._installed: tuple[object, dict[str, str]] = (None, {})
         variables = {name: value for name, value in os.environ.items() if _TELLING_VARIABLES.match(name)}
         self._settings = {
+            **settings,
             "--device": str(options.device),
             **{
                 f"--{name}": str(getattr(options, name)) for name in ("seed", "oracle", "precision", "suites", "strict")
@@ -58,17 +62,28 @@ class Fingerprinter:
         if not self._is_generated(path):
             self.loaded["files"].setdefault(os.path.relpath(path, self._root), content or self._hash(path))
 
-    def saw_modules(self, names: list[str]) -> None:
-        versions = self._versions()
-        for name in versions.keys() & map(str.lower, names):
-            self.loaded["packages"].setdefault(name, versions[name])
+    def saw(self, imported: Imported) -> None:
+        for path, content in imported.files.items():
+            self.saw_file(path, content)
+        if python := imported.interpreter:
+            self.loaded["interpreter"] = {"version": python.version, "path": os.pathsep.join(python.path)}
+        if imported.modules:
+            libraries = _libraries(self.loaded)
+            for module in imported.modules:
+                self.loaded["packages"] = libraries.versions(module) | self.loaded["packages"]
 
     def present_state(self, fingerprint: Fingerprint) -> Fingerprint:
         """The same names, as they stand now."""
-        versions = self._versions()
+        libraries = _libraries(fingerprint)
+
+        def version(name: str, old: str) -> str:
+            # Format 1 named a package by its module, which several distributions may share.
+            now = [libraries.version(name), *libraries.versions(name).values()]
+            return old if old in now else next(filter(None, now), "none")
+
         return {
             "files": {name: self._hash(os.path.normpath(self._root / name)) for name in fingerprint["files"]},
-            "packages": {name: versions.get(name, "none") for name in fingerprint["packages"]},
+            "packages": {name: version(name, old) for name, old in fingerprint["packages"].items()},
             "settings": {name: self._settings.get(name, old) for name, old in fingerprint["settings"].items()},
         }
 
@@ -99,19 +114,9 @@ class Fingerprinter:
         self._hashes[path] = (stamps if settled else None, content_hash(path))
         return self._hashes[path][1]
 
-    def _versions(self) -> dict[str, str]:
-        """By import name, from the names of the metadata folders: importlib.metadata takes a hundred times as long."""
-        folders = [Path(entry) for entry in sys.path if entry.endswith("-packages") and os.path.isdir(entry)]
-        folders += [Path(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if os.path.isdir(entry)]
-        stamps = [folder.stat().st_mtime_ns for folder in folders]
-        if stamps != self._installed[0]:
-            versions: dict[str, str] = {}
-            for info in (info for folder in folders for info in folder.glob("*.dist-info")):
-                name, _, version = info.stem.partition("-")
-                names = [name]
-                with suppress(OSError):
-                    names += (info / "top_level.txt").read_text().split()
-                versions |= dict.fromkeys(map(str.lower, names), version)
-            versions.pop("kbisect", None)
-            self._installed = (stamps, versions)
-        return self._installed[1]
+
+def _libraries(fingerprint: Fingerprint) -> Installed:
+    other = fingerprint.get("interpreter")
+    path = other["path"].split(os.pathsep) if other else sys.path
+    given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return installed(entry for entry in path if entry.endswith("-packages") or entry in given)

@@ -10,19 +10,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from kbisect.analyses.shrink.parent import Step
-from kbisect.engine import side_work
-from kbisect.engine.conclusion import conclude, name_some
-from kbisect.engine.events import Event, Halted, Note, Planned
+from kbisect.engine.conclusion import conclude
+from kbisect.engine.events import Event, Halted, Planned
+from kbisect.engine.planning import SessionPlanner
 from kbisect.engine.scheduler import Scheduler
-from kbisect.engine.view import JournalView
+from kbisect.engine.view import JobNeeded
 from kbisect.engine.workers import Workers
-from kbisect.errors import KbisectError, UsageError
+from kbisect.errors import KbisectError, UsageError, name_some
 from kbisect.model.result import Result
 from kbisect.model.trial import Trial
+from kbisect.process.messages import Note
 from kbisect.search.model import Plan, Request
 from kbisect.search.planner import answers, look_ahead
-from kbisect.session.session import Session
 
 _TICK = 0.05
 _QUICK, _PAUSE_OVER_CONCLUDING = 0.01, 20
@@ -34,21 +33,26 @@ class _StopError(Exception):
     pass
 
 
+class _InterruptError(Exception):
+    """Ends a wait, for a command that replaces the workers."""
+
+
 class Engine:
-    def __init__(self, session: Session, emit: Callable[[Event], None]) -> None:
-        self.session, self.emit = session, emit
-        self.view = JournalView(session)
-        self.workers = Workers(session, emit, self._take_commands)
-        self.scheduler = Scheduler(self.workers, self.view, emit)
+    def __init__(self, planner: SessionPlanner, emit: Callable[[Event], None]) -> None:
+        self.planner, self.session, self.view, self.emit = planner, planner.session, planner.view, emit
+        self.workers = Workers(planner, emit, self._while_waiting)
+        self.scheduler = Scheduler(planner, self.workers, emit)
         self.plan = Plan()
         self.awaiting: Trial | None = None  # needs a verdict from a person
         self.searching = False
         self.steps = 0  # trials of the search to run although it is paused
         self.requested: deque[Request] = deque()  # the user's own trials, which go first
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._between_jobs: deque[Callable[[], None]] = deque()
+        self._may_interrupt = True
         self._stopping = self._reviewed = self._must_plan = False
         self._wanted: list[Request] = []
-        self._step: Step | None = None
+        self._need: JobNeeded | None = None  # of a workload or an analysis
         self._next_look = self._next_conclusion = 0.0
         self._reloads = 0
         self._began = time.monotonic()
@@ -61,6 +65,10 @@ class Engine:
 
     def post(self, command: Callable[[], None]) -> None:
         self._commands.put(command)
+
+    def between_jobs(self, command: Callable[[], None]) -> None:
+        """For a command that reloads: commands also run within waits, where the workers cannot be replaced."""
+        self._between_jobs.append(command)
 
     def stop(self) -> None:
         self._stopping = True
@@ -102,24 +110,34 @@ class Engine:
     def _turn(self) -> bool:
         """False when there is nothing to do."""
         self._take_commands()
+        while self._between_jobs:
+            self._may_interrupt = False
+            try:
+                self._obey(self._between_jobs.popleft())
+            finally:
+                self._may_interrupt = True
+        try:
+            return self._work()
+        except _InterruptError:
+            self._unload()
+            return True
+
+    def _work(self) -> bool:
         if not self.session.state.traits:
             self.reload()
         active = self.searching or self.steps or self.requested
-        if active or self.scheduler.attempts:
+        if active or self.scheduler.running:
             self._look_at_sources()
         if self._must_plan:
             self._replan()
         if active:
             self._launch()
-        if not self.scheduler.attempts:
-            if self._step and (self.searching or self.steps) and not self.is_out_of_budget and not self._must_plan:
-                self.steps, self._must_plan = 0, True
-                self.scheduler.take_step(self._step)
+        if not self.scheduler.running:
             return self._must_plan
         assert self.workers.runner is not None
-        if not any(attempt.task.ended for attempt in self.scheduler.attempts):
+        if not any(running.task.ended for running in self.scheduler.running):
             self.workers.runner.pump(_TICK)
-        if self.scheduler.land():
+        if self.scheduler.collect():
             self._must_plan, self._next_look = True, 0.0
         return True
 
@@ -151,6 +169,11 @@ class Engine:
         if self._stopping:
             raise _StopError
 
+    def _while_waiting(self) -> None:
+        self._take_commands()
+        if self._between_jobs and self._may_interrupt:
+            raise _InterruptError
+
     def _obey(self, command: Callable[[], None]) -> None:
         try:
             command()
@@ -170,7 +193,7 @@ class Engine:
             self._must_plan |= not self._reviewed or revision != self.session.history.revision
             self._reviewed = True
         if not edited:
-            self._reloads = 0 if self.scheduler.started and not self.scheduler.attempts else self._reloads
+            self._reloads = 0 if self.scheduler.started and not self.scheduler.running else self._reloads
             return
         self._reloads += 1
         if self._reloads > _MOST_RELOADS_IN_A_ROW:
@@ -185,14 +208,13 @@ class Engine:
         self._must_plan, self._reviewed = True, False  # only now is it known what the workers are
 
     def _unload(self) -> None:
-        self._step = None
         self.scheduler.abandon()
         self.workers.unload()
 
     def _replan(self) -> None:
         self._must_plan = False
         while True:
-            self.plan = self.view.plan()
+            self.plan = self.planner.plan()
             request, spare = self.plan.request, self.view.spare()
             ready = next((seen for seen in spare if request and answers(seen, request)), None)
             if ready is None:
@@ -200,71 +222,62 @@ class Engine:
             self.session.record("adopt", trial=ready.trial)
         self.awaiting = self.view.awaiting_verdict()
         jobs = self.scheduler.jobs
-        self._conclude(at_once=request is None or not self.searching)
-        side = side_work.before_the_result(self.view, self.plan)
-        if not (side or request):
-            side = side_work.after_the_result(self.view, self._result.findings)
-        self._step = None
-        if side and not self.awaiting:
-            self._plan_side_work(side)
-        elif self.scheduler.experience.lacks_baseline_values():
+        self._conclude(at_once=request is None or not self.searching or self._need is not None)
+        if self._need and not self.awaiting:
+            self._wanted = [self._need.request]
+            self.plan = replace(self.plan, request=self._need.request, activity=self._need.activity)
+        elif self.session.history.baseline.needs_more_runs:
             self._wanted = [Request(0, "baseline")]
         elif request is None or self.awaiting:
             self._wanted = []
         elif (
             jobs == 1
-            or self.scheduler.experience.must_run_alone(request.on)
+            or self.workers.timeouts.must_run_alone(request.on)
             or not (self.view.observations or self.plan.in_any_order)
         ):
             self._wanted = [request]
         elif self.plan.in_any_order:
             self._wanted = self.plan.in_any_order[:jobs]
         else:
-            ahead = look_ahead(self.view.search, self.view.observations, spare, jobs)
-            self._wanted = [each for each in ahead if not self.scheduler.experience.must_run_alone(each.on)]
+            ahead = look_ahead(self.planner.search, self.view.observations, spare, jobs)
+            self._wanted = [each for each in ahead if not self.workers.timeouts.must_run_alone(each.on)]
         self.emit(Planned(self.plan, self._result))
 
     def _conclude(self, at_once: bool) -> None:
         """With thousands of results to put into words, those on show may lag a little behind."""
         if at_once or time.monotonic() >= self._next_conclusion:
             began = time.monotonic()
-            self._result = conclude(self.view, self.plan)
+            self._result, need = conclude(self.planner, self.plan)
+            runner, needed = self.workers.runner, need and need.job and need.job.needs
+            self._need = need.first if need and needed and not (runner and runner.has(needed)) else need
             taken = time.monotonic() - began
             self._next_conclusion = began + _PAUSE_OVER_CONCLUDING * taken if taken > _QUICK else 0.0
 
-    def _plan_side_work(self, side: side_work.SideWork) -> None:
-        request = side.what
-        if isinstance(request, Step):
-            if self.workers.has_call(request.capture):
-                self._step = request
-            request = request.capture  # again, after a resume
-        self._wanted = [] if self._step else [request]
-        self.plan = replace(self.plan, request=request, activity=side.activity)
-
     def _launch(self) -> None:
         waiting = list(self._wanted if self.searching else self._wanted[: min(self.steps, 1)])
-        for attempt in self.scheduler.attempts:
-            match = next((each for each in waiting if attempt.answers(each)), None)
-            if match and not attempt.task.cancelled:
-                attempt.speculative &= match is not self._wanted[0]
+        for running in self.scheduler.running:
+            match = next((each for each in waiting if running.answers(each)), None)
+            if match and not running.task.cancelled:
+                running.speculative &= match is not self._wanted[0]
                 waiting.remove(match)
-            elif attempt.speculative and self.searching:
-                self.scheduler.cancel(attempt)
+            elif running.speculative and self.searching:
+                self.scheduler.cancel(running)
         if (
             self.is_out_of_budget
             or not (self.requested or waiting)
-            or len(self.scheduler.attempts) >= self.scheduler.jobs
+            or len(self.scheduler.running) >= self.scheduler.jobs
         ):
             return
         if self.workers.runner is None:
             self.reload()  # the hunt may list other changes than it did, so plan again
             return
         request = self.requested[0] if self.requested else waiting[0]
-        beside = [request.on, *(attempt.on for attempt in self.scheduler.attempts)]
-        if self.scheduler.attempts and any(map(self.scheduler.experience.must_run_alone, beside)):
+        beside = [request.on, *(running.on for running in self.scheduler.running)]
+        if self.scheduler.running and any(map(self.workers.timeouts.must_run_alone, beside)):
             return
         if self.requested:
             self.scheduler.launch(self.requested.popleft())
         else:
             self.steps = max(0, self.steps - 1)
-            self.scheduler.launch(request, speculative=request is not self._wanted[0] and not self.plan.in_any_order)
+            job = self._need.job if self._need and request is self._need.request else None
+            self.scheduler.launch(request, job, request is not self._wanted[0] and not self.plan.in_any_order)

@@ -1,92 +1,70 @@
-"""Having the reference computed and calibrated before the first trial that needs it."""
+"""Having the reference computed and calibrated before the first job that needs it."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from kbisect.engine import timeouts, variants
-from kbisect.engine.conclusion import name_some
-from kbisect.engine.fingerprints import digest
+from kbisect.engine import timeouts
+from kbisect.engine.workers import Workers
+from kbisect.errors import name_some
 from kbisect.model.trial import Status
+from kbisect.process.jobs import Calibrate, ComputeReference, Job, RunTrial
 from kbisect.process.task import Task
-from kbisect.search.model import Request
-from kbisect.wire import Message
-
-if TYPE_CHECKING:
-    from kbisect.engine.workers import Workers
 
 
-class References:
-    """A hunt has one. So has each KernelBench problem, and each choice of a hunt's sizes."""
+def prepare_reference(workers: Workers, job: Job[Any], running: list[Job[Any]]) -> Task[Any] | None:
+    """Returns the task that failed, if the untouched model does not run or does not repeat itself.
 
-    def __init__(self, workers: "Workers") -> None:
-        self._bench, self._session = workers, workers.session
-        self._ready: set[str] = set()
-
-    def about(self, request: Request) -> Message:
-        """The fields of a job that say which reference judges it."""
-        state, instance = self._session.state, ""
-        if state.source["kind"] == "solutions" and state.changes:
-            instance = state.changes[max(0, request.on.bit_length() - 1)].target
-        sizes = variants.job_fields(request.variant).get("sizes", {})
-        folder = self._bench.load().scratch / f"reference-{digest([instance, sizes])}"
-        return {"subject": instance, "sizes": sizes, "reference": str(folder), "plans": state.traits.get("plans", {})}
-
-    def prepare(self, request: Request, in_flight: list[Request]) -> Task | None:
-        """Returns the task that failed, if the untouched model does not run or does not repeat itself."""
-        about = self.about(request)
-        is_needed = self._session.state.traits["has_reference"] and not variants.looks_at_calls(request.variant)
-        if not is_needed or about["reference"] in self._ready:
-            return None
-        for unused in self._ready - {self.about(each)["reference"] for each in in_flight}:
-            self._bench.load().discard(Path(unused))
-            self._ready.remove(unused)
-        try:
-            failed = self._compute(about)
-        finally:
-            self._bench.status("")
-        if failed is None:
-            self._ready.add(about["reference"])
-        elif failed.verdict and (about["subject"] or about["sizes"]):
-            whose = "The problem itself" if about["subject"] else "At these sizes the untouched model"
-            detail = f"{whose} fails: {failed.verdict.detail}"
-            failed.verdict = replace(
-                failed.verdict, status=Status.INVALID, detail=detail, signature="invalid: reference"
-            )
-        return failed
-
-    def _compute(self, about: Message) -> Task | None:
-        workers, traits, instance = self._bench, self._session.state.traits, about["subject"]
-        is_main = not (instance or about["sizes"])
-        limit = timeouts.preparation_limit(workers.chosen_timeout)
-        if not about["sizes"]:
-            workers.status("Computing the reference" + (f" for {Path(instance).stem}" if instance else ""))
-        task = workers.run({"do": "reference", **about}, limit, refusal_is_fatal=is_main)
-        if task.verdict:
-            return task
-        if task.answer["device"] != "cpu":
-            workers.load().warms_up = False
-        if traits["calibrates"]:
-            self._calibrate(about)
-        # In an eager hunt the baseline is the reference's second run. Otherwise that takes a run of its own.
-        if (traits["compiles"] and is_main) or instance:
-            again = workers.run({"do": "trial", "on": [], "parts": [], **about}, limit)
-            return again if again.verdict and again.verdict.status != Status.PASS else None
+    A hunt has one reference. So has each of a workload's several models, and each choice of a hunt's sizes.
+    """
+    if not (job.reads_reference and workers.view.traits.has_reference) or job.reference in workers.references:
         return None
+    for unused in workers.references - {each.reference for each in running}:
+        workers.load().discard(unused)
+        workers.references.remove(unused)
+    try:
+        failed = _compute(workers, job.subject, job.sizes)
+    finally:
+        workers.status("")
+    if failed is None:
+        workers.references.add(job.reference)
+    elif failed.verdict and (job.subject or job.sizes):
+        whose = "The problem itself" if job.subject else "At these sizes the untouched model"
+        detail = f"{whose} fails: {failed.verdict.detail}"
+        failed.verdict = replace(failed.verdict, status=Status.INVALID, detail=detail, signature="invalid: reference")
+    return failed
 
-    def _calibrate(self, about: Message) -> None:
-        workers = self._bench
-        workers.status("" if about["sizes"] else "Calibrating against float64")
-        limit = timeouts.preparation_limit(workers.chosen_timeout, in_float64=True)
-        task = workers.run({"do": "calibrate", "whole": False, **about}, limit)
-        if task.verdict and task.verdict.status == "exception":
-            task = workers.run({"do": "calibrate", "whole": True, **about}, limit)
-        model = f"The model of {Path(about['subject']).stem}" if about["subject"] else "The model"
-        if about["sizes"]:
-            return
-        if task.verdict:
-            workers.note(f"{model} does not run in float64 ({task.verdict.detail}), so tolerances go by dtype alone.")
-        elif failed := task.answer["failed"]:
-            workers.note(
-                f"Float64 gave another result for {name_some(failed)}, so the tolerance there goes by dtype alone."
-            )
+
+def _compute(workers: Workers, subject: str, sizes: dict[str, int]) -> Task[Any] | None:
+    traits, is_main = workers.view.traits, not (subject or sizes)
+    limit = timeouts.preparation_limit(workers.timeouts.chosen)
+    if not sizes:
+        workers.status("Computing the reference" + (f" for {Path(subject).stem}" if subject else ""))
+    task = workers.run(ComputeReference(subject=subject, sizes=sizes), limit, refusal_is_fatal=is_main)
+    if task.verdict:
+        return task
+    if task.reply != "cpu":
+        workers.load().warms_up = False
+    if traits.calibrates:
+        _calibrate(workers, Calibrate(subject=subject, sizes=sizes))
+    # In an eager hunt the baseline is the reference's second run. Otherwise that takes a run of its own.
+    if (traits.compiles and is_main) or subject:
+        again = workers.run(RunTrial(parts=[], subject=subject, sizes=sizes), limit)
+        return again if again.verdict and again.verdict.status != Status.PASS else None
+    return None
+
+
+def _calibrate(workers: Workers, job: Calibrate) -> None:
+    workers.status("" if job.sizes else "Calibrating against float64")
+    limit = timeouts.preparation_limit(workers.timeouts.chosen, in_float64=True)
+    task = workers.run(job, limit)
+    if task.verdict and task.verdict.status == Status.EXCEPTION:
+        task = workers.run(replace(job, whole=True), limit)
+    if job.sizes:
+        return
+    model = f"The model of {Path(job.subject).stem}" if job.subject else "The model"
+    if task.verdict:
+        workers.note(f"{model} does not run in float64 ({task.verdict.detail}), so tolerances go by dtype alone.")
+    elif task.reply:
+        names = name_some(task.reply)
+        workers.note(f"Float64 gave another result for {names}, so the tolerance there goes by dtype alone.")

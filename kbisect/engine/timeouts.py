@@ -1,6 +1,15 @@
-"""How long a trial may take."""
+"""How long a trial may take, and whether it must run alone."""
 
+from itertools import islice
+from typing import Any
+
+from kbisect.engine.view import JournalView
+from kbisect.model.trial import Status
+from kbisect.process.jobs import Job, JobState
 from kbisect.process.task import Limit
+
+RETRY_ALONE = "tried again alone"
+RETRY_LONGER = "tried again with more time"
 
 # With nothing to go by, only a run that has plainly hung is stopped.
 _FIRST_RUN = 3600.0
@@ -10,29 +19,64 @@ _RETRY_FACTOR = 3.0
 _COLD_COMPILE = 300.0
 # The reference runs in float64 too, which some GPUs do 64 times slower.
 _REFERENCE_FACTOR = 10.0
-_INSTRUMENT_FACTOR = 30.0
-_LEAST_FOR_A_MUTANT = 2.0
 
 
-def trial_limit(chosen: float | None, slowest: float | None, is_retry: bool) -> Limit:
-    """`chosen` is the user's; `slowest` is the longest trial so far that ran to its end."""
-    if chosen is not None:
-        return Limit(chosen, _FIRST_RUN)
-    if slowest is None:
-        return Limit(_FIRST_RUN, _FIRST_RUN)
-    seconds = max(_LEAST, _TIMES_SLOWEST * slowest)
-    return Limit(seconds * (_RETRY_FACTOR if is_retry else 1), _FIRST_RUN, _COLD_COMPILE)
-
-
-def for_instruments(limit: Limit) -> Limit:
-    """Timing runs the model dozens of times, and a sanitizer runs it dozens of times slower."""
-    return Limit(_INSTRUMENT_FACTOR * limit.seconds, limit.loading, limit.compiling)
-
-
-def for_mutants(chosen: float | None, slowest_kernel: float) -> Limit:
-    """For each suite. Many mutants hang, so it is short."""
-    return Limit(chosen or max(_LEAST_FOR_A_MUTANT, 2 * slowest_kernel), _FIRST_RUN)
+def trial_limit(chosen: float | None) -> Limit:
+    return Limit(chosen or _FIRST_RUN, _FIRST_RUN)
 
 
 def preparation_limit(chosen: float | None, in_float64: bool = False) -> Limit:
-    return Limit(chosen * (_REFERENCE_FACTOR if in_float64 else 2) if chosen else _FIRST_RUN, _FIRST_RUN)
+    return trial_limit(chosen and chosen * (_REFERENCE_FACTOR if in_float64 else 2))
+
+
+class Timeouts:
+    """The user's limit, or else one that is derived from the trials so far."""
+
+    def __init__(self, view: JournalView) -> None:
+        self._view = view
+        self._problem: object = None
+
+    @property
+    def chosen(self) -> float | None:
+        return self._view.session.state.options.timeout or self._view.traits.timeout
+
+    def limit(self, job: Job[Any], on: int) -> Limit:
+        self._catch_up()
+        if self.chosen or self._slowest is None:
+            limit = trial_limit(self.chosen)
+        else:
+            seconds = max(_LEAST, _TIMES_SLOWEST * self._slowest) * (_RETRY_FACTOR if on in self._hurried else 1)
+            limit = Limit(seconds, _FIRST_RUN, _COLD_COMPILE)
+        limit.seconds *= job.slowdown
+        return limit
+
+    def must_run_alone(self, on: int) -> bool:
+        self._catch_up()
+        return bool(self._view.traits.slower_than) or on in self._crowded
+
+    def reason_to_retry(self, state: JobState[Any], on: int, limit: Limit, was_alone: bool) -> str:
+        """A trial may have run out of time or memory for its neighbours, or because the derived limit was too short."""
+        self._catch_up()
+        status = state.verdict and state.verdict.status
+        if status in (Status.TIMEOUT, Status.OUT_OF_MEMORY) and not was_alone:
+            return RETRY_ALONE
+        return RETRY_LONGER if status == Status.TIMEOUT and limit.compiling and on not in self._hurried else ""
+
+    def _catch_up(self) -> None:
+        view, trials = self._view, self._view.session.history.trials
+        view.update()
+        if self._problem is not view.problem:
+            self._problem, self._seen = view.problem, 0
+            self._slowest: float | None = None  # of those that ran to their end
+            self._hurried: set[int] = set()
+            self._crowded: set[int] = set()
+        for trial in islice(reversed(trials.values()), len(trials) - self._seen):
+            if trial.instrumented or not view.is_current(trial):
+                continue
+            if trial.verdict.status in (Status.PASS, Status.WRONG_RESULT, Status.WRONG_GRADIENT, Status.SLOW):
+                self._slowest = max(self._slowest or 0.0, trial.seconds)
+            if trial.set_aside == RETRY_LONGER:
+                self._hurried.add(trial.on)
+            if trial.set_aside in (RETRY_LONGER, RETRY_ALONE):
+                self._crowded.add(trial.on)
+        self._seen = len(trials)

@@ -3,49 +3,53 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
+from functools import cached_property
+from typing import Any, TypeVar
 
-from kbisect.engine import origins, timeouts
-from kbisect.engine.conclusion import name_some
-from kbisect.engine.events import Event, Note, Output, Preparing
+from kbisect import wire
+from kbisect.engine import timeouts
+from kbisect.engine.events import Event
 from kbisect.engine.fingerprints import WORKERS, Fingerprinter, digest
-from kbisect.engine.references import References
-from kbisect.engine.tasks import call_path, options_for_workers, task_for
-from kbisect.errors import KbisectError, UsageError, did_you_mean
-from kbisect.model.changes import ChangeInfo
+from kbisect.engine.parts import Workload
+from kbisect.engine.planning import SessionPlanner
+from kbisect.errors import KbisectError, UsageError, did_you_mean, name_some
+from kbisect.model import secrets
 from kbisect.model.frames import blamed_frame
-from kbisect.model.plain import from_plain
+from kbisect.process.jobs import Describe, Description, Job, Spec
 from kbisect.process.local import LocalRunner
-from kbisect.process.runner import Hooks, Runner
+from kbisect.process.messages import Imported, Note, Notice, Output, Preparing
+from kbisect.process.runner import Runner
 from kbisect.process.task import Limit, Task
-from kbisect.search.model import Request
 from kbisect.session.logs import HEAD_BYTES, LogWriter
 from kbisect.session.session import Session
-from kbisect.wire import Message
+
+R = TypeVar("R")
 
 _TRIES_WHEN_LOST = 3
 
 
+def located(session: Session, workload: Workload) -> Workload:
+    """Ready to load, from any folder and after the project has moved."""
+    for name in secrets.PLACEHOLDER.findall(repr([workload, session.state.options])):
+        raise UsageError(f"The hunt was given the value of ${name}, which no session keeps. Set that variable again.")
+    return workload.located(session.folder)
+
+
 class Workers:
-    def __init__(self, session: Session, emit: Callable[[Event], None], waiting: Callable[[], None]) -> None:
-        self.session, self._emit, self._waiting = session, emit, waiting
+    def __init__(self, planner: SessionPlanner, emit: Callable[[Event], None], waiting: Callable[[], None]) -> None:
+        self.session, self.view, self._workload = planner.session, planner.view, planner.workload
+        self._emit, self._waiting = emit, waiting
+        self.timeouts = timeouts.Timeouts(self.view)
         self.runner: Runner | None = None
-        self._freshness: Fingerprinter | None = None
+        self.references: set[str] = set()  # those that the runner holds
+        self.discovery: tuple[Task[Any], bytes] | None = None  # with its output, yet to be recorded
         self._said: set[str] = set()
-        self.references = References(self)
         self._log: LogWriter | None = None
-        self.discovery: tuple[Task, bytes] | None = None  # a run of the command, and its output, yet to be recorded
 
-    @property
+    @cached_property
     def fingerprinter(self) -> Fingerprinter:
-        if self._freshness is None:
-            root = Path(origins.locate(self.session)["path"]).parent
-            self._freshness = Fingerprinter(root, self.session.state.options)
-        return self._freshness
-
-    @property
-    def chosen_timeout(self) -> float | None:
-        return self.session.state.options.timeout or self.session.state.traits.get("timeout")
+        workload = located(self.session, self._workload)
+        return Fingerprinter(workload.folder, self.session.state.options, workload.settings)
 
     def note(self, text: str) -> None:
         """Said once."""
@@ -57,19 +61,10 @@ class Workers:
 
     def load(self) -> Runner:
         if self.runner is None:
-            source = origins.locate(self.session)
-            hooks = Hooks(
-                self.note,
-                self.status,
-                self._output,
-                self.fingerprinter.saw_file,
-                self.fingerprinter.saw_modules,
-                self._waiting,
-            )
-            spec = {"source": source, "options": options_for_workers(self.session.state.options)}
+            spec = Spec.of(located(self.session, self._workload), self.session.state.options, self.view.traits)
             self._log = LogWriter(self.session.log_path("loading"))
             try:
-                self.runner = self._new_runner(spec, hooks)
+                self.runner = self._new_runner(spec)
                 self.fingerprinter.saw_machine(self.runner.machine)
                 self._describe(self.runner)
             except BaseException:
@@ -79,31 +74,22 @@ class Workers:
                 self.status("")
         return self.runner
 
-    def _new_runner(self, spec: Message, hooks: Hooks) -> Runner:
-        state, cwd = self.session.state, spec["source"]["cwd"]
-        if not state.options.ray:
-            return LocalRunner(spec, cwd, hooks)
+    def _new_runner(self, spec: Spec) -> Runner:
+        if not spec.options.ray:
+            return LocalRunner(spec, self._notice, self._waiting)
         from kbisect.process.cluster.runner import ClusterRunner  # late, for the sake of the first frame
 
-        return ClusterRunner(spec, cwd, hooks, used_before=state.fingerprint.get("settings", {}).get(WORKERS))
+        used_before = self.session.state.fingerprint.get("settings", {}).get(WORKERS)
+        return ClusterRunner(spec, self._notice, self._waiting, used_before=used_before)
 
     def unload(self) -> None:
         if self.runner:
             self.runner.close()
             self.fingerprinter.forget()
-        self.runner, self.references = None, References(self)
+        self.runner, self.references = None, set()
         if self._log:
             self._log.close()
             self._log = None
-
-    def task(self, request: Request, limit: Limit, on_output: Callable[[bytes], None]) -> Task:
-        task = task_for(self.session, request, self.load().scratch, limit, on_output)
-        task.job |= self.references.about(request)
-        return task
-
-    def has_call(self, capture: Request) -> bool:
-        """A captured call lives in the scratch folder, and no longer than the workers."""
-        return self.runner is not None and self.runner.has(call_path(self.runner.scratch, capture))
 
     def record_fingerprint(self) -> str:
         """Of what the workers have loaded so far."""
@@ -133,67 +119,21 @@ class Workers:
             last = max(history.trials, default=0)
             self.note(f"Changed since trial {last}: {name_some(list(changed))}. Earlier results {fate}.")
 
-    def _describe(self, runner: Runner) -> None:
-        job = {"do": "describe", "discovery": str(runner.scratch / "discovery")}
-        task = self.run(job, timeouts.preparation_limit(None))
-        if task.answer.get("discovers"):
-            if self._remembers_discovery():
-                return
-            self._discover(job["discovery"])
-            task = self.run(job, timeouts.preparation_limit(None))
-            if not task.answer["changes"] and not task.verdict:
-                self.note(
-                    "The command sets no Inductor, Dynamo or functorch flag. "
-                    "Give changes with --flag, --env or --arg, or try --cure."
-                )
-        if verdict := task.verdict:
-            frame = blamed_frame(verdict.frames)
-            place = f"\n  {frame.path}, line {frame.line}: {frame.source}" if frame else ""
-            doing = "Loading the hunt" if task.phase == "load" else "Building the model"
-            raise UsageError(f"{doing} failed: {verdict.detail}{place}\nMend that and run again.")
-        state = self.session.state
-        found = {change["id"]: from_plain(ChangeInfo, change) for change in task.answer["changes"]}
-        declared = list(found)
-        variables = [change.id for change in found.values() if change.kind == "env"]  # the later wins
-        known = [found.pop(change.id, replace(change, present=False)) for change in state.changes]
-        for path in task.answer["watch"]:
-            self.fingerprinter.saw_file(path)
-        meanings = task.answer["traits"]["meanings"]
-        for typed in {typed for exact in state.options.only for typed in exact} - {*declared, *meanings}:
-            raise UsageError(f"The hunt has no change {typed!r}.{did_you_mean(typed, declared)}")
-        state.changes, state.traits = [*known, *found.values()], task.answer["traits"] | {"variables": variables}
-        state.fingerprint = copy.deepcopy(self.fingerprinter.loaded)
-        self.session.save_state()
-        runner.warms_up = state.traits["warms_up"]
+    def run(self, job: Job[R], limit: Limit, refusal_is_fatal: bool = True, kept: bytearray | None = None) -> Task[R]:
+        """A job that trials have to wait for. The end of its output is left in `kept`."""
 
-    def _remembers_discovery(self) -> bool:
-        fingerprint = self.session.state.fingerprint
-        if not fingerprint or self.fingerprinter.differences(fingerprint):
-            return False
-        self.fingerprinter.loaded = copy.deepcopy(fingerprint)
-        return True
+        def output(data: bytes) -> None:
+            self._notice(Output(None, data))
+            if kept is not None:
+                kept.extend(data)
+                del kept[:-HEAD_BYTES]
 
-    def _discover(self, events: str) -> None:
-        """Run the command as it is, and see which flags it sets. That is a trial too: the one with everything on."""
-        self.status("Running the command to see which flags it sets")
-        output = bytearray()
-
-        def keep(data: bytes) -> None:
-            output.extend(data)
-            del output[:-HEAD_BYTES]
-            self._output(data)
-
-        task = self.task(Request(0, "all", clean=True), timeouts.trial_limit(self.chosen_timeout, None, False), keep)
-        task.job |= {"discovery": events, "plans": {}}
-        self.discovery = (self.load().run(task), bytes(output))
-
-    def run(self, job: Message, limit: Limit, refusal_is_fatal: bool = True) -> Task:
-        runner = self.load()
         for _ in range(_TRIES_WHEN_LOST):
-            task = runner.run(Task({**self.references.about(Request(0, "")), **job}, limit, self._output))
-            if refusal_is_fatal and (refusal := task.answer.get("refusal")):
+            task = self.load().run(Task(job, limit, output, clean=kept is not None))
+            if refusal_is_fatal and task.refusal:
                 frame = blamed_frame(task.verdict.frames) if task.verdict else None
-                raise UsageError(refusal + (f"\n  {frame.path}, line {frame.line}" if frame and frame.mine else ""))
+                place = f"\n  {frame.path}, line {frame.line}" if frame and frame.mine else ""
+                raise UsageError(task.refusal + place)
             if not task.lost:
                 return task
         raise KbisectError(f"The worker keeps dying before it can answer. See {self.session.log_path('loading')}.")
@@ -201,7 +141,48 @@ class Workers:
     def status(self, text: str) -> None:
         self._emit(Preparing(text))
 
-    def _output(self, data: bytes) -> None:
-        if self._log:
-            self._log.write(data)
-        self._emit(Output(None, data))
+    def _describe(self, runner: Runner) -> None:
+        state, job = self.session.state, Describe()
+        if discovery := self._workload.discovery(self.view):
+            if state.fingerprint and not self.fingerprinter.differences(state.fingerprint):
+                self.fingerprinter.loaded = copy.deepcopy(state.fingerprint)  # it would discover the same
+                return
+            self.status("Running the command to see which flags it sets")
+            task = self.run(discovery, timeouts.trial_limit(self.timeouts.chosen), kept=(output := bytearray()))
+            self.discovery, job.needs = (task, bytes(output)), discovery.leaves
+        described = self.run(job, timeouts.preparation_limit(None))
+        if verdict := described.verdict:
+            frame = blamed_frame(verdict.frames)
+            place = f"\n  {frame.path}, line {frame.line}: {frame.source}" if frame else ""
+            doing = "Loading the hunt" if described.phase == "load" else "Building the model"
+            raise UsageError(f"{doing} failed: {verdict.detail}{place}\nMend that and run again.")
+        assert described.reply is not None
+        self._save(described.reply)
+        runner.spec, runner.warms_up = (
+            replace(runner.spec, traits=wire.Tagged(self.view.traits)),
+            self.view.traits.warms_up,
+        )
+
+    def _save(self, description: Description) -> None:
+        state, traits = self.session.state, description.traits.value
+        found = {change.id: change for change in description.changes}
+        for typed in {typed for exact in state.options.only for typed in exact} - {*found, *traits.meanings}:
+            raise UsageError(f"The hunt has no change {typed!r}.{did_you_mean(typed, list(found))}")
+        for path in description.watch:
+            self.fingerprinter.saw_file(path)
+        traits.variables = [change.id for change in description.changes if change.kind == "env"]
+        known = [found.pop(change.id, replace(change, present=False)) for change in state.changes]
+        state.changes, state.traits = [*known, *found.values()], wire.to_builtins(traits)
+        state.fingerprint = copy.deepcopy(self.fingerprinter.loaded)
+        self.session.save_state()
+        self.view.update()
+
+    def _notice(self, notice: Notice) -> None:
+        if isinstance(notice, Note):
+            self.note(notice.text)
+        elif isinstance(notice, Imported):
+            self.fingerprinter.saw(notice)
+        else:
+            if isinstance(notice, Output) and self._log:
+                self._log.write(notice.data)
+            self._emit(notice)

@@ -16,7 +16,8 @@ from kbisect.execution.instance import ModelInstance
 from kbisect.execution.observing import Call, Enter, observe, observe_in_float64
 from kbisect.instrument.errors import chain_of
 from kbisect.model.failures import verdict_of
-from kbisect.model.plain import to_plain
+from kbisect.model.options import Options
+from kbisect.model.rows import SuiteRow
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle import suites
 from kbisect.oracle.leaves import map_tensors
@@ -25,8 +26,8 @@ from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.streams import PROBES
 from kbisect.oracle.suites import GIVEN, Suite
-from kbisect.process.child.reporter import Reporter
-from kbisect.wire import Message
+from kbisect.process.reporter import Reporter
+from kbisect.process.messages import Fallback
 
 # A suite is dropped where the reference itself is this many roundings off, and far worse than on the given inputs.
 _MOST_ROUNDINGS, _MOST_TIMES_NOISIER = 2000, 10
@@ -42,13 +43,13 @@ class Judge:
     folder: Path
     criteria: Criteria
     uses_suites: bool
-    rows: list[Message] = field(default_factory=list)  # how each suite went
+    rows: list[SuiteRow] = field(default_factory=list)  # how each suite went
     skipped: dict[str, str] = field(default_factory=dict)  # suites that cannot be fair to this trial, and why
 
     @classmethod
-    def of(cls, folder: str, options: Message, atol: float | None, rtol: float | None, uses_suites: bool) -> "Judge":
-        criteria = Criteria(options.get("oracle", "calibrated"), atol, rtol, options.get("precision"))
-        return cls(Path(folder), criteria, uses_suites)
+    def of(cls, folder: Path, options: Options, atol: float | None, rtol: float | None, uses_suites: bool) -> "Judge":
+        criteria = Criteria(options.oracle, atol, rtol, options.precision)
+        return cls(folder, criteria, uses_suites)
 
     @property
     def given(self) -> Reference:
@@ -172,7 +173,7 @@ class Judge:
             return verdict
         if verdict.status == Status.PASS:
             if not strict:
-                reporter.send("fallback", verdict=to_plain(replace(verdict, suites=self.rows)))
+                reporter.send(Fallback(replace(verdict, suites=self.rows)))
             done = len(self.rows)
             failure = self.judge_others(instance, call, reporter.phase, advisory=True, scope=scope)
             if failure and strict:
@@ -202,14 +203,14 @@ class Judge:
         notes = self._read()
         self._write(notes | {"dropped": notes["dropped"] | {suite.name: reason}})
 
-    def _read(self) -> Message:
+    def _read(self) -> dict[str, Any]:
         return json.loads((self.folder / "suites.json").read_text())  # type: ignore[no-any-return]
 
-    def _write(self, notes: Message) -> None:
+    def _write(self, notes: dict[str, Any]) -> None:
         (self.folder / "suites.json").write_text(json.dumps(notes))
 
 
-def warnings_in(rows: list[Message]) -> list[str]:
+def warnings_in(rows: list[SuiteRow]) -> list[str]:
     names = [f"'{row['suite']}'" for row in rows if row["status"] == "warning"]
     return [f"It fails on {', '.join(names)}. That is only a warning; --strict hunts it."] if names else []
 
@@ -226,7 +227,7 @@ def judged(reference: Reference, observed: Observed, criteria: Criteria) -> Verd
     return verdict
 
 
-def _row(suite: str, verdict: Verdict) -> Message:
+def _row(suite: str, verdict: Verdict) -> SuiteRow:
     return {"suite": suite, "status": verdict.status.value, "margin": verdict.margin, "detail": verdict.detail}
 
 

@@ -19,7 +19,8 @@ def bug_report(session: Session, finding: Finding, repro: Repro) -> str:
         f" Attach {_inline(repro.tensors.name)}, and save this as {_inline(repro.path.name)}." if repro.tensors else ""
     )
     versions = {
-        "Python": state.fingerprint.get("settings", {}).get("Python", ""),
+        "Python": state.fingerprint.get("interpreter", {}).get("version")
+        or state.fingerprint.get("settings", {}).get("Python", ""),
         "system": f"{platform.system()} {platform.machine()}",
         "device": state.traits.get("device", ""),
         **dict(sorted(state.fingerprint.get("packages", {}).items(), key=lambda each: (each[0] != "torch", each))),

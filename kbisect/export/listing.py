@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from kbisect.engine import origins
-from kbisect.engine.conclusion import current_result, name_some
-from kbisect.errors import UsageError
+from kbisect import hunts
+from kbisect.errors import UsageError, name_some
+from kbisect.hunts import current_result
 from kbisect.model.result import Result
 from kbisect.session.session import Session
 from kbisect.session.store import Store, last_activity
@@ -40,8 +40,8 @@ def list_sessions(store: Store) -> list[Listing]:
 def _listing(folder: Path) -> Listing:
     try:
         session = Session(folder)
-        result = current_result(session)
+        result, title = current_result(session), hunts.workload_of(session).title
     except UsageError as error:
         return Listing(folder, last_activity(folder), "unreadable", error=str(error))
     state = "running" if session.is_running_elsewhere else result.outcome.value
-    return Listing(folder, last_activity(folder), state, origins.title(session.state.source), result)
+    return Listing(folder, last_activity(folder), state, title, result)

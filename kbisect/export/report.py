@@ -3,11 +3,11 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import kbisect
-from kbisect.engine import origins
-from kbisect.engine.conclusion import current_result
+from kbisect import hunts
 from kbisect.export import wording
 from kbisect.export.pairs import pair_matrix
 from kbisect.export.strip import StripPainter
+from kbisect.hunts import current_result
 from kbisect.model.changes import short_flag_name
 from kbisect.session.session import Session
 
@@ -27,7 +27,7 @@ def render_report(session: Session) -> str:
     result = current_result(session)
     return templates.get_template("report.html").render(
         session=session,
-        hunt=origins.title(session.state.source),
+        hunt=hunts.workload_of(session).title,
         result=result,
         pairs=pair_matrix(session, result) if session.state.options.fuzz is not None else None,
         short=short_flag_name,

@@ -7,12 +7,13 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from kbisect.engine import origins
-from kbisect.engine.scripts import Script, scripts_for
+from kbisect import hunts
+from kbisect.engine.repros import ReproContext
 from kbisect.errors import UsageError
 from kbisect.export.files import write_export
 from kbisect.export.rerun import rerun_script
@@ -21,8 +22,11 @@ from kbisect.instrument.compiler import NO_GRAPH_CACHES
 from kbisect.model import secrets
 from kbisect.model.places import PACKAGE
 from kbisect.model.result import Finding, Result
+from kbisect.model.scripts import Script
 from kbisect.model.signature import scrub
 from kbisect.model.trial import Status
+from kbisect.process.jobs import Spec
+from kbisect.process.local import LocalRunner
 from kbisect.session.session import Session
 
 _MOST_SECONDS = 3600
@@ -41,7 +45,7 @@ class Repro:
 def write_repro(session: Session, result: Result, finding: Finding, path: Path) -> Repro:
     """The leanest script that shows the failure. Failing that, one that runs the finding through kbisect again."""
     refuse_to_overwrite_sources(session, path)
-    with closing(scripts_for(session, finding)) as scripts:  # type: ignore[type-var]
+    with closing(_scripts(session, finding)) as scripts:
         for script in scripts:
             text = _heading(finding, script.needs) + script.text
             status, output = _run(text, script.tensors)
@@ -56,12 +60,21 @@ def write_repro(session: Session, result: Result, finding: Finding, path: Path) 
 
 
 def refuse_to_overwrite_sources(session: Session, path: Path) -> None:
-    source = Path(origins.saved_path(session.state.source))
+    workload = hunts.workload_of(session)
     with suppress(UsageError):  # a report needs none of them
-        source = Path(origins.locate(session)["path"])
-    files = [source, *(source.parent / name for name in session.state.fingerprint.get("files", {}))]
+        workload = hunts.located(session)
+    files = [*workload.files, *(workload.folder / name for name in session.state.fingerprint.get("files", {}))]
     if path.resolve() in map(Path.resolve, files):
         raise UsageError(f"{path} is one of the hunt's own files. Name another.")
+
+
+def _scripts(session: Session, finding: Finding) -> Generator[Script, None, None]:
+    if finding.kind == "cumulative" or (finding.failure_rate or 1) < 1:
+        return
+    planner, workload = hunts.planner_of(session), hunts.located(session)
+    with closing(LocalRunner(Spec.of(workload, session.state.options, planner.view.traits))) as runner:
+        for part in (*planner.analyses, workload):
+            yield from part.repro_scripts(ReproContext(planner.view, finding, runner))
 
 
 def _heading(finding: Finding, needs: str) -> str:
@@ -72,14 +85,14 @@ def _heading(finding: Finding, needs: str) -> str:
     return "#!/usr/bin/env python\n#\n" + "".join(f"# {line}".rstrip() + "\n" for line in wrapped) + "\n"
 
 
-def _copy_tensors(tensors: Path | None, script: Path) -> Path | None:
+def _copy_tensors(tensors: str | None, script: Path) -> Path | None:
     try:
-        return tensors and Path(shutil.copyfile(tensors, script.with_suffix(".tensors.pt")))
+        return Path(shutil.copyfile(tensors, script.with_suffix(".tensors.pt"))) if tensors else None
     except OSError as error:
         raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from error
 
 
-def _run(text: str, tensors: Path | None) -> tuple[int, str]:
+def _run(text: str, tensors: str | None) -> tuple[int, str]:
     search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(PACKAGE.parent)]))
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "kbisect-repro.py")

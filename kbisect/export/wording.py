@@ -4,7 +4,7 @@ import re
 import time
 from typing import Any
 
-from kbisect.engine.conclusion import name_some
+from kbisect.errors import name_some
 from kbisect.export.gate_wording import gate_headline, gate_lines
 from kbisect.model import secrets
 from kbisect.model.result import Finding, Outcome, Result

@@ -16,6 +16,7 @@ from typing import Any
 from .compiler import CompileWatch, around_each_compile, share_toolchain, stop_at_stage
 from .errors import chain_of
 from .flags import FlagOverrides
+from .imports import packages_since
 
 PLAN_VARIABLE = "KBISECT_PLAN"
 
@@ -35,6 +36,7 @@ def start() -> None:
     faulthandler.enable(dump)
     faulthandler.register(signal.SIGUSR2, dump)
     report("start")
+    at_start = set(sys.modules)
 
     share_toolchain(plan["toolchain"])
     if plan["stage"]:
@@ -46,8 +48,9 @@ def start() -> None:
     def summarise() -> None:
         files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
         paths = [os.path.abspath(file) for file in files if isinstance(file, str) and "-packages/" not in file]
-        packages = [name for name in list(sys.modules) if "." not in name]
-        report("summary", compile=watch.summary(), reads=sorted(watch.reads), files=paths, packages=packages)
+        python = {"version": sys.version.split()[0], "path": [os.path.abspath(entry) for entry in sys.path]}
+        seen = {"files": paths, "packages": packages_since(at_start), "python": python}
+        report("summary", compile=watch.summary(), reads=sorted(watch.reads), **seen)
 
     # Python audits every uncaught exception, whichever sys.excepthook the script or torch has put in place.
     def audit(event: str, arguments: tuple[Any, ...]) -> None:

@@ -197,6 +197,18 @@ class ChangeInfo:
     is_swap: bool = False  # one function in the place of another, so that single calls can be compared
     present: bool = True  # False once an edit has taken it out of the hunt
 
-    def __post_init__(self) -> None:
-        if self.defined_at:
-            object.__setattr__(self, "defined_at", tuple(self.defined_at))
+
+def settings_as_lines(changes: list[ChangeInfo]) -> list[str]:
+    flags = [change for change in changes if change.kind == "flag"]
+    modules = {
+        "".join(flag.target.partition(".config.")[:2]).rstrip(".")
+        if ".config." in flag.target
+        else flag.target.partition(".")[0]
+        for flag in flags
+    }
+    variables = [f"os.environ[{change.target!r}] = {change.value!r}" for change in changes if change.kind == "env"]
+    return [
+        *(["import os", *variables] if variables else []),
+        *(f"import {module}" for module in sorted(modules)),
+        *(f"{flag.target} = {flag.value}" for flag in flags),
+    ]

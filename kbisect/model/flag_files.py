@@ -1,23 +1,21 @@
 """Flags and saved configurations in JSON or TOML files, as people really save them."""
 
 import ast
-import codecs
+import functools
 import json
 import os
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+
+import json5
 
 from kbisect.errors import UsageError
 from kbisect.model.changes import full_flag_name
 
 _LARGEST_FILE = 16 << 20
-# A string, which is kept, or a comment or trailing comma, which is not.
-_JSON_EXTRAS = re.compile(
-    r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/|,(?=(?:\s|//[^\n]*\n|/\*(?:(?!\*/).)*\*/)*[}\]])', re.DOTALL
-)
 _WRAPPERS = ("flags", "options", "config", "configs")
 
 
@@ -72,13 +70,13 @@ def read_document(path: Path) -> Any:
     if len(data) > _LARGEST_FILE:
         raise UsageError(f"{path} is over {_LARGEST_FILE >> 20} MiB, which no file of settings is.")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from error
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    parsers: list[Callable[[str], Any]] = [_parse_json, tomllib.loads, lambda source: ast.literal_eval(source.strip())]
+    parsers: list[Callable[[str], Any]] = [*_JSON, _parse_toml, lambda source: ast.literal_eval(source.strip())]
     if path.suffix.lower() == ".toml":
-        parsers = [_parse_toml, _parse_json]
+        parsers = [_parse_toml, *_JSON]
     errors = []
     for parse in parsers:
         try:
@@ -88,15 +86,16 @@ def read_document(path: Path) -> Any:
     raise UsageError(f"{path} is neither JSON nor TOML: {errors[0]}.")
 
 
-def _parse_json(text: str) -> Any:
-    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        table: dict[str, Any] = {}
-        for key, value in pairs:
-            if repr(table.setdefault(key, value)) != repr(value):
-                raise UsageError(f"{key!r} is given twice, as {table[key]!r} and as {value!r}. Keep one.")
-        return table
+def _once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if repr(table.setdefault(key, value)) != repr(value):
+            raise UsageError(f"{key!r} is given twice, as {table[key]!r} and as {value!r}. Keep one.")
+    return table
 
-    return json.loads(_JSON_EXTRAS.sub(lambda found: found.group(1) or "", text), object_pairs_hook=once_each)
+
+# JSON5 takes comments and trailing commas, but is hundreds of times slower.
+_JSON = [functools.partial(loads, object_pairs_hook=_once_each) for loads in (json.loads, json5.loads)]
 
 
 def _parse_toml(text: str) -> Any:

@@ -1,100 +1,122 @@
-"""How a hunt is run. Each field is a command-line option and a keyword of `kbisect.run`."""
+"""How a hunt is run. Each option is a keyword of `kbisect.run` too. Workloads and analyses declare their own alike."""
 
 import dataclasses
 import math
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypedDict, cast
 
-from kbisect.errors import UsageError, did_you_mean
+from kbisect.errors import UsageError
 
 ORACLES = ("calibrated", "kernelbench", "autokernel", "loose")
 PRECISIONS = ("tf32", "bf16", "fp16")
 _MOST_CONFIGURATIONS = 100_000
 
 
+JUDGING = "Judging"
+
+
+class Flagged(NamedTuple):
+    """How an option is spelt on the command line. With `help`, every command that runs trials takes it."""
+
+    help: str = ""
+    metavar: str | None = None
+    panel: str = "Running"
+    flags: tuple[str, ...] = ()  # where they are not the field's name
+    in_repro: bool = False  # a repro must give it again
+    only_for: str = ""  # what to tell someone who gives it to another workload
+
+
+def option(default: Any, *args: Any, **kwargs: Any) -> Any:
+    """A dataclass field that is an option. The arguments after the default are those of `Flagged`."""
+    metadata = {Flagged: Flagged(*args, **kwargs)}
+    return (
+        field(default_factory=list, metadata=metadata) if default == [] else field(default=default, metadata=metadata)
+    )
+
+
+def options_of(holder: Any) -> dict[str, Flagged]:
+    """By the field's name, and always with its flags."""
+    given = {each.name: each.metadata[Flagged] for each in dataclasses.fields(holder) if Flagged in each.metadata}
+    return {name: how._replace(flags=how.flags or (f"--{name.replace('_', '-')}",)) for name, how in given.items()}
+
+
+def require_count(flag: str, value: object, least: int) -> None:
+    if value is not None and not (isinstance(value, int) and least <= value < 2**63):
+        raise UsageError(f"{flag} takes a whole number from {least} up, not {value!r}.")
+
+
+class FuzzSettings(TypedDict, total=False):
+    configs: list[str]
+    include: list[str]
+    exclude: list[str]
+    overrides: list[str]
+    pins: list[str]
+    sampling: str
+    attempts: int
+    p: float
+    tuples: int
+    max_combinations: int
+
+
 @dataclass(frozen=True)
 class Options:
-    timeout: float | None = None
-    jobs: int | None = None  # by default one, or every slot of a cluster
-    ray: str | None = None
-    memory_limit: int | None = None  # bytes; given as text such as 8G
-    repeat: int = 3
-    device: str | None = None
-    seed: int | None = None
-    manual: bool = False
+    """The options that hold for every workload."""
+
+    timeout: float | None = option(
+        None, "For each trial. Default: derived from the first ones.", "SECONDS", in_repro=True
+    )
+    jobs: int | None = option(None, "Trials side by side.", "N", flags=("--jobs", "-j"))
+    ray: str | None = option(None, "Run the trials on this Ray cluster.", "ADDRESS")
+    memory_limit: int | None = option(None, "Such as 8G. A trial over it is out of memory.", "SIZE", in_repro=True)
+    max_trials: int | None = option(None, "Stop after N more trials.", "N")
+    time_limit: float | None = option(None, "Start no trial after this long.", "SECONDS")
+    allow_fallback: bool = option(False, "Let a pass count although some of it ran eagerly.", in_repro=True)
+    repeat: int = option(3, "Passes of all-on that mean no failure. Default: 3.", "N")
+    device: str | None = option(None, "Such as cpu or cuda. Overrides the hunt's.", in_repro=True)
+    seed: int | None = option(None, "Overrides the hunt's.", in_repro=True)
+    manual: bool = option(False, "Ask me for each verdict.")
+    keep_results: bool = option(False, "Let old results count although sources changed.")
+    oracle: str = option(
+        "calibrated", "calibrated (the default), kernelbench, autokernel or loose.", "RULE", JUDGING, in_repro=True
+    )
+    precision: str | None = option(None, "Allow that much rounding error.", "tf32|bf16|fp16", JUDGING, in_repro=True)
+    suites: bool = option(False, "Try other seeds, values and parameters too.", None, JUDGING, in_repro=True)
+    strict: bool = option(False, "Fail on odd shapes and strides as well.", None, JUDGING, in_repro=True)
+    dtype: str | None = option(None, in_repro=True)
+    compile: bool = option(False, in_repro=True)  # although the hunt does not say so
+    gpus_per_trial: int | None = option(None, in_repro=True)
+    flags: list[str] = option([], flags=("--flag",), in_repro=True)  # NAME=VALUE: more changes
+    env: list[str] = option([], in_repro=True)
     cure: bool = False
-    flags: list[str] = field(default_factory=list)  # NAME=VALUE: more changes
-    env: list[str] = field(default_factory=list)
-    args: list[str] = field(default_factory=list)
-    fail_regex: str | None = None
-    metric: str | None = None
-    reset: str | None = None
-    gpus_per_trial: int | None = None
-    oracle: str = "calibrated"
-    precision: str | None = None
-    suites: bool = False
-    strict: bool = False
-    profile: bool = False
-    dtype: str | None = None
-    allow_fallback: bool = False
-    shadow: bool = True
-    shrink: int | None = None  # steps for each finding
-    diagnose: bool = False
-    sanitize: bool = False
-    fuzz: dict[str, Any] | None = None  # see fuzz_settings
+    fuzz: FuzzSettings | None = None
     only: list[list[str]] = field(default_factory=list)  # exact sets of ids to run once, in place of a search
-    max_trials: int | None = None
-    time_limit: float | None = None
-    keep_results: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "memory_limit", _bytes_in(self.memory_limit))
         object.__setattr__(self, "ray", None if self.ray == "off" else self.ray)
-        for name, least in (
-            ("jobs", 1),
-            ("repeat", 1),
-            ("max_trials", 0),
-            ("shrink", 0),
-            ("seed", 0),
-            ("gpus_per_trial", 1),
-        ):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, int) and least <= value < 2**63):
-                raise UsageError(f"--{name.replace('_', '-')} takes a whole number from {least} up, not {value!r}.")
-        for option, seconds in (("--timeout", self.timeout), ("--time-limit", self.time_limit)):
+        for name, least in (("jobs", 1), ("repeat", 1), ("max_trials", 0), ("seed", 0), ("gpus_per_trial", 1)):
+            require_count(f"--{name.replace('_', '-')}", getattr(self, name), least)
+        for flag, seconds in (("--timeout", self.timeout), ("--time-limit", self.time_limit)):
             if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
-                raise UsageError(f"{option} takes a positive number of seconds, not {seconds!r}.")
-        for option, pattern in (("--fail-regex", self.fail_regex), ("--metric", self.metric)):
-            try:
-                re.compile(pattern or "")
-            except re.error as error:
-                raise UsageError(f"{option} is no regular expression: {error}.") from None
-        for option, value, choices in (
+                raise UsageError(f"{flag} takes a positive number of seconds, not {seconds!r}.")
+        for flag, value, choices in (
             ("--oracle", self.oracle, ORACLES),
             ("--precision", self.precision, (None, *PRECISIONS)),
         ):
             if value not in choices:
-                raise UsageError(f"{option} is one of {', '.join(filter(None, choices))}, not {value!r}.")
-        for argument in self.args:
-            try:
-                shlex.split(argument)
-            except ValueError as error:
-                raise UsageError(f"--arg {argument!r} cannot be split into words: {error}.") from None
-        object.__setattr__(self, "flags", as_words(self.flags))
-        if self.only and isinstance(self.only[0], str):
-            object.__setattr__(self, "only", [[self.only] if isinstance(self.only, str) else list(self.only)])
-        if self.device is not None:
-            object.__setattr__(self, "device", str(self.device))
-
-    def updated(self, **given: Any) -> "Options":
-        """A copy with every given option that is not None."""
-        known = [option.name for option in dataclasses.fields(self)]
-        for name in given.keys() - known:
-            raise UsageError(f"There is no option {name!r}.{did_you_mean(name, known)}")
-        return dataclasses.replace(self, **{name: value for name, value in given.items() if value is not None})
+                raise UsageError(f"{flag} is one of {', '.join(filter(None, choices))}, not {value!r}.")
+        # From Python, each may come in another form than it is saved in.
+        tidied: dict[str, object] = {
+            "flags": as_words(self.flags),
+            "env": as_words(self.env),
+            "compile": self.compile or self.fuzz is not None,
+        }
+        tidied |= {name: str(value) for name in ("device", "dtype") if (value := getattr(self, name)) is not None}
+        sets = [self.only] if self.only and isinstance(self.only[0], str) else self.only
+        for name, tidy in (tidied | {"only": [as_words(each) for each in sets]}).items():
+            object.__setattr__(self, name, tidy)
 
     def lasting(self) -> "Options":
         """Without the options that hold for one command only."""
@@ -121,13 +143,13 @@ def fuzz_settings(
     p: float | None = None,
     tuples: int | None = None,
     max_combinations: int | None = None,
-) -> dict[str, Any]:
+) -> FuzzSettings:
     """The options of `kbisect fuzz`, checked, as the value of `Options.fuzz`."""
     if sampling not in (None, "toggle", "random"):
         raise UsageError(f"--sampling is toggle or random, not {sampling!r}.")
-    for option, count in (("--attempts", attempts), ("--tuples", tuples), ("--max-combinations", max_combinations)):
+    for flag, count in (("--attempts", attempts), ("--tuples", tuples), ("--max-combinations", max_combinations)):
         if count is not None and not (isinstance(count, int) and 1 <= count <= _MOST_CONFIGURATIONS):
-            raise UsageError(f"{option} takes a whole number from 1 to {_MOST_CONFIGURATIONS:,}, not {count!r}.")
+            raise UsageError(f"{flag} takes a whole number from 1 to {_MOST_CONFIGURATIONS:,}, not {count!r}.")
     if p is not None and not 0 < p <= 1:
         raise UsageError(f"-p is a chance above 0 and up to 1, not {p!r}.")
     if (attempts or p) and (tuples or max_combinations):
@@ -138,7 +160,7 @@ def fuzz_settings(
         settings |= {"attempts": attempts or 100, "p": p or 0.5}
     if tuples or max_combinations:
         settings |= {"tuples": tuples or 2, "max_combinations": max_combinations or 1000}
-    return settings | {"sampling": sampling or "toggle"}
+    return cast(FuzzSettings, settings | {"sampling": sampling or "toggle"})
 
 
 def as_words(given: Sequence[str] | Mapping[str, Any] | str) -> list[str]:

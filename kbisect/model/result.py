@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, StrEnum
 from typing import Any
 
-from kbisect.model.plain import from_plain
-from kbisect.model.trial import Status
+from kbisect import wire
+from kbisect.model.trial import Status, Verdict
 
 SCHEMA_VERSION = 1
 
@@ -92,10 +92,18 @@ class Result:
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Result":
-        lists = {
-            key: [from_plain(Finding, item) for item in document.get(key, [])] for key in ("findings", "missing_tools")
-        }
-        return from_plain(cls, document | lists)
+        return wire.convert(document, cls)
+
+
+def correctness(verdict: Verdict) -> dict[str, Any]:
+    """In AutoKernel's words."""
+    is_wrong = verdict.status in (Status.WRONG_RESULT, Status.WRONG_GRADIENT, Status.SLOW)
+    return {
+        "correctness": "PASS" if verdict.status == Status.PASS else "FAIL" if is_wrong else "ERROR",
+        "max_abs_error": verdict.report.get("max_diff"),
+        "mean_abs_error": verdict.report.get("mean_diff"),
+        "reason": verdict.detail,
+    }
 
 
 def strict_json(value: Any) -> Any:

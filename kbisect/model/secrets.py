@@ -8,7 +8,7 @@ import os
 import re
 from typing import Any
 
-from kbisect.model.plain import each_text
+from kbisect.wire import map_strings
 
 _SECRET_NAME = re.compile(
     r"(?:TOKEN|SECRET|PASSW(?:OR)?D|PASSPHRASE|CREDENTIAL|COOKIE|(?:\b|_|API)(?:KEY|AUTH|PASS|PAT))S?(?:\b|_)"
@@ -46,7 +46,7 @@ def hidden(value: Any) -> Any:
             text = text.replace(*(map(os.fsencode, pair) if isinstance(text, bytes) else pair))
         return text
 
-    return value if not secrets else hide(value) if isinstance(value, bytes) else each_text(value, hide)
+    return value if not secrets else hide(value) if isinstance(value, bytes) else map_strings(value, hide)
 
 
 def restored(value: Any) -> Any:
@@ -55,4 +55,4 @@ def restored(value: Any) -> Any:
     def restore(text: str) -> str:
         return PLACEHOLDER.sub(lambda found: secrets.get(found[1], found[0]), text) if "${" in text else text
 
-    return each_text(value, restore) if secrets else value
+    return map_strings(value, restore) if secrets else value

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from kbisect.model.plain import from_plain, to_plain
+from kbisect import wire
+from kbisect.model.rows import CompileStats, Mismatch, Report, SiteRow, SuiteRow
 
 # What a right replacement may well do, so long as the model does not mind: write to an input, or return another type.
 SIDE_EFFECT = "wrong_result: side effect"
@@ -41,6 +42,8 @@ class Frame(NamedTuple):
 
 @dataclass
 class Verdict:
+    """How a run ended, and all that shows it."""
+
     status: Status
     detail: str = ""
     signature: str = ""
@@ -48,25 +51,25 @@ class Verdict:
     margin: float | None = None  # error or time over what is allowed; above 1 fails
     traceback: str = ""
     frames: list[Frame] = field(default_factory=list)  # outermost first
-    mismatch: dict[str, Any] = field(default_factory=dict)  # which tensor, how wrong, and where
+    mismatch: Mismatch = field(default_factory=Mismatch)
     idle: list[str] = field(default_factory=list)  # changes that were on and never ran
     values: list[float] | None = None  # numbers to judge against the baseline's
     reads: list[str] | None = None  # of a failing trial: the flags that torch read, on or off
-    suites: list[dict[str, Any]] = field(default_factory=list)  # how each input suite went
-    sites: list[dict[str, Any]] = field(default_factory=list)  # of a shadow run: how each change did by itself
-    report: dict[str, Any] = field(default_factory=dict)  # differences, times and the profile, where asked for
-    compile: dict[str, Any] = field(default_factory=dict)  # compiles, graphs, breaks and fallbacks
+    suites: list[SuiteRow] = field(default_factory=list)
+    sites: list[SiteRow] = field(default_factory=list)  # of a shadow run
+    report: Report = field(default_factory=Report)
+    compile: CompileStats = field(default_factory=CompileStats)
 
     def __post_init__(self) -> None:
-        self.status = Status(self.status)
-        self.frames = [Frame(*frame) for frame in self.frames]
         if self.status != Status.PASS:
             self.signature = self.signature or self.status.value
 
 
 @dataclass
 class Trial:
-    number: int
+    """A run, as the journal holds it."""
+
+    number: int  # 0 for a step of an analysis, which runs less than the workload
     on: int  # a bit for each change in the session's list
     verdict: Verdict
     phase: str = ""
@@ -77,13 +80,13 @@ class Trial:
     clean: bool = True  # no warm-up and no shared cache stood behind it
     speculative: bool = False  # run ahead of the search; counts only once adopted
     variant: str = ""  # run otherwise than the hunt says, to answer a side question
+    instrumented: bool = False  # its time and its graphs say nothing about the workload's
     set_aside: str = ""  # why this result is no evidence, if it is none
 
     def to_record(self) -> dict[str, Any]:
         on = self.on.to_bytes((self.on.bit_length() + 7) // 8, "little")
-        return {**to_plain(self), "on": on, "verdict": to_plain(self.verdict)}
+        return {**wire.to_builtins(self), "on": on}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Trial":
-        on = int.from_bytes(record["on"], "little")
-        return from_plain(cls, {**record, "on": on, "verdict": from_plain(Verdict, record["verdict"])})
+        return wire.convert(record | {"on": int.from_bytes(record["on"], "little")}, cls)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from kbisect.model.rows import Mismatch
 from kbisect.oracle.explain import explain
 from kbisect.oracle.leaves import flat
 from kbisect.oracle.rules import Rule
@@ -17,7 +18,7 @@ class Difference:
     margin: float  # the error over what is allowed
     kind: str = ""  # empty for a match; else structure, shape, dtype, device, NaN, Inf or values
     detail: str = ""
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Mismatch = field(default_factory=Mismatch)
 
 
 def compare(name: str, actual: Any, expected: Any, rule: Rule | None, explains: bool = True) -> Difference:

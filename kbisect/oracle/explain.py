@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 
+from kbisect.model.rows import Mismatch
 from kbisect.oracle.leaves import CHUNK, flat
 from kbisect.oracle.poison import is_poison
 from kbisect.oracle.rules import Calibrated, Rule
@@ -68,7 +68,7 @@ class _Tally:
 
 def explain(
     name: str, actual: torch.Tensor, expected: torch.Tensor, kind: str, rule: Rule | None
-) -> tuple[str, dict[str, Any]]:
+) -> tuple[str, Mismatch]:
     shape = (*actual.shape, 2) if actual.is_complex() else tuple(actual.shape)
     total, columns = math.prod(shape), shape[-1] if shape else 1
     # An error too small to stand out in any one element is still shown where it is largest.
@@ -85,7 +85,7 @@ def explain(
     detail = f"{name}: {tally.count:,} of {total:,} elements {what}"
     detail += f" ({pattern})" if pattern else ""
     detail += f"; worst at {index}: {_number(got_there)}, expected {_number(wanted_there)}"
-    facts = {
+    facts: Mismatch = {
         "tensor": name,
         "shape": list(shape),
         "dtype": str(actual.dtype).removeprefix("torch."),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kbisect.model.rows import Report
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle import tolerance
 from kbisect.oracle.compare import Difference, compare
@@ -109,7 +110,7 @@ class Reference:
                 )
         return Verdict(Status.PASS, margin=margin)
 
-    def absolute_errors(self, observed: Observed) -> dict[str, Any]:
+    def absolute_errors(self, observed: Observed) -> Report:
         """Over all outputs. Null where they cannot be compared."""
         largest, total, count, has_nan, has_inf = 0.0, 0.0, 0, False, False
         for name, expected in self.observed.outputs.items():

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from kbisect.model.rows import Report
+
 Timer = Callable[[], float]  # seconds for one call
 
 _WARM_UP_CALLS, _WARM_UP_SECONDS = 3, 0.05
@@ -54,11 +56,14 @@ class Timings:
         return statistics.median(self.after) / statistics.median(self.before)
 
     @property
-    def report(self) -> dict[str, float]:
-        report = {"speedup": 1 / self.ratio}
-        for side, times in (("ref", self.before), ("new", self.after)):
-            report |= {f"{side}_time_ms": 1e3 * statistics.median(times), f"{side}_spread_ms": 1e3 * _spread(times)}
-        return report
+    def report(self) -> Report:
+        return {
+            "speedup": 1 / self.ratio,
+            "ref_time_ms": 1e3 * statistics.median(self.before),
+            "ref_spread_ms": 1e3 * _spread(self.before),
+            "new_time_ms": 1e3 * statistics.median(self.after),
+            "new_spread_ms": 1e3 * _spread(self.after),
+        }
 
     @property
     def bounds(self) -> tuple[float, float]:

@@ -9,14 +9,17 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import msgpack
 import psutil
 
 from kbisect import wire
 from kbisect.model import deaths
 from kbisect.model.frames import frames_at, frames_from_dump
-from kbisect.model.plain import from_plain
 from kbisect.model.trial import Frame, Verdict
+from kbisect.process.jobs import Order
+from kbisect.process.messages import Done, Exited, Fallback, Forked, Imported, Note, Notice, Phase, Progress, Stack
 from kbisect.process.task import Task
 
 _READ_BYTES = 1 << 20
@@ -31,24 +34,29 @@ _COMPILER_PATHS = (
 )
 
 
+Said = Phase | Stack | Progress | Fallback | Imported | Note | Forked | Exited
+
+
 class Process:
     """A template outlives its task: once that has ended well, the process goes on to fork others."""
 
     def __init__(
         self,
         selector: selectors.BaseSelector,
-        task: Task,
+        task: Task[Any],
         folder: Path,
         channel: socket.socket,
         output: int,
-        on_source: Callable[[str, str], None],
+        notify: Callable[[Notice], None],
     ) -> None:
         self.task, self.folder = task, folder
         self.pid: int | None = None
         self.is_template = False
         self.is_gone = False
-        self._selector, self._channel, self._output, self._on_source = selector, channel, output, on_source
-        self._decoder = wire.Decoder()
+        self._selector, self._channel, self._output, self._notify = selector, channel, output, notify
+        self.done: Done[Any] | None = None
+        self._unpacker = wire.unpacker()
+        self._done_type: Any = Done[task.job.reply_type()]  # type: ignore[misc]
         self._unforked: deque[Process] = deque()
         self._children: dict[int, Process] = {}
         self._stack: list[tuple[str, int, str]] = []
@@ -67,15 +75,15 @@ class Process:
     def is_busy(self) -> bool:
         return any(not child.is_template or child.is_busy for child in [*self._unforked, *self._children.values()])
 
-    def fork(self, task: Task, folder: Path) -> "Process":
+    def fork(self, task: Task[Any], order: Order) -> "Process":
         ours, theirs = socket.socketpair()
         output, their_output = os.pipe()
-        child = Process(self._selector, task, folder, ours, output, self._on_source)
+        child = Process(self._selector, task, Path(order.folder), ours, output, self._notify)
         self._unforked.append(child)
         try:
             with theirs:
                 socket.send_fds(self._channel, [b"f"], [theirs.fileno(), their_output])
-            wire.send(ours, {**task.job, "folder": str(folder)})
+            wire.send(ours, order)
         except OSError:
             self.lose()
         finally:
@@ -107,7 +115,7 @@ class Process:
             late = task.seconds - self._progressed > limit.seconds + self._compiled_until
         if most_memory and task.phase != "load" and (used := self._memory()) > most_memory:
             self._excess = (used, most_memory)
-        if (late or self._excess) and self.pid and not task.answer:
+        if (late or self._excess) and self.pid and not self.done:
             self._overdue = 0.0
             with suppress(OSError):
                 os.kill(self.pid, signal.SIGUSR2)
@@ -163,10 +171,11 @@ class Process:
             return False
         try:
             data = self._channel.recv(_READ_BYTES, socket.MSG_DONTWAIT)
-            messages = self._decoder.feed(data)
+            self._unpacker.feed(data)
+            messages = wire.convert(list(self._unpacker), list[Said | self._done_type])  # type: ignore[name-defined]
         except BlockingIOError:
             return False
-        except (OSError, wire.WireError):
+        except (OSError, ValueError, msgpack.UnpackException):
             data, messages = b"", []
         for message in messages:
             self._handle(message)
@@ -176,31 +185,29 @@ class Process:
                 self.lose()
         return bool(data)
 
-    def _handle(self, message: wire.Message) -> None:
-        match message.get("type"):
-            case "phase":
-                if self._overdue is None:
-                    self.task.phase = message["phase"]
-            case "stack":
-                self._stack = [(path, line, function) for path, line, function in message["stack"]]
-            case "progress":
-                if self._overdue is None:
-                    self.task.progress[message["key"]], self._progressed = message["row"], self.task.seconds
-            case "fallback":
-                self._fallback = from_plain(Verdict, message["verdict"])
-            case "source":
-                self._on_source(message["path"], message["hash"])
-            case "done":
-                self.task.answer = message
-                if message.get("ready") and self._overdue is None:
+    def _handle(self, message: Said | Done[Any]) -> None:
+        match message:
+            case Phase(name) if self._overdue is None:
+                self.task.phase = name
+            case Stack(places):
+                self._stack = places
+            case Progress(key) if self._overdue is None:
+                self.task.progress[key], self._progressed = message, self.task.seconds
+            case Fallback(verdict):
+                self._fallback = verdict
+            case Imported() | Note():
+                self._notify(message)
+            case Done():
+                self.done = message
+                if message.is_template and self._overdue is None:
                     self.is_template = self.task.ended = True
-            case "forked":
-                child = self._children[message["pid"]] = self._unforked.popleft()
-                child.pid = message["pid"]
+            case Forked(pid):
+                child = self._children[pid] = self._unforked.popleft()
+                child.pid = pid
                 if child.task.cancelled:
                     child._kill()
-            case "exited":
-                self._children.pop(message["pid"])._end(message["code"])
+            case Exited(pid, code):
+                self._children.pop(pid)._end(code)
 
     def _end(self, code: int) -> None:
         while self._read_channel():
@@ -212,27 +219,33 @@ class Process:
         if task.ended:
             self.lose()
             return
-        with suppress(OSError, wire.WireError):
-            task.answer = task.answer or wire.unpack((self.folder / "done").read_bytes())
-        if "verdict" in task.answer and self._overdue is None:
-            task.verdict = from_plain(Verdict, task.answer["verdict"])
-        elif self._excess and self._overdue is not None:
-            task.verdict, task.answer = deaths.over_memory_limit(*self._excess, self._last_frames()), {}
-        elif self._overdue is not None:
-            seconds = task.limit.loading if task.phase == "load" else task.limit.seconds + self._compiled_until
-            task.verdict, task.answer = deaths.timed_out(seconds, task.phase, self._last_frames()), {}
-        elif not task.answer and not task.cancelled:
-            task.verdict = deaths.died(code, self._last_frames(), deaths.oom_kills() != self._oom_kills)
-        if task.verdict and not task.answer:
-            task.on_output(f"\n{task.verdict.traceback}\n".encode(errors="replace"))
+        with suppress(OSError, ValueError):
+            self.done = self.done or wire.unpack((self.folder / "done").read_bytes(), self._done_type)
+        if self.done and self._overdue is None:
+            task.reply, task.refusal = self.done.reply, self.done.refusal
+            task.verdict = task.reply if isinstance(task.reply, Verdict) else self.done.error
+        elif self._overdue is not None or not task.cancelled:
+            task.verdict = death = self._death(code)
+            task.on_output(f"\n{death.traceback}\n".encode(errors="replace"))
             if self._fallback:
-                self._fallback.suites.append(
-                    {"suite": "odd shapes and strides", "status": "warning", "detail": task.verdict.detail}
+                task.verdict = self._fallback
+                task.verdict.suites.append(
+                    {"suite": "odd shapes and strides", "status": "warning", "detail": death.detail}
                 )
-                warning = "It crashes or hangs on odd shapes or strides. That is only a warning; --strict hunts it."
-                task.verdict, task.answer = self._fallback, {"notes": [warning]}
+                self._notify(
+                    Note("It crashes or hangs on odd shapes or strides. That is only a warning; --strict hunts it.")
+                )
         task.ended = True
         self._close()
+
+    def _death(self, code: int) -> Verdict:
+        if self._overdue is None:
+            return deaths.died(code, self._last_frames(), deaths.oom_kills() != self._oom_kills)
+        if self._excess:
+            return deaths.over_memory_limit(*self._excess, self._last_frames())
+        phase, limit = self.task.phase, self.task.limit
+        seconds = limit.loading if phase == "load" else limit.seconds + self._compiled_until
+        return deaths.timed_out(seconds, phase, self._last_frames())
 
     def _last_frames(self) -> list[Frame]:
         with suppress(OSError):

@@ -1,52 +1,60 @@
 """What the engine asks of a runner, on this machine or on a cluster."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
+from typing import Any, TypeVar
 
+from kbisect.process.jobs import Spec
+from kbisect.process.messages import Notice
 from kbisect.process.task import Task
 
+R = TypeVar("R")
 
-def _ignore(*_: object) -> None:
-    pass
-
-
-@dataclass
-class Hooks:
-    note: Callable[[str], None] = _ignore  # something that the user should be told
-    status: Callable[[str], None] = _ignore  # what is being waited for
-    output: Callable[[bytes], None] = _ignore  # from templates
-    source: Callable[[str, str], None] = _ignore  # a local file that was imported, and its hash
-    packages: Callable[[list[str]], None] = _ignore
-    waiting: Callable[[], None] = _ignore  # called during every wait; may raise to abandon it
+THIS_MACHINE = "this machine"
+_SECONDS_A_POLL = 0.05
 
 
-class Runner(Protocol):
-    scratch: Path  # jobs may leave things under it for later jobs
-    warms_up: bool
+class Runner(ABC):
+    machine = THIS_MACHINE  # what the workers are, in words. Results from two kinds are never mixed
+    warms_up = False
+
+    def __init__(
+        self, spec: Spec, notify: Callable[[Notice], None] = lambda _: None, waiting: Callable[[], None] = lambda: None
+    ) -> None:
+        """`waiting` is called during every wait, and may raise to abandon it."""
+        self.spec, self.notify, self.waiting = spec, notify, waiting
 
     @property
     def slots(self) -> int:
         """How many trials run side by side unless the user says."""
+        return 1
 
-    @property
-    def machine(self) -> str:
-        """What the workers are, in words. Results from two kinds are never mixed."""
+    def run(self, task: Task[R]) -> Task[R]:
+        self.start(task)
+        self.wait_for(task)
+        return task
 
-    def start(self, task: Task) -> None: ...
+    def wait_for(self, task: Task[Any]) -> None:
+        while not task.ended:
+            self.waiting()
+            self.pump(_SECONDS_A_POLL)
 
-    def run(self, task: Task) -> Task:
-        """Start it, and wait for its end."""
+    @abstractmethod
+    def start(self, task: Task[Any]) -> None: ...
 
-    def cancel(self, task: Task) -> None: ...
+    @abstractmethod
+    def cancel(self, task: Task[Any]) -> None: ...
 
+    @abstractmethod
     def pump(self, seconds: float) -> None:
         """Wait at most this long for something to happen, and deal with it."""
 
-    def has(self, path: Path) -> bool:
+    @abstractmethod
+    def has(self, name: str) -> bool:
         """Whether a job has left this in the scratch folder, and it is still there."""
 
-    def discard(self, path: Path) -> None: ...
+    @abstractmethod
+    def discard(self, name: str) -> None: ...
 
+    @abstractmethod
     def close(self) -> None: ...

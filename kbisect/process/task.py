@@ -2,32 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
-from kbisect.model.trial import Verdict
-from kbisect.wire import Message
+from kbisect.process.jobs import Job, JobState
+
+R = TypeVar("R")
 
 
 @dataclass
 class Limit:
+    """How long a job may take."""
+
     seconds: float  # from the end of loading
     loading: float
     compiling: float = 0.0  # more time, granted only while a compiler is at work
 
 
 @dataclass(eq=False)
-class Task:
-    job: Message
+class Task(JobState[R]):
+    job: Job[R]
     limit: Limit
-    on_output: Callable[[bytes], None]
-    environment: dict[str, str] = field(default_factory=dict)  # set before the interpreter starts
-    clean: bool = False  # asked for; once ended, whether it was so
+    on_output: Callable[[bytes], None] = lambda _: None
+    variables: dict[str, str] = field(default_factory=dict)  # of the scheduler's choosing, such as which GPU
 
-    phase: str = "load"
-    seconds: float = 0.0  # since loading ended
-    loading_seconds: float = 0.0
-    answer: Message = field(default_factory=dict)
-    progress: dict[str, Message] = field(default_factory=dict)
-    verdict: Verdict | None = None
-    ended: bool = False
-    cancelled: bool = False
-    lost: bool = False  # its template died, which says nothing about the job
+    __eq__, __hash__ = object.__eq__, object.__hash__

@@ -11,6 +11,8 @@ from pathlib import Path
 from kbisect.errors import UsageError
 from kbisect.model.places import python_calling
 from kbisect.process.handle import Process
+from kbisect.process.messages import Notice, Output
+from kbisect.process.child.preparations import Load
 from kbisect.process.task import Limit, Task
 
 _SECONDS_TO_CLEAN_UP = 10
@@ -23,17 +25,18 @@ class TemplateTree:
         environment: dict[str, str],
         cwd: str | None,
         scratch: Path,
-        on_output: Callable[[bytes], None],
-        on_source: Callable[[str, str], None],
+        notify: Callable[[Notice], None],
     ) -> None:
         ours, theirs = socket.socketpair()
         their_lifeline, self._lifeline = os.pipe()
         output, their_output = os.pipe()
         arguments = [str(theirs.fileno()), str(their_lifeline), str(scratch)]
+        # Left over from a run of torch's own bisector, these would switch parts of the compiler off.
+        ambient = {name: value for name, value in os.environ.items() if not name.startswith("TORCH_BISECT_")}
         try:
             self._keeper = subprocess.Popen(
                 python_calling("kbisect.process.child.keeper", *arguments),
-                env=os.environ | environment,
+                env=ambient | environment,
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=their_output,
@@ -47,12 +50,12 @@ class TemplateTree:
             theirs.close()
             os.close(their_lifeline)
             os.close(their_output)
-        started = Task({}, Limit(0, 0), on_output, ended=True)
-        self.bare = Process(selector, started, scratch / "none", ours, output, on_source)
+        started = Task(Load(), Limit(0, 0), lambda data: notify(Output(None, data)), ended=True)
+        self.bare = Process(selector, started, scratch / "none", ours, output, notify)
         self.bare.is_template = True
         self.cold = self.bare  # has inherited nothing but imports and the hunt's setup
         self.warm: Process | None = None
-        self.has_loaded = False
+        self.environment, self.has_loaded = environment, False
 
     @property
     def is_broken(self) -> bool:

@@ -18,7 +18,11 @@ _SIDE_QUESTION_POWER = 0.95
 
 
 class Need(Exception):
-    def __init__(self, request: Request, activity: str, guess: tuple[str, str, float], expected: int) -> None:
+    """A trial that the reasoning lacks. Once it has run, the reasoning starts again from the top."""
+
+    def __init__(
+        self, request: Request, activity: str, guess: tuple[str, str, float] = (PASS, PASS, 1.0), expected: int = 1
+    ) -> None:
         self.request, self.activity, self.guess, self.expected = request, activity, guess, expected
         self.onward: list[Request] = []
 

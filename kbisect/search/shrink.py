@@ -4,9 +4,10 @@ Like the search, this keeps no state: it reasons from the known outcomes until i
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from kbisect.search.evidence import Need
 
 FAILS, PASSES, OTHER = "fails", "passes", "other"  # OTHER is another failure, or a case that cannot be judged
 # Whole numbers can hide a fault at one size and not the next. So sizes are tried on the real values.
@@ -30,25 +31,23 @@ class Variation(NamedTuple):
 
 @dataclass
 class Shrinking:
+    """How far it has come."""
+
     best: Variation
-    wanted: Variation | None = None
+    need: Need | None = None
     facts: list[str] = field(default_factory=list)
     needed: list[str] = field(default_factory=list)  # simplifications with which it passed
-
-
-class _UnknownError(Exception):
-    pass
 
 
 def shrink(
     axes: Sequence[tuple[str, int]],
     simplifications: Sequence[str],
-    outcome_of: Callable[[Variation], str | None],
+    outcome_of: Callable[[Variation], str],
     has_windows: bool,
 ) -> Shrinking:
     """The case as it is must fail. `has_windows`: the axes cut tensors, so it can matter which part is kept."""
     shrinker = _Shrinker(axes, outcome_of, has_windows)
-    with suppress(_UnknownError):
+    try:
         for name in simplifications:
             shrinker.simplify(name, keep=name not in MADE_UP)
         shrinker.cut()
@@ -56,19 +55,21 @@ def shrink(
             shrinker.explain(axis)
         for name in [name for name in simplifications if name in MADE_UP and name not in shrinker.state.needed]:
             shrinker.take(shrinker.state.best.simplified(name))
+    except Need as need:
+        shrinker.state.need = need
     return shrinker.state
 
 
 class _Shrinker:
     def __init__(
-        self, axes: Sequence[tuple[str, int]], outcome_of: Callable[[Variation], str | None], has_windows: bool
+        self, axes: Sequence[tuple[str, int]], outcome_of: Callable[[Variation], str], has_windows: bool
     ) -> None:
         self.axes, self._outcome_of, self._has_windows = axes, outcome_of, has_windows
         self.state = Shrinking(Variation(tuple(size for _, size in axes), (0,) * len(axes)))
 
     def simplify(self, name: str, keep: bool) -> None:
         simpler = self.state.best.simplified(name)
-        if self._outcome(simpler) == PASSES:
+        if self._outcome_of(simpler) == PASSES:
             self.state.needed.append(name)
         elif keep:
             self.take(simpler)
@@ -90,7 +91,7 @@ class _Shrinker:
 
         def at(size: int) -> str:
             if size not in seen:
-                seen[size] = self._outcome(best.resized(axis, size))
+                seen[size] = self._outcome_of(best.resized(axis, size))
             return seen[size]
 
         if best.sizes[axis] > 1:
@@ -112,7 +113,7 @@ class _Shrinker:
         for candidate in sorted({(1 << power) + more for power in range(size.bit_length()) for more in (0, 1)}):
             if candidate >= size or self.take(self.state.best.resized(axis, candidate)):
                 break
-            if self._outcome(self.state.best.resized(axis, candidate)) == PASSES:
+            if self._outcome_of(self.state.best.resized(axis, candidate)) == PASSES:
                 below = candidate
         while below and (size := self.state.best.sizes[axis]) > below + 1:
             middle = (below + size) // 2
@@ -126,15 +127,9 @@ class _Shrinker:
                 return
 
     def take(self, variation: Variation) -> bool:
-        if fails := self._outcome(variation) == FAILS:
+        if fails := self._outcome_of(variation) == FAILS:
             self.state.best = variation
         return fails
-
-    def _outcome(self, variation: Variation) -> str:
-        if (outcome := self._outcome_of(variation)) is None:
-            self.state.wanted = variation
-            raise _UnknownError
-        return outcome
 
 
 def _rule(name: str, seen: dict[int, str], block: int) -> list[str]:

@@ -5,6 +5,8 @@ from typing import Any
 
 from kbisect.model.result import Result
 from kbisect.model.trial import Trial
+from kbisect.session.migration import migrate_record
+from kbisect.session.policy import Baseline, Policy
 
 VERDICTS = ("good", "bad", "skip")
 _DECISIONS = ("mark", "pin", "focus")
@@ -12,11 +14,13 @@ _DECISIONS = ("mark", "pin", "focus")
 
 @dataclass
 class History:
+    policy: Policy
+    records: list[dict[str, Any]] = field(default_factory=list)
+    baseline: Baseline = field(default_factory=Baseline)
     trials: dict[int, Trial] = field(default_factory=dict)
     spare: dict[int, Trial] = field(default_factory=dict)  # run ahead of the search, which has not asked for them
     sequence: list[int] = field(default_factory=list)  # trials, in the order in which they became evidence
-    side_trials: dict[str, list[Trial]] = field(default_factory=dict)  # by variant
-    steps: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of shrinking, by captured call
+    side_trials: dict[str, list[Trial]] = field(default_factory=dict)  # by variant, with the steps of analyses
     fingerprints: dict[str, dict[str, dict[str, str]]] = field(default_factory=dict)
     outdated: set[str] = field(default_factory=set)  # fingerprints whose trials are only hints
     kept: set[str] = field(default_factory=set)  # outdated, but the user vouched for them
@@ -28,20 +32,19 @@ class History:
     focus: list[str] = field(default_factory=list)
     revision: int = 0  # grows whenever old trials may have taken a new meaning
 
+    def under(self, policy: Policy) -> "History":
+        """The same records, judged anew."""
+        history = History(policy, revision=self.revision + 1)
+        for record in self.records:
+            history.apply(record)
+        return history
+
     def apply(self, record: dict[str, Any]) -> None:
+        self.records.append(record := migrate_record(record))
         kind = record["type"]
         if kind == "trial":
-            trial = Trial.from_record(record)
-            self.trials[trial.number] = trial
-            if trial.variant:
-                self.side_trials.setdefault(trial.variant, []).append(trial)
-            elif trial.speculative and not trial.set_aside:
-                self.spare[trial.number] = trial
-            elif not trial.set_aside:
-                self.sequence.append(trial.number)
-            self.result = None
-        elif kind == "step":
-            self.steps.setdefault(record["call"], []).append(record)
+            self._add(self.policy.judge(Trial.from_record(record), self.baseline))
+        elif kind == "options":
             self.result = None
         elif kind == "adopt" and self.spare.pop(record["trial"], None):
             self.sequence.append(record["trial"])
@@ -53,6 +56,10 @@ class History:
             self.result = Result.from_json(record["result"])
         elif kind == "outdated":
             self.outdated, self.kept = set(record["fingerprints"]), set(record["kept"])
+            self.baseline = Baseline()
+            for trial in self.trials.values():
+                if not self.is_outdated(trial):
+                    self.baseline.take_in(trial)
             self._reconsider()
         elif kind in _DECISIONS:
             self.decisions.append(record)
@@ -63,6 +70,18 @@ class History:
 
     def is_outdated(self, trial: Trial) -> bool:
         return trial.fingerprint in self.outdated
+
+    def _add(self, trial: Trial) -> None:
+        if trial.number:
+            self.trials[trial.number] = trial
+            self.baseline.take_in(trial)
+        if trial.variant:
+            self.side_trials.setdefault(trial.variant, []).append(trial)
+        elif trial.speculative and not trial.set_aside:
+            self.spare[trial.number] = trial
+        elif not trial.set_aside:
+            self.sequence.append(trial.number)
+        self.result = None
 
     def _reconsider(self) -> None:
         marks: dict[int, str] = {}

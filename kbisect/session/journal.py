@@ -14,6 +14,7 @@ from pathlib import Path
 
 from kbisect import wire
 from kbisect.model import secrets
+from kbisect.session.migration import Record
 
 JOURNAL_FILE = "trials.msgpack"
 _OPENING = b"\x93\xa2kb\xce"
@@ -25,12 +26,12 @@ _LOCK_PATIENCE = 0.3
 
 @dataclass
 class Scan:
-    records: list[wire.Message] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
     end: int = 0  # of the last whole record
     damage: list[int] = field(default_factory=list)  # where bytes that are no record start, other than a torn tail
 
 
-def frame(record: wire.Message) -> bytes:
+def frame(record: Record) -> bytes:
     payload = wire.pack(record)
     if secrets.hidden(payload) != payload:
         payload = wire.pack(secrets.hidden(record))
@@ -54,7 +55,7 @@ def scan(data: bytes) -> Scan:
     return found
 
 
-def _record_at(data: bytes, position: int) -> tuple[wire.Message | None, int]:
+def _record_at(data: bytes, position: int) -> tuple[Record | None, int]:
     if len(data) - position < _HEADER.size:
         return None, position
     opening, checksum, binary, length = _HEADER.unpack_from(data, position)
@@ -65,8 +66,8 @@ def _record_at(data: bytes, position: int) -> tuple[wire.Message | None, int]:
     if zlib.crc32(payload) != checksum:
         return None, position
     try:
-        record = wire.unpack(payload)
-    except wire.WireError:
+        record = wire.unpack(payload, Record)
+    except ValueError:
         return None, position
     return secrets.restored(record) if b"${secret:" in payload else record, start + length
 
@@ -83,7 +84,7 @@ class JournalWriter:
                 raise BlockingIOError
             time.sleep(0.01)
 
-    def append(self, record: wire.Message) -> None:
+    def append(self, record: Record) -> None:
         start = os.fstat(self._descriptor).st_size
         data = frame(record)
         try:

@@ -9,9 +9,11 @@ from typing import Any, Self
 
 from kbisect.bits import mask_of, members
 from kbisect.errors import UsageError
+from kbisect.model.options import Options
 from kbisect.session import journal
 from kbisect.session.history import VERDICTS, History
-from kbisect.session.state import STATE_FILE, read_state, write_state
+from kbisect.session.policy import Policy
+from kbisect.session.state import FORMAT_VERSION, STATE_FILE, read_state, write_state
 
 
 class SessionBusyError(UsageError):
@@ -21,7 +23,7 @@ class SessionBusyError(UsageError):
 class Session:
     def __init__(self, folder: Path, *, write: bool = False, salvage: bool = False) -> None:
         self.folder = folder
-        self.history = History()
+        self.history = History(Policy())
         self._journal = folder / journal.JOURNAL_FILE
         self._read_upto = 0
         self._writer: journal.JournalWriter | None = None
@@ -82,6 +84,8 @@ class Session:
         """Append to the journal. It is on disk when this returns."""
         if self._writer is None:
             raise UsageError(f"The session {self.name} is open read-only.")
+        if self.state.format_version < FORMAT_VERSION:
+            self.save_state()  # first, so that an older kbisect never reads a newer record
         record = {"type": kind, **fields}
         try:
             self._writer.append(record)
@@ -102,6 +106,16 @@ class Session:
             write_state(self.folder, self.state)
         except OSError as error:
             raise self._cannot_write(error) from error
+        self._apply_policy()
+
+    def set_options(self, options: Options, analyses: dict[str, Any] | None = None) -> None:
+        state, analyses = self.state, self.state.analyses | (analyses or {})
+        is_news = (options.lasting(), analyses) != (state.options.lasting(), state.analyses)
+        if is_news:
+            self.record("options")  # the recorded result no longer holds
+        state.options, state.analyses = options, analyses
+        if is_news:
+            self.save_state()
 
     def log_path(self, trial: int | str) -> Path:
         return self.folder / "logs" / (f"{trial:04d}.log" if isinstance(trial, int) else f"{trial}.log")
@@ -135,6 +149,11 @@ class Session:
             stamp = (stat.st_ino, stat.st_mtime_ns, stat.st_size)
         if stamp is None or stamp != self._state_stamp:
             self.state, self._state_stamp = read_state(self.folder), stamp
+            self._apply_policy()
+
+    def _apply_policy(self) -> None:
+        if (policy := self.state.policy) != self.history.policy:
+            self.history = self.history.under(policy)
 
     def _lock(self) -> None:
         try:

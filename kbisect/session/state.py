@@ -1,36 +1,47 @@
 """`session.pkl`: plain built-in values, replaced atomically, and read without running anything."""
 
-import dataclasses
 import io
 import os
 import pickle
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+from kbisect import wire
 from kbisect.errors import UsageError
 from kbisect.model import secrets
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options
-from kbisect.model.plain import from_plain, to_plain
+from kbisect.model.traits import Traits
+from kbisect.session.migration import migrate_state
+from kbisect.session.policy import Policy
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_FILE = "session.pkl"
 # After the end of the pickle, where an unpickler does not look. A flipped bit could otherwise rename a change.
 _SEAL, _SEAL_BYTES = b"kbcrc", 9
-_SOURCE_NAMES = {"demo": ["name"], "cuda": ["name", "cwd"], "command": ["cwd"]}
 
 
 @dataclass
 class State:
-    source: dict[str, Any]  # how to load the hunt
+    """All of a session but its journal. The dicts are for the workload and the analyses to decode."""
+
+    source: dict[str, Any]  # the workload's kind and fields
     options: Options
+    analyses: dict[str, Any] = field(default_factory=dict)  # their options
     # Only ever grows, since a trial names its changes by their places here.
     changes: list[ChangeInfo] = field(default_factory=list)
     traits: dict[str, Any] = field(default_factory=dict)  # what the worker said of the hunt
     fingerprint: dict[str, dict[str, str]] = field(default_factory=dict)
     selection: list[str] | None = None  # what is switched on in the app; None is everything
+    format_version: int = FORMAT_VERSION  # on disk
+
+    @property
+    def policy(self) -> Policy:
+        options, traits = self.options, wire.convert(self.traits, Traits)
+        must_compile = traits.compiles and traits.has_reference
+        return Policy(options.timeout, options.allow_fallback, must_compile, traits.atol, traits.rtol)
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -63,9 +74,8 @@ def read_state(folder: Path) -> State:
 def _state_of(plain: dict[str, Any], data: bytes) -> State:
     if data[-_SEAL_BYTES:].startswith(_SEAL) and _crc(data[:-_SEAL_BYTES]) != data[-4:]:
         raise ValueError("its checksum is wrong")
-    changes = [from_plain(ChangeInfo, change) for change in plain["changes"]]
-    state = from_plain(State, {**plain, "changes": changes, "options": from_plain(Options, plain["options"])})
-    _check_tables(state)
+    state = wire.convert(migrate_state(plain) if plain["format_version"] == 1 else plain, State)
+    wire.convert(state.traits, Traits)
     return state
 
 
@@ -73,22 +83,8 @@ def _crc(data: bytes) -> bytes:
     return zlib.crc32(data).to_bytes(4)
 
 
-def _check_tables(state: State) -> None:
-    """What the types of the fields leave open."""
-    kind = state.source["kind"]
-    named = [state.source[key] for key in _SOURCE_NAMES.get(kind, ["path"])]
-    for value in named + [each for part in state.fingerprint.values() for each in part.values()]:
-        if not isinstance(value, str):
-            raise TypeError(f"{value!r:.40} is no text")
-
-
 def write_state(folder: Path, state: State) -> None:
-    plain = {
-        "format_version": FORMAT_VERSION,
-        **{item.name: getattr(state, item.name) for item in dataclasses.fields(state)},
-        "options": to_plain(state.options.lasting()),
-        "changes": [to_plain(change) for change in state.changes],
-    }
+    plain = wire.to_builtins(replace(state, options=state.options.lasting(), format_version=FORMAT_VERSION))
     data = pickle.dumps(plain, protocol=5)
     if secrets.hidden(data) != data:
         data = pickle.dumps(secrets.hidden(plain), protocol=5)
@@ -102,6 +98,7 @@ def write_state(folder: Path, state: State) -> None:
     finally:
         draft.unlink(missing_ok=True)
     sync_folder(folder)
+    state.format_version = FORMAT_VERSION
 
 
 def sync_folder(folder: Path) -> None:

@@ -13,11 +13,9 @@ from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from kbisect import hunts as blocking
-from kbisect.engine import origins
+from kbisect import hunts
 from kbisect.errors import UsageError
 from kbisect.export.wording import printable
-from kbisect.model.options import Options
 from kbisect.model.result import Result
 from kbisect.session.session import Session
 from kbisect.session.store import Store
@@ -28,6 +26,7 @@ from kbisect.tui.screens.findings import FindingsScreen
 from kbisect.tui.screens.help import HelpScreen
 from kbisect.tui.screens.hunt import HuntScreen
 from kbisect.tui.screens.start import StartScreen
+from kbisect.workloads.hunt_file.parent import Demo
 
 
 class KbisectApp(App[None]):
@@ -92,10 +91,9 @@ class KbisectApp(App[None]):
     def _open(self, choice: Path | str) -> None:
         try:
             if isinstance(choice, str):
-                source = {"kind": "demo", "name": choice}
-                session = origins.start_session(source, Options().updated(**self._options), self.store, None)
+                session = hunts.start_session(Demo(name=choice), self._options, self.store)
             else:
-                session = blocking.reopen(choice, self._options, may_follow=True)
+                session = hunts.reopen(choice, self._options, may_follow=True)
         except UsageError as error:
             self.notify(printable(str(error)), severity="error", markup=False)
             return

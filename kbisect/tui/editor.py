@@ -9,7 +9,7 @@ from typing import Any
 
 from textual.app import App
 
-from kbisect.engine import origins
+from kbisect import hunts
 from kbisect.errors import UsageError
 from kbisect.model.frames import blamed_frame
 from kbisect.model.trial import Trial
@@ -23,11 +23,11 @@ def place_to_open(session: Session, trial: Trial | None, changes: list[str]) -> 
     """The failing frame; for a failure that has none, the code behind one of `changes`; or else the hunt file."""
     if trial and (frame := blamed_frame(trial.verdict.frames)):
         return Path(frame.path), frame.line
-    hunt = Path(origins.locate(session)["path"])
+    workload = hunts.located(session)
     for change in session.state.changes:
         if change.id in changes and change.defined_at:
-            return hunt.parent / change.defined_at[0], change.defined_at[1]
-    return hunt, 1
+            return workload.folder / change.defined_at[0], change.defined_at[1]
+    return next(iter(workload.files), workload.folder), 1
 
 
 def open_in_editor(app: App[Any], path: Path, line: int) -> None:

@@ -6,12 +6,11 @@ from collections import deque
 from contextlib import suppress
 from statistics import median
 
-from kbisect import hunts as blocking
+from kbisect import hunts
 from kbisect.engine.conclusion import conclude
 from kbisect.engine.controls import Controls
 from kbisect.engine.events import Event, Finished, Halted, Note, Output, Planned, Preparing, RunningTrial, Started
 from kbisect.engine.loop import Engine
-from kbisect.engine.view import JournalView
 from kbisect.errors import UsageError
 from kbisect.model.result import Finding
 from kbisect.model.trial import Trial
@@ -39,7 +38,8 @@ class LiveHunt:
         self.is_running_elsewhere = session.is_running_elsewhere
         self._output: dict[int | None, bytearray] = {}
         self._closing = threading.Event()
-        self.engine = Engine(session, self._hear) if session.is_writable else None
+        self.planner = hunts.planner_of(session)
+        self.engine = Engine(self.planner, self._hear) if session.is_writable else None
         self.controls = Controls(self.engine) if self.engine else None
         self._thread = threading.Thread(target=self._work, daemon=True)
 
@@ -53,11 +53,11 @@ class LiveHunt:
             self.engine.stop()
         if self._thread.is_alive():
             self._thread.join()
-        blocking.release(self.session)
+        hunts.release(self.session)
 
     @property
-    def attempts(self) -> list[RunningTrial]:
-        return list(self.engine.scheduler.attempts) if self.engine else []
+    def running(self) -> list[RunningTrial]:
+        return [each for each in list(self.engine.scheduler.running) if each.number] if self.engine else []
 
     @property
     def is_searching(self) -> bool:
@@ -92,11 +92,11 @@ class LiveHunt:
             self.fault = error
 
     def _follow(self) -> None:
-        view, changed = JournalView(self.session), True
+        changed = True
         while not self._closing.is_set():
             if changed:
-                plan = view.plan()
-                self._hear(Planned(plan, conclude(view, plan)))
+                plan = self.planner.plan()
+                self._hear(Planned(plan, conclude(self.planner, plan)[0]))
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             was_running, self.is_running_elsewhere = self.is_running_elsewhere, self.session.is_running_elsewhere
             self.output_version += self.is_running_elsewhere
@@ -119,8 +119,8 @@ class LiveHunt:
                 self.plan, self.result = plan, result
                 if result.findings or not (self.session.history.outdated and plan.request):
                     self.findings = result.findings
-            case Started(attempt):
-                self._output[attempt.number], self.halted = bytearray(), ""
+            case Started(started):
+                self._output[started.number], self.halted = bytearray(), ""
             case Finished(trial):
                 self._output.pop(trial.number, None)
                 self.messages.append(event)

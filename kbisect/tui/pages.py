@@ -1,6 +1,7 @@
 """The text of the detail pane: a trial, two trials side by side, or the result."""
 
 import os
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -12,6 +13,7 @@ from kbisect.export import wording
 from kbisect.export.wording import one_line, printable
 from kbisect.model.changes import short_flag_name
 from kbisect.model.result import Finding, Result
+from kbisect.model.rows import Mismatch
 from kbisect.model.trial import SIDE_EFFECT, Frame, Status, Trial, Verdict
 from kbisect.session.session import Session
 from kbisect.tui.palette import Palette
@@ -129,7 +131,7 @@ def site_error(row: dict[str, Any], palette: Palette) -> Text:
     )
 
 
-def _sites(rows: list[dict[str, Any]], palette: Palette) -> Text:
+def _sites(rows: Sequence[Mapping[str, Any]], palette: Palette) -> Text:
     lines = [Text.assemble(("Each site by itself, over its limit:", palette.dim))] if rows else []
     for row in rows[:_MOST_SITES]:
         error = site_error(row, palette)
@@ -138,7 +140,7 @@ def _sites(rows: list[dict[str, Any]], palette: Palette) -> Text:
     return Text("\n").join(lines)
 
 
-def _heat_map(mismatch: dict[str, Any], palette: Palette) -> Text:
+def _heat_map(mismatch: Mismatch, palette: Palette) -> Text:
     if not mismatch.get("heat"):
         return Text()
     title = f"Where, in {one_line(mismatch['tensor'])} {mismatch['shape']} {mismatch['dtype']}:"

@@ -3,54 +3,39 @@
 These trials compile something else than the hunt does, so they are no evidence for the search.
 """
 
-from dataclasses import dataclass
-
-from kbisect.engine.view import JournalView
-from kbisect.model.trial import Trial
+from kbisect.engine.parts import Analysis
+from kbisect.engine.view import JobNeeded, JournalView
+from kbisect.model.result import Result
+from kbisect.process.jobs import RunTrial
 from kbisect.search.model import Plan, Request
 
 _EARLIER_STAGES = ("eager", "aot_eager")
 
 
-@dataclass
-class Diagnosis:
-    request: Request | None = None
-    activity: str = ""
-    stage: str | None = None
-    submodule: str | None = None
+class CompilerStage(Analysis):
+    def explain(self, view: JournalView, plan: Plan, result: Result) -> None:
+        if not view.session.state.options.cure or plan.baseline_failure is None:
+            return
+        baseline = view.session.history.trials[plan.baseline_failure]
+        if not baseline.verdict.compile.get("compiles"):
+            return
 
+        def fails_alike(variant: str, job: RunTrial, activity: str) -> bool:
+            need = JobNeeded(Request(baseline.on, variant.partition("=")[0], variant=variant), job, activity)
+            if (trial := view.require(need)).set_aside:
+                raise need  # one that was killed shows nothing
+            return trial.verdict.signature == baseline.verdict.signature
 
-class _UnknownError(Exception):
-    pass
+        def fails_at(stage: str) -> bool:
+            activity = "Looking for the stage of the compiler at which it fails"
+            return fails_alike(f"stage={stage}", RunTrial(stage=stage), activity)
 
+        def fails_compiling(parts: list[str]) -> bool:
+            activity = "Looking for the smallest submodule that fails"
+            return fails_alike(f"parts={' '.join(parts)}", RunTrial(parts=parts), activity)
 
-def diagnose(view: JournalView, plan: Plan) -> Diagnosis:
-    session, diagnosis = view.session, Diagnosis()
-    if not session.state.options.cure or plan.baseline_failure is None:
-        return diagnosis
-    baseline = session.history.trials[plan.baseline_failure]
-    if not baseline.verdict.compile.get("compiles"):
-        return diagnosis
-
-    def outcome(variant: str, activity: str) -> Trial:
-        if (trial := view.side_trial(variant)) is None or trial.set_aside:
-            diagnosis.request, diagnosis.activity = (
-                Request(baseline.on, variant.partition("=")[0], variant=variant),
-                activity,
-            )
-            raise _UnknownError
-        return trial
-
-    def fails_compiling(parts: list[str]) -> bool:
-        trial = outcome(f"parts={' '.join(parts)}", "Looking for the smallest submodule that fails")
-        return trial.verdict.status == baseline.verdict.status
-
-    try:
-        activity = "Looking for the stage of the compiler at which it fails"
-        stages = (stage for stage in _EARLIER_STAGES if outcome(f"stage={stage}", activity).verdict.status.failed)
-        diagnosis.stage = next(stages, "inductor")
-        children: dict[str, list[str]] = session.state.traits.get("children", {})
-        module = ""
+        result.stage = next(filter(fails_at, _EARLIER_STAGES), "inductor")
+        children, module = view.traits.children, ""
         while (parts := children.get(module)) and fails_compiling(parts):
             while len(parts) > 1:
                 half = parts[: len(parts) // 2]
@@ -58,7 +43,4 @@ def diagnose(view: JournalView, plan: Plan) -> Diagnosis:
             if not fails_compiling(parts):
                 break
             module = parts[0]
-        diagnosis.submodule = module if children else None
-    except _UnknownError:
-        pass
-    return diagnosis
+        result.submodule = module if children else None

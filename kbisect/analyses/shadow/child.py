@@ -4,23 +4,33 @@ Each verdict goes to kbisect as it is reached, so nothing is kept here, and a cr
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from kbisect.changes.applying import Function
+from kbisect.changes.applying import AppliedChanges, Function
 from kbisect.execution.calls import Call
+from kbisect.execution.instance import ModelInstance, autocast_of
 from kbisect.model.declaration import Hunt
+from kbisect.model.rows import SiteRow
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
 from kbisect.oracle.rules import Criteria
-from kbisect.process.child.reporter import Reporter
-from kbisect.wire import Message
+from kbisect.process.reporter import Reporter
+from kbisect.process.jobs import Worker
+from kbisect.process.messages import Progress
+from kbisect.workloads.hunt_file.child import LoadedHunt
 
 # A function serves every layer, whereas a module that is called again is mostly in a loop.
 _MOST_ALIKE_CALLS_OF_A_MODULE, _MOST_CALLS = 4, 256
+# One call has few roundings to average over, and a site that is called wrong may have no trial behind it.
+_SLACK = 2.0
+
+
+def judge_sites(worker: Worker) -> Verdict:
+    loaded = worker.workload_as(LoadedHunt)
+    return Shadow(loaded.hunt, replace(loaded.criteria, slack=_SLACK), worker.reporter).run(loaded, worker.job.on)
 
 
 class StopRun(BaseException):
@@ -35,7 +45,7 @@ class Shadow:
     def __init__(self, hunt: Hunt, criteria: Criteria, reporter: Reporter) -> None:
         self.hunt, self.criteria, self.reporter = hunt, criteria, reporter
         self.model: Any = None
-        self._rows: dict[str, Message] = {}
+        self._rows: dict[str, SiteRow] = {}
         self._first_bad: Verdict | None = None
         self._alike: dict[object, int] = defaultdict(int)
         self._calls = 0
@@ -46,10 +56,30 @@ class Shadow:
         judged = sum(row["status"] != Status.INVALID for row in self._rows.values())
         return self._first_bad or Verdict(Status.PASS, f"no site is wrong by itself, of {judged} judged")
 
-    def run(self, workload: Callable[[], object]) -> Verdict:
+    def run(self, loaded: LoadedHunt, on: list[str]) -> Verdict:
+        """Eagerly, whatever the hunt says: these instruments would alter a compiled graph."""
+        applied = self.applied = AppliedChanges(self.hunt.changes, on, self.interpose)
+        hunt, reporter = self.hunt, self.reporter
+        reporter.phase("build")
+        applied.apply_before_build(has_model=hunt.model is not None)
+
+        def run() -> None:
+            if hunt.test:
+                loaded.prepared_test(False)()
+                return
+            instance.seed_call()
+            with torch.set_grad_enabled(hunt.judges_gradients), autocast_of(hunt, instance.device_type):
+                instance.model(*instance.args, **instance.kwargs)
+
+        if hunt.model:
+            with applied.patches():
+                instance = ModelInstance.build(hunt, loaded.shared)
+            applied.apply_to(instance.model)
+            self.model = instance.model
+        reporter.phase("run")
         self._has_begun = True
-        with suppress(StopRun):
-            workload()
+        with applied.patches(), suppress(StopRun):
+            run()
         return self.verdict
 
     def interpose(self, change_id: str, original: Function, replacement: Function) -> Function:
@@ -66,7 +96,7 @@ class Shadow:
 
         return site
 
-    def _call(self, original: Function, replacement: Function, args: tuple[Any, ...], kwargs: Message) -> Call:
+    def _call(self, original: Function, replacement: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         module = args[0] if args and isinstance(args[0], torch.nn.Module) else None
         call = Call(original, replacement, module, args[module is not None :], kwargs)
         wants_gradients = self.hunt.judges_gradients and torch.is_grad_enabled()
@@ -79,26 +109,33 @@ class Shadow:
 
     def _meet(self, change_id: str, call: Call) -> None:
         self._calls += 1
-        row = self._rows.setdefault(change_id, {"change": change_id, "calls": 0, **outcome_of(Verdict(Status.INVALID))})
+        row = self._rows.setdefault(
+            change_id, with_outcome(SiteRow(change=change_id, calls=0, status=""), Verdict(Status.INVALID))
+        )
         if _is_settled(row) or not self._is_due(change_id, call, row["calls"]):
             return
         row["calls"] += 1
-        about = {"call": self._calls, "inputs": shapes_of(call)}
-        verdict = self._judge(call, row | about)
-        if _badness(outcome_of(verdict)) >= _badness(row):
-            row |= about | outcome_of(verdict)
-        self.reporter.progress(change_id, row)
+        this = row | {"call": self._calls, "inputs": shapes_of(call)}
+        verdict = self._judge(call, this.copy())
+        if _badness(this := with_outcome(this, verdict)) >= _badness(row):
+            row = self._rows[change_id] = this
+        self.report(row)
         if _is_settled(row) and self._first_bad is None:
             self._first_bad = replace(verdict, detail=f"first bad call, at {change_id}: {verdict.detail}")
         if "device fault" in verdict.signature:
             raise StopRun  # every later call would fail too
 
-    def _judge(self, call: Call, row: Message) -> Verdict:
+    def _judge(self, call: Call, row: SiteRow) -> Verdict:
         def enter(phase: str) -> None:
             self.reporter.phase(phase)
-            self.reporter.progress(row["change"], row | {"is_running": phase == "run"})
+            self.report(row, is_running=phase == "run")
 
         return call.judge(self.criteria, enter)
+
+    def report(self, row: SiteRow, is_running: bool = False, key: str = "") -> None:
+        self.reporter.send(
+            Progress(key or row["change"], Verdict(Status.PASS, sites=[row]), "the replacement" * is_running)
+        )
 
     def _is_due(self, change_id: str, call: Call, judged: int) -> bool:
         if call.module is None:
@@ -108,18 +145,23 @@ class Shadow:
         return judged < _MOST_CALLS and self._alike[likeness] <= _MOST_ALIKE_CALLS_OF_A_MODULE
 
 
-def outcome_of(verdict: Verdict) -> Message:
-    return {name: getattr(verdict, name) for name in ("status", "margin", "detail", "signature")}
+def with_outcome(row: SiteRow, verdict: Verdict) -> SiteRow:
+    return row | {
+        "status": verdict.status,
+        "margin": verdict.margin,
+        "detail": verdict.detail,
+        "signature": verdict.signature,
+    }
 
 
 def shapes_of(call: Call) -> dict[str, list[int]]:
     return {name: list(tensor.shape) for name, tensor in call.tensors.items() if name.startswith("input")}
 
 
-def _is_settled(row: Message) -> bool:
+def _is_settled(row: SiteRow) -> bool:
     return Status(row["status"]).failed and row["signature"] != SIDE_EFFECT
 
 
-def _badness(row: Message) -> tuple[int, float]:
-    status = row["status"]
+def _badness(row: SiteRow) -> tuple[int, float]:
+    status = Status(row["status"])
     return (2 + _is_settled(row) if status.failed else status == Status.PASS), row["margin"] or 0.0

@@ -1,27 +1,93 @@
-"""What a shadow run says: which sites to try first, and which are wrong although no trial shows it."""
+"""The shadow run: one run in which each site is judged by itself. It says which sites to try first."""
 
 import math
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
+from kbisect.engine.parts import Analysis
+from kbisect.engine.view import JobNeeded, JournalView
+from kbisect.model.options import JUDGING, option
+from kbisect.model.result import Result
+from kbisect.model.rows import SiteRow
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
+from kbisect.process.jobs import Job, JobState, Worker
+from kbisect.search.model import PASS, Plan, Request
 
-Row = dict[str, Any]
+_SHADOW = "shadow"
 _SUSPICIOUS_MARGIN = 0.5
 
 
-def rows_of(progress: dict[str, Row], verdict: Verdict) -> list[Row]:
-    """The worst first. If the run died, it did so in the replacement that was running."""
-    died = {"status": verdict.status.value, "detail": verdict.detail, "signature": verdict.signature, "margin": None}
-    rows = [row | died if row.get("is_running") and verdict.status.failed else row for row in progress.values()]
-    rows = [{key: value for key, value in row.items() if key != "is_running"} for row in rows]
-    return sorted(rows, key=lambda row: (-_rank(row), -(row.get("margin") or _margin_if_unknown(row))))
+class JudgeSites(Job[Verdict]):
+    is_instrumented = True
+
+    def perform(self, worker: Worker) -> Verdict:
+        from kbisect.analyses.shadow.child import judge_sites
+
+        return judge_sites(worker)
+
+    def trials(self, state: JobState[Verdict]) -> list[tuple[list[str], JobState[Verdict]]]:
+        """With a row for each site, the worst first. If the run died, it did so in the replacement that was running."""
+        if verdict := state.verdict:
+            rows = []
+            for progress in state.progress.values():
+                (row,) = progress.verdict.sites
+                if progress.running and verdict.status.failed:
+                    row |= {
+                        "status": verdict.status.value,
+                        "detail": verdict.detail,
+                        "signature": verdict.signature,
+                        "margin": None,
+                    }
+                rows.append(row)
+            rows.sort(key=lambda row: (-_rank(row), -(row.get("margin") or (math.inf if is_bad(row) else 0.0))))
+            state.verdict = replace(verdict, sites=rows)
+        return super().trials(state)
 
 
-def is_bad(row: Row) -> bool:
+@dataclass(frozen=True)
+class ShadowRun(Analysis):
+    shadow: bool = option(True, "Judge each site by itself in one run. Default: on.", panel=JUDGING)
+
+    def suspects(self, view: JournalView) -> dict[str, float]:
+        return weights(trial.verdict.sites) if (trial := view.side_trial(_SHADOW)) else {}
+
+    def explain(self, view: JournalView, plan: Plan, result: Result) -> None:
+        if (trial := view.side_trial(_SHADOW)) is None:
+            if plan.request and (on := self._due(view)):
+                activity = "Comparing each site with the original, in one run"
+                raise JobNeeded(Request(on, _SHADOW, variant=_SHADOW), JudgeSites(), activity)
+            return
+        result.sites = cast(list[dict[str, Any]], trial.verdict.sites)
+        bad = list(filter(is_bad, trial.verdict.sites))
+        result.first_bad_call = dict(min(bad, key=lambda row: row["call"])) if bad else None
+        wrong = [row["change"] for row in bad if row["status"] in (Status.WRONG_RESULT, Status.WRONG_GRADIENT)]
+        result.hidden_sites = _hidden(view, plan, wrong) if wrong and not plan.request else []
+
+    def _due(self, view: JournalView) -> int:
+        """The swaps, once the baseline has passed and something has been tried against it."""
+        options = view.session.state.options
+        if not self.shadow or options.manual or options.only or options.fuzz is not None:
+            return 0
+        at_base = [seen.outcome == PASS for seen in view.observations if seen.on == view.problem.pinned]
+        return view.allowed & view.swaps if any(at_base) and len(at_base) < len(view.observations) else 0
+
+
+def _hidden(view: JournalView, plan: Plan, wrong: list[str]) -> list[str]:
+    """Those that ran in a passing trial, and are part of no finding."""
+    passed = found = 0
+    for seen in view.observations:
+        passed |= seen.on & ~seen.idle if seen.outcome == PASS else 0
+    for discovery in plan.discoveries:
+        found |= discovery.changes | sum(discovery.wide.values())
+    hidden = set(view.session.ids(passed & ~found))
+    return [change for change in wrong if change in hidden]
+
+
+def is_bad(row: SiteRow) -> bool:
     return _rank(row) == 2
 
 
-def weights(rows: list[Row]) -> dict[str, float]:
+def weights(rows: list[SiteRow]) -> dict[str, float]:
     """For each suspect, its share of the suspicion."""
     suspects = [row for row in rows if _rank(row) or (row.get("margin") or 0) > _SUSPICIOUS_MARGIN]
     shares = {row["change"]: (1 if is_bad(row) else 0.1) / math.sqrt(place) for place, row in enumerate(suspects, 1)}
@@ -29,19 +95,5 @@ def weights(rows: list[Row]) -> dict[str, float]:
     return {change: share / total for change, share in shares.items()}
 
 
-def first_bad_call(rows: list[Row]) -> Row | None:
-    return min(filter(is_bad, rows), key=lambda row: row["call"], default=None)
-
-
-def plainly_wrong(rows: list[Row]) -> list[str]:
-    return [
-        row["change"] for row in rows if is_bad(row) and row["status"] in (Status.WRONG_RESULT, Status.WRONG_GRADIENT)
-    ]
-
-
-def _rank(row: Row) -> int:
+def _rank(row: SiteRow) -> int:
     return 0 if not Status(row["status"]).failed else 1 if row["signature"] == SIDE_EFFECT else 2
-
-
-def _margin_if_unknown(row: Row) -> float:
-    return math.inf if is_bad(row) else 0.0

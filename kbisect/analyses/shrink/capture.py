@@ -7,14 +7,13 @@ from pathlib import Path
 import cloudpickle
 import torch
 
-from kbisect.analyses.shadow.child import Shadow, StopRun, outcome_of
+from kbisect.analyses.shadow.child import Shadow, StopRun, with_outcome
 from kbisect.analyses.shrink.reshaping import Axis, axes_of
-from kbisect.changes.applying import AppliedChanges
 from kbisect.execution.calls import Call
+from kbisect.model.rows import SavedCall, SiteRow
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
 from kbisect.oracle.layouts import exact_copy, layout_in_words
 from kbisect.oracle.leaves import map_tensors
-from kbisect.wire import Message
 
 _MOST_BYTES = 4 << 30
 _WRONG = (Status.WRONG_RESULT, Status.WRONG_GRADIENT)
@@ -27,7 +26,7 @@ class Captured:
     axes: list[Axis]
 
     @classmethod
-    def load(cls, path: str) -> "Captured":
+    def load(cls, path: Path) -> "Captured":
         # Written by this very run of kbisect, in its private folder.
         return torch.load(path, weights_only=False)  # type: ignore[no-any-return]
 
@@ -36,32 +35,32 @@ class Capture(Shadow):
     """The model goes on with the replacement's results, since a site may fail only on what another has made."""
 
     follows_replacement = True
-    applied: AppliedChanges
     path: Path
     wanted: Status
 
-    def _judge(self, call: Call, row: Message) -> Verdict:
+    def _judge(self, call: Call, row: SiteRow) -> Verdict:
         self.reporter.phase("reference")  # saving the call takes time, which is not the kernel's
-        self.reporter.progress(row["change"], row)
+        self.report(row)
         if may_die := self.wanted not in _WRONG:
-            row |= self._keep(call, row["change"])
+            row["kept"] = self._keep(call, row["change"])
         verdict = super()._judge(call, row)
-        self.reporter.progress(row["change"], row | {"kept": None})  # it is no longer running
+        self.report(row | {"kept": None})  # it is no longer running
         if verdict.status != self.wanted and (verdict.status, self.wanted) != _WRONG:
             return Verdict(Status.PASS)
         if verdict.signature == SIDE_EFFECT and self._first_bad:
             return Verdict(Status.PASS)
-        row |= {} if may_die else self._keep(call, row["change"])
-        self.reporter.progress("captured", row | outcome_of(verdict))
+        if not may_die:
+            row["kept"] = self._keep(call, row["change"])
+        self.report(with_outcome(row, verdict), key="captured")
         self._first_bad = replace(verdict, detail=f"at {row['change']}: {verdict.detail}")
         if verdict.signature == SIDE_EFFECT:
             return Verdict(Status.PASS)  # it will do, unless a call with wrong values follows
         raise StopRun
 
-    def _keep(self, call: Call, change_id: str) -> Message:
+    def _keep(self, call: Call, change_id: str) -> SavedCall | None:
         tensors = call.tensors
         if call.picks or sum(tensor.nbytes for tensor in tensors.values()) > _MOST_BYTES:
-            return {"kept": None}
+            return None
         args, kwargs = map_tensors(lambda x: exact_copy(x).requires_grad_(x.requires_grad), (call.args, call.kwargs))
         try:
             with self.applied.lifted():
@@ -69,15 +68,13 @@ class Capture(Shadow):
                 torch.save(captured, self.path, pickle_module=cloudpickle, pickle_protocol=5)
         except Exception as error:
             print(f"kbisect: this call cannot be saved: {error!r}")
-            return {"kept": None}
+            return None
         inputs = [tensor for name, tensor in tensors.items() if name.startswith("input")]
         return {
-            "kept": {
-                "axes": [[axis.name, axis.size] for axis in captured.axes],
-                "layout": next(filter(None, map(layout_in_words, inputs)), ""),
-                "has_indices": any(tensor.dtype in (torch.int32, torch.int64) for tensor in inputs),
-                "has_values": any(tensor.is_floating_point() for tensor in inputs),
-                "has_parameters": call.module is not None and any(True for _ in call.module.parameters()),
-                "elements": sum(math.prod(tensor.shape) for tensor in inputs),
-            }
+            "axes": [(axis.name, axis.size) for axis in captured.axes],
+            "layout": next(filter(None, map(layout_in_words, inputs)), ""),
+            "has_indices": any(tensor.dtype in (torch.int32, torch.int64) for tensor in inputs),
+            "has_values": any(tensor.is_floating_point() for tensor in inputs),
+            "has_parameters": call.module is not None and any(True for _ in call.module.parameters()),
+            "elements": sum(math.prod(tensor.shape) for tensor in inputs),
         }

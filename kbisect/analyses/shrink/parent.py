@@ -1,22 +1,25 @@
-"""Narrowing past the site: first a hunt's own sizes, by trials, then the one call that fails, by steps.
+"""Narrowing past the site: first a hunt's own sizes, by trials, then the one call that fails, by steps."""
 
-A step runs that call alone, in a process of its own. It is no trial, since the workload does not run.
-"""
-
+import json
 import math
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from kbisect.engine import variants
+from kbisect.analyses.shrink.jobs import CaptureCall, Step, WriteCallScripts
 from kbisect.engine.fingerprints import digest
-from kbisect.engine.view import JournalView
-from kbisect.model.result import Finding
-from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
-from kbisect.search.model import Request
+from kbisect.engine.parts import Analysis, Workload
+from kbisect.engine.repros import ReproContext
+from kbisect.engine.view import JobNeeded, JournalView
+from kbisect.model.options import option, require_count
+from kbisect.model.result import Finding, Result
+from kbisect.model.rows import SiteRow
+from kbisect.model.scripts import Script
+from kbisect.model.trial import SIDE_EFFECT, Status, Trial, Verdict
+from kbisect.process.jobs import RunTrial
+from kbisect.search.evidence import Need
+from kbisect.search.model import Plan, Request
 from kbisect.search.shrink import FAILS, OTHER, PASSES, Variation, shrink
-from kbisect.session.session import Session
-from kbisect.wire import Message
 
 _STEPS_BY_DEFAULT, _SECONDS_BY_DEFAULT = 150, 120.0
 # A smaller case that fails by a hair may be honest rounding, which a mended kernel would show too.
@@ -35,43 +38,158 @@ _NEEDS = {
 }
 
 
-@dataclass
-class Step:
-    capture: Request
-    variation: Message
+@dataclass(frozen=True)
+class Shrinker(Analysis):
+    shrink: int | None = option(None, "Steps to shrink each finding with; 0 for none.", "N")
 
-    @property
-    def call(self) -> str:
-        return call_key(self.capture)
+    is_optional = True
+
+    def check(self, workload: Workload) -> None:
+        require_count("--shrink", self.shrink, 0)
+
+    def explain(self, view: JournalView, plan: Plan, result: Result) -> None:
+        needs = []
+        for finding in _unlike(view, result.findings) if not plan.request else []:
+            # With a flaky failure, a pass would show nothing.
+            is_steady = finding.kind == "culprit" and finding.minimal and finding.failure_rate == 1
+            if not is_steady or self.shrink == 0 or view.session.state.options.manual or finding.status == Status.SLOW:
+                continue
+            if view.traits.sizes or _capture(view, finding, {}):
+                progress = _Progress(view, finding)
+                finding.shrunk = progress.summary
+                try:
+                    progress.shrink_sizes()
+                    progress.shrink_call()
+                    progress.summary["complete"] = True
+                except Need as need:
+                    needs += progress.within_budget(need, self.shrink)
+        if needs:
+            raise needs[0]
+
+    def repro_scripts(self, context: ReproContext) -> Iterator[Script]:
+        view, finding, shrunk = context.view, context.finding, context.finding.shrunk or {}
+        if (capture := _capture(view, finding, shrunk.get("sizes", {}))) is None:
+            return
+        assert capture.job is not None
+        verdict = context.run(capture.job, capture.request.on).verdict
+        if (caught := _caught(verdict.sites if verdict else [], finding.status)) is None:
+            return
+        shown: Any = shrunk if shrunk.get("change") == caught["change"] else caught
+        job = WriteCallScripts(
+            needs=capture.job.leaves,
+            sizes=capture.job.sizes,
+            variation=Variation(**shown.get("variation", {"sizes": (), "starts": ()})),
+            signature=shown.get("signature", ""),
+            framing=context.framing(capture.request.on),
+        )
+        for script in context.run(job, capture.request.on & ~view.swaps).reply or []:
+            yield replace(script, status=Status(shown["status"]), detail=shown["detail"])
 
 
-@dataclass
-class Shrunk:
-    summary: dict[str, Any] = field(default_factory=lambda: {"facts": [], "steps": 0, "complete": False})
-    trial: Request | None = None  # what is needed next: this, or the step
-    step: Step | None = None
+class _Progress:
+    """How far one finding has been shrunk."""
+
+    def __init__(self, view: JournalView, finding: Finding) -> None:
+        self.view, self.finding = view, finding
+        self.summary: dict[str, Any] = {"facts": [], "steps": 0, "complete": False}
+        self._spent: dict[object, float] = {}
+
+    def within_budget(self, need: Need, steps: int | None) -> list[Need]:
+        seconds = math.inf if steps else _SECONDS_BY_DEFAULT
+        if len(self._spent) >= (steps or _STEPS_BY_DEFAULT) or sum(self._spent.values()) > seconds:
+            self.summary["out_of_budget"] = True
+            return []
+        need.activity += f": {self.finding.changes[-1]}, step {len(self._spent) + 1}"
+        return [need]
+
+    def shrink_sizes(self) -> None:
+        view, declared = self.view, self.view.traits.sizes
+        witness = view.session.history.trials[self.finding.witness or 0].verdict
+
+        def verdict_at(sizes: dict[str, int], on: int) -> Verdict:
+            request = Request(on | view.problem.pinned, "shrink", variant=f"sizes={_in_words(sizes)}")
+            trial = view.require(JobNeeded(request, RunTrial(sizes=sizes), "Shrinking"))
+            self._spend(request, trial.seconds)
+            return trial.verdict
+
+        def outcome_of(variation: Variation) -> str:
+            if (sizes := dict(zip(declared, variation.sizes, strict=True))) == declared:
+                return FAILS
+            verdict = verdict_at(sizes, view.session.mask(self.finding.changes))
+            if verdict.signature != witness.signature or not _is_clear(verdict.margin, witness.margin):
+                return PASSES if verdict.status == Status.PASS and not verdict.idle else OTHER
+            # A test may fail at these sizes by itself.
+            return FAILS if view.traits.has_reference or verdict_at(sizes, 0).status == Status.PASS else OTHER
+
+        if declared:
+            state = shrink(list(declared.items()), [], outcome_of, has_windows=False)
+            self.summary["sizes"] = dict(zip(declared, state.best.sizes, strict=True))
+            self.summary["facts"] += state.facts
+            if state.need:
+                raise state.need
+
+    def shrink_call(self) -> None:
+        view, summary = self.view, self.summary
+        if (capture := _capture(view, self.finding, summary.get("sizes", {}))) is None:
+            return
+        caught = _caught(view.require(capture).verdict.sites, self.finding.status)
+        if not (caught and (kept := caught["kept"])):
+            return
+        key, on = _call_key(capture.request), capture.request.on & ~view.swaps
+
+        def step(variation: Variation) -> Trial:
+            request = Request(on, "shrink", variant=f"step={key} {json.dumps(variation._asdict(), sort_keys=True)}")
+            if (trial := view.side_trial(request.variant)) is None:
+                job = Step(variation=variation, needs=f"call-{key}", sizes=summary.get("sizes", {}))
+                raise JobNeeded(request, job, "Shrinking", first=capture)
+            return trial
+
+        first = step(Variation(tuple(size for _, size in kept["axes"]), (0,) * len(kept["axes"]))).verdict
+        if first.status != caught["status"]:
+            return  # it needs the model round it
+
+        def outcome_of(variation: Variation) -> str:
+            verdict = (trial := step(variation)).verdict
+            self._spend(variation, trial.seconds)
+            is_alike = verdict.signature == first.signature and _is_clear(verdict.margin, first.margin)
+            is_right = verdict.status == Status.PASS or verdict.signature == SIDE_EFFECT != first.signature
+            return FAILS if is_alike else PASSES if is_right else OTHER
+
+        simplifications = [name for name, trait in _SIMPLIFICATIONS.items() if kept.get(trait)]
+        state = shrink(kept["axes"], simplifications, outcome_of, has_windows=True)
+        best = step(state.best).verdict
+        summary |= {**best.report, "status": best.status.value, "detail": best.detail, "signature": best.signature}
+        summary["variation"] = {name: list(value) for name, value in state.best._asdict().items()}
+        summary |= {"change": caught["change"], "captured_elements": kept["elements"]}
+        summary["facts"] += [_NEEDS[name].format(**kept) for name in state.needed] + state.facts
+        if state.need:
+            raise state.need
+
+    def _spend(self, what: object, seconds: float) -> None:
+        self._spent[what] = seconds
+        self.summary["steps"] = len(self._spent)
 
 
-class _OutOfBudgetError(Exception):
-    pass
+def _capture(view: JournalView, finding: Finding, sizes: dict[str, int]) -> JobNeeded | None:
+    on = view.session.mask(finding.changes) | view.problem.pinned
+    if not on & view.swaps or finding.kind != "culprit" or finding.status in (Status.SLOW, Status.OUT_OF_MEMORY):
+        return None
+    request = Request(on, "capture", variant=f"capture={finding.status} {_in_words(sizes)}".strip())
+    job = CaptureCall(status=finding.status, sizes=sizes, leaves=f"call-{_call_key(request)}")
+    return JobNeeded(request, job, "Catching the call that fails")
 
 
-def call_key(capture: Request) -> str:
+def _call_key(capture: Request) -> str:
     return digest([hex(capture.on), capture.variant])
 
 
-def capture_of(view: JournalView, finding: Finding, sizes: dict[str, int]) -> Request | None:
-    session = view.session
-    on = session.mask(finding.changes) | view.problem.pinned
-    has_swap = any(change.is_swap and on >> place & 1 for place, change in enumerate(session.state.changes))
-    if not has_swap or finding.kind != "culprit" or finding.status in (Status.SLOW, Status.OUT_OF_MEMORY):
-        return None
-    return Request(on, "capture", variant=variants.capturing(finding.status, sizes))
+def _in_words(sizes: dict[str, int]) -> str:
+    return " ".join(f"{name}:{size}" for name, size in sizes.items())
 
 
-def unlike(session: Session, findings: list[Finding]) -> list[Finding]:
+def _unlike(view: JournalView, findings: list[Finding]) -> list[Finding]:
     """Without those in which the same kernels fail in the same way as in an earlier one, at other sites."""
-    kernels = {change.id: change.kernel for change in session.state.changes if change.is_swap} if findings[1:] else {}
+    kernels = {change.id: change.kernel for change in view.changes(view.swaps)} if findings[1:] else {}
     first: dict[object, Finding] = {}
     for finding in findings:
         likeness = (finding.signature, *sorted(kernels.get(change) or change for change in finding.changes))
@@ -80,126 +198,10 @@ def unlike(session: Session, findings: list[Finding]) -> list[Finding]:
     return list(first.values())
 
 
-def shrunk_so_far(view: JournalView, finding: Finding) -> Shrunk | None:
-    """None if there is nothing to shrink. With a flaky failure, a pass would show nothing."""
-    state = view.session.state
-    is_steady = finding.kind == "culprit" and finding.minimal and finding.failure_rate == 1
-    if not is_steady or state.options.shrink == 0 or state.options.manual or finding.status == Status.SLOW:
-        return None
-    if not (state.traits.get("sizes") or capture_of(view, finding, {})):
-        return None
-    shrinker = _Shrinker(view, finding)
-    with suppress(_OutOfBudgetError):
-        shrinker.shrink_sizes()
-        if not shrinker.shrunk.trial:
-            shrinker.shrink_call()
-        shrinker.shrunk.summary["complete"] = not (shrinker.shrunk.trial or shrinker.shrunk.step)
-    return shrinker.shrunk
-
-
-class _Shrinker:
-    def __init__(self, view: JournalView, finding: Finding) -> None:
-        self.view, self.session, self.finding = view, view.session, finding
-        self.shrunk = Shrunk()
-        self._spent: dict[object, float] = {}
-
-    def shrink_sizes(self) -> None:
-        declared: dict[str, int] = self.session.state.traits.get("sizes", {})
-        on = self.session.mask(self.finding.changes) | self.view.problem.pinned
-        witness = self.session.history.trials[self.finding.witness or 0].verdict
-
-        lacking: list[Request] = []
-
-        def verdict_at(variation: Variation, on: int) -> Verdict | None:
-            variant = variants.sized(dict(zip(declared, variation.sizes, strict=True)))
-            if (trial := self.view.side_trial(variant, on)) is None:
-                lacking.append(Request(on, "shrink", variant=variant))
-                return None
-            self._spend((variation.sizes, on), trial.seconds)
-            return trial.verdict
-
-        def outcome_of(variation: Variation) -> str | None:
-            if variation.sizes == tuple(declared.values()):
-                return FAILS
-            if (verdict := verdict_at(variation, on)) is None:
-                return None
-            if verdict.signature != witness.signature or not _is_clear(verdict.margin, witness.margin):
-                return PASSES if verdict.status == Status.PASS and not verdict.idle else OTHER
-            if self.session.state.traits["has_reference"]:
-                return FAILS
-            baseline = verdict_at(variation, self.view.problem.pinned)  # a test may fail at these sizes by itself
-            return None if baseline is None else FAILS if baseline.status == Status.PASS else OTHER
-
-        if declared:
-            state = shrink(list(declared.items()), [], outcome_of, has_windows=False)
-            self.shrunk.summary["sizes"] = dict(zip(declared, state.best.sizes, strict=True))
-            self.shrunk.summary["facts"] += state.facts
-            if state.wanted:
-                self._check_budget()
-                self.shrunk.trial = lacking[-1]
-
-    def shrink_call(self) -> None:
-        summary = self.shrunk.summary
-        if (capture := capture_of(self.view, self.finding, summary.get("sizes", {}))) is None:
-            return
-        if (trial := self.view.side_trial(capture.variant, capture.on)) is None:
-            self._check_budget()
-            self.shrunk.trial = capture
-            return
-        if (caught := caught_in(trial.verdict.sites, self.finding.status)) is None:
-            return
-        history, kept = self.session.history, caught["kept"]
-        steps = {
-            _key(step["variation"]): step
-            for step in history.steps.get(call_key(capture), [])
-            if step["fingerprint"] not in history.outdated
-        }
-        axes = [(name, size) for name, size in kept["axes"]]
-        as_it_is = Variation(tuple(size for _, size in axes), (0,) * len(axes))
-        wanted: Variation | None = as_it_is
-        if first := steps.get(as_it_is):
-            if first["status"] != caught["status"]:
-                return  # it needs the model round it
-
-            def outcome_of(variation: Variation) -> str | None:
-                if (step := steps.get(variation)) is None:
-                    return None
-                self._spend(variation, step["seconds"])
-                is_alike = step["signature"] == first["signature"] and _is_clear(step["margin"], first["margin"])
-                is_right = step["status"] == Status.PASS or step["signature"] == SIDE_EFFECT != first["signature"]
-                return FAILS if is_alike else PASSES if is_right else OTHER
-
-            state = shrink(axes, [name for name, trait in _SIMPLIFICATIONS.items() if kept[trait]], outcome_of, True)
-            best, wanted = steps[state.best], state.wanted
-            summary |= {
-                name: best[name] for name in ("inputs", "elements", "status", "detail", "signature", "variation")
-            }
-            summary |= {"change": caught["change"], "captured_elements": kept["elements"]}
-            summary["facts"] += [_NEEDS[name].format(**kept) for name in state.needed] + state.facts
-        if wanted:
-            self._check_budget()
-            self.shrunk.step = Step(capture, {name: list(value) for name, value in wanted._asdict().items()})
-
-    def _spend(self, what: object, seconds: float) -> None:
-        self._spent[what] = seconds
-        self.shrunk.summary["steps"] = len(self._spent)
-
-    def _check_budget(self) -> None:
-        chosen = self.session.state.options.shrink
-        seconds = math.inf if chosen else _SECONDS_BY_DEFAULT
-        if len(self._spent) >= (chosen or _STEPS_BY_DEFAULT) or sum(self._spent.values()) > seconds:
-            self.shrunk.summary["out_of_budget"] = True
-            raise _OutOfBudgetError
-
-
-def caught_in(sites: list[Message], wanted: Status) -> Message | None:
+def _caught(sites: list[SiteRow], wanted: Status) -> SiteRow | None:
     """The call that a capture saved: the one that failed, or the one in which the process died."""
     rows = [row for row in sites if row.get("kept") and Status(row["status"]).failed]
     return next((row for row in rows if row["status"] in (wanted, Status.WRONG_RESULT)), None)
-
-
-def _key(variation: Message) -> Variation:
-    return Variation(**{name: tuple(value) for name, value in variation.items()})
 
 
 def _is_clear(margin: float | None, first: float | None) -> bool:

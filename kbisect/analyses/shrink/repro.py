@@ -15,10 +15,10 @@ from kbisect.execution.observing import cotangents_for
 from kbisect.execution.python_source import REBUILD, InexpressibleError, Source, module_of
 from kbisect.model.changes import Patch, Replace
 from kbisect.model.places import is_user_file
+from kbisect.model.scripts import Framing, Script
 from kbisect.model.trial import SIDE_EFFECT
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Calibrated, Criteria, Fixed
-from kbisect.wire import Message
 
 _CHECK = """
 def check(name, actual, scale, peak, rms):
@@ -41,10 +41,12 @@ sys.modules["kbisect"] = Mock(  # the kernel's file also declares a hunt
 )"""
 
 
-def call_scripts(captured: Captured, criteria: Criteria, hunt_file: str, job: Message) -> list[Message]:
+def call_scripts(
+    captured: Captured, criteria: Criteria, hunt_file: str, stem: Path, signature: str, framing: Framing
+) -> list[Script]:
     """The leaner first. Only running them shows which will do."""
     call = captured.call
-    scripts: list[Message] = []
+    scripts: list[Script] = []
     reference = call.expected()
     if criteria.is_calibrated:
         call.calibrate(reference)
@@ -53,9 +55,10 @@ def call_scripts(captured: Captured, criteria: Criteria, hunt_file: str, job: Me
             names = {id(tensor): name for name, tensor in reversed(call.tensors.items())}
             source = Source(names, _file_of(call.replacement), stands_in)
             kernel = _kernel(captured, source, hunt_file)
-            text = _script(source, _body(call, kernel, source, reference, criteria, job), stands_in, job)
-            torch.save(source.tensors, tensors := f"{job['call']}-{len(scripts)}.pt")
-            scripts.append({"text": text, "tensors": tensors, "stands_in": stands_in})
+            text = _script(source, _body(call, kernel, source, reference, criteria, signature), stands_in, framing)
+            torch.save(source.tensors, tensors := f"{stem}-{len(scripts)}.pt")
+            needs = "torch and the kernel's own file" if stands_in else "the kernel and the model's classes"
+            scripts.append(Script(text, needs, tensors))
     return scripts
 
 
@@ -84,7 +87,9 @@ def _kernel(captured: Captured, source: Source, hunt_file: str) -> str:
     raise InexpressibleError
 
 
-def _body(call: Call, kernel: str, source: Source, reference: Reference, criteria: Criteria, job: Message) -> list[str]:
+def _body(
+    call: Call, kernel: str, source: Source, reference: Reference, criteria: Criteria, signature: str
+) -> list[str]:
     inputs = {name: tensor for name, tensor in call.tensors.items() if name.startswith("input")}
     lines = [
         f"# {ascii(name)[1:-1]}: {x.dtype}, shape {tuple(x.shape)}, strides {x.stride()}" for name, x in inputs.items()
@@ -99,7 +104,7 @@ def _body(call: Call, kernel: str, source: Source, reference: Reference, criteri
     if reference.observed.draws:
         for owner, state in zip(("torch", "torch.cuda"), call.generators, strict=False):
             lines.append(f"{owner}.set_rng_state({source.saved(f'random state of {owner}', state)})")
-    if "NaN" in job["signature"]:
+    if "NaN" in signature:
         lines.append("torch.use_deterministic_algorithms(True, warn_only=True)  # fills torch.empty with NaN")
     scopes = [f"torch.set_grad_enabled({call.backward})"]
     scopes += [f"torch.autocast({call.device_type!r}, {call.autocast})"] if call.autocast else []
@@ -122,9 +127,9 @@ def _body(call: Call, kernel: str, source: Source, reference: Reference, criteri
     with call.copy() as instance, torch.set_grad_enabled(call.backward), autocast:
         outputs = list(_paths(call.bound(call.original)(*instance.args, **instance.kwargs), "output", "output"))
     for place, (name, expression, _) in enumerate(outputs):
-        is_optional = place and job["signature"] != SIDE_EFFECT  # such as the weights of an attention
+        is_optional = place and signature != SIDE_EFFECT  # such as the weights of an attention
         lines.append(f"if {expression} is not None:\n    " * bool(is_optional) + check(name, expression))
-    if job["signature"] == SIDE_EFFECT:
+    if signature == SIDE_EFFECT:
         for name, expression, tensor in outputs:
             lines.append(f"if {expression}.dtype != {tensor.dtype}:\n    sys.exit({f'Wrong: the type of {name}'!r})")
         lines += [check(name, f"saved[{name!r}]") for name in inputs if name in source.tensors]
@@ -154,7 +159,7 @@ def _paths(value: Any, name: str, expression: str) -> Iterator[tuple[str, str, t
             )
 
 
-def _script(source: Source, body: list[str], stands_in: bool, job: Message) -> str:
+def _script(source: Source, body: list[str], stands_in: bool, framing: Framing) -> str:
     imports = {"import sys", "from pathlib import Path", *source.imports}
     setting_up = [f"sys.path.insert(0, {folder!r})" for folder in reversed(source.folders)]
     if stands_in and any(_mentions_kbisect(file) for file in source.local_imports.values()):
@@ -162,12 +167,12 @@ def _script(source: Source, body: list[str], stands_in: bool, job: Message) -> s
         setting_up.append(_WITHOUT_KBISECT)
     libraries = {line for line in imports if line.split()[1].partition(".")[0] not in sys.stdlib_module_names}
     parts = [
-        "\n".join([*sorted(imports - libraries, key=lambda line: (line[0] == "f", line)), *job["before_torch"]]),
+        "\n".join([*sorted(imports - libraries, key=lambda line: (line[0] == "f", line)), *framing.before_torch]),
         "\n".join(["import torch", *sorted(libraries)]),
-        "\n".join([*setting_up, *source.local_imports, *job["after_torch"]]),
+        "\n".join([*setting_up, *source.local_imports, *framing.after_torch]),
         'saved = torch.load(Path(__file__).with_suffix(".tensors.pt"), weights_only=True)',
         "".join(filter(None, [REBUILD + "\n" if source.rebuilds else "", _CHECK])),
-        "\n".join([*job["before_call"], *body]),
+        "\n".join([*framing.before_call, *body]),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -12,7 +12,7 @@ import torch
 from kbisect.execution.calls import Call
 from kbisect.oracle.layouts import deep_copy, laid_like
 from kbisect.oracle.leaves import map_tensors
-from kbisect.wire import Message
+from kbisect.search.shrink import Variation
 
 Place = tuple[str, int]  # a tensor's name, and one of its dimensions
 _MOST_PLACES_TO_PROBE = 24
@@ -68,10 +68,10 @@ def _runs_with_one_less(call: Call, places: list[Place]) -> bool:
     return True
 
 
-def vary(call: Call, axes: list[Axis], variation: Message) -> None:
-    """See `kbisect.search.shrink.Variation`. It changes the call and its module."""
-    sizes = variation.get("sizes") or [axis.size for axis in axes]
-    starts = variation.get("starts") or [0] * len(axes)
+def vary(call: Call, axes: list[Axis], variation: Variation) -> None:
+    """It changes the call and its module."""
+    sizes = variation.sizes or [axis.size for axis in axes]
+    starts = variation.starts or [0] * len(axes)
     windows = {
         place: (start, size)
         for axis, start, size in zip(axes, starts, sizes, strict=True)
@@ -79,7 +79,7 @@ def vary(call: Call, axes: list[Axis], variation: Message) -> None:
         for place in axis.places
     }
     names = {id(tensor): name for name, tensor in reversed(call.tensors.items())}
-    simpler = set(variation.get("simpler", []))
+    simpler = set(variation.simpler)
 
     def varied(tensor: torch.Tensor) -> torch.Tensor:
         name = names.get(id(tensor), "")

@@ -28,6 +28,8 @@ _CUDA_SUCCESS = 0
 
 
 class ForkSafety:
+    """The settings that a template runs under, and those that its trials get back."""
+
     def __init__(self) -> None:
         self._added: list[str] = []
         self._threads: int | None = None
@@ -78,6 +80,9 @@ class ForkSafety:
         config: Any = sys.modules.get("torch._inductor.config")
         if config and "TORCHINDUCTOR_COMPILE_THREADS" in self._added and config.compile_threads == 1:
             config.compile_threads = config.decide_compile_threads()
+
+
+safety = ForkSafety()  # inherited from the templates above this process
 
 
 def _in_a_child(ask: Callable[[], int]) -> int:

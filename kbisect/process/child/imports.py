@@ -17,7 +17,7 @@ _PYC_BLIND_SECONDS = 2.0
 _get_code, _create_extension = SourceFileLoader.get_code, ExtensionFileLoader.create_module
 
 
-def watch_local_sources(report: Callable[[str], None]) -> None:
+def watch_local_sources(report: Callable[[str], object]) -> None:
     """Call `report(path)` just before each of the user's own files is imported."""
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
@@ -37,10 +37,6 @@ def watch_local_sources(report: Callable[[str], None]) -> None:
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
     ExtensionFileLoader.create_module = create_extension  # type: ignore[method-assign,assignment]
-
-
-def top_level_names() -> list[str]:
-    return [name for name in list(sys.modules) if "." not in name and name not in sys.stdlib_module_names]
 
 
 def installed_modules() -> list[str]:

@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 from kbisect import wire
-from kbisect.process.child import dispatch as jobs
-from kbisect.process.child import reaping
+from kbisect.process.child import dispatch, reaping
+from kbisect.process.messages import Exited, Forked
 
 
 def serve(control: socket.socket) -> NoReturn:
@@ -22,7 +22,7 @@ def serve(control: socket.socket) -> NoReturn:
         while True:
             channel = _fork_on_request(control)
             control.close()
-            if not jobs.perform(channel):
+            if not dispatch.perform(channel):
                 break
             control = channel
     except (EOFError, ConnectionError):
@@ -61,7 +61,7 @@ def _fork_on_request(control: socket.socket) -> socket.socket:
             for descriptor in descriptors:
                 os.close(descriptor)
             running.add(pid)
-            wire.send(control, {"type": "forked", "pid": pid})
+            wire.send(control, Forked(pid))
 
 
 def _become_child(template: int, channel: int, output: int) -> socket.socket:
@@ -88,4 +88,4 @@ def _report_exits(control: socket.socket, running: set[int], mine: set[int]) -> 
     if exits:
         reaping.kill_children(spared=running | mine)
     for pid, code in exits.items():
-        wire.send(control, {"type": "exited", "pid": pid, "code": code})
+        wire.send(control, Exited(pid, code))

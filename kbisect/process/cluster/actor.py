@@ -8,7 +8,7 @@ def actor_class() -> type:
     """Local, so that it travels by value: a node needs no kbisect, and runs this very version of it."""
 
     class KbisectSlot:
-        def __init__(self, shipped: tuple[bytes, list[str]], package_folder: str, setup: dict[str, Any]) -> None:
+        def __init__(self, shipped: tuple[bytes, list[str]], package_folder: str, setup: bytes) -> None:
             import importlib
             import io
             import sys
@@ -28,7 +28,7 @@ def actor_class() -> type:
             sys.path.insert(0, f"{home}/files{package_folder}")
             self._slot = importlib.import_module("kbisect.process.cluster.slot").Slot(home, setup)
 
-        def exchange(self, commands: list[Any], seconds: float) -> Any:
+        def exchange(self, commands: bytes, seconds: float) -> Any:
             return self._slot.exchange(commands, seconds)
 
         def close(self) -> None:

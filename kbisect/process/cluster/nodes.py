@@ -12,7 +12,7 @@ from kbisect.errors import UsageError
 
 _SECONDS_TO_CONNECT, _SECONDS_TO_PROBE = 5, 300
 _PROBE = """
-import platform, shutil, subprocess, msgpack, psutil, cloudpickle, torch
+import platform, shutil, subprocess, json5, msgpack, msgspec, psutil, cloudpickle, torch
 print(f"torch {torch.__version__}, Python {platform.python_version()}")
 print(platform.machine(), torch.backends.cpu.get_cpu_capability())
 if shutil.which("nvidia-smi"):

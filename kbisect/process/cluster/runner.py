@@ -3,23 +3,24 @@
 import os
 import sys
 import time
-import uuid
 from collections import deque
 from contextlib import ExitStack, redirect_stdout, suppress
-from dataclasses import astuple, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
+from kbisect import wire
 from kbisect.errors import UsageError
 from kbisect.model.places import PACKAGE
-from kbisect.model.plain import from_plain
 from kbisect.model.signature import first_line
-from kbisect.model.trial import Status, Verdict
+from kbisect.model.trial import Status
 from kbisect.process.cluster import nodes, shipping
 from kbisect.process.cluster.actor import actor_class
-from kbisect.process.runner import Hooks
+from kbisect.process.cluster.messages import Broken, Clock, Discard, Ended, Printed, Recipe, Setup, Start, Update
+from kbisect.process.jobs import JobState, RunTrial, Spec
+from kbisect.process.messages import Imported, Message, Note, Notice, Output, Preparing
+from kbisect.process.runner import Runner
 from kbisect.process.task import Task
-from kbisect.wire import Message
+from kbisect.wire import Tagged
 
 _FORWARDED = ("TORCH", "PYTORCH_", "TRITON_", "NVIDIA_TF32_", "CUBLAS_", "CUDA_LAUNCH_")
 _SECONDS_A_POLL = 0.05
@@ -35,74 +36,57 @@ class _Slot:
     actor: Any
     poll: Any  # the exchange under way
     is_ready: bool = False
-    task: Task | None = None
+    task: Task[Any] | None = None
     outbox: list[Message] = field(default_factory=list)
     holds: dict[str, int] = field(default_factory=dict)  # things in its scratch, and how many jobs went into each
-    ending: tuple[float, Message] | None = None
+    ending: tuple[float, JobState[Any]] | None = None
     asked_at: float = 0.0
 
 
-class ClusterRunner:
-    def __init__(self, spec: Message, cwd: str | None, hooks: Hooks, used_before: str | None) -> None:
-        options, self.hooks = spec["options"], hooks
-        self.warms_up = False
-        self.scratch = Path(f"/kbisect-scratch-{uuid.uuid4().hex}")  # a name for each slot's own
+class ClusterRunner(Runner):
+    def __init__(self, spec: Spec, *hooks: Any, used_before: str | None) -> None:
+        super().__init__(spec, *hooks)
+        options, source = spec.options, spec.source.value
         self._slots: list[_Slot] = []
-        self._queue: deque[Task] = deque()
-        self._lost_once: set[Task] = set()
-        self._recipes: dict[str, list[tuple[Message, tuple[float, ...]]]] = {}  # the jobs that made each reference
+        self._queue: deque[Task[Any]] = deque()
+        self._lost_once: set[Task[Any]] = set()
+        self._recipes: dict[str, Recipe] = {}
         self._last_dispatch = time.monotonic()
-        hooks.status("Looking at the cluster")
-        self._ray, self._connected = nodes.connect(options["ray"])
+        self.notify(Preparing("Looking at the cluster"))
+        self._ray, self._connected = nodes.connect(str(options.ray))
         self._restore = ExitStack()
         if sys.stdout is sys.__stdout__:  # Ray prints the death of a node there, where the result goes
             self._restore.enter_context(redirect_stdout(sys.stderr))
         try:
-            found = nodes.survey(
-                self._ray, options.get("device") == "cpu", options.get("gpus_per_trial", 1), hooks.waiting
-            )
+            found = nodes.survey(self._ray, options.device == "cpu", options.gpus_per_trial or 1, self.waiting)
             chosen, left_out = nodes.choose(found, used_before)
-            roots = shipping.roots_of(spec["source"])
-            self._archive = self._ray.put(shipping.packed(roots, cwd))
+            roots = shipping.roots_of(source.shipped)
+            self._archive = self._ray.put(shipping.packed(roots, source.cwd))
         except BaseException:
             self.close()
             raise
         self.machine = chosen[0].kind
         if left_out:
-            hooks.note(f"The trials run on {self.machine}. Other nodes are left out: {'; '.join(left_out)}.")
+            self.notify(Note(f"The trials run on {self.machine}. Other nodes are left out: {'; '.join(left_out)}."))
         # In turns, so that a few jobs are spread over the nodes.
         self._vacant = deque(
             node for turn in range(max(node.slots for node in chosen)) for node in chosen if turn < node.slots
         )
         environment = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
-        self._setup = {
-            "spec": spec,
-            "cwd": cwd,
-            "roots": [str(root) for root in roots],
-            "scratch": str(self.scratch),
-            "search_path": os.environ.get("PYTHONPATH", "").split(os.pathsep),
-            "environment": {
-                name: value for name, value in environment.items() if not name.endswith(("DIR", "PATH", "HOME"))
-            },
-        }
+        environment = {name: value for name, value in environment.items() if not name.endswith(("DIR", "PATH", "HOME"))}
+        search_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        self._setup = wire.pack(Setup(spec, list(map(str, roots)), search_path, environment))
 
     @property
     def slots(self) -> int:
         return max(1, len(self._slots) + len(self._vacant))
 
-    def start(self, task: Task) -> None:
+    def start(self, task: Task[Any]) -> None:
         self._last_dispatch = self._last_dispatch if self._queue else time.monotonic()
         self._queue.append(task)
         self._dispatch()
 
-    def run(self, task: Task) -> Task:
-        self.start(task)
-        while not task.ended:
-            self.hooks.waiting()
-            self.pump(_SECONDS_A_POLL)
-        return task
-
-    def cancel(self, task: Task) -> None:
+    def cancel(self, task: Task[Any]) -> None:
         task.cancelled = True
         if task in self._queue:
             self._queue.remove(task)
@@ -118,14 +102,14 @@ class ClusterRunner:
             self._hear(polls[poll])
         self._dispatch()
 
-    def has(self, path: Path) -> bool:
-        return any(str(path) in slot.holds for slot in self._slots)
+    def has(self, name: str) -> bool:
+        return any(name in slot.holds for slot in self._slots)
 
-    def discard(self, path: Path) -> None:
-        self._recipes.pop(str(path), None)
+    def discard(self, name: str) -> None:
+        self._recipes.pop(name, None)
         for slot in self._slots:
-            if slot.holds.pop(str(path), None):
-                slot.outbox.append({"discard": str(path)})
+            if slot.holds.pop(name, None):
+                slot.outbox.append(Discard(name))
 
     def close(self) -> None:
         with suppress(Exception):  # the cluster may be gone, and then so are the workers
@@ -141,13 +125,11 @@ class ClusterRunner:
     def _dispatch(self) -> None:
         for task in list(self._queue):
             # What a capture or a discovery left lies in one slot, and cannot be made again without running the hunt.
-            left = task.job.get("call") if task.job["do"] == "step" else task.job.get("discovery")
-            holders = [slot for slot in self._slots if left in slot.holds]
-            idle = [slot for slot in holders or self._slots if slot.is_ready and not slot.task]
-            if task.job["do"] == "step" and not holders:
+            able = [slot for slot in self._slots if not task.job.needs or task.job.needs in slot.holds]
+            if task.job.needs and not able:
                 task.lost = task.ended = True
-            elif idle:
-                self._hand(task, max(idle, key=lambda slot: slot.holds.get(task.job.get("reference", ""), 0)))
+            elif idle := [slot for slot in able if slot.is_ready and not slot.task]:
+                self._hand(task, max(idle, key=lambda slot: slot.holds.get(task.job.reference, 0)))
             else:
                 continue
             self._queue.remove(task)
@@ -158,12 +140,9 @@ class ClusterRunner:
             raise UsageError("No slot of the cluster is left or free. The trials so far are saved; resume once one is.")
         for slot in self._slots:
             if not slot.poll and (slot.task or slot.outbox):
-                state = [{"cancel": slot.task.cancelled, "limit": astuple(slot.task.limit)}] if slot.task else []
-                slot.poll, slot.asked_at = (
-                    slot.actor.exchange.remote(state + slot.outbox, _SECONDS_A_POLL),
-                    time.monotonic(),
-                )
-                slot.outbox = []
+                update = [Update(slot.task.cancelled, slot.task.limit)] if slot.task else []
+                slot.poll = slot.actor.exchange.remote(wire.pack([*update, *slot.outbox]), _SECONDS_A_POLL)
+                slot.asked_at, slot.outbox = time.monotonic(), []
 
     def _open(self, node: nodes.Node) -> None:
         resources = {"num_gpus": node.gpus_a_slot, "num_cpus": 0 if node.gpus_a_slot else 1}
@@ -171,13 +150,13 @@ class ClusterRunner:
             scheduling_strategy=nodes.on_node(self._ray, node.id), **resources
         )
         actor = kind.remote(self._archive, str(PACKAGE.parent), self._setup)
-        self._slots.append(_Slot(node, actor, actor.exchange.remote([], 0)))
+        self._slots.append(_Slot(node, actor, actor.exchange.remote(wire.pack([]), 0)))
 
-    def _hand(self, task: Task, slot: _Slot) -> None:
-        reference = task.job.get("reference", "")
+    def _hand(self, task: Task[Any], slot: _Slot) -> None:
+        reference = task.job.reference
         recipe = self._recipes.get(reference, [])
-        command = {"job": task.job, "environment": task.environment, "clean": task.clean, "warms_up": self.warms_up}
-        slot.outbox.append(command | {"limit": astuple(task.limit), "first": recipe[slot.holds.get(reference, 0) :]})
+        first = recipe[slot.holds.get(reference, 0) :]
+        slot.outbox.append(Start(Tagged(task.job), self.spec, task.limit, task.clean, self.warms_up, first))
         slot.holds |= {reference: len(recipe)} if recipe else {}
         slot.task, self._last_dispatch = task, time.monotonic()
 
@@ -190,42 +169,42 @@ class ClusterRunner:
             self._vacant.extend([slot.node] if slot.is_ready else [])
             return
         slot.poll, slot.is_ready = None, True
-        hooks = vars(self.hooks)
-        for kind, *fields in events:
-            if kind == "broken":
-                self._lose(slot, fields[0])
-                return
-            if kind in hooks:
-                hooks[kind](*fields)
-            elif not slot.task:
-                continue
-            elif kind == "printed":
-                slot.task.on_output(fields[0])
-            elif kind == "clock":
-                slot.task.phase, slot.task.seconds = fields
-            elif kind == "ended":
-                is_death = (fields[0]["verdict"] or {}).get("status") in _DEATHS
-                slot.ending = (time.monotonic() + _SECONDS_TO_OUTLIVE if is_death else 0.0, fields[0])
-                self.warms_up |= fields[1] and slot.task.job["do"] == "trial"
-        if slot.task and slot.ending and slot.asked_at >= slot.ending[0]:
-            self._end(slot, slot.task, slot.ending[1])
+        task = slot.task
+        ended: Any = Ended[task.job.reply_type() if task else Any]  # type: ignore[misc]
+        for event in wire.unpack(events, list[Notice | Broken | Printed | Clock | ended]):
+            match event:
+                case Broken(reason):
+                    self._lose(slot, reason)
+                    return
+                case Note() | Output() | Imported():
+                    self.notify(event)
+                case Printed(data) if task:
+                    task.on_output(data)
+                case Clock(phase, seconds) if task:
+                    task.phase, task.seconds = phase, seconds
+                case Ended(state, warms_up) if task:
+                    is_death = state.verdict and state.verdict.status in _DEATHS
+                    slot.ending = (time.monotonic() + _SECONDS_TO_OUTLIVE if is_death else 0.0, state)
+                    self.warms_up |= warms_up and isinstance(task.job, RunTrial)
+        if task and slot.ending and slot.asked_at >= slot.ending[0]:
+            self._end(slot, task, slot.ending[1])
 
-    def _end(self, slot: _Slot, task: Task, ending: Message) -> None:
-        vars(task).update(ending, verdict=ending["verdict"] and from_plain(Verdict, ending["verdict"]), ended=True)
+    def _end(self, slot: _Slot, task: Task[Any], state: JobState[Any]) -> None:
+        vars(task).update(vars(state))
         slot.task = slot.ending = None
         job = task.job
-        if job["do"] in ("reference", "calibrate") and not (task.verdict or task.lost):
-            self._recipes.setdefault(job["reference"], []).append((job, astuple(task.limit)))
-            slot.holds[job["reference"]] = len(self._recipes[job["reference"]])
-        elif not task.lost and (left := job.get("call") or (job["do"] == "trial" and job.get("discovery"))):
-            slot.holds[left] = 1
+        if job.writes_reference and not (task.verdict or task.lost):
+            self._recipes.setdefault(job.reference, []).append((Tagged(job), task.limit))
+            slot.holds[job.reference] = len(self._recipes[job.reference])
+        elif job.leaves and not task.lost:
+            slot.holds[job.leaves] = 1
 
     def _lose(self, slot: _Slot, reason: str) -> None:
         """Its task goes back to the head of the queue, as if it had never started."""
         self._slots.remove(slot)
         with suppress(Exception):
             self._ray.kill(slot.actor)
-        self.hooks.note(f"A slot on {slot.node.host} was lost ({reason}). What it was running runs again elsewhere.")
+        self.notify(Note(f"A slot on {slot.node.host} was lost ({reason}). What it was running runs again elsewhere."))
         if task := slot.task:
             task.on_output(b"\n[kbisect: this slot was lost, and the trial starts again]\n")
             task.lost = task in self._lost_once  # it may be what kills its slot

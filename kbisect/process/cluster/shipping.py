@@ -8,25 +8,15 @@ from pathlib import Path
 
 from kbisect.errors import UsageError
 from kbisect.model.places import PACKAGE
-from kbisect.wire import Message
 
 _LARGEST_FILE, _MOST_BYTES, _MOST_FILES = 32 << 20, 512 << 20, 50_000
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
 _NOT_SHIPPED = {"__pycache__", "node_modules"}
 
 
-def paths_in(source: Message) -> list[str]:
-    named = [source.get("path"), source.get("model", {}).get("model"), *source.get("targets", [])]
-    named += [path for pair in source.get("solutions", {}).values() for path in pair]
-    return [path for path in named if path and os.path.isabs(path)]
-
-
-def roots_of(source: Message) -> list[Path]:
-    """The projects that its files belong to, or else their folders."""
-    folders = {Path(path).parent for path in paths_in(source)}
+def roots_of(folders: Iterable[Path]) -> list[Path]:
+    """The projects that they belong to, or else themselves."""
     roots = {PACKAGE} | {_project_of(folder) for folder in folders if not folder.is_relative_to(PACKAGE)}
-    if source["kind"] == "workspace":
-        roots |= set(filter(Path.is_dir, [Path(source["path"]).parent.parent / "kernels"]))
     for root in roots & {Path.home(), *Path.home().parents}:
         raise UsageError(f"All of {root} would be sent to the cluster. Give the hunt's files a folder of their own.")
     return sorted(root for root in roots if root == PACKAGE or not any(other in root.parents for other in roots))

@@ -1,22 +1,23 @@
-"""One slot of a cluster, inside its Ray actor: a local runner on a mirror of the user's files.
-
-Messages in both directions speak of the user's own paths. They are translated here.
-"""
+"""One slot of a cluster, inside its Ray actor: a local runner on a mirror of the user's files."""
 
 import os
 import queue
 import threading
 import traceback
 from contextlib import suppress
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from kbisect import wire
 from kbisect.errors import KbisectError
-from kbisect.model.plain import each_text, to_plain
+from kbisect.process.cluster.messages import Broken, Clock, Discard, Ended, Printed, Setup, Start, Update
+from kbisect.process.jobs import JobState
 from kbisect.process.local import LocalRunner
-from kbisect.process.runner import Hooks
-from kbisect.process.task import Limit, Task
-from kbisect.wire import Message
+from kbisect.process.messages import Message, Output
+from kbisect.process.task import Task
+
+T = TypeVar("T")
 
 _TICK = 0.02
 _MOST_PENDING_OUTPUT = 4 << 20
@@ -27,36 +28,31 @@ class _ClosingError(Exception):
 
 
 class Slot:
-    def __init__(self, home: str, setup: Message) -> None:
-        self._mirror, self._roots, self._their_scratch = f"{home}/files", setup["roots"], setup["scratch"]
-        self._commands: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        self._task: Task | None = None
+    def __init__(self, home: str, packed_setup: bytes) -> None:
+        setup = wire.unpack(packed_setup, Setup)
+        self._mirror, self._roots = f"{home}/files", setup.roots
+        self._commands: queue.SimpleQueue[Start | Discard] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._task: Task[Any] | None = None
         self._is_cancelled = self._is_closing = False
         self._pending_output = 0
-        hooks = Hooks(
-            note=lambda text: self._tell("note", text),
-            output=lambda data: self._tell_output("output", data),
-            source=lambda path, content: self._tell("source", path, content),
-            packages=lambda names: self._tell("packages", names),
-            waiting=self._obey,
-        )
-        os.environ.update(setup["environment"])
-        shipped = [self._inward(entry) for entry in setup["search_path"] if self._inward(entry) != entry]
+        os.environ.update(setup.environment)
+        shipped = [self._path(entry) for entry in setup.search_path if self._path(entry) != entry]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*shipped, os.environ.get("PYTHONPATH")]))
-        spec = each_text(setup["spec"], self._inward)
-        self._runner = LocalRunner(spec, self._mirror + (setup["cwd"] or "/empty"), hooks, Path(home))
+        cwd = self._mirror + (setup.spec.source.value.cwd or "/empty")
+        self._runner = LocalRunner(self._inward(setup.spec), self._tell, self._obey, home=Path(home), cwd=cwd)
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
-    def exchange(self, commands: list[Message], seconds: float) -> list[tuple[Any, ...]]:
+    def exchange(self, commands: bytes, seconds: float) -> bytes:
         """What has happened since the last time. It waits a moment if nothing has."""
-        for command in commands:
-            if "job" in command or "discard" in command:
+        for command in wire.unpack(commands, list[Start | Update | Discard]):
+            if not isinstance(command, Update):
                 self._commands.put(command)
-            self._is_cancelled = command.get("cancel", self._is_cancelled)
-            if "limit" in command and self._task:
-                self._task.limit = Limit(*command["limit"])
+                continue
+            self._is_cancelled = command.cancelled
+            if self._task:
+                self._task.limit = command.limit
         events = []
         with suppress(queue.Empty):
             events.append(self._events.get(timeout=seconds))
@@ -64,8 +60,8 @@ class Slot:
                 events.append(self._events.get_nowait())
         self._pending_output = 0
         if task := self._task:
-            events.insert(0, ("clock", task.phase, task.seconds))
-        return events
+            events.insert(0, Clock(task.phase, task.seconds))
+        return wire.pack(wire.map_strings(wire.to_builtins(events), lambda text: text.replace(self._mirror, "")))
 
     def close(self) -> None:
         self._is_closing = True
@@ -82,31 +78,26 @@ class Slot:
         except _ClosingError:
             pass
         except Exception as error:
-            self._tell("broken", str(error) if isinstance(error, KbisectError) else traceback.format_exc())
+            self._tell(Broken(str(error) if isinstance(error, KbisectError) else traceback.format_exc()))
         finally:
             self._runner.close()
 
-    def _do(self, command: Message) -> None:
-        if "discard" in command:
-            self._runner.discard(Path(self._inward(command["discard"])))
+    def _do(self, command: Start | Discard) -> None:
+        if isinstance(command, Discard):
+            self._runner.discard(command.name)
             return
-        self._runner.warms_up = command["warms_up"]
-        for job, limit in command["first"]:  # the reference, which another slot has computed for itself already
-            before = self._runner.run(Task(each_text(job, self._inward), Limit(*limit), lambda _: None))
+        mirrored = self._inward(command)
+        self._runner.spec, self._runner.warms_up = mirrored.spec, command.warms_up
+        for job, limit in mirrored.first:
+            before = self._runner.run(Task(job.value, limit))
             if before.verdict or before.lost:
                 raise KbisectError(f"the reference failed there: {before.verdict and before.verdict.detail}")
-        job = {
-            key: item if key in ("on", "swaps") else each_text(item, self._inward)
-            for key, item in command["job"].items()
-        }
-        task = Task(job, Limit(*command["limit"]), lambda data: self._tell_output("printed", data))
-        task.environment, task.clean = command["environment"], command["clean"]
-        self._task = task
+        own = replace(mirrored.job.value, on=command.job.value.on)  # an id may look like a path
+        task = self._task = Task(own, command.limit, lambda data: self._tell(Printed(data)), clean=command.clean)
         self._runner.run(task)
         self._task = None
-        fields = ("clean", "phase", "seconds", "loading_seconds", "answer", "progress", "cancelled", "lost")
-        ending = {name: getattr(task, name) for name in fields} | {"verdict": task.verdict and to_plain(task.verdict)}
-        self._tell("ended", ending, self._runner.warms_up)
+        state: JobState[Any] = JobState(**{each.name: getattr(task, each.name) for each in fields(JobState)})
+        self._tell(Ended(state, self._runner.warms_up))
 
     def _obey(self) -> None:
         if self._is_closing:
@@ -114,17 +105,18 @@ class Slot:
         if self._is_cancelled and self._task and not self._task.cancelled:
             self._runner.cancel(self._task)
 
-    def _tell(self, *event: Any) -> None:
-        self._events.put(each_text(event, lambda text: text.replace(self._mirror, "")))
+    def _tell(self, event: Message) -> None:
+        if isinstance(event, Output | Printed):
+            before, self._pending_output = self._pending_output, self._pending_output + len(event.data)
+            if before > _MOST_PENDING_OUTPUT:
+                return
+            event.data = event.data.replace(os.fsencode(self._mirror), b"")
+            if self._pending_output > _MOST_PENDING_OUTPUT:
+                event.data = b"\n[kbisect: output cut here, as it came faster than it could be sent]\n"
+        self._events.put(event)
 
-    def _tell_output(self, kind: str, data: bytes) -> None:
-        before, self._pending_output = self._pending_output, self._pending_output + len(data)
-        if self._pending_output <= _MOST_PENDING_OUTPUT:
-            self._events.put((kind, data.replace(os.fsencode(self._mirror), b"")))
-        elif before <= _MOST_PENDING_OUTPUT:
-            self._events.put((kind, b"\n[kbisect: output cut here, as it came faster than it could be sent]\n"))
+    def _inward(self, message: T) -> T:
+        return wire.convert(wire.map_strings(wire.to_builtins(message), self._path), type(message))
 
-    def _inward(self, text: str) -> str:
-        if text.startswith(self._their_scratch):
-            return str(self._runner.scratch) + text.removeprefix(self._their_scratch)
+    def _path(self, text: str) -> str:
         return self._mirror + text if any(f"{text}/".startswith(f"{root}/") for root in self._roots) else text

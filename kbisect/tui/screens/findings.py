@@ -8,7 +8,7 @@ from textual.binding import Binding, BindingType
 from textual.message import Message
 from textual.widgets import Footer
 
-from kbisect.engine.conclusion import name_some
+from kbisect.errors import name_some
 from kbisect.export import wording
 from kbisect.model.changes import short_flag_name
 from kbisect.model.result import Finding

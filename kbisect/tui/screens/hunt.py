@@ -31,7 +31,7 @@ class HuntScreen(HuntView):
             controls.step()
 
     def action_kill(self) -> None:
-        if not self.live.attempts and self.live.controls:
+        if not self.live.running and self.live.controls:
             self.tell("No trial is running.")
         elif controls := self.steer():
             controls.kill()

@@ -94,7 +94,7 @@ class HuntView(FindingActions):
     def _shows_result(self) -> bool:
         result, item = self.live.result, self.trials.item
         by_hand = item is not None and item.purpose in ("by hand", "recheck")
-        ended = result is not None and result.outcome != Outcome.STOPPED and not self.live.attempts
+        ended = result is not None and result.outcome != Outcome.STOPPED and not self.live.running
         return ended and self.trials.following and not self.trials.has_focus and not by_hand
 
     def _detail(self, palette: Palette) -> tuple[str, Text]:
@@ -125,7 +125,7 @@ class HuntView(FindingActions):
     def _keep_up(self) -> None:
         live = self.live
         self.header.refresh()
-        if running := len(live.attempts):
+        if running := len(live.running):
             self.trials.refresh_lines(max(0, self.trials.count - running), running)
         seen, self._seen = self._seen, (live.version, live.output_version)
         if seen[0] != self._seen[0]:
@@ -153,10 +153,10 @@ class HuntView(FindingActions):
         if found := self._standings.get("culprit", 0) & ~before.get("culprit", 0):
             self.call_after_refresh(self.changes.reveal, found)
         self.changes.show_errors(self.live.result.sites if self.live.result else [])
-        attempts = self.live.attempts
+        running = self.live.running
         finished = dict(session.history.trials)
         items: list[Trial | RunningTrial] = [
             *finished.values(),
-            *(each for each in attempts if each.number not in finished),
+            *(each for each in running if each.number not in finished),
         ]
         self.trials.show(sorted(items, key=lambda item: item.number), self.present)

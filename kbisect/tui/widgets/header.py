@@ -5,7 +5,6 @@ from rich.text import Text
 from textual.strip import Strip
 from textual.widget import Widget
 
-from kbisect.engine import origins
 from kbisect.engine.events import RunningTrial
 from kbisect.export import wording
 from kbisect.export.wording import duration, one_line
@@ -32,7 +31,7 @@ class Header(Widget):
 
     def _identity(self, palette: Palette) -> tuple[Text, Text]:
         session = self.live.session
-        about = filter(None, (origins.title(session.state.source), session.state.traits.get("device")))
+        about = filter(None, (self.live.planner.workload.title, session.state.traits.get("device")))
         left = Text.assemble(
             ("kbisect  ", palette.accent),
             (one_line(session.name), "bold"),
@@ -49,7 +48,7 @@ class Header(Widget):
             return "ERROR", palette.bad
         if live.awaiting:
             return "YOUR VERDICT", palette.warning
-        if live.attempts or (live.is_searching and (not live.plan or live.plan.request)):
+        if live.running or (live.is_searching and (not live.plan or live.plan.request)):
             return "RUNNING", palette.accent
         if live.result and live.result.outcome != Outcome.STOPPED:
             styles = {Outcome.FOUND: palette.bad, Outcome.NO_FAILURE: palette.good}
@@ -84,17 +83,17 @@ class Header(Widget):
             parts = [wording.count(plan.suspects.bit_count(), "suspect"), f"trials {done} of ~{done + plan.expected}"]
             if usual := live.usual_seconds:
                 parts.append(f"~{duration(usual * plan.expected)} left")
-        attempts = live.attempts
-        return Text.assemble((" · ".join(parts), palette.dim)), _clock(attempts, palette) if attempts else Text()
+        running = live.running
+        return Text.assemble((" · ".join(parts), palette.dim)), _clock(running, palette) if running else Text()
 
 
-def _clock(attempts: list[RunningTrial], palette: Palette) -> Text:
-    task = attempts[0].task
+def _clock(running: list[RunningTrial], palette: Palette) -> Text:
+    task = running[0].task
     filled = min(_BAR, round(_BAR * task.seconds / task.limit.seconds))
     return Text.assemble(
-        f"#{attempts[0].number} {task.phase} ",
+        f"#{running[0].number} {task.phase} ",
         ("━" * filled, palette.warning if filled > _BAR // 2 else palette.accent),
         ("─" * (_BAR - filled), palette.dim),
         f" {duration(task.seconds)}/{duration(task.limit.seconds)}",
-        f" +{len(attempts) - 1}" if attempts[1:] else "",
+        f" +{len(running) - 1}" if running[1:] else "",
     )

@@ -11,9 +11,10 @@ import torch
 
 from kbisect.errors import UsageError, did_you_mean
 from kbisect.execution.importing import import_file
+from kbisect.workloads.autokernel.traits import ModelSpec
 
 
-def load_model(given: dict[str, Any], dtype: torch.dtype) -> torch.nn.Module:
+def load_model(given: ModelSpec, dtype: torch.dtype) -> torch.nn.Module:
     sys.path.append(os.getcwd())
     try:
         module = import_file(Path(given["model"])) if "model" in given else importlib.import_module(given["module"])

@@ -18,20 +18,24 @@ from kbisect.execution.instance import device_in_words, seed_everything
 from kbisect.instrument.errors import chain_of
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.failures import verdict_of
-from kbisect.model.plain import to_plain
+from kbisect.model.options import Options
+from kbisect.model.rows import SuiteRow
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle.layouts import exact_copy
 from kbisect.oracle.leaves import flatten, map_tensors
 from kbisect.oracle.observed import Observed
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Criteria
-from kbisect.process.child.reporter import Reporter
-from kbisect.wire import Message
+from kbisect.process.reporter import Reporter
+from kbisect.process.jobs import Description, LoadedWorkload, RunTrial, Worker
+from kbisect.process.messages import Progress
+from kbisect.wire import Tagged
 from kbisect.workloads.cuda.compiler import CudaCompileError, cuda_core
 from kbisect.workloads.cuda.guards import StrayWriteError
 from kbisect.workloads.cuda.kernel import CudaKernel
 from kbisect.workloads.cuda.mutants import mutants_of
 from kbisect.workloads.cuda.targets import kernels_of
+from kbisect.workloads.cuda.traits import CudaTraits
 
 _SECONDS_FOR_A_SUITE = 30.0
 _KERNELBENCH = Criteria("kernelbench")
@@ -44,59 +48,53 @@ class _Case:
     reference: Reference
 
 
-class GateWorkload:
-    def __init__(self, source: Message, options: Message) -> None:
+class LoadedKernels(LoadedWorkload):
+    def __init__(self, targets: list[str], options: Options, seeds: int, compile_only: bool, mutates: bool) -> None:
         cuda_core()
-        self.source, self.options = source, options
-        self.kernels = kernels_of(source["targets"])
-        if (wanted := options.get("only")) and not source["mutates"]:
-            self.kernels = {name: kernel for name, kernel in self.kernels.items() if name in wanted[0]}
-        self.criteria = Criteria(options.get("oracle", "calibrated"), precision=options.get("precision"))
+        self.options, self.seeds, self.compile_only, self.mutates = options, seeds, compile_only, mutates
+        self.device, self.kernels = options.device or "cuda", kernels_of(targets)
+        if options.only and not mutates:
+            self.kernels = {name: kernel for name, kernel in self.kernels.items() if name in options.only[0]}
+        self.criteria = Criteria(options.oracle, precision=options.precision)
         self._cases: dict[str, dict[str, list[_Case]]] = {}
         self._mutants: dict[str, dict[str, str]] = {}
         self._seals: dict[str, list[int]] = {}
 
-    def describe(self, job: Message, reporter: Reporter) -> Message:
-        needs_gpu = not self.source["compile_only"] and any(
-            each.device_type == "cuda" for each in self.kernels.values()
-        )
+    def describe(self, worker: Worker) -> Description:
+        needs_gpu = not self.compile_only and any(each.device_type == "cuda" for each in self.kernels.values())
         if needs_gpu and not torch.cuda.is_available():
             raise UsageError(
                 "This needs an NVIDIA GPU, and torch sees none. `kbisect validate --compile-only` needs none."
             )
-        if self.options.get("device", "cuda").partition(":")[0] != "cuda":
+        if self.device.partition(":")[0] != "cuda":
             raise UsageError("CUDA kernels run on a GPU. Leave --device out, or name one such as cuda:1.")
-        reporter.phase("build")
+        worker.reporter.phase("build")
         changes, dropped = [], Counter[str]()
         for name, kernel in self.kernels.items():
             changes.append(ChangeInfo(name, "cuda", value=kernel.entries[0], defined_at=_place(kernel, 1)))
-            changes += self._distinct_mutants(name, kernel, dropped) if self.source["mutates"] else []
-        traits = {
-            "device": device_in_words(self.options.get("device", "cuda")) if needs_gpu else "",
-            "timeout": _SECONDS_FOR_A_SUITE,
-            "suites": {
-                name: [] if self.source["compile_only"] else list(each.suites) for name, each in self.kernels.items()
-            },
-            "dropped": dict(dropped),
-            "meanings": {},
-            **dict.fromkeys(("compiles", "warms_up", "has_reference"), False),
-        }
+            changes += self._distinct_mutants(name, kernel, dropped) if self.mutates else []
+        traits = CudaTraits(
+            device=device_in_words(self.device) if needs_gpu else "",
+            timeout=_SECONDS_FOR_A_SUITE,
+            suites={name: [] if self.compile_only else list(each.suites) for name, each in self.kernels.items()},
+            dropped=dict(dropped),
+        )
         watched = {str(path) for kernel in self.kernels.values() for path in kernel.files}
-        return {"changes": [to_plain(change) for change in changes], "traits": traits, "watch": sorted(watched)}
+        return Description(changes, Tagged(traits), sorted(watched))
 
-    def trial(self, job: Message, reporter: Reporter) -> Message:
-        if ":" in self.options.get("device", ""):
-            torch.cuda.set_device(self.options["device"])
-        for change in job["on"]:
+    def trial(self, job: RunTrial, worker: Worker, first_suite: int = 0) -> Verdict:
+        if ":" in self.device:
+            torch.cuda.set_device(self.device)
+        for change in job.on:
             name = (
                 change
                 if change in self.kernels
                 else next(each for each in self.kernels if change.startswith(f"{each}@"))
             )
-            verdict = self._try(change, name, job.get("first_suite", 0), reporter)
+            verdict = self._try(change, name, first_suite, worker.reporter)
             if "device fault" in verdict.signature or self._seal(name) != self._seals.get(name, []):
                 break  # the context is dead, or a wild write has reached the inputs or the expected results
-        return {"verdict": to_plain(Verdict(Status.PASS))}
+        return Verdict(Status.PASS)
 
     def _distinct_mutants(self, name: str, kernel: CudaKernel, dropped: Counter[str]) -> list[ChangeInfo]:
         def code_of(text: str) -> bytes | None:
@@ -105,7 +103,7 @@ class GateWorkload:
             except CudaCompileError:
                 return None
 
-        wanted = {typed for exact in self.options.get("only", []) for typed in exact}
+        wanted = {typed for exact in self.options.only for typed in exact}
         mutants = [each for each in mutants_of(kernel.text) if not wanted or f"{name}@{each.label}" in wanted]
         if (original := code_of(kernel.text)) is None:
             return []  # the gate will say why
@@ -117,22 +115,27 @@ class GateWorkload:
                 dropped["not_compiling" if code is None else "same_code"] += 1
                 continue
             seen.add(code)
-            about: Message = {"kernel": name, "target": mutant.family, "default": mutant.before, "value": mutant.after}
+            about: dict[str, Any] = {
+                "kernel": name,
+                "target": mutant.family,
+                "default": mutant.before,
+                "value": mutant.after,
+            }
             changes.append(
                 ChangeInfo(f"{name}@{mutant.label}", "mutant", defined_at=_place(kernel, mutant.line), **about)
             )
         return changes
 
     def _try(self, change: str, name: str, first_suite: int, reporter: Reporter) -> Verdict:
-        rows: list[Message] = []
+        rows: list[SuiteRow] = []
         reporter.phase("load")  # the clock stands still
         kernel, verdict = self._prepared(change, name)
         began = time.perf_counter()
         for suite, cases in list(self._cases.get(name, {}).items())[first_suite:] if kernel else ():
-            reporter.progress(change, {"suites": rows, "running": suite})
+            reporter.send(Progress(change, Verdict(Status.PASS, suites=rows), running=suite))
             reporter.phase("run")
             assert kernel is not None
-            outcome = self._run_suite(kernel, cases, row := {"suite": suite}, is_mutant=change != name)
+            outcome = self._run_suite(kernel, cases, row := SuiteRow(suite=suite, status=""), is_mutant=change != name)
             rows.append(row)
             if outcome.status.failed and not verdict.status.failed:
                 verdict = replace(outcome, detail=f"on the suite '{suite}': {outcome.detail}")
@@ -140,7 +143,7 @@ class GateWorkload:
                 verdict.signature = outcome.signature
                 break
         verdict = replace(verdict, suites=rows, frames=verdict.frames if change == name else [])
-        reporter.progress(change, {"verdict": to_plain(verdict), "seconds": time.perf_counter() - began})
+        reporter.send(Progress(change, verdict, seconds=time.perf_counter() - began))
         return verdict
 
     def _prepared(self, change: str, name: str) -> tuple[CudaKernel | None, Verdict]:
@@ -151,13 +154,13 @@ class GateWorkload:
                     self._mutants[name] = {f"{name}@{each.label}": each.text for each in mutants_of(kernel.text)}
                 kernel = kernel.edited(self._mutants[name][change])
             _ = kernel.binary
-            for make in kernel.suites.values() if self.source["compile_only"] else ():
+            for make in kernel.suites.values() if self.compile_only else ():
                 kernel.check_launches(*_as_tuple(make()))
         except Exception as error:
             print((verdict := verdict_of(chain_of(error))).traceback)
             return None, verdict
         try:
-            if not self.source["compile_only"] and name not in self._cases:
+            if not self.compile_only and name not in self._cases:
                 self._cases[name] = {suite: self._cases_of(self.kernels[name], suite) for suite in kernel.suites}
                 self._seals[name] = self._seal(name)
         except Exception as error:
@@ -168,8 +171,8 @@ class GateWorkload:
 
     def _cases_of(self, kernel: CudaKernel, suite: str) -> list[_Case]:
         cases = []
-        for number in range(self.source["trials"]):
-            seed_everything(self.options.get("seed", 0) + number)
+        for number in range(self.seeds):
+            seed_everything((self.options.seed or 0) + number)
             inputs = map_tensors(lambda tensor: tensor.to(kernel.device_type), _as_tuple(kernel.suites[suite]()))
             call = Call(kernel.reference, kernel, None, inputs, {})
             cases.append(_Case(inputs, kernel.outputs_like(inputs), call.expected()))
@@ -177,7 +180,7 @@ class GateWorkload:
                 call.calibrate(cases[-1].reference)
         return cases
 
-    def _run_suite(self, kernel: CudaKernel, cases: list[_Case], row: Message, is_mutant: bool) -> Verdict:
+    def _run_suite(self, kernel: CudaKernel, cases: list[_Case], row: SuiteRow, is_mutant: bool) -> Verdict:
         """Fills in the row. Its `kernelbench` says whether that tool's rule would have failed these same runs."""
         verdicts: list[Verdict] = []
         differences = []

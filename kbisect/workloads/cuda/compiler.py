@@ -68,8 +68,8 @@ def compile_source(text: str, path: Path, entries: tuple[str, ...], arch: str, o
     headers = [header.read_bytes() for header in (_PRELUDE, *included_files(text, own_folders(path, options)))]
     question = repr((text, str(path), entries, arch, sorted(options.items()), headers, _nvrtc_version()))
     saved = _folder() / f"{hashlib.sha256(question.encode()).hexdigest()[:32]}.bin"
-    with suppress(OSError, wire.WireError):
-        return Binary(**wire.unpack(saved.read_bytes()))
+    with suppress(OSError, ValueError):
+        return wire.unpack(saved.read_bytes(), Binary)
 
     probes = [f"kbisect_signature<decltype({entry})>" for entry in entries]
     settings = {"std": "c++17", **options, "arch": arch, "name": str(path), "pre_include": str(_PRELUDE)}
@@ -88,7 +88,7 @@ def compile_source(text: str, path: Path, entries: tuple[str, ...], arch: str, o
         {entry: _parameters(names[probe]) for entry, probe in zip(entries, probes, strict=True)},
     )
     with suppress(OSError), tempfile.NamedTemporaryFile(dir=saved.parent, delete=False) as draft:
-        draft.write(wire.pack(vars(binary)))
+        draft.write(wire.pack(binary))
         draft.flush()
         os.replace(draft.name, saved)
     return binary

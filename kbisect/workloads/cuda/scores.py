@@ -7,60 +7,51 @@ from typing import Any
 
 from kbisect.engine.view import JournalView
 from kbisect.model.changes import ChangeInfo
+from kbisect.model.rows import SuiteRow
 from kbisect.model.trial import Status, Trial
-from kbisect.search.model import Request
-from kbisect.workloads.cuda.parent import is_fatal
+from kbisect.workloads.cuda.jobs import is_fatal
+from kbisect.workloads.cuda.traits import CudaTraits
 
 Row = dict[str, Any]
 _MOST_SUITES_TO_TRY_EVERY_CHOICE = 16
 
 
-def validation(view: JournalView) -> list[Row]:
-    return [
-        {
-            "kernel": change.id,
-            "passed": trial.verdict.status == Status.PASS,
-            "status": trial.verdict.status,
-            "detail": trial.verdict.traceback if trial.verdict.status == Status.COMPILE_ERROR else trial.verdict.detail,
-            "suites": [_shown(row) for row in _suites(view, change, trial)[0]],
-            "trial": trial.number,
-        }
-        for change, trial in _judged(view, "cuda")
-    ]
+def validation(kernel: ChangeInfo, trial: Trial) -> Row:
+    verdict = trial.verdict
+    return {
+        "kernel": kernel.id,
+        "passed": verdict.status == Status.PASS,
+        "status": verdict.status,
+        "detail": verdict.traceback if verdict.status == Status.COMPILE_ERROR else verdict.detail,
+        "suites": list(map(shown, verdict.suites)),
+        "trial": trial.number,
+    }
 
 
-def remaining_suites(view: JournalView) -> Request | None:
-    """A crash or a hang ends its process, and the suites after it need another."""
-    return next(filter(None, (_suites(view, *each)[1] for each in _judged(view, "cuda"))), None)
-
-
-def mutation(view: JournalView) -> Row | None:
-    state = view.session.state
-    if not state.source.get("mutates") or not state.traits:
-        return None
+def mutation(view: JournalView, traits: CudaTraits) -> Row:
     # Where KernelBench's rule fails the right kernel too, its failing a mutant shows nothing.
     alarms = {
         change.id: [row["suite"] for row in trial.verdict.suites if row["kernelbench"]]
-        for change, trial in _judged(view, "cuda")
+        for change, trial in judged(view, "cuda")
     }
-    mutants = [_mutant(change, trial, alarms.get(change.kernel, [])) for change, trial in _judged(view, "mutant")]
-    return scores(mutants, state.traits["suites"]) | {
-        "dropped": {"not_compiling": 0, "same_code": 0} | state.traits["dropped"],
+    mutants = [_mutant(change, trial, alarms.get(change.kernel, [])) for change, trial in judged(view, "mutant")]
+    return scores(mutants, traits.suites) | {
+        "dropped": {"not_compiling": 0, "same_code": 0} | traits.dropped,
         "kernelbench_false_alarms": sum(map(len, alarms.values())),
     }
 
 
 def scores(mutants: list[Row], suites: dict[str, list[str]]) -> Row:
-    judged = [mutant for mutant in mutants if mutant["status"] != Status.INVALID]
-    kernels = {name: own for name in suites if (own := [each for each in judged if each["kernel"] == name])}
-    families = dict.fromkeys(mutant["family"] for mutant in judged)
-    calm = [mutant["seconds"] for mutant in judged if not mutant["crashed_or_hung"]]
+    counted = [mutant for mutant in mutants if mutant["status"] != Status.INVALID]
+    kernels = {name: own for name in suites if (own := [each for each in counted if each["kernel"] == name])}
+    families = dict.fromkeys(mutant["family"] for mutant in counted)
+    calm = [mutant["seconds"] for mutant in counted if not mutant["crashed_or_hung"]]
     return {
-        **_tally(judged),
-        "unjudged": len(mutants) - len(judged),
-        "crashed_or_hung": len(judged) - len(calm),
+        **_tally(counted),
+        "unjudged": len(mutants) - len(counted),
+        "crashed_or_hung": len(counted) - len(calm),
         "per_second": len(calm) / sum(calm) if sum(calm) else None,
-        "by_family": {name: _tally([each for each in judged if each["family"] == name]) for name in sorted(families)},
+        "by_family": {name: _tally([each for each in counted if each["family"] == name]) for name in sorted(families)},
         "by_kernel": {
             name: _tally(own)
             | {
@@ -69,7 +60,9 @@ def scores(mutants: list[Row], suites: dict[str, list[str]]) -> Row:
             }
             for name, own in kernels.items()
         },
-        "survivors": [{key: each[key] for key in ("id", "family", "diff")} for each in judged if not each["killed_by"]],
+        "survivors": [
+            {key: each[key] for key in ("id", "family", "diff")} for each in counted if not each["killed_by"]
+        ],
         "mutants": mutants,
     }
 
@@ -116,25 +109,13 @@ def _mutant(change: ChangeInfo, trial: Trial, alarms: list[str]) -> Row:
     }
 
 
-def _judged(view: JournalView, kind: str) -> Iterator[tuple[ChangeInfo, Trial]]:
+def judged(view: JournalView, kind: str) -> Iterator[tuple[ChangeInfo, Trial]]:
     session = view.session
-    latest = {seen.on: seen.trial for seen in view.observations} if session.state.source["kind"] == "cuda" else {}
+    latest = {seen.on: seen.trial for seen in view.observations}
     for place, change in enumerate(session.state.changes if latest else []):
         if change.kind == kind and change.present and 1 << place in latest:
             yield change, session.history.trials[latest[1 << place]]
 
 
-def _suites(view: JournalView, kernel: ChangeInfo, trial: Trial) -> tuple[list[Row], Request | None]:
-    rows = list(trial.verdict.suites)
-    while 0 < len(rows) < len(view.session.state.traits["suites"][kernel.id]):
-        request = Request(trial.on, "gate", variant=f"suites={len(rows)}")
-        if (more := view.side_trial(request.variant, trial.on)) is None:
-            return rows, request
-        if not more.verdict.suites:
-            break
-        rows += more.verdict.suites
-    return rows, None
-
-
-def _shown(row: Row) -> Row:
+def shown(row: SuiteRow) -> Row:
     return {key: row.get(key) for key in ("suite", "status", "trials", "margin", "max_diff", "detail")}

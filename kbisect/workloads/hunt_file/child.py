@@ -1,5 +1,7 @@
 """The jobs that a loaded hunt file can do."""
 
+from kbisect.workloads.hunt_file.repro import model_script
+from kbisect.model.scripts import Framing
 import copy
 import dataclasses
 import importlib
@@ -9,10 +11,10 @@ from typing import Any
 
 import torch
 
-from kbisect.analyses.shrink.child import SiteJobs
 from kbisect.changes import inventory
 from kbisect.changes.applying import AppliedChanges
 from kbisect.changes.configs import resolve
+from kbisect.changes.gathering import gather
 from kbisect.errors import UsageError
 from kbisect.execution.instance import (
     ModelInstance,
@@ -27,23 +29,29 @@ from kbisect.execution.observing import observe, plain_call, wait_for_device
 from kbisect.model import spread
 from kbisect.model.changes import Flag, Patcher, Replace
 from kbisect.model.declaration import Hunt
-from kbisect.model.plain import to_plain
+from kbisect.model.options import Options
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.timing import race, timer_of
-from kbisect.process.child.reporter import Reporter
-from kbisect.wire import Message
+from kbisect.process.reporter import Reporter
+from kbisect.process.jobs import Description, RunTrial, Worker
+from kbisect.process.messages import Note
+from kbisect.wire import Tagged
 from kbisect.workloads.hunt_file import compiling
 from kbisect.workloads.hunt_file.answers import verdict_of_answer
-from kbisect.workloads.hunt_file.baseline_timer import BaselineDiedError, BaselineTimer
-from kbisect.workloads.hunt_file.repro import model_script
+from kbisect.workloads.hunt_file.baseline_timer import BaselineDiedError, BaselineTimer, Timeable
 
 Run = Callable[[], object]
 
 
-class HuntWorkload(SiteJobs):
-    def __init__(self, hunt: Hunt, path: Path, options: Message, traits: Message) -> None:
-        self.hunt, self.options, self.traits = hunt.sized({}), options, traits
+class LoadedHunt(Timeable):
+    def __init__(self, hunt: Hunt, path: Path, options: Options) -> None:
+        gathered = gather(list(hunt.changes), options)
+        given: dict[str, Any] = {"device": options.device, "seed": options.seed, "dtype": options.dtype}
+        given["compile"] = True if options.compile and not hunt.compiles else None
+        given = {name: value for name, value in given.items() if value is not None}
+        self.hunt = hunt = dataclasses.replace(hunt, changes=gathered.changes, **given).sized({})
+        self.options, self.traits = options, gathered.traits
         self.hunt_file, self.folder = str(path), path.parent
         # Checked before the slow setup, and imported once for all trials.
         for change in hunt.changes:
@@ -58,123 +66,124 @@ class HuntWorkload(SiteJobs):
 
     @property
     def criteria(self) -> Criteria:
-        return Judge.of("", self.options, self.hunt.atol, self.hunt.rtol, uses_suites=False).criteria
+        return Judge.of(Path(), self.options, self.hunt.atol, self.hunt.rtol, uses_suites=False).criteria
 
-    def adapt(self, job: Message) -> None:
-        """Before each job."""
-        self.hunt = self.hunt.sized(job.get("sizes", {}))
+    def adapt(self, worker: Worker) -> None:
+        self.hunt = self.hunt.sized(worker.job.sizes)
 
-    def describe(self, job: Message, reporter: Reporter) -> Message:
-        hunt, cures = self.hunt, self.options.get("cure")
+    def describe(self, worker: Worker) -> Description:
+        hunt, cures = self.hunt, self.options.cure
         if not hunt.changes and not hunt.compiles:
             raise UsageError("The hunt has no changes. List some in changes=, or set compile=True.")
         device_in_words(hunt.device)
         as_dtype(hunt.dtype, "dtype=")
         autocast_of(hunt, "cpu")
-        reporter.phase("build")
+        worker.reporter.phase("build")
         has_sites = any(isinstance(change, Replace) for change in hunt.changes)
         model = build_model(hunt, self.shared) if has_sites or (cures and hunt.model) else None
         if hunt.model and any(isinstance(change, Patcher) for change in hunt.changes):
             model = ModelInstance.build(hunt, self.shared).model  # on its device, which a patcher may go by
         backend = hunt.compile.get("backend", "inductor") if isinstance(hunt.compile, dict) else "inductor"
-        traits = {
-            **self.traits,
-            "device": device_in_words(hunt.device),
-            "compiles": hunt.compiles,
-            "warms_up": hunt.compiles and backend == "inductor" and not torch.cuda.is_initialized(),
-            "children": compiling.compilable_parts(model) if cures and hunt.compiles else {},
-            "has_reference": hunt.model is not None,
-            "calibrates": self.criteria.is_calibrated,
-            "patchers": [change.id for change in hunt.changes if isinstance(change, Patcher)],
-            "sizes": dict(hunt.sizes),
+        traits = dataclasses.replace(
+            self.traits,
+            device=device_in_words(hunt.device),
+            compiles=hunt.compiles,
+            warms_up=hunt.compiles and backend == "inductor" and not torch.cuda.is_initialized(),
+            children=compiling.compilable_parts(model) if cures and hunt.compiles else {},
+            has_reference=hunt.model is not None,
+            calibrates=self.criteria.is_calibrated,
+            patchers=[change.id for change in hunt.changes if isinstance(change, Patcher)],
+            sizes=dict(hunt.sizes),
             **{name: getattr(hunt, name) for name in ("timeout", "atol", "rtol", "slower_than")},
-        }
+        )
         watched = [
             self.folder / path if (self.folder / path).exists() else Path(path).absolute() for path in hunt.watch
         ]
         for path in watched:
             if not path.exists():
                 raise UsageError(f"watch= names {path}, which does not exist.")
-        changes = [to_plain(info) for info in inventory.describe(hunt.changes, model, self.folder)]
-        return {"changes": changes, "traits": traits, "watch": [str(path) for path in watched]}
-
-    def reference(self, job: Message, reporter: Reporter) -> Message:
-        instance = self._untouched_subject(reporter)
-        self._judge(job).record(instance)
-        return {"device": instance.device_type}
-
-    def calibrate(self, job: Message, reporter: Reporter) -> Message:
-        return {"failed": self._judge(job).calibrate(self._untouched_subject(reporter), job["whole"])}
-
-    def trial(self, job: Message, reporter: Reporter) -> Message:
-        hunt, applied = self.hunt, AppliedChanges(self.hunt.changes, job["on"])
-        applied.binds_pieces = "unbound" not in job
-        is_timed = (hunt.slower_than and "parts" not in job) or "speed" in job
-        rival = (
-            BaselineTimer(job, self.untouched, may_fork=job["was_loaded"] and not job["untouched"])
-            if is_timed
-            else None
+        return Description(
+            inventory.describe(hunt.changes, model, self.folder), Tagged(traits), list(map(str, watched))
         )
+
+    def reference(self, worker: Worker) -> str:
+        instance = self._untouched_instance(worker.reporter)
+        self._judge(worker).record(instance)
+        return instance.device_type
+
+    def calibrate(self, worker: Worker, whole: bool) -> list[str]:
+        return self._judge(worker).calibrate(self._untouched_instance(worker.reporter), whole)
+
+    def trial(self, job: RunTrial, worker: Worker) -> Verdict:
+        hunt, applied, reporter = self.hunt, AppliedChanges(self.hunt.changes, job.on), worker.reporter
+        applied.binds_pieces = job.binds_pieces
+        baseline = BaselineTimer(worker) if job.is_timed or (hunt.slower_than and job.parts is None) else None
         compiling.report_compile_phases(reporter)
         reporter.phase("build")
 
         def finish(verdict: Verdict, run: Run) -> Verdict:
-            if rival and verdict.status == Status.PASS:
+            if baseline and verdict.status == Status.PASS:
                 with applied.patches():
-                    verdict = self._race(verdict, rival, run, reporter)
+                    verdict = self._race(verdict, baseline, run, reporter)
             return dataclasses.replace(verdict, idle=applied.idle)
 
-        verdict = (
-            finish(*self._try_test(applied, reporter)) if hunt.test else self._try_model(job, applied, reporter, finish)
-        )
-        return {"verdict": to_plain(verdict), "notes": warnings_in(verdict.suites)}
+        if not hunt.test:
+            verdict = self._try_model(job, applied, worker, finish)
+            for warning in warnings_in(verdict.suites):
+                reporter.send(Note(warning))
+            return verdict
+        verdict = finish(*self._try_test(applied, reporter))
+        if hunt.compiles and not job.on and verdict.status == Status.PASS and not compiling.has_made_a_graph():
+            reporter.send(Note("Dynamo made no graph of the test, so nothing that Inductor does is being tried."))
+        if verdict.values and job.sizes:
+            verdict = spread.not_finite(verdict) or Verdict(Status.INVALID, "there is no baseline at these sizes")
+            verdict.values = None
+        return verdict
 
-    def model_scripts(self, job: Message, reporter: Reporter) -> Message:
-        text = model_script(self.hunt, self.shared, self.hunt_file, job)
-        return {"scripts": [{"text": text}] if text else []}
+    def script(self, framing: Framing, cwd: str | None, atol: float) -> str | None:
+        return model_script(self.hunt, self.shared, self.hunt_file, framing, cwd, atol)
 
     def untouched(self) -> Run:
-        """The workload with no change on, for timing."""
         if self.hunt.test:
             return self.prepared_test(self.hunt.compile)
         instance = ModelInstance.build(self.hunt, self.shared)
         return plain_call(instance, compiling.compiled(instance.model, self.hunt.compile))
 
-    def _judge(self, job: Message) -> Judge:
-        uses_suites = bool(self.options.get("suites") or self.options.get("strict"))
-        return Judge.of(job["reference"], self.options, self.hunt.atol, self.hunt.rtol, uses_suites)
+    def _judge(self, worker: Worker) -> Judge:
+        uses_suites = self.options.suites or self.options.strict
+        return Judge.of(worker.reference, self.options, self.hunt.atol, self.hunt.rtol, uses_suites)
 
-    def _untouched_subject(self, reporter: Reporter) -> ModelInstance:
+    def _untouched_instance(self, reporter: Reporter) -> ModelInstance:
         reporter.phase("build")
         instance = ModelInstance.build(self.hunt, self.shared)
         reporter.phase("reference")
         return instance
 
     def _try_model(
-        self, job: Message, applied: AppliedChanges, reporter: Reporter, finish: Callable[[Verdict, Run], Verdict]
+        self, job: RunTrial, applied: AppliedChanges, worker: Worker, finish: Callable[[Verdict, Run], Verdict]
     ) -> Verdict:
-        hunt, judge = self.hunt, self._judge(job)
+        hunt, judge, reporter = self.hunt, self._judge(worker), worker.reporter
         reference = judge.given.observed
         if hunt.compiles and reference.draws:
             _draw_as_eager_does()
         applied.apply_before_build()
         with applied.patches():
-            if "fuzz" in self.options and job["on"]:
+            if self.options.fuzz is not None and job.on:
                 reporter.phase("reference")  # a flag can break eager too, and that is another kind of bug
                 eager = ModelInstance.build(hunt, copy.deepcopy(self.shared))
                 observe(eager, eager.model)
                 reporter.phase("build")
             instance = ModelInstance.build(hunt, self.shared)
         applied.apply_to(instance.model)
-        if "parts" in job:
-            compiling.compile_parts(instance.model, job["parts"], hunt.compile)
-        call = instance.model if "parts" in job else compiling.compiled(instance.model, hunt.compile)
-        is_reference_again = not job["on"] and (job.get("parts") == [] or not hunt.compiles)
+        if job.parts is not None:
+            compiling.compile_parts(instance.model, job.parts, hunt.compile)
+        call = instance.model if job.parts is not None else compiling.compiled(instance.model, hunt.compile)
+        is_reference_again = not job.on and (job.parts == [] or not hunt.compiles)
         # Calibration cannot tell rounding from a difference between two runs, and would make room for both.
         judge.criteria = dataclasses.replace(judge.criteria, by_dtype=is_reference_again)
         verdict, observed = judge.judge_given(instance, call, reporter.phase, applied.patches)
 
-        if self.options.get("diagnose") or "kernels" in self.traits:
+        if job.measures:
             verdict.report = judge.given.absolute_errors(observed)
         unlike = next((name for name, value in reference.before.items() if observed.before.get(name) != value), None)
         if unlike and not applied.may_alter_the_build:
@@ -192,28 +201,26 @@ class HuntWorkload(SiteJobs):
             return verdict
         if failure := judge.judge_others(instance, lambda: call, reporter.phase, advisory=False, scope=applied.patches):
             verdict = dataclasses.replace(failure, idle=verdict.idle)
-        return judge.judge_advisory(
-            verdict, instance, lambda: call, reporter, self.options.get("strict", False), applied.patches
-        )
+        return judge.judge_advisory(verdict, instance, lambda: call, reporter, self.options.strict, applied.patches)
 
     def _try_test(self, applied: AppliedChanges, reporter: Reporter) -> tuple[Verdict, Run]:
         applied.apply_before_build(has_model=False)
         test = self.prepared_test(self.hunt.compile)
 
-        def attempt(run: Run, phase: str) -> Verdict:
+        def outcome(run: Run, phase: str) -> Verdict:
             reporter.phase(phase)
             with applied.patches():
                 answer = run()
                 wait_for_device()
             return verdict_of_answer(answer)
 
-        if "fuzz" not in self.options:
-            return attempt(test, "run"), test
+        if self.options.fuzz is None:
+            return outcome(test, "run"), test
         # A fuzz always compares with eager, and never with a baseline that was itself compiled.
         _draw_as_eager_does()
-        if (eager := attempt(self.prepared_test(False), "reference")).status != Status.PASS:
+        if (eager := outcome(self.prepared_test(False), "reference")).status != Status.PASS:
             return eager, test
-        verdict = attempt(test, "run")
+        verdict = outcome(test, "run")
         if eager.values and verdict.values:
             verdict = spread.not_finite(verdict) or spread.judge(
                 verdict, [eager.values] * 2, self.hunt.atol, self.hunt.rtol
@@ -236,14 +243,16 @@ class HuntWorkload(SiteJobs):
 
         return run
 
-    def _race(self, verdict: Verdict, rival: BaselineTimer, run: Run, reporter: Reporter) -> Verdict:
+    def _race(self, verdict: Verdict, baseline: BaselineTimer, run: Run, reporter: Reporter) -> Verdict:
         limit = self.hunt.slower_than or 1.0
         reporter.phase("run")
         reporter.sampling = False
         try:
-            times = race(rival.timer(), timer_of(run), limit)
+            times = race(baseline.timer(), timer_of(run), limit)
         except BaselineDiedError:
-            return Verdict(Status.INVALID, "the untouched workload that it was timed against died", "invalid: no rival")
+            return Verdict(
+                Status.INVALID, "the untouched workload that it was timed against died", "invalid: no baseline"
+            )
         finally:
             reporter.sampling = True
         if not self.hunt.slower_than:

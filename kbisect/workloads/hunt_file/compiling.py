@@ -1,32 +1,10 @@
-"""torch.compile inside a worker: private caches, the warm-up, and compiling a whole model or some of its parts."""
+"""torch.compile inside a worker: compiling a whole model or some of its parts."""
 
-import fcntl
-import importlib
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from kbisect.instrument.compiler import NO_GRAPH_CACHES, around_each_compile
-from kbisect.instrument.hooks import after_import
-from kbisect.process.child.reporter import Reporter
-
-
-def _cache_environment(folder: Path) -> dict[str, str]:
-    return {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
-
-
-def isolate_caches(folder: Path) -> None:
-    """Nothing is read from the user's own caches, and nothing is left there."""
-    os.environ.update(_cache_environment(folder))
-    for name, value in NO_GRAPH_CACHES.items():
-        os.environ.setdefault(name, value)
-    for name in [name for name in os.environ if name.startswith("TORCH_BISECT_")]:
-        del os.environ[name]
-
-
-def has_filled_caches(folder: Path) -> bool:
-    return any(any(Path(path).glob("*")) for path in _cache_environment(folder).values())
+from kbisect.instrument.compiler import around_each_compile
+from kbisect.process.reporter import Reporter
 
 
 def import_compiler() -> None:
@@ -34,17 +12,10 @@ def import_compiler() -> None:
     import torch._inductor.compile_fx  # noqa: F401
 
 
-def warm_up() -> None:
-    """One small compile fills the compiler's lazy tables and probes the C++ toolchain, once for all trials."""
+def has_made_a_graph() -> bool:
     import torch
 
-    # Tracing a module, unlike a function, imports much of torch.distributed. Simplifying an index imports the units.
-    importlib.import_module("sympy.physics.units")
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        layer = torch.nn.Linear(4, 4, device="cpu")
-        torch.compile(lambda x: layer(x).relu() + 1)(torch.ones(4, 4, device="cpu"))
-    torch._dynamo.reset()
-    torch._dynamo.utils.counters.clear()
+    return bool(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
 def report_compile_phases(reporter: Reporter) -> None:
@@ -98,18 +69,3 @@ def compilable_parts(model: Any) -> dict[str, list[str]]:
 
     modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
     return {name: found for name, module in modules if (found := parts(f"{name}." if name else "", module))}
-
-
-def make_build_locks_die_with_their_holder() -> None:
-    """`load_inline` locks a build by creating a file, so one that is killed hangs every later one. flock does not."""
-
-    def replace(module: Any) -> None:
-        def try_acquire(baton: Any) -> bool:
-            baton.fd = os.open(f"{baton.lock_file_path}.flock", os.O_CREAT | os.O_RDWR, 0o666)
-            fcntl.flock(baton.fd, fcntl.LOCK_EX)  # waits its turn, and then lets ninja see what is left to do
-            return True
-
-        module.FileBaton.try_acquire = try_acquire
-        module.FileBaton.release = lambda baton: os.close(baton.fd)
-
-    after_import("torch.utils.file_baton", replace)

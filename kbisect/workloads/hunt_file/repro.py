@@ -1,14 +1,14 @@
 """A finding that is all flags and variables, as plain PyTorch on the hunt's own model."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from kbisect.execution.instance import as_dtype, build_model
 from kbisect.execution.python_source import InexpressibleError, Source, module_of
+from kbisect.model.scripts import Framing
 from kbisect.model.declaration import Hunt
-from kbisect.wire import Message
+from typing import Any
 
 _SCRIPT = """\
 {imports}
@@ -27,7 +27,7 @@ expected = run(compiled=False)
 """
 
 
-def model_script(hunt: Hunt, shared: tuple[Any, ...], hunt_file: str, job: Message) -> str | None:
+def model_script(hunt: Hunt, shared: tuple[Any, ...], hunt_file: str, framing: Framing, cwd: str | None, atol: float) -> str | None:
     if not hunt.inputs or hunt.outputs or hunt.judges_gradients or hunt.autocast:
         return None
     source = Source({}, "", stands_in=False)
@@ -61,7 +61,7 @@ def model_script(hunt: Hunt, shared: tuple[Any, ...], hunt_file: str, job: Messa
     called = f"(torch.compile(model{options}) if compiled else model)" if hunt.compiles else "model"
     run += [f"torch.manual_seed({hunt.seed + 2})", "with torch.no_grad():", f"    return {called}({spread})"]
     name = source.module_name(module)
-    tolerance = f"atol={job['atol']:.3g}, rtol={hunt.rtol or 0:.3g}, equal_nan=True"
+    tolerance = f"atol={atol:.3g}, rtol={hunt.rtol or 0:.3g}, equal_nan=True"
     judging = [
         "actual = run(compiled=True)",
         "try:",
@@ -70,12 +70,12 @@ def model_script(hunt: Hunt, shared: tuple[Any, ...], hunt_file: str, job: Messa
         '    sys.exit(f"Wrong: {error}")',
     ]
     return _SCRIPT.format(
-        imports="\n".join(sorted({"import sys", *(["import os"] if job["cwd"] else []), *source.imports}))
+        imports="\n".join(sorted({"import sys", *(["import os"] if cwd else []), *source.imports}))
         + "\n\n"
-        + "\n".join([*job["before_torch"], "import torch"]),
+        + "\n".join([*framing.before_torch, "import torch"]),
         loading="\n".join(
             [
-                *([f"os.chdir({job['cwd']!r})"] if job["cwd"] else []),
+                *([f"os.chdir({cwd!r})"] if cwd else []),
                 *(f"sys.path.insert(0, {folder!r})" for folder in source.folders),
                 *source.local_imports,
             ]
@@ -83,6 +83,6 @@ def model_script(hunt: Hunt, shared: tuple[Any, ...], hunt_file: str, job: Messa
         module=name,
         setup=f"torch.manual_seed({hunt.seed})\nshared = hunt.setup()\n" if hunt.setup else "",
         run="\n".join(f"    {line}" for line in run),
-        flags="".join(f"{line}\n" for line in job["after_torch"] + job["before_call"]),
-        judging="\n".join(judging if job["atol"] < float("inf") else judging[:1]),
+        flags="".join(f"{line}\n" for line in framing.after_torch + framing.before_call),
+        judging="\n".join(judging if atol < float("inf") else judging[:1]),
     )

@@ -15,12 +15,14 @@ from kbisect.execution.observing import plain_call, wait_for_device
 from kbisect.instrument.errors import chain_of
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.failures import verdict_of
-from kbisect.model.plain import to_plain
+from kbisect.model.options import Options
+from kbisect.model.rows import Report
+from kbisect.model.traits import Traits
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle import timing
 from kbisect.oracle.suites import GIVEN, Suite, randomise_parameters
-from kbisect.process.child.reporter import Reporter
-from kbisect.wire import Message
+from kbisect.process.jobs import Description, Job, LoadedWorkload, RunTrial, Worker
+from kbisect.wire import Tagged
 from kbisect.workloads.kernelbench import profiling
 from kbisect.workloads.kernelbench.problems import Problem, WeightMap, choose_mode, copy_weights, match_weights
 
@@ -47,73 +49,72 @@ class Solution(ModelInstance):
         copy_weights(randomised, self.model, self.weights)
 
 
-class EvaluationWorkload:
-    def __init__(self, solutions: dict[str, list[str]], options: Message) -> None:
-        self.solutions, self.options = solutions, options
-        self._lock: int | None = None
-        self.device = options.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")
+@dataclass(kw_only=True)
+class Repeat(Job[None]):
+    """Only runs a solution, for a profiler to watch."""
 
-    def describe(self, job: Message, reporter: Reporter) -> Message:
-        as_dtype(self.options.get("dtype"), "--dtype")
+    def perform(self, worker: Worker) -> None:
+        loaded = worker.workload_as(LoadedSolutions)
+        solution = loaded.solution(*loaded.untouched(self), self)
+        run = plain_call(solution, solution.model)
+        for _ in range(profiling.RUNS):
+            run()
+        wait_for_device()
+
+
+class LoadedSolutions(LoadedWorkload):
+    def __init__(self, solutions: dict[str, list[str]], options: Options, profiles: bool) -> None:
+        self.solutions, self.options, self.profiles = solutions, options, profiles
+        self._lock: int | None = None
+        self.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+
+    def describe(self, worker: Worker) -> Description:
+        as_dtype(self.options.dtype, "--dtype")
         changes = [
             ChangeInfo(name, "solution", kernel=Path(problem).stem, target=problem, value=code, defined_at=(code, 1))
             for name, (problem, code) in self.solutions.items()
         ]
-        traits = {
-            "device": device_in_words(self.device),
-            "timeout": _SECONDS_BY_DEFAULT,
-            "meanings": {},
-            "compiles": False,
-        }
-        traits |= {"warms_up": False, "has_reference": True, "calibrates": "oracle" not in self.options}
-        watched = sorted({path for pair in self.solutions.values() for path in pair})
-        return {"changes": [to_plain(change) for change in changes], "traits": traits, "watch": watched}
+        traits = Traits(device=device_in_words(self.device), timeout=_SECONDS_BY_DEFAULT, has_reference=True)
+        traits.calibrates = self.options.oracle == "calibrated"
+        return Description(changes, Tagged(traits), sorted({path for pair in self.solutions.values() for path in pair}))
 
-    def reference(self, job: Message, reporter: Reporter) -> Message:
-        self._judge(job).record(self._reference(job, reporter)[1])
-        return {"device": self.device}
+    def reference(self, worker: Worker) -> str:
+        self._judge(worker).record(self._reference(worker)[1])
+        return self.device
 
-    def calibrate(self, job: Message, reporter: Reporter) -> Message:
-        return {"failed": self._judge(job).calibrate(self._reference(job, reporter)[1], job["whole"])}
+    def calibrate(self, worker: Worker, whole: bool) -> list[str]:
+        return self._judge(worker).calibrate(self._reference(worker)[1], whole)
 
-    def trial(self, job: Message, reporter: Reporter) -> Message:
-        report: Message = {"compile_success": False, "notes": []}
-        judge = self._judge(job)
+    def trial(self, job: RunTrial, worker: Worker) -> Verdict:
+        report: Report = {"compile_success": False, "notes": []}
+        judge = self._judge(worker)
         try:
-            verdict = self._evaluate(job, reporter, judge, report)
+            verdict = self._evaluate(worker, judge, report)
         except (Exception, SystemExit) as error:
             verdict = verdict_of(chain_of(error))
             if not report["compile_success"] and verdict.status == Status.EXCEPTION:
                 verdict.status = Status.COMPILE_ERROR
             report["compile_success"] &= verdict.status != Status.COMPILE_ERROR
             print(verdict.traceback)
-        return {"verdict": to_plain(replace(verdict, report=report, suites=verdict.suites or judge.rows))}
+        return replace(verdict, report=report, suites=verdict.suites or judge.rows)
 
-    def repeat(self, job: Message, times: int) -> None:
-        problem, reference = self._untouched(job)
-        run = plain_call(solution := self._solution(problem, reference, job), solution.model)
-        for _ in range(times):
-            run()
-        wait_for_device()
-
-    def _judge(self, job: Message) -> Judge:
-        judge = Judge.of(job["reference"], self.options, None, None, uses_suites=True)
+    def _judge(self, worker: Worker) -> Judge:
+        judge = Judge.of(worker.reference, self.options, None, None, uses_suites=True)
         judge.criteria = replace(judge.criteria, inputs_may_stay=True)
         return judge
 
-    def _evaluate(self, job: Message, reporter: Reporter, judge: Judge, report: Message) -> Verdict:
-        problem, reference = self._reference(job, reporter)
+    def _evaluate(self, worker: Worker, judge: Judge, report: Report) -> Verdict:
+        job, reporter = worker.job, worker.reporter
+        problem, reference = self._reference(worker)
         reporter.phase("build")
-        if len(job["on"]) != 1:
-            return self._against_itself(reference, judge, reporter, job)
-        os.environ["TORCH_EXTENSIONS_DIR"] = str(
-            Path(job["folder"], "extensions")
-        )  # solutions reuse each other's names
+        if len(job.on) != 1:
+            return self._against_itself(reference, judge, worker)
+        os.environ["TORCH_EXTENSIONS_DIR"] = str(worker.folder / "extensions")  # solutions reuse each other's names
         if torch.version.hip and self.device != "cpu":
             os.environ.setdefault(
                 "PYTORCH_ROCM_ARCH", torch.cuda.get_device_properties(self.device).gcnArchName.partition(":")[0]
             )
-        solution = self._solution(problem, reference, job)
+        solution = self.solution(problem, reference, job)
         report |= {"compile_success": True, "notes": solution.weights.notes}
         if solution.weights.left_over:
             judge.skipped["random parameters"] = "not all weights could be carried over"
@@ -126,20 +127,18 @@ class EvaluationWorkload:
         if verdict.status == Status.PASS:
             solution.load(GIVEN)
             reference.args = solution.args
-            report |= self._time(reference, solution, job, reporter)
+            report |= self._time(reference, solution, worker)
         if torch.cuda.is_initialized():
             report["peak_device_bytes"] = torch.cuda.max_memory_allocated()
         reference.args = ()
         verdict = replace(verdict, report=report)
-        return judge.judge_advisory(
-            verdict, solution, lambda: solution.model, reporter, self.options.get("strict", False)
-        )
+        return judge.judge_advisory(verdict, solution, lambda: solution.model, reporter, self.options.strict)
 
-    def _against_itself(self, reference: ModelInstance, judge: Judge, reporter: Reporter, job: Message) -> Verdict:
-        if job["on"]:
+    def _against_itself(self, reference: ModelInstance, judge: Judge, worker: Worker) -> Verdict:
+        if worker.job.on:
             return Verdict(Status.INVALID, "solutions are judged one at a time", "invalid: several solutions")
         judge.criteria = replace(judge.criteria, by_dtype=True)
-        verdict, _ = judge.judge_given(reference, reference.model, reporter.phase)
+        verdict, _ = judge.judge_given(reference, reference.model, worker.reporter.phase)
         if verdict.status == Status.PASS:
             return verdict
         return Verdict(
@@ -148,21 +147,21 @@ class EvaluationWorkload:
             "invalid: unstable reference",
         )
 
-    def _time(self, reference: ModelInstance, solution: Solution, job: Message, reporter: Reporter) -> Message:
-        self._share_device(job, reporter, fcntl.LOCK_EX, "run")
-        reporter.sampling = False
+    def _time(self, reference: ModelInstance, solution: Solution, worker: Worker) -> Report:
+        self._share_device(worker, fcntl.LOCK_EX, "run")
+        worker.reporter.sampling = False
         run = plain_call(solution, solution.model)
         race = timing.race(timing.timer_of(plain_call(reference, reference.model)), timing.timer_of(run), threshold=1.0)
-        report: Message = race.report
-        if self.options.get("profile"):
-            report |= profiling.profile(run, report["new_time_ms"], job)
-        reporter.sampling = True
-        self._share_device(job, reporter, fcntl.LOCK_SH, "run")
+        report = race.report
+        if self.profiles:
+            report |= profiling.profile(run, report["new_time_ms"], worker, Repeat())
+        worker.reporter.sampling = True
+        self._share_device(worker, fcntl.LOCK_SH, "run")
         return report
 
-    def _untouched(self, job: Message) -> tuple[Problem, ModelInstance]:
-        dtype = as_dtype(self.options.get("dtype"), "--dtype")
-        problem = Problem(Path(job["subject"]), self.device, dtype, self.options.get("seed", 0))
+    def untouched(self, job: Job[Any]) -> tuple[Problem, ModelInstance]:
+        dtype = as_dtype(self.options.dtype, "--dtype")
+        problem = Problem(Path(job.subject), self.device, dtype, self.options.seed or 0)
         instance = ModelInstance.build(problem.hunt(), ())
         instance.inputs_are_new = True
         floats = [tensor.dtype for tensor in instance.input_tensors if tensor.is_floating_point()]
@@ -170,12 +169,12 @@ class EvaluationWorkload:
         choose_mode(instance.model.to(dtype=problem.dtype), like=instance.model)
         return problem, instance
 
-    def _reference(self, job: Message, reporter: Reporter) -> tuple[Problem, ModelInstance]:
-        self._share_device(job, reporter, fcntl.LOCK_SH, "reference")
-        return self._untouched(job)
+    def _reference(self, worker: Worker) -> tuple[Problem, ModelInstance]:
+        self._share_device(worker, fcntl.LOCK_SH, "reference")
+        return self.untouched(worker.job)
 
-    def _solution(self, problem: Problem, reference: ModelInstance, job: Message) -> Solution:
-        kind = problem.load_solution(Path(self.solutions[job["on"][0]][1]))
+    def solution(self, problem: Problem, reference: ModelInstance, job: Job[Any]) -> Solution:
+        kind = problem.load_solution(Path(self.solutions[job.on[0]][1]))
 
         def build() -> torch.nn.Module:
             model = problem.build(kind).to(device=self.device, dtype=problem.dtype)
@@ -198,13 +197,11 @@ class EvaluationWorkload:
         reference.args = ()
         return solution
 
-    def _share_device(self, job: Message, reporter: Reporter, how: int, then: str) -> None:
+    def _share_device(self, worker: Worker, how: int, then: str) -> None:
         """Jobs on one device build and judge side by side, and each is timed alone. Its clock stops as it waits."""
         if self._lock is None:
             name = os.environ.get("CUDA_VISIBLE_DEVICES", "") if self.device != "cpu" else ""
-            self._lock = os.open(
-                Path(job["folder"]).parent / f"device-{name.replace('/', '-')}.lock", os.O_CREAT | os.O_RDWR
-            )
-        reporter.phase("waiting")
+            self._lock = os.open(worker.scratch / f"device-{name.replace('/', '-')}.lock", os.O_CREAT | os.O_RDWR)
+        worker.reporter.phase("waiting")
         fcntl.flock(self._lock, how)
-        reporter.phase(then)
+        worker.reporter.phase(then)

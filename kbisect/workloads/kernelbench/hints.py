@@ -3,7 +3,9 @@
 import math
 import statistics
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from kbisect.model.rows import KernelRow, Report
 
 # Kernels with less of the time than this are not worth a hint.
 _LEAST_SHARE = 0.05
@@ -24,7 +26,7 @@ class Launch(NamedTuple):
     spills: int | None = None
 
 
-def summarise(launches: list[Launch], runs: int, call_ms: float | None, has_custom: bool) -> dict[str, Any]:
+def summarise(launches: list[Launch], runs: int, call_ms: float | None, has_custom: bool) -> Report:
     """`launches` are those of `runs` calls. `call_ms` is the time of one call as the host saw it."""
     by_name = defaultdict(list)
     for launch in launches:
@@ -39,7 +41,7 @@ def summarise(launches: list[Launch], runs: int, call_ms: float | None, has_cust
     return {"kernels": kernels, "hints": hints}
 
 
-def _kernel(launches: list[Launch], runs: int, total: float) -> dict[str, Any]:
+def _kernel(launches: list[Launch], runs: int, total: float) -> KernelRow:
     longest = max(launches, key=lambda launch: launch.ms)
     time = sum(launch.ms for launch in launches)
     share = time / total if total else 0.0

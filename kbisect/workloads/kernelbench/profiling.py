@@ -10,28 +10,34 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from kbisect.execution.observing import wait_for_device
-from kbisect.wire import Message
+from kbisect.model.rows import Report
+from kbisect.process.jobs import Job, Worker
 from kbisect.workloads.kernelbench import rocprof
 from kbisect.workloads.kernelbench.hints import Launch, summarise
 
-_RUNS = 5
+RUNS = 5
 
 
-def profile(run: Callable[[], object], call_ms: float, job: Message) -> Message:
+def profile(run: Callable[[], object], call_ms: float, worker: Worker, repeat: Job[None]) -> Report:
+    """`repeat` does the same runs, for a profiler that needs a process of its own."""
     on_gpu = torch.cuda.is_initialized()
-    if on_gpu and torch.version.hip and (report := rocprof.profile(job, _RUNS, call_ms)):
+    if (
+        on_gpu
+        and torch.version.hip
+        and (report := rocprof.profile(worker.standalone(repeat), worker.folder / "rocprof", RUNS, call_ms))
+    ):
         return report
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
     with torch.profiler.profile(activities=activities) as profiler:
-        for _ in range(_RUNS):
+        for _ in range(RUNS):
             run()
         wait_for_device()
     if not on_gpu:
         launches = [
             Launch(event.name, event.cpu_time_total / 1e3) for event in profiler.events() if event.cpu_parent is None
         ]
-        return summarise(launches, _RUNS, None, has_custom=_has_loaded_native_code(job))
-    trace = Path(job["folder"], "trace.json")
+        return summarise(launches, RUNS, None, has_custom=_has_loaded_native_code(worker.folder))
+    trace = worker.folder / "trace.json"
     profiler.export_chrome_trace(str(trace))
     from_torch = {
         kernel.name for event in profiler.events() if event.name.startswith("aten::") for kernel in event.kernels
@@ -50,7 +56,7 @@ def profile(run: Callable[[], object], call_ms: float, job: Message) -> Message:
         for event in json.loads(trace.read_text())["traceEvents"]
         if event.get("cat") == "kernel"
     ]
-    return summarise(launches, _RUNS, call_ms, has_custom=any(launch.name not in from_torch for launch in launches))
+    return summarise(launches, RUNS, call_ms, has_custom=any(launch.name not in from_torch for launch in launches))
 
 
 def _triton_spills() -> dict[str, int]:
@@ -59,5 +65,5 @@ def _triton_spills() -> dict[str, int]:
     return {each.name: getattr(each, "n_spills", 0) for each in gc.get_objects() if type(each) is kind}
 
 
-def _has_loaded_native_code(job: Message) -> bool:
-    return any(Path(job["folder"]).glob("extensions/**/*.so")) or "torch._inductor.codecache" in sys.modules
+def _has_loaded_native_code(folder: Path) -> bool:
+    return any(folder.glob("extensions/**/*.so")) or "torch._inductor.codecache" in sys.modules

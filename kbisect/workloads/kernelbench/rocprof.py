@@ -6,21 +6,20 @@ import sqlite3
 import subprocess
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
-from kbisect.wire import Message
-from kbisect.workloads.hunt_file.baseline_timer import standalone
+from kbisect.model.rows import Report, RocprofRow
 from kbisect.workloads.kernelbench.hints import Launch, summarise
 
 _LIBRARY_KERNELS = re.compile(r"at::native|^Cijk_|rocblas|miopen|hipblas|rocprim|__amd_rocclr", re.IGNORECASE)
 
 
-def profile(job: Message, runs: int, call_ms: float) -> Message | None:
+def profile(command: list[str], folder: Path, runs: int, call_ms: float) -> Report | None:
     """None where rocprofv3 is missing or gave nothing."""
     if not shutil.which("rocprofv3"):
         return None
-    folder = Path(job["folder"], "rocprof")
     options = ["--kernel-trace", "--output-format", "rocpd", "-d", str(folder), "-o", "kbisect"]
-    subprocess.run(["rocprofv3", *options, "--", *standalone(job, "--repeat", str(runs))], check=False)
+    subprocess.run(["rocprofv3", *options, "--", *command], check=False)
     try:
         databases = sorted(folder.rglob("*_results.db"), key=lambda path: path.stat().st_size)
         return read_database(databases[-1], runs, call_ms) if databases else None
@@ -29,7 +28,7 @@ def profile(job: Message, runs: int, call_ms: float) -> Message | None:
         return None
 
 
-def read_database(path: Path, runs: int, call_ms: float) -> Message:
+def read_database(path: Path, runs: int, call_ms: float) -> Report:
     with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as database:
         database.row_factory = sqlite3.Row
         rows = [dict(row) for row in database.execute("SELECT * FROM kernels")]
@@ -38,7 +37,7 @@ def read_database(path: Path, runs: int, call_ms: float) -> Message:
     repeated = {name for name in set(names) if names.count(name) >= runs}
     launches = [_launch(row) for row in rows if row["name"] in repeated]
     report = summarise(launches, runs, call_ms, has_custom=any(not _LIBRARY_KERNELS.search(name) for name in repeated))
-    metrics = [
+    metrics: list[RocprofRow] = [
         {
             "kernel_name": kernel["name"],
             "duration_ms": kernel["time_ms"],
@@ -54,7 +53,7 @@ def read_database(path: Path, runs: int, call_ms: float) -> Message:
     return report | {"rocprof_metrics": metrics}
 
 
-def _launch(row: Message) -> Launch:
+def _launch(row: dict[str, Any]) -> Launch:
     block = [row[f"workgroup_{axis}"] for axis in "xyz"]
     # ROCm counts a grid in work-items, not in blocks.
     grid = [-(-row[f"grid_{axis}"] // max(1, size)) for axis, size in zip("xyz", block, strict=True)]

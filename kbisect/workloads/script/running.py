@@ -1,7 +1,6 @@
 """One run of a command: its output relayed and scanned, and the events of its Python processes gathered."""
 
 import faulthandler
-import json
 import os
 import re
 import select
@@ -11,37 +10,32 @@ from contextlib import suppress
 from pathlib import Path
 
 from kbisect.model.spread import MAX_VALUES
-from kbisect.process.child.reporter import Reporter
-from kbisect.wire import Message
+from kbisect.process.reporter import Reporter
+from kbisect.workloads.script.events import Event, PhaseEntered, Summary, read_events
 
 _TICK = 0.05
 _LONGEST_LINE = 1 << 16
 _SOUNDS_LIKE_AN_ERROR = re.compile(r"error|fatal|fail|assert|abort", re.IGNORECASE)
 
 
-def read_events(path: Path, start: int = 0) -> list[Message]:
-    events = []
-    with suppress(OSError), path.open("rb") as file:
-        file.seek(start)
-        for line in file:
-            with suppress(ValueError):
-                events.append(json.loads(line) | {"end": start + len(line)})
-            start += len(line)
-    return events
-
-
 class CommandRun:
     def __init__(
-        self, argv: list[str], environment: dict[str, str], events: Path, options: Message, reporter: Reporter
+        self,
+        argv: list[str],
+        environment: dict[str, str],
+        events: Path,
+        fail_regex: str | None,
+        metric: str | None,
+        reporter: Reporter,
     ) -> None:
-        self.events: list[Message] = []
+        self.events: list[Event] = []
         self.values: list[str] = []
         self.matched_line: str | None = None
         self.error_line = ""
         self._events_path, self._reporter = events, reporter
-        self._failure = re.compile(options["fail_regex"]) if "fail_regex" in options else None
-        self._metric = re.compile(options["metric"]) if "metric" in options else None
-        self._partial = b""
+        self.fail_regex = re.compile(fail_regex) if fail_regex is not None else None
+        self.metric = re.compile(metric) if metric is not None else None
+        self._partial, self._read_upto = b"", 0
         # The stack that matters at a timeout is the command's, not this process's.
         reporter.sampling = False
         faulthandler.unregister(signal.SIGUSR2)
@@ -81,22 +75,22 @@ class CommandRun:
 
     def _scan(self, raw: bytes) -> None:
         line = raw[:_LONGEST_LINE].decode(errors="replace")
-        if self._failure and self.matched_line is None and self._failure.search(line):
+        if self.fail_regex and self.matched_line is None and self.fail_regex.search(line):
             self.matched_line = line.strip()
-        if self._metric and len(self.values) <= MAX_VALUES:
-            self.values += [found.group(1 if self._metric.groups else 0) or "" for found in self._metric.finditer(line)]
+        if self.metric and len(self.values) <= MAX_VALUES:
+            self.values += [found.group(1 if self.metric.groups else 0) or "" for found in self.metric.finditer(line)]
         if _SOUNDS_LIKE_AN_ERROR.search(line):
             self.error_line = line.strip()
 
     def _take_events(self) -> None:
-        for event in read_events(self._events_path, self.events[-1]["end"] if self.events else 0):
-            self.events.append(event)
-            if event["type"] == "phase":
-                self._reporter.phase(event["phase"])
+        events, self._read_upto = read_events(self._events_path, self._read_upto)
+        self.events += events
+        for event in events:
+            if isinstance(event, PhaseEntered):
+                self._reporter.phase(event.phase)
 
     def _ask_for_stacks(self) -> None:
-        events = read_events(self._events_path)
-        ended = {event["pid"] for event in events if event["type"] == "summary"}
-        for pid in {event["pid"] for event in events} - ended:
+        events, _ = read_events(self._events_path)
+        for pid in {each.pid for each in events} - {each.pid for each in events if isinstance(each, Summary)}:
             with suppress(OSError):
                 os.kill(pid, signal.SIGUSR2)

@@ -11,7 +11,7 @@ from kbisect.model.frames import frames_from_dump
 from kbisect.model.signature import scrub
 from kbisect.model.spread import MAX_VALUES
 from kbisect.model.trial import Status, Verdict
-from kbisect.wire import Message
+from kbisect.workloads.script.events import Uncaught
 from kbisect.workloads.script.running import CommandRun
 
 _CANNOT_BE_JUDGED = 125
@@ -27,7 +27,7 @@ _FATAL = {
 }
 
 
-def judge(run: CommandRun, dump: Path, options: Message) -> Verdict:
+def judge(run: CommandRun, dump: Path) -> Verdict:
     if run.status == _CANNOT_BE_JUDGED:
         return Verdict(Status.INVALID, "the command exited with status 125", "invalid: exit 125")
     if run.matched_line is not None:
@@ -42,13 +42,13 @@ def judge(run: CommandRun, dump: Path, options: Message) -> Verdict:
         )
     if run.status:
         verdict = _failure(run, dump)
-        if "fail_regex" in options:
+        if run.fail_regex:
             verdict.status, verdict.detail = (
                 Status.INVALID,
                 f"it failed, but not as --fail-regex says: {verdict.detail}",
             )
         return verdict
-    if "metric" not in options:
+    if not run.metric:
         return Verdict(Status.PASS)
     if len(run.values) > MAX_VALUES:
         return Verdict(Status.INVALID, f"--metric matched more than {MAX_VALUES:,} numbers", "invalid: too large")
@@ -62,25 +62,23 @@ def judge(run: CommandRun, dump: Path, options: Message) -> Verdict:
 
 def _failure(run: CommandRun, dump: Path) -> Verdict:
     """The first thing that went wrong, in whichever process."""
-    errors = [event for event in run.events if event["type"] == "error"]
+    errors = [event for event in run.events if isinstance(event, Uncaught)]
     errors = [
-        event
-        for event in errors
-        if not _ECHOES.search(event["chain"][-1]["name"] + event["chain"][-1]["message"][:500])
+        event for event in errors if not _ECHOES.search(event.chain[-1]["name"] + event.chain[-1]["message"][:500])
     ]
-    first = min(errors, key=lambda event: event["time"], default=None)
+    first = min(errors, key=lambda event: event.time, default=None)
     text = dump.read_text(errors="replace")
     fatal = next((number for words, number in _FATAL.items() if f"Fatal Python error: {words}" in text), None)
-    if fatal and (first is None or dump.stat().st_mtime < first["time"]):
+    if fatal and (first is None or dump.stat().st_mtime < first.time):
         return deaths.died(-fatal, frames_from_dump(text), killed_for_memory=False)
     if first:
-        verdict = verdict_of(first["chain"])
-        verdict.detail += f" (rank {first['rank']})" if first["rank"] is not None else ""
+        verdict = verdict_of(first.chain)
+        verdict.detail += f" (rank {first.rank})" if first.rank is not None else ""
         return verdict
     with suppress(ValueError):
         number = signal.Signals(-run.status if run.status < 0 else run.status - _SHELL_SIGNAL_BASE)
         if run.status < 0 or number in (signal.SIGKILL, *_FATAL.values()):
             return deaths.died(-number, [], killed_for_memory=False)
     family = f"exception: exit status {run.status}"
-    said = f": {run.error_line[:300]}" if run.error_line and not any(event["rank"] for event in run.events) else ""
+    said = f": {run.error_line[:300]}" if run.error_line and not any(event.rank for event in run.events) else ""
     return Verdict(Status.EXCEPTION, f"the command exited with status {run.status}{said}", family + scrub(said), family)

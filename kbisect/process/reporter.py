@@ -13,48 +13,53 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from kbisect import wire
+from kbisect.process.messages import Done, Message, Phase, Stack
 
 _SAMPLE_SECONDS = 0.2
 _real_exit = os._exit
 
 
 class Reporter:
+    """Says nothing: for a job that nobody listens to."""
+
+    current_phase = "load"
+    sampling = True
+
+    def send(self, message: Message) -> bool:
+        return True
+
+    def phase(self, name: str) -> None:
+        self.current_phase = name
+        self.send(Phase(name))
+
+
+class ChannelReporter(Reporter):
     def __init__(self, channel: socket.socket, folder: Path) -> None:
         self._channel, self._folder = channel, folder
         self._identity = (os.getpid(), os.fstat(channel.fileno()).st_ino)
         self._lock = threading.RLock()
-        self.current_phase = "load"
-        self.sampling = True
         self._dump = (folder / "dump").open("w")
         faulthandler.enable(self._dump)
         faulthandler.register(signal.SIGUSR2, self._dump)
         os._exit = self._exit_with_stack
 
-    def send(self, kind: str, **fields: Any) -> bool:
+    def send(self, message: Message) -> bool:
         # The workload may have forked, or closed the descriptor and opened something else in its place.
         with suppress(OSError):
             if self._identity == (os.getpid(), os.fstat(self._channel.fileno()).st_ino):
                 with self._lock:
-                    wire.send(self._channel, {"type": kind, **fields})
+                    wire.send(self._channel, message)
                 return True
         return False
 
-    def phase(self, name: str) -> None:
-        self.current_phase = name
-        self.send("phase", phase=name)
-
-    def progress(self, key: str, row: wire.Message) -> None:
-        """A partial result, which stands even if the job dies. The job's clock starts anew."""
-        self.send("progress", key=key, row=row)
-
-    def finish(self, **fields: Any) -> None:
+    def finish(self, done: Done[Any]) -> None:
         """The job's last word. It goes by file if the channel is gone."""
         self.sampling = False
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
-        if not self.send("done", **fields) and os.getpid() == self._identity[0]:
-            (self._folder / "done").write_bytes(wire.pack({"type": "done", **fields}))
+        if not self.send(done) and os.getpid() == self._identity[0]:
+            (self._folder / "done").write_bytes(wire.pack(done))
         os._exit = _real_exit
 
     def watch(self) -> None:
@@ -66,11 +71,11 @@ class Reporter:
         while True:
             time.sleep(_SAMPLE_SECONDS)
             if self.sampling and (stack := _places(sys._current_frames().get(thread))) != last:
-                self.send("stack", stack=(last := stack))
+                self.send(Stack(last := stack))
 
     def _exit_with_stack(self, status: int) -> NoReturn:
         self.sampling = False
-        self.send("stack", stack=_places(sys._getframe(1)))
+        self.send(Stack(_places(sys._getframe(1))))
         _real_exit(status)
 
 

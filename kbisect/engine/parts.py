@@ -1,0 +1,135 @@
+"""The two ways to extend kbisect: the parent's half of a workload, and of an analysis.
+
+Neither imports torch, and neither keeps state. A hook that lacks a trial raises `JobNeeded`, as the search raises
+`Need`, and is called again once the trial has run.
+"""
+
+import os
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+from kbisect.engine.repros import ReproContext
+from kbisect.engine.view import JournalView
+from kbisect.errors import UsageError
+from kbisect.model.changes import ChangeInfo
+from kbisect.model.options import Options
+from kbisect.model.result import Result
+from kbisect.model.scripts import Script
+from kbisect.model.traits import Traits
+from kbisect.process.jobs import Job, RunTrial, Source
+from kbisect.process.task import Limit
+from kbisect.search.model import Discovery, Plan, Request
+from kbisect.search.planner import Planner
+
+
+class Part:
+    """What a workload and an analysis can both do. Its fields that are made with `option` are its options."""
+
+    is_optional: ClassVar[bool] = False  # the result stands without the trials that it still needs
+
+    def amend(self, view: JournalView, job: Job[Any]) -> None:
+        """Alter a job before it starts."""
+
+    def explain(self, view: JournalView, plan: Plan, result: Result) -> None:
+        """Add to the result all that is known so far. The search has ended once `plan.request` is None."""
+
+    def repro_scripts(self, context: ReproContext) -> Iterator[Script]:
+        """The leanest first. The first that fails as it should is the repro."""
+        return iter(())
+
+
+class Rerun(NamedTuple):
+    """A kbisect command that runs one set of changes, and exits with `failure_code` if that fails."""
+
+    command: str
+    words: list[str]
+    failure_code: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload(Source, Part):
+    """What trials run. Its fields are saved in the session."""
+
+    kind: ClassVar[str]  # its name there
+    traits_type: ClassVar[type[Traits]] = Traits
+
+    @property
+    def title(self) -> str:
+        return self.files[0].name
+
+    @property
+    def stem(self) -> str:
+        """What to name its sessions after."""
+        return self.files[0].stem
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """What results depend on besides files, packages and options."""
+        return {}
+
+    @abstractmethod
+    def rerun(self, changes: list[str]) -> Rerun: ...
+
+    def check(self, options: Options) -> None:
+        """Refuse the options that it would ignore."""
+
+    def located(self, session_folder: Path) -> Self:
+        """With the paths that hold on this machine now."""
+        for path in self.files:
+            if not path.exists():
+                raise UsageError(f"{path} is gone. Put it back to go on; `kbisect show` works without it.")
+        if self.cwd is None or os.path.isdir(self.cwd):
+            return self
+        if not self.folder.is_dir():
+            raise UsageError(f"The command's working folder {self.cwd} is gone. Put it back to go on.")
+        return replace(self, cwd=str(self.folder))
+
+    def discovery(self, view: JournalView) -> Job[Any] | None:
+        """A run that must come before the changes can be listed. It is a trial too: the one with everything on."""
+        return None
+
+    def planner(self, view: JournalView) -> Planner | None:
+        """In the place of the search."""
+        return None
+
+    def trial_job(self, view: JournalView, request: Request) -> Job[Any]:
+        return RunTrial()
+
+    def limit(self, view: JournalView, job: Job[Any], usual: Limit) -> Limit:
+        return usual
+
+    def kernels(self, view: JournalView) -> list[dict[str, Any]]:
+        """Each with its `name`, `kernel_type`, `rank` and `path`. A change without sites is a kernel of its own."""
+        paths: dict[str, str | None] = {}
+        for change in view.changes(view.allowed):
+            path = change.defined_at and os.path.normpath(self.folder / change.defined_at[0])
+            paths.setdefault(change.kernel or change.id, path)
+        return [
+            {"name": name, "kernel_type": name, "rank": rank, "path": paths[name]} for rank, name in enumerate(paths, 1)
+        ]
+
+    def is_editable(self, view: JournalView, flag: ChangeInfo) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Analysis(Part):
+    """A question about a hunt or its findings."""
+
+    def check(self, workload: Workload) -> None:
+        """Refuse a workload that it was asked for and cannot work on."""
+
+    def suspects(self, view: JournalView) -> dict[str, float]:
+        """Changes for the search to try first, each with its share of the suspicion."""
+        return {}
+
+    def objection(self, view: JournalView, plan: Plan, discovery: Discovery) -> str:
+        """Why this is no finding, if it is none."""
+        return ""
+
+
+def only(changes: list[str]) -> list[str]:
+    return [f"--only={change}" for change in changes or [""]]

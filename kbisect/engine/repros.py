@@ -1,0 +1,36 @@
+"""Workers for the parts that write a finding's repro. Nothing is written to the session."""
+
+from typing import TypeVar
+
+from kbisect.engine import timeouts
+from kbisect.engine.view import JournalView
+from kbisect.model.changes import settings_as_lines
+from kbisect.model.result import Finding
+from kbisect.model.scripts import Framing
+from kbisect.model.trial import Status
+from kbisect.process.jobs import Job, JobState
+from kbisect.process.runner import Runner
+from kbisect.process.task import Task
+
+R = TypeVar("R")
+
+
+class ReproContext:
+    def __init__(self, view: JournalView, finding: Finding, runner: Runner) -> None:
+        self.view, self.finding, self.runner = view, finding, runner
+        self.witness = view.session.history.trials[finding.witness or 0]
+        self.changes = view.session.mask(finding.changes)
+        self.failing = view.problem.pinned | (0 if finding.kind == "cure" else self.changes)
+        self._limit = timeouts.trial_limit(self.witness.timeout)
+
+    def run(self, job: Job[R], on: int) -> JobState[R]:
+        limit = self._limit if job.is_trial else timeouts.preparation_limit(None)
+        job = self.view.with_changes(job, on)
+        return job.trials(self.runner.run(Task(job, limit)))[0][1]
+
+    def framing(self, on: int) -> Framing:
+        lines = settings_as_lines(self.view.changes(on))
+        variables = [line for line in lines if line == "import os" or line.startswith("os.environ")]
+        hang = ["import faulthandler", f"faulthandler.dump_traceback_later({self._limit.seconds:.0f} + 1, exit=True)"]
+        flags = [line for line in lines if line not in variables]
+        return Framing(variables, flags, hang if self.finding.status == Status.TIMEOUT else [])

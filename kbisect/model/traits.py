@@ -1,0 +1,25 @@
+"""What a worker says of a hunt once it has loaded it."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(kw_only=True)
+class Traits:
+    """A workload that learns more declares a subclass. The fields are saved in the session under these names."""
+
+    device: str = ""  # in words
+    compiles: bool = False
+    warms_up: bool = False  # trials gain from a template in which the compiler has run
+    has_reference: bool = False  # trials are judged against saved tensors
+    calibrates: bool = False
+    timeout: float | None = None
+    atol: float | None = None
+    rtol: float | None = None
+    slower_than: float | None = None
+    sizes: dict[str, int] = field(default_factory=dict)
+    children: dict[str, list[str]] = field(default_factory=dict)  # for each module, the parts that compile alone
+    meanings: dict[str, list[str]] = field(default_factory=dict)  # what the user typed -> the ids that it stands for
+    remedies: list[str] = field(default_factory=list)  # changes that are tried only when the baseline fails
+    always_on: list[str] = field(default_factory=list)
+    patchers: list[str] = field(default_factory=list)
+    variables: list[str] = field(default_factory=list)  # the Env changes in their order, since the later wins

@@ -1,0 +1,54 @@
+"""The jobs that make a template: each does some slow work once, for all the jobs that are forked from it."""
+
+import importlib
+import os
+import warnings
+from abc import abstractmethod
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from kbisect.process.child import caches, forking, imports
+from kbisect.process.jobs import Job, Worker
+
+
+@dataclass
+class Prepared:
+    unsafe: str = ""  # why this process cannot be a template. Another may then import these, with these variables
+    modules: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Preparation(Job[Prepared]):
+    @abstractmethod
+    def prepare(self, worker: Worker) -> None: ...
+
+    def perform(self, worker: Worker) -> Prepared:
+        forking.safety.impose()
+        self.prepare(worker)
+        if reason := forking.why_fork_is_unsafe():
+            return Prepared(reason, imports.installed_modules(), forking.safety.environment_at_torch_import)
+        return Prepared()
+
+
+class Load(Preparation):
+    def prepare(self, worker: Worker) -> None:
+        worker.load()
+
+
+@dataclass(kw_only=True)
+class ImportLibraries(Preparation):
+    modules: list[str]
+    variables: dict[str, str]
+
+    def prepare(self, worker: Worker) -> None:
+        os.environ.update(self.variables)
+        with warnings.catch_warnings(action="ignore"):
+            for name in self.modules:
+                with suppress(Exception):
+                    importlib.import_module(name)
+
+
+class WarmUp(Preparation):
+    def prepare(self, worker: Worker) -> None:
+        caches.warm_up()

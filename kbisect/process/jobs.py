@@ -1,0 +1,249 @@
+"""What a worker can be asked to do, and the two things that it needs of a workload.
+
+The parent makes a job, and the worker calls its `perform`, whose return annotation is the type of the reply.
+"""
+
+import copy
+import functools
+import hashlib
+import typing
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from kbisect import wire
+from kbisect.model.changes import ChangeInfo
+from kbisect.model.options import Options
+from kbisect.model.places import python_calling
+from kbisect.model.traits import Traits
+from kbisect.model.trial import Verdict
+from kbisect.process.reporter import Reporter
+from kbisect.process.messages import Progress
+from kbisect.wire import Tagged
+
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+@dataclass(kw_only=True)
+class JobState(Generic[R]):
+    """How far a job has come, or how it ended."""
+
+    clean: bool = False  # asked for; once ended, whether it was so
+    phase: str = "load"
+    seconds: float = 0.0  # since loading ended
+    loading_seconds: float = 0.0
+    progress: dict[str, Progress] = field(default_factory=dict)
+    reply: R | None = None
+    verdict: Verdict | None = None  # the reply if that is one, or else how the job failed
+    refusal: str = ""
+    ended: bool = False
+    cancelled: bool = False
+    lost: bool = False  # its template died, which says nothing about the job
+
+
+@dataclass(kw_only=True)
+class Job(ABC, Generic[R]):
+    on: list[str] = field(default_factory=list)  # the ids of the changes
+    environment: dict[str, str] = field(default_factory=dict)  # their variables
+    subject: str = ""  # which model, where a workload has several
+    sizes: dict[str, int] = field(default_factory=dict)  # in the place of the hunt's own
+    leaves: str = ""  # a file that it leaves in the scratch folder for later jobs
+    needs: str = ""  # one that an earlier job left
+
+    is_trial: ClassVar[bool] = True  # runs the whole workload, and so gets a number and a log
+    is_instrumented: ClassVar[bool] = False
+    slowdown: ClassVar[float] = 1.0
+    reads_reference: ClassVar[bool] = False
+    writes_reference: ClassVar[bool] = False
+
+    @abstractmethod
+    def perform(self, worker: "Worker") -> R:
+        """In the worker. Import what needs torch here, and not at the top of the module."""
+
+    def trials(self, state: JobState[R]) -> list[tuple[list[str], JobState[R]]]:
+        """In the parent, once it has ended: what to record, each with the changes that were on."""
+        return [(self.on, state)]
+
+    @property
+    def is_retried(self) -> bool:
+        """If it runs out of time or memory, and may not be to blame."""
+        return not self.is_instrumented
+
+    @property
+    def trial_count(self) -> int:
+        return int(self.is_trial)
+
+    def cut_to(self, trials: int) -> Self:
+        return self
+
+    @property
+    def reference(self) -> str:
+        """The name of the reference that judges it."""
+        return f"reference-{hashlib.sha256(ascii([self.subject, self.sizes]).encode()).hexdigest()[:12]}"
+
+    @classmethod
+    @functools.cache
+    def reply_type(cls) -> Any:
+        return typing.get_type_hints(cls.perform)["return"]
+
+
+@dataclass
+class Description:
+    changes: list[ChangeInfo]
+    traits: Tagged[Traits]
+    watch: list[str]  # files that results depend on although they are never imported
+
+
+@dataclass(kw_only=True)
+class Describe(Job[Description]):
+    def perform(self, worker: "Worker") -> Description:
+        return worker.workload.describe(worker)
+
+
+@dataclass(kw_only=True)
+class RunTrial(Job[Verdict]):
+    stage: str = ""  # an earlier stage of the compiler to stop at
+    parts: list[str] | None = None  # compile these modules, and not the whole
+    binds_pieces: bool = True  # or only call the patch functions
+    is_timed: bool = False
+    measures: bool = False  # report the absolute errors
+
+    reads_reference = True
+
+    def perform(self, worker: "Worker") -> Verdict:
+        return worker.workload.trial(self, worker)
+
+
+@dataclass(kw_only=True)
+class ComputeReference(Job[str]):
+    writes_reference = True
+
+    def perform(self, worker: "Worker") -> str:
+        return worker.workload.reference(worker)
+
+
+@dataclass(kw_only=True)
+class Calibrate(Job[list[str]]):
+    whole: bool = False  # make float64 the default type as well
+
+    writes_reference = True
+
+    def perform(self, worker: "Worker") -> list[str]:
+        return worker.workload.calibrate(worker, self.whole)
+
+
+class LoadedWorkload(ABC):
+    """The child's half of a workload. A template loads it once, and each job inherits it."""
+
+    def adapt(self, worker: "Worker") -> None:  # noqa: B027
+        """Before each job."""
+
+    @abstractmethod
+    def describe(self, worker: "Worker") -> Description: ...
+
+    @abstractmethod
+    def trial(self, job: RunTrial, worker: "Worker") -> Verdict: ...
+
+    def reference(self, worker: "Worker") -> str:
+        """Save it in `worker.reference`, and return the type of its device. Only for `Traits.has_reference`."""
+        raise NotImplementedError
+
+    def calibrate(self, worker: "Worker", whole: bool) -> list[str]:
+        """Returns the names of the tensors for which float64 gave another result."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(ABC):
+    """Where a workload comes from: all that a worker needs in order to load it."""
+
+    cwd: str | None = None
+
+    starts_interpreter: ClassVar[bool] = False  # in each trial, so that variables need no template of their own
+
+    @property
+    @abstractmethod
+    def folder(self) -> Path:
+        """Where the session's relative paths start."""
+
+    @property
+    def files(self) -> list[Path]:
+        """The files and folders that it names, the main one first."""
+        return []
+
+    @property
+    def shipped(self) -> list[Path]:
+        """The folders that another machine needs."""
+        return [self.folder, *(path if path.is_dir() else path.parent for path in self.files)]
+
+    @abstractmethod
+    def load(self, options: Options) -> LoadedWorkload:
+        """In the worker. Import the child's half here."""
+
+
+@dataclass
+class Spec:
+    """The hunt that a runner's jobs are about."""
+
+    source: Tagged[Source]
+    options: Options
+    traits: Tagged[Traits]
+
+    @classmethod
+    def of(cls, source: Source, options: Options, traits: Traits) -> Self:
+        # It goes with every job. A worker needs the names in the exact sets, and not thousands of sets.
+        names = list(dict.fromkeys(typed for exact in options.only for typed in exact))
+        return cls(Tagged(source), replace(options, only=[names] if options.only else []), Tagged(traits))
+
+
+@dataclass
+class Order:
+    """All that a newly forked process is told."""
+
+    job: Tagged[Job[Any]]
+    spec: Spec
+    folder: str  # its own, within the scratch folder
+    cache: str
+    toolchain: str
+    variables: dict[str, str]  # to set before the job
+    ambient: dict[str, str | None]  # what the job's variables would be with no change on
+
+
+class Worker:
+    """A job's view of the process that it runs in."""
+
+    _loaded: ClassVar[LoadedWorkload | None] = None  # inherited from the template
+
+    def __init__(self, order: Order, reporter: Reporter) -> None:
+        self.order, self.reporter, self.job = order, reporter, order.job.value
+        self.folder = Path(order.folder)
+        self.scratch = self.folder.parent
+        self.reference = self.scratch / self.job.reference
+        self.was_loaded = Worker._loaded is not None
+
+    def load(self) -> LoadedWorkload:
+        Worker._loaded = Worker._loaded or self.order.spec.source.value.load(self.order.spec.options)
+        return Worker._loaded
+
+    @functools.cached_property
+    def workload(self) -> LoadedWorkload:
+        (workload := self.load()).adapt(self)
+        return workload
+
+    def workload_as(self, kind: type[T]) -> T:
+        assert isinstance(self.workload, kind)
+        return self.workload
+
+    def traits_as(self, kind: type[T]) -> T:
+        traits = self.order.spec.traits.value
+        assert isinstance(traits, kind)
+        return traits
+
+    def standalone(self, job: Job[Any]) -> list[str]:
+        """The command that does another job, with this one's changes and model, in a new interpreter."""
+        order, own = copy.copy(self.order), self.job
+        order.job = Tagged(replace(job, on=own.on, subject=own.subject, sizes=own.sizes))
+        (path := self.folder / "order").write_bytes(wire.pack(order))
+        return python_calling("kbisect.process.child.standalone", str(path))

@@ -1,0 +1,17 @@
+"""Every workload and every analysis. Analyses run in this order."""
+
+from kbisect.analyses.compiler.parent import CompilerStage
+from kbisect.analyses.diagnose.parent import EachKernelAlone
+from kbisect.analyses.patcher.parent import PatcherControl
+from kbisect.analyses.sanitize.parent import Sanitizer
+from kbisect.analyses.shadow.parent import ShadowRun
+from kbisect.analyses.shrink.parent import Shrinker
+from kbisect.engine.parts import Analysis, Workload
+from kbisect.workloads.autokernel.parent import Workspace
+from kbisect.workloads.cuda.parent import CudaKernels
+from kbisect.workloads.hunt_file.parent import Demo, HuntFile
+from kbisect.workloads.kernelbench.parent import Solutions
+from kbisect.workloads.script.parent import Command
+
+WORKLOADS: list[type[Workload]] = [HuntFile, Demo, Command, Solutions, Workspace, CudaKernels]
+ANALYSES: list[type[Analysis]] = [CompilerStage, ShadowRun, PatcherControl, EachKernelAlone, Sanitizer, Shrinker]

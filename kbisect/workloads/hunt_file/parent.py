@@ -1,0 +1,131 @@
+"""A hunt file as a workload, be it the user's or one of the demos."""
+
+import ast
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from kbisect.demos import find_demo
+from kbisect.engine.parts import Rerun, Workload, only
+from kbisect.engine.repros import ReproContext
+from kbisect.errors import UsageError
+from kbisect.model.options import Options
+from kbisect.model.places import DEMOS
+from kbisect.model.scripts import Framing, Script
+from kbisect.model.trial import Status
+from kbisect.process.jobs import Job, LoadedWorkload, Worker
+from kbisect.session.store import Store, is_session
+
+# Plain PyTorch has one tolerance for all outputs. It is put this far under the error seen, and over the oracle's limit.
+_ROOM = 5.0
+
+
+@dataclass(kw_only=True)
+class WriteModelScript(Job[str | None]):
+    framing: Framing
+    cwd: str | None
+    atol: float
+
+    is_trial = False
+
+    def perform(self, worker: Worker) -> str | None:
+        from kbisect.workloads.hunt_file.child import LoadedHunt
+
+        return worker.workload_as(LoadedHunt).script(self.framing, self.cwd, self.atol)
+
+
+class _DeclaredHunt(Workload):
+    @property
+    def folder(self) -> Path:
+        return self.files[0].parent
+
+    def load(self, options: Options) -> LoadedWorkload:
+        from kbisect.execution.importing import load_hunt
+
+        hunt = load_hunt(self.files[0])
+        # Only now: the hunt file may set variables that torch reads as it is imported.
+        from kbisect.workloads.hunt_file.child import LoadedHunt
+
+        return LoadedHunt(hunt, self.files[0], options)
+
+    def rerun(self, changes: list[str]) -> Rerun:
+        return Rerun("run", [*only(changes), str(self.files[0])])
+
+    def repro_scripts(self, context: ReproContext) -> Iterator[Script]:
+        """Where the finding is all flags and variables: plain PyTorch on the hunt's own model."""
+        verdict, changes = context.witness.verdict, context.view.changes(context.failing | context.changes)
+        are_literal = all(each.kind == "env" or (each.kind == "flag" and _is_literal(each.value)) for each in changes)
+        if not are_literal or verdict.status in (Status.SLOW, Status.OUT_OF_MEMORY, Status.WRONG_GRADIENT):
+            return
+        error = verdict.mismatch.get("max_abs_error", 0)
+        if verdict.status == Status.WRONG_RESULT and not (error and _ROOM**2 < (verdict.margin or 0) < math.inf):
+            return
+        atol, sizes = (error / _ROOM, {}) if error else (math.inf, (context.finding.shrunk or {}).get("sizes", {}))
+        # What must pass: the same script without a culprit's flags, or with a cure's.
+        text, control = (
+            context.run(WriteModelScript(framing=context.framing(on), cwd=self.cwd, atol=atol, sizes=sizes), on).reply
+            for on in (context.failing, context.failing ^ context.changes)
+        )
+        if text and control:
+            yield Script(text, "the hunt file", None, verdict.status, verdict.detail, control)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HuntFile(_DeclaredHunt):
+    path: str
+    from_sessions: str  # the way to it from the folder of sessions
+
+    kind = "file"
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str], store: Store) -> Self:
+        file = Path(path).expanduser().absolute()
+        if is_session(file):
+            raise UsageError(f"{path} is a session, not a hunt file. Go on with `kbisect resume {path}`.")
+        if not file.is_file():
+            problem = "is a folder" if file.is_dir() else "does not exist"
+            raise UsageError(f"The hunt file {path} {problem}. Check the path, or write one with `kbisect init`.")
+        file = file.parent.resolve() / file.name
+        return cls(path=str(file), from_sessions=os.path.relpath(file, store.root.resolve()), cwd=os.getcwd())
+
+    @property
+    def files(self) -> list[Path]:
+        return [Path(self.path)]
+
+    def located(self, session_folder: Path) -> Self:
+        # A copy of the whole project should run its own files, not the original's.
+        for path in (Path(os.path.normpath(session_folder.resolve().parent / self.from_sessions)), Path(self.path)):
+            if path.is_file():
+                cwd = os.path.normpath(path.parent / os.path.relpath(self.cwd or self.folder, self.folder))
+                return replace(self, path=str(path), cwd=cwd if os.path.isdir(cwd) else str(path.parent))
+        raise UsageError(f"The hunt file {self.path} is gone. Put it back to go on; `kbisect show` works without it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demo(_DeclaredHunt):
+    name: str
+
+    kind = "demo"
+
+    @property
+    def files(self) -> list[Path]:
+        return [DEMOS / find_demo(self.name).file]
+
+    @property
+    def title(self) -> str:
+        return f"demo {self.name}"
+
+    @property
+    def stem(self) -> str:
+        return self.name
+
+
+def _is_literal(text: str) -> bool:
+    try:
+        ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return False
+    return True

@@ -1,0 +1,103 @@
+"""Any command as a workload."""
+
+import os
+import re
+import shlex
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from kbisect.engine.parts import Rerun, Workload, only
+from kbisect.engine.view import JournalView
+from kbisect.errors import UsageError
+from kbisect.model.changes import ChangeInfo
+from kbisect.model.options import Options, option
+from kbisect.model.trial import Verdict
+from kbisect.process.jobs import LoadedWorkload, RunTrial, Worker
+from kbisect.process.messages import Note
+from kbisect.search.model import Request
+from kbisect.workloads.script import writes
+from kbisect.workloads.script.traits import CommandTraits
+
+_OWN = {"in_repro": True, "only_for": "a command, as in `kbisect run {} ... -- python train.py`"}
+
+
+@dataclass(kw_only=True)
+class FirstRun(RunTrial):
+    """Warns if the command writes in its working folder."""
+
+    leave_alone: list[int]
+
+    def perform(self, worker: Worker) -> Verdict:
+        began, verdict = time.time(), super().perform(worker)
+        for warning in writes.written_here(began, self.leave_alone):
+            worker.reporter.send(Note(warning))
+        return verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command(Workload):
+    argv: list[str]
+    args: list[str] = option([], flags=("--arg",), **_OWN)  # changes: words to add to its end
+    fail_regex: str | None = option(None, **_OWN)
+    metric: str | None = option(None, **_OWN)
+    reset: str | None = option(None, **_OWN)
+
+    kind = "command"
+    traits_type = CommandTraits
+    starts_interpreter = True
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.cwd or "")
+
+    @property
+    def title(self) -> str:
+        return shlex.join([Path(self.argv[0]).name, *self.argv[1:]])
+
+    @property
+    def stem(self) -> str:
+        return Path(next((word for word in self.argv if word.endswith((".py", ".sh"))), self.argv[0])).stem
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return {} if os.sep in self.argv[0] else {f"which {self.argv[0]} is run": str(shutil.which(self.argv[0]))}
+
+    def check(self, options: Options) -> None:
+        if options.dtype or options.compile:
+            raise UsageError("--dtype and --compile need a hunt file. A command chooses those itself.")
+        for flag, pattern in (("--fail-regex", self.fail_regex), ("--metric", self.metric)):
+            try:
+                re.compile(pattern or "")
+            except re.error as error:
+                raise UsageError(f"{flag} is no regular expression: {error}.") from None
+        for argument in self.args:
+            try:
+                shlex.split(argument)
+            except ValueError as error:
+                raise UsageError(f"--arg {argument!r} cannot be split into words: {error}.") from None
+
+    def load(self, options: Options) -> LoadedWorkload:
+        from kbisect.workloads.script.child import LoadedCommand
+
+        return LoadedCommand(self.argv, self.args, options, self.fail_regex, self.metric, self.reset)
+
+    def rerun(self, changes: list[str]) -> Rerun:
+        return Rerun("run", [*only(changes), "--", *self.argv])
+
+    def discovery(self, view: JournalView) -> RunTrial | None:
+        options = view.session.state.options
+        if options.flags or options.env or options.cure or self.args:
+            return None
+        job = self.trial_job(view, Request(0, "all"))
+        job.leaves = "discovery"
+        return job
+
+    def trial_job(self, view: JournalView, request: Request) -> RunTrial:
+        is_watched = not (view.session.history.trials or self.reset)
+        return FirstRun(leave_alone=writes.own_inodes(view.session.folder)) if is_watched else RunTrial()
+
+    def is_editable(self, view: JournalView, flag: ChangeInfo) -> bool:
+        plan = view.traits_as(CommandTraits).plans.get(flag.id)
+        return not (plan and plan.discovered)
