@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kbisect.workloads.cuda import shipped
+from kbisect.workloads.cuda.targets import kernels_of
 
 REWRITES = {
     "exp2": ("expf(", "[](float v) { return exp2f(1.44269504f * v); }("),
@@ -22,13 +22,13 @@ OPTIONS = {"no fma": {"fma": False}, "fast math": {"use_fast_math": True}}
 kernels = [
     *(
         replace(kernel, source=kernel.text.replace(old, new), name=f"{name}, {label}")
-        for name, kernel in shipped.SHIPPED.items()
+        for name, kernel in kernels_of([]).items()
         for label, (old, new) in REWRITES.items()
         if old in kernel.text
     ),
     *(
         replace(kernel, options=options, name=f"{name}, {label}")
-        for name, kernel in shipped.SHIPPED.items()
+        for name, kernel in kernels_of([]).items()
         for label, options in OPTIONS.items()
     ),
 ]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from kbisect.workloads.cuda import shipped
+from kbisect.workloads.cuda.targets import kernels_of
 
 SIZES = [1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100, 127, 128, 255, 256, 257, 511, 513, 1023, 1024, 1025, 2049]
 VALUES = [
@@ -32,5 +32,5 @@ def suite(name, number):
 
 kernels = [
     replace(kernel, suites={f"random {number}": suite(name, number) for number in range(48)})
-    for name, kernel in shipped.SHIPPED.items()
+    for name, kernel in kernels_of([]).items()
 ]

@@ -1,9 +1,14 @@
 """Running the real command, in real processes, in a folder of its own."""
 
+import contextlib
+import io
 import json
+import multiprocessing.forkserver
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 import uuid
@@ -13,6 +18,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from kbisect.cli import main as cli
 from kbisect.session.session import Session
 
 ROOT = Path(__file__).parent.parent
@@ -24,6 +30,18 @@ def toggles(count):
     return [kbisect.Toggle(f"t{index}", lambda index=index: ON.add(index)) for index in range(count)]
 """
 PATIENCE = 240
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests share the cores, and a spinning thread starves the others
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.preloaded"])
+
+
+def _preloaded(*arguments):
+    sys.modules["tests.preloaded"].command(*arguments)
+
+
+def start_fork_server():
+    with contextlib.chdir(ROOT):
+        multiprocessing.forkserver.ensure_running()
 
 
 class Project:
@@ -32,10 +50,10 @@ class Project:
         self.tag = uuid.uuid4().hex
         self.environment = os.environ | {
             "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
-            "OMP_WAIT_POLICY": "PASSIVE",  # tests share the cores, and a spinning thread starves the others
             "KBISECT_TEST_TAG": self.tag,
             "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep),
         }
+        self._usual = dict(self.environment)
 
     def write(self, name, text):
         path = self.folder / name
@@ -48,17 +66,43 @@ class Project:
         return self.write(name, PREAMBLE + TOGGLES + textwrap.dedent(text))
 
     def run(self, *arguments, cwd=None, stdin="", **variables):
-        done = subprocess.run(
-            [*COMMAND, *map(str, arguments)],
-            cwd=cwd or self.folder,
-            env=self.environment | variables,
+        how = self._anew if variables or self.starts_anew else self._forked
+        done = how(list(map(str, arguments)), cwd or self.folder, self.environment | variables, stdin)
+        assert done.returncode != 70, done.stderr
+        return done
+
+    @property
+    def starts_anew(self):
+        """Whether the environment holds something that an interpreter or torch must see as it starts."""
+        return self.environment != self._usual
+
+    def anew(self):
+        """From now on, each command is a new interpreter, exactly as a user has it."""
+        self.environment["KBISECT_TEST_ANEW"] = "1"
+        return self
+
+    def _anew(self, arguments, cwd, environment, stdin):
+        return subprocess.run(
+            [*COMMAND, *arguments],
+            cwd=cwd,
+            env=environment,
             input=stdin,
             capture_output=True,
             text=True,
             timeout=2 * PATIENCE,
         )
-        assert done.returncode != 70, done.stderr
-        return done
+
+    def _forked(self, arguments, cwd, environment, stdin):
+        with tempfile.TemporaryDirectory() as folder:
+            streams = [Path(folder, name) for name in ("in", "out", "err")]
+            for path, text in zip(streams, (stdin, "", ""), strict=True):
+                path.write_text(text)
+            process = FORKS.Process(target=_preloaded, args=(arguments, cwd, environment, streams))
+            start_fork_server()
+            process.start()
+            process.join(2 * PATIENCE)
+            assert process.exitcode is not None, "it never ended"
+            return subprocess.CompletedProcess(arguments, process.exitcode, *map(Path.read_text, streams[1:]))
 
     def json(self, command, *arguments, **keywords):
         done = self.run(command, "--json", *arguments, **keywords)
@@ -92,6 +136,31 @@ class Project:
         for process in self.processes():
             with suppress(psutil.Error):
                 process.kill()
+
+
+class ScriptedProject(Project):
+    """Its commands run in this process, and its hunts are the scripts that `scripted.py` describes."""
+
+    def hunt(self, text, name="hunt.py"):
+        return self.write(name, text)
+
+    def run(self, *arguments, cwd=None, stdin="", **variables):
+        output, errors, code = io.StringIO(), io.StringIO(), 0
+        with pytest.MonkeyPatch.context() as patch:
+            streams = {"stdin": io.StringIO(stdin), "stdout": output, "stderr": errors}
+            for name, value in (streams | {"argv": ["kbisect", *map(str, arguments)]}).items():
+                patch.setattr(sys, name, value)
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            patch.setattr(cli.app, "registered_commands", cli.app.registered_commands)
+            patch.setattr(signal, "signal", lambda *_: None)
+            patch.chdir(cwd or self.folder)
+            try:
+                cli.main()
+            except SystemExit as end:
+                code = end.code
+        assert code != 70, errors.getvalue()
+        return subprocess.CompletedProcess(arguments, code, output.getvalue(), errors.getvalue())
 
 
 def namespace_or_skip(kind):

@@ -125,9 +125,9 @@ def test_unlike_nodes_are_not_mixed():
 
 def test_a_home_folder_is_never_shipped(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert tmp_path / "workspace" in roots_of({"kind": "workspace", "path": str(tmp_path / "workspace/*")})
+    assert tmp_path / "workspace" in roots_of([tmp_path / "workspace"])
     with pytest.raises(UsageError, match="folder of their own"):
-        roots_of({"kind": "file", "path": str(tmp_path / "hunt.py")})
+        roots_of([tmp_path])
 
 
 def test_a_cluster_that_is_not_there_is_bad_input(project):

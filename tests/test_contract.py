@@ -3,7 +3,6 @@
 After adding to the public face, record it: python tests/test_contract.py. Nothing is ever taken out of tests/stored.
 """
 
-import dataclasses
 import inspect
 import json
 import shutil
@@ -17,7 +16,8 @@ from support import ROOT, culprits
 import kbisect
 from kbisect.cli.main import app
 from kbisect.hunts import current_result
-from kbisect.model.options import Options, fuzz_settings
+from kbisect.model.options import Options, fuzz_settings, options_of
+from kbisect.registry import ANALYSES, WORKLOADS
 from kbisect.session.session import Session
 from kbisect.session.state import FORMAT_VERSION
 
@@ -38,7 +38,9 @@ def offered():
                 + "?" * (each.default is not each.empty)
                 for place, each in enumerate(inspect.signature(thing).parameters.values())
             ]
-    face["options of run"] = [option.name for option in dataclasses.fields(Options)]
+    face["options of run"] = sorted(
+        {*vars(Options()), *(name for part in (*WORKLOADS, *ANALYSES) for name in options_of(part))}
+    )
     face["options of fuzz"] = list(inspect.signature(fuzz_settings).parameters)
     for name, command in typer.main.get_command(app).commands.items():
         face[f"kbisect {name}"] = [word for each in command.params for word in each.opts + each.secondary_opts]

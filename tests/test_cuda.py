@@ -31,7 +31,7 @@ def test_the_nine_compile_without_a_gpu(project):
     result = project.json("validate", "--compile-only")
     assert [(row["kernel"], row["passed"]) for row in result["validation"]] == [(name, True) for name in SHIPPED]
     assert (result["exit"], len(SHIPPED)) == (0, 9)
-    project.write("gelu.cu", SHIPPED["gelu"].text.replace("erff", "erfff"))
+    project.write("gelu.cu", CudaKernel.shipped("gelu").text.replace("erff", "erfff"))
     broken = project.run("validate", "--compile-only", "gelu.cu", "max")
     assert (broken.returncode, 'gelu.cu(7): error: identifier "erfff"' in broken.stdout) == (1, True)
     assert "Did you mean gelu" in project.json("validate", "gleu")["error"]
@@ -75,7 +75,7 @@ def test_headers_templates_and_the_types_of_arguments(tmp_path, monkeypatch):
 
 
 def test_every_family_has_mutants_and_comments_have_none():
-    assert {mutant.family for mutant in mutants_of(SHIPPED["logsoftmax"].text)} == {
+    assert {mutant.family for mutant in mutants_of(CudaKernel.shipped("logsoftmax").text)} == {
         "arithmetic",
         "indexing",
         "boundary",

@@ -7,10 +7,12 @@ import subprocess
 import time
 
 import pytest
-from kbisect.engine.tasks import options_for_workers
 from support import COMMAND, by_change, culprits, namespace_or_skip, wait_until
 
 from kbisect.model.options import Options
+from kbisect.model.traits import Traits
+from kbisect.process.jobs import Spec
+from kbisect.workloads.hunt_file.parent import Demo
 
 KILLS = int(os.environ.get("KBISECT_TEST_KILLS", "15"))
 WORKLOAD = """
@@ -149,5 +151,6 @@ def test_each_limit_is_named_and_no_change_is_blamed(project, hunt, words):
 
 def test_a_job_does_not_grow_with_the_number_of_replayed_sets():
     sets = [["a", "b"], ["c", "a"]]
-    assert options_for_workers(Options(only=sets * 5000)) == options_for_workers(Options(only=sets))
-    assert options_for_workers(Options(only=sets))["only"] == [["a", "b", "c"]]
+    few, many = (Spec.of(Demo(name="kernels"), Options(only=each), Traits()).options for each in (sets, sets * 5000))
+    assert few == many
+    assert few.only == [["a", "b", "c"]]

@@ -3,11 +3,12 @@
 import os
 import pickle
 import shutil
-import struct
 import tempfile
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT
@@ -15,6 +16,8 @@ from support import ROOT
 from kbisect import UsageError, wire
 from kbisect.export import wording
 from kbisect.hunts import current_result
+from kbisect.model.traits import Traits
+from kbisect.process.handle import Said
 from kbisect.session import journal
 from kbisect.session.session import Session
 
@@ -32,19 +35,27 @@ messages = st.lists(st.dictionaries(st.text(), values, max_size=3), max_size=5)
 @seeded
 @given(messages, st.data())
 def test_messages_arrive_however_their_bytes_are_split(sent, data):
-    stream = b"".join(struct.pack(">I", len(payload)) + payload for payload in map(wire.pack, sent))
+    stream = b"".join(map(wire.pack, sent))
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(stream)), max_size=6))), len(stream)]
-    decoder = wire.Decoder()
-    assert [each for start, end in pairwise(cuts) for each in decoder.feed(stream[start:end])] == sent
+    unpacker, received = wire.unpacker(), []
+    for start, end in pairwise(cuts):
+        unpacker.feed(stream[start:end])
+        received += unpacker
+    assert received == sent
 
 
 @seeded
-@given(st.binary() | st.builds(lambda depth: b"\x91" * depth, st.integers(0, 5000)))
-def test_other_bytes_on_the_wire_are_an_error_or_a_map(payload):
-    try:
-        assert all(isinstance(each, dict) for each in wire.Decoder().feed(struct.pack(">I", len(payload)) + payload))
-    except wire.WireError as error:
-        assert str(error).startswith("not")
+@given(st.binary() | st.builds(lambda depth: b"\x91" * depth, st.integers(0, 5000)) | values.map(wire.pack))
+def test_other_bytes_on_the_wire_are_an_error_or_a_message(payload):
+    with suppress(ValueError):
+        assert isinstance(wire.unpack(payload, Said), Said)
+
+
+def test_a_message_of_the_wrong_type_is_refused():
+    with pytest.raises(ValueError, match="Expected `str`"):
+        wire.convert({"type": "Phase", "name": 3}, Said)
+    with pytest.raises(ValueError, match="is no"):
+        wire.convert(["pathlib:Path", {}], wire.Tagged[Traits])
 
 
 @seeded

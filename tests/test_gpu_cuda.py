@@ -3,8 +3,8 @@
 import pytest
 from support import culprits
 
+from kbisect import CudaKernel
 from kbisect.analyses.sanitize.child import find_sanitizer
-from kbisect.workloads.cuda.shipped import SHIPPED
 
 pytestmark = pytest.mark.gpu
 
@@ -25,7 +25,9 @@ def test_the_gate_passes_all_nine_and_fails_each_with_a_fault(project):
     result = project.json("validate")
     assert [row["detail"] for row in result["validation"]] == [""] * 9
     assert result["exit"] == 0
-    files = [project.write(f"{name}.cu", SHIPPED[name].text.replace(*fault)) for name, fault in FAULTS.items()]
+    files = [
+        project.write(f"{name}.cu", CudaKernel.shipped(name).text.replace(*fault)) for name, fault in FAULTS.items()
+    ]
     result = project.json("validate", *files)
     assert (result["exit"], [row["passed"] for row in result["validation"]]) == (1, [False] * 9)
     assert "compile_error" not in [row["status"] for row in result["validation"]]
@@ -33,7 +35,9 @@ def test_the_gate_passes_all_nine_and_fails_each_with_a_fault(project):
 
 @pytest.mark.skipif(not find_sanitizer(), reason="needs compute-sanitizer")
 def test_every_suite_runs_after_a_device_fault_and_the_sanitizer_names_the_line(project):
-    wild = project.write("gelu.cu", SHIPPED["gelu"].text.replace("y[i] =", "y[count == 1 ? 1LL << 40 : i] ="))
+    wild = project.write(
+        "gelu.cu", CudaKernel.shipped("gelu").text.replace("y[i] =", "y[count == 1 ? 1LL << 40 : i] =")
+    )
     result = project.json("validate", wild, "--sanitize")
     statuses = [suite["status"] for suite in result["validation"][0]["suites"]]
     assert statuses == ["pass", "pass", "exception", "pass", "pass", "pass", "pass"]

@@ -87,7 +87,7 @@ def test_a_site_that_the_output_hides_is_reported_but_a_harmless_write_is_not(pr
 def test_the_search_goes_on_when_the_shadow_run_crashes(project):
     project.hunt("""
         def dies_in_the_shadow(module, x):
-            if any(frame.filename.endswith("shadow.py") for frame in __import__("inspect").stack()): os.abort()
+            if any(frame.filename.endswith("shadow/child.py") for frame in __import__("inspect").stack()): os.abort()
             return x.relu()
         hunt = kbisect.Hunt(lambda: nn.Sequential(nn.ReLU(), nn.Tanh(), nn.Tanh()), lambda: torch.randn(9), [
             kbisect.Replace("0", dies_in_the_shadow), kbisect.Replace("2", lambda m, x: x, name="bad")])
@@ -113,9 +113,8 @@ def test_a_tail_mask_shrinks_resumes_and_gives_a_repro_without_the_model(project
     assert [fact.partition(":")[0] for fact in shrunk["facts"]] == [
         "Fails when the last dimension is no multiple of 32"
     ]
-    (steps,) = project.session().history.steps.values()
-    assert len({str(step["variation"]) for step in steps}) == len(steps)
-
+    steps = [trials for variant, trials in project.session().history.side_trials.items() if variant.startswith("step")]
+    assert {len(trials) for trials in steps} == {1}
     assert project.json("repro", "-o", "out/repro.py")["needs"] == "torch and the kernel's own file"
     (project.folder / "hunt.py").unlink()
     assert "Wrong: output" in run_alone(project, "out/repro.py").stderr
@@ -226,7 +225,7 @@ def test_a_rule_agrees_with_every_size_that_was_tried(fails, smallest, rule):
         return OTHER if heads % 2 else FAILS if fails(columns) else PASSES
 
     state = shrink([("rows", 4096), ("n", 1000), ("heads", 12)], [], outcome, has_windows=True)
-    assert (state.best.sizes, state.wanted) == ((1, smallest, 2), None)
+    assert (state.best.sizes, state.need) == ((1, smallest, 2), None)
     assert [rule in fact for fact in state.facts] == [True] * bool(rule)
     for fact in state.facts:
         failed, passed = (

@@ -8,9 +8,9 @@ import typing
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
-from kbisect.changes.configs import config_entries
 from kbisect.changes.typed_flags import flags_of
 from kbisect.errors import UsageError
+from kbisect.instrument.flags import config_entries
 from kbisect.model.changes import Flag, full_flag_name, short_flag_name
 from kbisect.model.options import FuzzSettings
 

@@ -5,10 +5,10 @@ import inspect
 import sys
 import typing
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 from kbisect.errors import UsageError, did_you_mean
+from kbisect.instrument.flags import config_entries, set_flag
 from kbisect.model.changes import short_flag_name
 
 
@@ -23,7 +23,7 @@ class Slot:
         return getattr(self.owner, self.attribute)
 
     def set(self, value: Any) -> None:
-        setattr(self.owner, self.attribute, value)
+        set_flag(self.owner, self.attribute, value)
 
     @property
     def entry(self) -> Any:
@@ -41,11 +41,6 @@ class Slot:
         """The same for two names of one flag."""
         alias = getattr(self.entry, "alias", None)
         return resolve(alias).identity if alias else (id(self.owner), self.attribute)
-
-
-def config_entries(owner: Any) -> dict[str, Any]:
-    is_config_module = isinstance(owner, ModuleType) and hasattr(type(owner), "get_config_copy")
-    return owner._config if is_config_module else {}
 
 
 def resolve(dotted_name: str) -> Slot:

@@ -26,8 +26,8 @@ from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.streams import PROBES
 from kbisect.oracle.suites import GIVEN, Suite
-from kbisect.process.reporter import Reporter
 from kbisect.process.messages import Fallback
+from kbisect.process.reporter import Reporter
 
 # A suite is dropped where the reference itself is this many roundings off, and far worse than on the given inputs.
 _MOST_ROUNDINGS, _MOST_TIMES_NOISIER = 2000, 10

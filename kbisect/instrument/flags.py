@@ -9,6 +9,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from .compiler import NO_GRAPH_CACHES, around_each_compile
@@ -17,6 +18,25 @@ from .hooks import after_import
 CONFIGS = ("torch._inductor.config", "torch._dynamo.config", "torch._functorch.config")
 _NOT_THE_SCRIPTS = {*NO_GRAPH_CACHES, "TORCHINDUCTOR_CACHE_DIR"}
 _NOTHING = object()
+
+
+def config_entries(owner: Any) -> dict[str, Any]:
+    """torch's record of each flag, if this is one of its config modules."""
+    return owner._config if isinstance(owner, ModuleType) and hasattr(type(owner), "get_config_copy") else {}
+
+
+def set_flag(owner: Any, key: str, value: Any) -> None:
+    """For a hunt file and a script alike. It wins over a variable that forces the flag, and holds in every thread."""
+    setattr(owner, key, value)
+    while (entry := config_entries(owner).get(key)) and entry.alias:
+        module, _, key = entry.alias.rpartition(".")
+        owner = importlib.import_module(module)
+    if entry:
+        # torch keeps an assignment to the thread that made it. The others read this.
+        entry.env_value_force, entry.env_value_default = (
+            sys.modules["torch.utils._config_module"]._UNSET_SENTINEL,
+            value,
+        )
 
 
 class FlagOverrides:
@@ -51,13 +71,10 @@ class FlagOverrides:
             if owner != module.__name__:
                 continue
             name = f"{owner}:{key}"
-            if hasattr(type(module), "get_config_copy"):
-                if name in self._defaults or name in self.held:
-                    module._config[key].env_value_force = sys.modules["torch.utils._config_module"]._UNSET_SENTINEL
-                value = self._overruled(name, self._defaults.get(name, getattr(module, key)))
-                self._assign(
-                    module, key, self._defaults.get(name, getattr(module, key)) if value is _NOTHING else value
-                )
+            if config_entries(module):
+                usual = self._defaults.get(name, getattr(module, key))
+                if (value := self._overruled(name, usual)) is not _NOTHING or name in self._defaults:
+                    set_flag(module, key, usual if value is _NOTHING else value)
             elif name in self.held:
                 _hold_attribute(module, key, self.held[name])
 
@@ -129,7 +146,7 @@ class FlagOverrides:
                 )
 
     def _intercept(self, module: Any) -> None:
-        self._assign = assign = module.ConfigModule.__setattr__
+        assign = module.ConfigModule.__setattr__
         patch = module.ConfigModule.patch
 
         def __setattr__(config: Any, key: str, value: Any) -> None:
@@ -166,7 +183,7 @@ class FlagOverrides:
         for name in self.entries:
             owner, _, key = name.partition(":")
             if config := sys.modules.get(owner):
-                self._assign(config, key, self._overruled(name, getattr(config, key)))
+                set_flag(config, key, self._overruled(name, getattr(config, key)))
 
 
 def _is_called_by_the_script() -> bool:

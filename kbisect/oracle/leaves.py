@@ -2,14 +2,16 @@
 
 import copy
 import dataclasses
+import functools
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from enum import Enum
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from kbisect.errors import UsageError
 
@@ -23,75 +25,81 @@ _SAMPLE = 4096
 
 
 def flatten(value: Any, name: str) -> Leaves:
-    return dict(_walk(value, name, (), 0))
+    return {leaf_name(name, path): leaf for path, leaf in leaves_with_paths(value)}
 
 
-def _walk(value: Any, name: str, parents: tuple[int, ...], objects: int) -> Iterator[tuple[str, Any]]:
+def leaf_name(root: str, path: pytree.KeyPath) -> str:
+    return root + "".join(map(_step, path))
+
+
+def _step(key: pytree.KeyEntry) -> str:
+    is_word = isinstance(key, pytree.MappingKey) and isinstance(key.key, str) and key.key.isidentifier()
+    return f".{key.key}" if is_word else str(key)  # type: ignore[attr-defined]
+
+
+def leaves_with_paths(
+    value: Any, tensors_only: bool = False, parents: tuple[int, ...] = (), objects: int = 0
+) -> Iterator[tuple[pytree.KeyPath, Any]]:
+    """It opens one level at a time, since pytree alone would follow a cycle for ever."""
     if len(parents) > MAX_NESTING:
-        raise UsageError(f"{name[:40]}... is nested more than {MAX_NESTING} deep. Pick what to judge with outputs=.")
-    if id(value) in parents:
-        return
-    parents = (*parents, id(value))
+        raise UsageError(f"An output is nested more than {MAX_NESTING} deep. Pick what to judge with outputs=.")
+    if (leaf := _as_leaf(value)) is not None:
+        if leaf is value or not (tensors_only or (objects and isinstance(leaf, str))):
+            yield (), leaf
+    elif id(value) not in parents:
+        children = _children(value)
+        if children is None and objects < _OBJECT_DEPTH:
+            children, objects = _attributes(value), objects + 1
+        for key, child in children or []:
+            for path, leaf in leaves_with_paths(child, tensors_only, (*parents, id(value)), objects):
+                yield (key, *path), leaf
+
+
+def _as_leaf(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        if value.is_nested:
-            yield from _walk(list(value.unbind()), name, parents, objects)
-        else:
-            yield name, value
-    elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-        yield name, torch.from_numpy(np.array(value))
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            step = f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
-            yield from _walk(item, name + step, parents, objects)
-    elif isinstance(value, list | tuple):
-        fields = getattr(value, "_fields", None)
-        for index, item in enumerate(value):
-            yield from _walk(item, f"{name}.{fields[index]}" if fields else f"{name}[{index}]", parents, objects)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            yield from _walk(getattr(value, field.name), f"{name}.{field.name}", parents, objects)
-    elif isinstance(value, float | complex):
+        return None if value.is_nested else value
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        return torch.from_numpy(np.array(value))
+    if isinstance(value, float | complex):
         # A Python number nearly always came out of a single-precision tensor.
-        yield name, torch.tensor(value, dtype=torch.complex64 if isinstance(value, complex) else torch.float32)
-    elif value is None or isinstance(value, bool | int | str | bytes | Enum):
-        yield name, repr(value)
-    elif objects < _OBJECT_DEPTH and not isinstance(value, type | ModuleType | torch.nn.Module):
-        for key, item in getattr(value, "__dict__", {}).items():
-            inside = _walk(item, f"{name}.{key}", parents, objects + 1)
-            yield from (leaf for leaf in inside if isinstance(leaf[1], torch.Tensor))
+        return torch.tensor(value, dtype=torch.complex64 if isinstance(value, complex) else torch.float32)
+    return repr(value) if value is None or isinstance(value, bool | int | str | bytes | Enum) else None
+
+
+def _children(value: Any) -> list[tuple[Any, Any]] | None:
+    if isinstance(value, Mapping):
+        value = dict(value)
+    elif isinstance(value, torch.Tensor | list | tuple) and not hasattr(value, "_fields"):
+        value = list(value.unbind() if isinstance(value, torch.Tensor) else value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(pytree.GetAttrKey(each.name), getattr(value, each.name)) for each in dataclasses.fields(value)]
+    node = pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))
+    return node.flatten_with_keys_fn(value)[0] if node and node.flatten_with_keys_fn else None
+
+
+def _attributes(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, type | ModuleType | torch.nn.Module):
+        return []
+    return [(pytree.GetAttrKey(key), item) for key, item in getattr(value, "__dict__", {}).items()]
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     """The same structure with each tensor changed. A tensor that is given twice stays one tensor."""
-    done: dict[int, torch.Tensor] = {}
-
-    def visit(item: Any) -> Any:
-        if isinstance(item, torch.Tensor):
-            if id(item) not in done:
-                done[id(item)] = change(item)
-            return done[id(item)]
-        if isinstance(item, tuple) and hasattr(item, "_fields"):
-            return type(item)(*map(visit, item))
-        if type(item) in (list, tuple):
-            return type(item)(map(visit, item))
-        if isinstance(item, Mapping):
-            return {key: visit(entry) for key, entry in item.items()} if type(item) is dict else _rebuilt(item, visit)
-        if dataclasses.is_dataclass(item) and not isinstance(item, type):
-            fields = [field.name for field in dataclasses.fields(item) if field.init]
-            return dataclasses.replace(item, **{field: visit(getattr(item, field)) for field in fields})
-        return item
-
-    try:
-        return visit(value)
-    finally:
-        done.clear()  # `visit` refers to itself, and would keep these alive until the collector next ran
+    return pytree.tree_map(functools.partial(_mapped, change, {}), value)
 
 
-def _rebuilt(mapping: Any, visit: Callable[[Any], Any]) -> Any:
-    twin = copy.copy(mapping)
-    for key, entry in mapping.items():
-        twin[key] = visit(entry)
-    return twin
+def _mapped(change: Callable[[torch.Tensor], torch.Tensor], done: dict[int, torch.Tensor], leaf: Any) -> Any:
+    inner = functools.partial(pytree.tree_map, functools.partial(_mapped, change, done))
+    if isinstance(leaf, torch.Tensor):
+        if id(leaf) not in done:
+            done[id(leaf)] = change(leaf)
+        return done[id(leaf)]
+    if isinstance(leaf, MutableMapping):
+        (leaf := copy.copy(leaf)).update(inner(dict(leaf)))
+    elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+        fields = {each.name: getattr(leaf, each.name) for each in dataclasses.fields(leaf) if each.init}
+        return dataclasses.replace(leaf, **inner(fields))
+    return leaf
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -18,8 +18,8 @@ from kbisect.model.options import Options
 from kbisect.model.places import python_calling
 from kbisect.model.traits import Traits
 from kbisect.model.trial import Verdict
-from kbisect.process.reporter import Reporter
 from kbisect.process.messages import Progress
+from kbisect.process.reporter import Reporter
 from kbisect.wire import Tagged
 
 R = TypeVar("R")

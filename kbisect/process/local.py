@@ -12,10 +12,10 @@ from typing import Any
 import psutil
 
 from kbisect.errors import UsageError
+from kbisect.process.child.preparations import ImportLibraries, Load, Preparation, Prepared, WarmUp
 from kbisect.process.handle import Process
 from kbisect.process.jobs import Order, RunTrial, Spec
 from kbisect.process.messages import Note, Output, Preparing
-from kbisect.process.child.preparations import ImportLibraries, Load, Preparation, Prepared, WarmUp
 from kbisect.process.runner import Runner
 from kbisect.process.task import Limit, Task
 from kbisect.process.templates import TemplateTree

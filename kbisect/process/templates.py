@@ -10,9 +10,9 @@ from pathlib import Path
 
 from kbisect.errors import UsageError
 from kbisect.model.places import python_calling
+from kbisect.process.child.preparations import Load
 from kbisect.process.handle import Process
 from kbisect.process.messages import Notice, Output
-from kbisect.process.child.preparations import Load
 from kbisect.process.task import Limit, Task
 
 _SECONDS_TO_CLEAN_UP = 10

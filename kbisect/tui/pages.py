@@ -117,7 +117,7 @@ def _changes(session: Session, on: int, title: str, palette: Palette) -> Text:
     return Text("\n").join(lines)
 
 
-def site_error(row: dict[str, Any], palette: Palette) -> Text:
+def site_error(row: Mapping[str, Any], palette: Palette) -> Text:
     """A site's own error in the shadow run, as a share of the limit."""
     status, margin = Status(row["status"]), row.get("margin")
     if row.get("signature") == SIDE_EFFECT:

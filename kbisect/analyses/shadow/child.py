@@ -17,9 +17,9 @@ from kbisect.model.declaration import Hunt
 from kbisect.model.rows import SiteRow
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
 from kbisect.oracle.rules import Criteria
-from kbisect.process.reporter import Reporter
 from kbisect.process.jobs import Worker
 from kbisect.process.messages import Progress
+from kbisect.process.reporter import Reporter
 from kbisect.workloads.hunt_file.child import LoadedHunt
 
 # A function serves every layer, whereas a module that is called again is mostly in a loop.

@@ -2,12 +2,12 @@
 
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import keystr
 
 from kbisect.analyses.shrink.capture import Captured
 from kbisect.execution.calls import Call
@@ -17,6 +17,7 @@ from kbisect.model.changes import Patch, Replace
 from kbisect.model.places import is_user_file
 from kbisect.model.scripts import Framing, Script
 from kbisect.model.trial import SIDE_EFFECT
+from kbisect.oracle.leaves import leaf_name, leaves_with_paths
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Calibrated, Criteria, Fixed
 
@@ -125,7 +126,8 @@ def _body(
 
     autocast = torch.autocast(call.device_type, call.autocast, enabled=call.autocast is not None)
     with call.copy() as instance, torch.set_grad_enabled(call.backward), autocast:
-        outputs = list(_paths(call.bound(call.original)(*instance.args, **instance.kwargs), "output", "output"))
+        found = leaves_with_paths(call.bound(call.original)(*instance.args, **instance.kwargs), tensors_only=True)
+        outputs = [(leaf_name("output", path), f"output{keystr(path)}", tensor) for path, tensor in found]
     for place, (name, expression, _) in enumerate(outputs):
         is_optional = place and signature != SIDE_EFFECT  # such as the weights of an attention
         lines.append(f"if {expression} is not None:\n    " * bool(is_optional) + check(name, expression))
@@ -141,22 +143,6 @@ def _body(
             if (leaf := name.removeprefix("gradient of ")) in source.tensors and gradient.any():
                 lines.append(check(name, f"saved[{leaf!r}].grad"))
     return lines
-
-
-def _paths(value: Any, name: str, expression: str) -> Iterator[tuple[str, str, torch.Tensor]]:
-    """Each tensor of a result: its name in the oracle, and how a script reaches it."""
-    if isinstance(value, torch.Tensor):
-        yield name, expression, value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            step = f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
-            yield from _paths(item, name + step, f"{expression}[{key!r}]")
-    elif isinstance(value, list | tuple):
-        fields = getattr(value, "_fields", None)
-        for index, item in enumerate(value):
-            yield from _paths(
-                item, f"{name}.{fields[index]}" if fields else f"{name}[{index}]", f"{expression}[{index}]"
-            )
 
 
 def _script(source: Source, body: list[str], stands_in: bool, framing: Framing) -> str:

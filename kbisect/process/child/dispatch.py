@@ -18,10 +18,10 @@ from kbisect.model.places import content_hash
 from kbisect.model.rows import CompileStats
 from kbisect.model.trial import Status, Verdict
 from kbisect.process.child import caches, forking, imports
-from kbisect.process.reporter import ChannelReporter
+from kbisect.process.child.preparations import Preparation, Prepared
 from kbisect.process.jobs import Order, RunTrial, Worker
 from kbisect.process.messages import Done, Imported
-from kbisect.process.child.preparations import Preparation, Prepared
+from kbisect.process.reporter import ChannelReporter
 
 _OWN_MODULES = set(sys.modules)
 

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from kbisect import wire
-from kbisect.process.reporter import Reporter
 from kbisect.process.jobs import Order, Worker
+from kbisect.process.reporter import Reporter
 
 
 def main() -> None:

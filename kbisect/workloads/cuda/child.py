@@ -26,9 +26,9 @@ from kbisect.oracle.leaves import flatten, map_tensors
 from kbisect.oracle.observed import Observed
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Criteria
-from kbisect.process.reporter import Reporter
 from kbisect.process.jobs import Description, LoadedWorkload, RunTrial, Worker
 from kbisect.process.messages import Progress
+from kbisect.process.reporter import Reporter
 from kbisect.wire import Tagged
 from kbisect.workloads.cuda.compiler import CudaCompileError, cuda_core
 from kbisect.workloads.cuda.guards import StrayWriteError

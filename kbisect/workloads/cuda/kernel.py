@@ -18,6 +18,7 @@ from kbisect.oracle.leaves import flatten, map_tensors
 from kbisect.workloads.cuda.compiler import Binary, compile_source, included_files, own_folders
 from kbisect.workloads.cuda.guards import Guarded, check_bands
 from kbisect.workloads.cuda.launching import Launch, start, typed_arguments
+from kbisect.workloads.cuda.shipped import SHIPPED
 
 __all__ = ["SANITIZING", "CudaKernel", "Launch"]
 
@@ -57,14 +58,13 @@ class CudaKernel:
             self._read(Path(self.source))
 
     @staticmethod
+    @functools.cache
     def shipped(name: str) -> "CudaKernel":
-        from kbisect.workloads.cuda.shipped import SHIPPED  # here, since they are made of this class
-
         if name not in SHIPPED:
             raise UsageError(
                 f"No kernel {name!r} ships with kbisect.{did_you_mean(name, SHIPPED)} They are: {', '.join(SHIPPED)}."
             )
-        return SHIPPED[name]
+        return CudaKernel(*SHIPPED[name], name=name)
 
     @property
     def __name__(self) -> str:

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, rand, randn
 
-from kbisect.workloads.cuda.kernel import CudaKernel
 from kbisect.workloads.cuda.launching import Launch
 
 Suites = Mapping[str, Callable[[], Any]]
@@ -79,12 +78,11 @@ def _weighted(make: Callable[[], Tensor]) -> Callable[[], Any]:
     return lambda: (x := make(), 0.5 + rand(x.shape[-1]))
 
 
-def _shipped(name: str, entry: Any, launch: Any, reference: Any, suites: Suites) -> tuple[str, CudaKernel]:
-    return name, CudaKernel(
-        Path(__file__).parent / "kernels" / f"{name}.cu", entry, launch, reference, suites, name=name
-    )
+def _shipped(name: str, entry: Any, launch: Any, reference: Any, suites: Suites) -> tuple[str, tuple[Any, ...]]:
+    return name, (Path(__file__).parent / "kernels" / f"{name}.cu", entry, launch, reference, suites)
 
 
+# For each, the arguments of its CudaKernel.
 SHIPPED = dict(
     [
         _shipped(

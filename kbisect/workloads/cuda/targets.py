@@ -32,7 +32,7 @@ def _named_by(target: str) -> list[tuple[str, CudaKernel]]:
                 f"{path.name} needs a launch, a reference and suites. Declare a CudaKernel in a Python file, or "
                 f"name it after a shipped problem: {', '.join(SHIPPED)}."
             )
-        return [(path.stem, dataclasses.replace(SHIPPED[path.stem], source=path))]
+        return [(path.stem, dataclasses.replace(CudaKernel.shipped(path.stem), source=path))]
     found: dict[CudaKernel, str] = {}
     for variable, value in vars(import_file(path)).items():
         held = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else [value]

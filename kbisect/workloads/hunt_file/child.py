@@ -1,7 +1,5 @@
 """The jobs that a loaded hunt file can do."""
 
-from kbisect.workloads.hunt_file.repro import model_script
-from kbisect.model.scripts import Framing
 import copy
 import dataclasses
 import importlib
@@ -30,16 +28,18 @@ from kbisect.model import spread
 from kbisect.model.changes import Flag, Patcher, Replace
 from kbisect.model.declaration import Hunt
 from kbisect.model.options import Options
+from kbisect.model.scripts import Framing
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.timing import race, timer_of
-from kbisect.process.reporter import Reporter
 from kbisect.process.jobs import Description, RunTrial, Worker
 from kbisect.process.messages import Note
+from kbisect.process.reporter import Reporter
 from kbisect.wire import Tagged
 from kbisect.workloads.hunt_file import compiling
 from kbisect.workloads.hunt_file.answers import verdict_of_answer
 from kbisect.workloads.hunt_file.baseline_timer import BaselineDiedError, BaselineTimer, Timeable
+from kbisect.workloads.hunt_file.repro import model_script
 
 Run = Callable[[], object]
 

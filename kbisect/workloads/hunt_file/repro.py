@@ -1,14 +1,14 @@
 """A finding that is all flags and variables, as plain PyTorch on the hunt's own model."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from kbisect.execution.instance import as_dtype, build_model
 from kbisect.execution.python_source import InexpressibleError, Source, module_of
-from kbisect.model.scripts import Framing
 from kbisect.model.declaration import Hunt
-from typing import Any
+from kbisect.model.scripts import Framing
 
 _SCRIPT = """\
 {imports}
@@ -27,7 +27,9 @@ expected = run(compiled=False)
 """
 
 
-def model_script(hunt: Hunt, shared: tuple[Any, ...], hunt_file: str, framing: Framing, cwd: str | None, atol: float) -> str | None:
+def model_script(
+    hunt: Hunt, shared: tuple[Any, ...], hunt_file: str, framing: Framing, cwd: str | None, atol: float
+) -> str | None:
     if not hunt.inputs or hunt.outputs or hunt.judges_gradients or hunt.autocast:
         return None
     source = Source({}, "", stands_in=False)
