@@ -5,10 +5,13 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # The tests start Python hundreds of times, and should meet the .pyc files that users do.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint gpu
+.PHONY: demo quick test lint gpu
 
 demo: $(VENV)/.runtime
 	$(BIN)/kbisect demo
+
+quick: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/fast
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

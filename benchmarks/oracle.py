@@ -6,19 +6,20 @@ python -m benchmarks.oracle [--device cuda] [--verbose]
 import argparse
 import tempfile
 from functools import partial
+from pathlib import Path
 
 from benchmarks.oracle_cases import RIGHT, WRONG
 from kbisect import Hunt
 from kbisect.execution.instance import ModelInstance
 from kbisect.execution.judging import Judge
-from kbisect.model.options import ORACLES
+from kbisect.model.options import ORACLES, Options
 
 
 def verdict_on(case, oracle="calibrated", device="cpu", uses_suites=True, **options):
     """The oracle's three steps, as the workers take them, but in this process."""
     hunt = Hunt(*case.problem, dtype=case.dtype, device=device)
     with tempfile.TemporaryDirectory() as folder:
-        judge = Judge.of(folder, {"oracle": oracle, **options}, None, None, uses_suites)
+        judge = Judge.of(Path(folder), Options(oracle=oracle, **options), None, None, uses_suites)
         judge.record(ModelInstance.build(hunt, ()))
         if judge.criteria.is_calibrated:
             judge.calibrate(ModelInstance.build(hunt, ()), whole=False)

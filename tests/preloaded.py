@@ -4,6 +4,10 @@ All else is as a user has it: the command, its keeper, its templates and its tri
 """
 
 # First, since it takes note of the modules that are kbisect's own.
+import importlib
+import runpy
+from unittest import mock
+
 from kbisect.process.child import keeper  # isort: skip
 
 import io
@@ -14,14 +18,16 @@ import sys
 from types import SimpleNamespace
 
 import psutil
-import torch.fx.experimental.symbolic_shapes  # noqa: F401
 
-import kbisect.workloads.hunt_file.child  # noqa: F401
 from kbisect.cli.main import main
 from kbisect.process import templates
 
+with mock.patch.dict(os.environ, TORCHINDUCTOR_COMPILE_THREADS="1"):  # as a template imports them
+    for name in ("torch._inductor.compile_fx", "kbisect.workloads.hunt_file.child", "kbisect.analyses.shrink.child"):
+        importlib.import_module(name)
 
-def command(arguments, cwd, environment, streams):
+
+def run(function, arguments, cwd, environment, streams):
     for descriptor, path in enumerate(streams):
         os.dup2(os.open(path, os.O_RDWR), descriptor)
     os.chdir(cwd)
@@ -29,6 +35,15 @@ def command(arguments, cwd, environment, streams):
     os.environ.update(environment)
     sys.stdin, sys.argv = open(0), ["kbisect", *arguments]  # noqa: SIM115
     sys.path[:] = [entry for entry in sys.path if os.path.basename(entry) != "tests"]
+    globals()[function]()
+
+
+def script_without_kbisect():
+    sys.modules.update(dict.fromkeys(name for name in sys.modules if name.startswith("kbisect")))
+    runpy.run_path(sys.argv[1], run_name="__main__")
+
+
+def command():
     templates.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": start_keeper})
     main()
 

@@ -57,6 +57,8 @@ class ScriptedRunner(Runner):
             except StopIteration as end:
                 task.reply, task.verdict = end.value, end.value if isinstance(end.value, Verdict) else None
                 self.left.add(task.job.leaves)
+            except SyntaxError as error:
+                task.verdict, task.refusal = Verdict(Status.EXCEPTION), str(error)
             except Exception as error:
                 task.verdict, task.refusal = verdict_of(chain_of(error)), str(error) * isinstance(error, UsageError)
             task.clean = task.ended = True
@@ -90,7 +92,9 @@ class ScriptedRunner(Runner):
         changes, traits = list(script["changes"]), replace(script.get("traits", Traits()), meanings={})
         for typed in self.spec.options.flags:
             target, _, value = typed.partition("=")
-            changes.append(ChangeInfo(typed, "flag", target=target, value=value))
+            if not value.isdigit():
+                raise UsageError(f"{target} is a number.")
+            changes.append(replace(next(each for each in changes if each.target == target), id=typed, value=value))
             traits.meanings[typed] = [typed]
         watched = [str(self.spec.source.value.folder / name) for name in script.get("watch", [])]
         return Description(changes, Tagged(traits), watched)

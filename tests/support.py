@@ -35,10 +35,6 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preloaded"])
 
 
-def _preloaded(*arguments):
-    sys.modules["tests.preloaded"].command(*arguments)
-
-
 def start_fork_server():
     with contextlib.chdir(ROOT):
         multiprocessing.forkserver.ensure_running()
@@ -53,7 +49,7 @@ class Project:
             "KBISECT_TEST_TAG": self.tag,
             "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep),
         }
-        self._usual = dict(self.environment)
+        self._usual, self._has_forked = dict(self.environment), False
 
     def write(self, name, text):
         path = self.folder / name
@@ -76,6 +72,10 @@ class Project:
         """Whether the environment holds something that an interpreter or torch must see as it starts."""
         return self.environment != self._usual
 
+    def run_alone(self, script):
+        """From another folder, and with no kbisect to import."""
+        return self._forked([str(self.folder / script)], "/", self.environment, "", "script_without_kbisect")
+
     def anew(self):
         """From now on, each command is a new interpreter, exactly as a user has it."""
         self.environment["KBISECT_TEST_ANEW"] = "1"
@@ -92,12 +92,14 @@ class Project:
             timeout=2 * PATIENCE,
         )
 
-    def _forked(self, arguments, cwd, environment, stdin):
+    def _forked(self, arguments, cwd, environment, stdin, function="command"):
+        self._has_forked = True
         with tempfile.TemporaryDirectory() as folder:
             streams = [Path(folder, name) for name in ("in", "out", "err")]
             for path, text in zip(streams, (stdin, "", ""), strict=True):
                 path.write_text(text)
-            process = FORKS.Process(target=_preloaded, args=(arguments, cwd, environment, streams))
+            given = {"given": (function, arguments, cwd, environment, streams)}
+            process = FORKS.Process(target=exec, args=("import tests.preloaded; tests.preloaded.run(*given)", given))
             start_fork_server()
             process.start()
             process.join(2 * PATIENCE)
@@ -125,6 +127,10 @@ class Project:
 
     def processes(self):
         """Everything that descends from a command of this project, wherever it has been reparented to."""
+        assert not self._has_forked, "a fork does not show its environment: call anew() first"
+        return self._tagged()
+
+    def _tagged(self):
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -133,7 +139,7 @@ class Project:
         return found
 
     def kill_strays(self):
-        for process in self.processes():
+        for process in self._tagged():
             with suppress(psutil.Error):
                 process.kill()
 

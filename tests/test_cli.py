@@ -1,4 +1,4 @@
-"""Bad input, and the commands that run nothing."""
+"""Hunts that do not load, text that stays text, and the package as it is installed."""
 
 import subprocess
 import sys
@@ -7,8 +7,6 @@ from html.parser import HTMLParser
 
 import pytest
 from support import ROOT
-
-import kbisect
 
 MODEL = "model=lambda: nn.Sequential(nn.ReLU()), inputs=lambda: torch.ones(2)"
 
@@ -37,43 +35,6 @@ def test_a_bad_hunt_gets_a_short_message_and_leaves_no_session(project, text, wo
     assert not list((project.folder / "sessions").iterdir())
 
 
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        (["run", "missing.py"], "does not exist"),
-        (["run", "hunt.py", "--name", "../escape"], "cannot name a session"),
-        (["run", "hunt.py", "--timeout", "nan"], "--timeout"),
-        (["run", "hunt.py", "--jobs", "0"], "--jobs"),
-        (["resume"], "no session"),
-        (["show", "nonesuch"], "no session 'nonesuch'"),
-        (["demo", "kernel"], "Did you mean kernels"),
-        (["init"], "left as it is"),
-        (["tui"], "needs a terminal"),
-    ],
-)
-def test_bad_arguments(project, arguments, words):
-    project.write("hunt.py", "mine")
-    done = project.run(*arguments)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert words in done.stderr
-    assert [path.name for path in project.folder.iterdir()] == ["hunt.py"]
-
-
-@pytest.mark.parametrize(
-    ("declare", "words"),
-    [
-        (lambda: kbisect.Hunt(model=list), "needs model= and inputs="),
-        (lambda: kbisect.Hunt(test=list, changes=[kbisect.Replace("a", print)]), "use Patch"),
-        (lambda: kbisect.Hunt(test=list, changes=["freezing"]), "takes Replace"),
-        (lambda: kbisect.Flag("inductor.post_grad_custom_pre_pass", lambda graph: None), "name="),
-        (lambda: kbisect.Env("A=B", "1"), "cannot be the name"),
-    ],
-)
-def test_bad_declarations(declare, words):
-    with pytest.raises(kbisect.UsageError, match=words):
-        declare()
-
-
 @pytest.mark.parametrize("arguments", [["--help"], ["sessions"], ["show", "example"]])
 def test_looking_imports_neither_torch_nor_textual(project, arguments):
     done = project.run(*arguments, PYTHONPROFILEIMPORTTIME="1", KBISECT_SESSIONS=str(ROOT / "sessions"))
@@ -81,13 +42,6 @@ def test_looking_imports_neither_torch_nor_textual(project, arguments):
     assert done.returncode == 0
     assert "kbisect" in imported
     assert not {"torch", "textual", "numpy"} & imported
-
-
-def test_an_unreadable_session_does_not_hide_the_others(project):
-    project.write("sessions/broken/session.pkl", "junk")
-    (listed,) = project.json("sessions")["sessions"]
-    assert (listed["session"], listed["state"]) == ("broken", "unreadable")
-    assert project.json("show", "broken")["exit"] == 2
 
 
 def test_doctor_reports_torch(project):

@@ -1,13 +1,10 @@
 """An unmodified command as the workload."""
 
-import codecs
 import sys
+import venv
 
 import pytest
 from support import culprits, wait_until
-
-from kbisect import UsageError
-from kbisect.model.flag_files import read_configurations, read_flags
 
 PYTHON = ["--", sys.executable, "train.py"]
 INDUCTOR = "torch._inductor.config."
@@ -228,27 +225,11 @@ def test_bad_commands(project, arguments, words):
     assert not list(project.folder.glob("sessions/*"))
 
 
-@pytest.mark.parametrize(
-    ("name", "data"),
-    [
-        ("a.json", b'{"inductor.freezing": true}'),
-        ("a.json", codecs.BOM_UTF8 + b'{\r\n// why\r\n"freezing": true, /* and */\r\n}'),
-        ("a.json", '{"options": {"torch._inductor.config.freezing": true}}'.encode("utf-16")),
-        ("a.json", b"{'freezing': True}\n"),
-        ("a.toml", codecs.BOM_UTF8 + b'"inductor.freezing" = True # why\r\n'),
-        ("flägs 1.txt", b"freezing = true"),
-    ],
-)
-def test_flag_files_as_people_save_them(tmp_path, name, data):
-    (tmp_path / name).write_bytes(data)
-    assert read_flags(tmp_path / name) == [f"{INDUCTOR}freezing=True"]
-    assert read_configurations(tmp_path / name) == [[f"{INDUCTOR}freezing=True"]]
-
-
-@pytest.mark.parametrize(
-    ("text", "words"), [("{", "line 1"), ("{}", "no flags"), ("3", "table of flags"), ('{"a": 1, "a": 2}', "twice")]
-)
-def test_bad_flag_files(tmp_path, text, words):
-    (tmp_path / "flags.json").write_text(text)
-    with pytest.raises(UsageError, match=words):
-        read_flags(tmp_path / "flags.json")
+def test_versions_are_those_of_the_commands_own_interpreter(project):
+    venv.create(project.folder / "other")
+    site = next(project.folder.glob("other/lib/*/site-packages"))
+    project.write(site / "numpy/__init__.py", "")
+    project.write(site / "numpy-0.7.dist-info/METADATA", "Name: numpy\nVersion: 0.7")
+    project.write(site / "numpy-0.7.dist-info/RECORD", "numpy/__init__.py,,")
+    project.run("run", "--arg=a", "--", "other/bin/python", "-c", "import numpy")
+    assert list(project.session("python-1").history.fingerprints.values())[-1]["packages"] == {"numpy": "0.7"}

@@ -3,15 +3,9 @@
 import json
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
-import typer
 from support import ROOT, culprits
-
-from kbisect.cli.main import app
-from kbisect.tui import keys
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -54,31 +48,4 @@ def test_the_readme_gets_to_a_finding_and_a_repro_that_passes_once_it_is_mended(
     assert [project.run(*step).returncode for step in steps] == [0, 1, 0]
     hunt = project.folder / "hunt.py"
     hunt.write_text(hunt.read_text().replace("x.shape[-1] // 32 * 32", "x.shape[-1]"))
-    assert subprocess.run([sys.executable, "repro.py"], env=project.environment).returncode == 0
-
-
-def test_every_command_line_parses():
-    commands = typer.main.get_command(app).commands
-    for page in PAGES:
-        text = page.read_text().replace("\\\n", "")
-        lines = re.findall(r"^kbisect (.*)", "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)), re.MULTILINE)
-        for name, *words in (shlex.split(line, comments=True) for line in lines):
-            assert commands[name].make_context(name, words).params
-        known = {
-            word for command in commands.values() for each in command.params for word in each.opts + each.secondary_opts
-        }
-        foreign = {"--install-completion", "--master-port"}
-        assert set(re.findall(r"`(--[a-z-]+)", text)) <= known | foreign, page.name
-
-
-def test_every_key_is_documented():
-    page = (ROOT / "docs/app.md").read_text()
-    assert not [key.shown for section in keys.SECTIONS.values() for key in section if f"| `{key.shown}` |" not in page]
-
-
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for target, heading in re.findall(r"\]\(([^)#:]+)#?([^):]*)\)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
-            if heading:
-                assert f"# {heading.replace('-', ' ')}\n" in (page.parent / target).read_text().lower(), heading
+    assert project.run_alone("repro.py").returncode == 0

@@ -9,11 +9,6 @@ import time
 import pytest
 from support import COMMAND, by_change, culprits, namespace_or_skip, wait_until
 
-from kbisect.model.options import Options
-from kbisect.model.traits import Traits
-from kbisect.process.jobs import Spec
-from kbisect.workloads.hunt_file.parent import Demo
-
 KILLS = int(os.environ.get("KBISECT_TEST_KILLS", "15"))
 WORKLOAD = """
     echo "$@" >> "$RUNS"
@@ -126,7 +121,7 @@ def test_a_workload_that_forks_daemons_reads_stdin_or_eats_memory(project):
                 time.sleep(0.005)
         hunt = kbisect.Hunt(test=test, changes=toggles(3))
     """)
-    found = by_change(project.json("run", "hunt.py", "--memory-limit=1.2G", stdin="not for the workload"))
+    found = by_change(project.anew().json("run", "hunt.py", "--memory-limit=1.2G", stdin="not for the workload"))
     assert (list(found), found["t1"]["status"]) == (["t1"], "out_of_memory")
     assert "over the --memory-limit of 1.20 GiB, in test (hunt.py:" in found["t1"]["detail"]
     assert not project.processes()
@@ -147,10 +142,3 @@ def test_each_limit_is_named_and_no_change_is_blamed(project, hunt, words):
     result = project.json("run", "hunt.py")
     assert words in result.get("error", result.get("reason"))
     assert not result.get("findings")
-
-
-def test_a_job_does_not_grow_with_the_number_of_replayed_sets():
-    sets = [["a", "b"], ["c", "a"]]
-    few, many = (Spec.of(Demo(name="kernels"), Options(only=each), Traits()).options for each in (sets, sets * 5000))
-    assert few == many
-    assert few.only == [["a", "b", "c"]]

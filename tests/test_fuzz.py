@@ -1,17 +1,12 @@
 """The config fuzzer."""
 
 import json
-from itertools import combinations, product
 
 import pytest
 from support import culprits
 
 import kbisect
-from benchmarks.simulation import all_of, first_of, simulate
-from kbisect.bits import singles
 from kbisect.changes.config_space import space_flags
-from kbisect.search import configurations
-from kbisect.search.model import Problem
 
 CONFIG = """
     import sys
@@ -47,31 +42,6 @@ HUNT = """
         return x * 2
     hunt = kbisect.Hunt(lambda: model, lambda: torch.ones(3), compile={"backend": backend})
 """
-
-
-def test_a_covering_array_meets_every_pair_of_values_in_tens_of_sets():
-    factors = [1 << place for place in range(150)] + [0b111 << place for place in range(150, 180, 3)]
-    rows = configurations.covering_array(factors, seed=0)
-    assert len(rows) < 50
-    for first, second in combinations(factors, 2):
-        wanted = {a | b for a, b in product([0, *singles(first)], [0, *singles(second)])}
-        assert {row & (first | second) for row in rows} == wanted
-
-
-def test_tuples_and_random_sets():
-    factors = [0b1, 0b110, 0b1000]
-    assert sorted(configurations.tuples(factors, 2, 100, 0)) == [0b11, 0b101, 0b1001, 0b1010, 0b1100]
-    assert len(set(configurations.tuples([1 << place for place in range(300)], 3, 50, 0))) == 50
-    assert configurations.random_sets(factors, 20, 0.5, 1) == configurations.random_sets(factors, 20, 0.5, 1)
-    assert all((on & 0b110) != 0b110 for on in configurations.random_sets(factors, 50, 1.0, 0))
-
-
-@pytest.mark.parametrize("jobs", [1, 3])
-def test_a_common_failure_does_not_hide_the_rare_ones(jobs):
-    causes = [[3], [10], [20, 70], [20, 41], [55, 90]]
-    formula = first_of(*(all_of(*cause, outcome=f"bug {index}") for index, cause in enumerate(causes)))
-    sets = configurations.covering_array([1 << place for place in range(100)], seed=0)
-    assert simulate(Problem(100, sets=sets), formula, jobs).sets() == sorted(causes)
 
 
 @pytest.mark.parametrize("sampling", ["toggle", "random"])
@@ -131,3 +101,15 @@ def test_fuzzing_a_test_from_python_with_pins_overrides_and_exclusions(project):
         exclude="gpu.*",
     )
     assert [(finding.changes, finding.status) for finding in result.findings] == [(["knobs.tile=3"], "wrong_result")]
+
+
+def test_the_repro_of_a_fuzz_compiles_although_the_hunt_does_not(project):
+    project.write("knobs.py", CONFIG)
+    project.hunt("""
+        import knobs
+        def test(): assert not (knobs.fuse and torch.compiler.is_compiling())
+        hunt = kbisect.Hunt(test=test)
+    """)
+    assert culprits(project.json("fuzz", "hunt.py", "--config=knobs", "--include=fuse")) == [["knobs.fuse=True"]]
+    assert project.json("repro", "-o", "repro.py")["reproduces"]
+    assert "--compile" in (project.folder / "repro.py").read_text()

@@ -159,24 +159,12 @@ def test_small_errors_that_add_up_are_cumulative(project):
     assert finding["contributors"][0]["margin"] == pytest.approx(0.11)
 
 
-def test_verdicts_by_hand_from_a_script(project):
-    project.hunt("hunt = kbisect.Hunt(test=lambda: print('looks', 'odd' if 2 in ON else 'fine'), changes=toggles(3))")
-    result = project.json("run", "hunt.py", "--manual", "--diagnose", stdin="g\n")
-    while result["outcome"] == "stopped":
-        seen = project.json("show", "--trial", result["trials"])["output"]
-        assert project.run("mark", "hunt-1", result["trials"], "bad" if "odd" in seen else "good").returncode == 0
-        result = project.json("resume")
-    assert culprits(result) == [["t2"]]
-    assert result["trials"] <= 9
-
-
-def test_a_set_that_only_changes_how_a_culprit_fails_is_a_remark_on_it(project):
+def test_a_dtype_from_python_and_a_variable_of_torchs_bisector_both_arrive(project):
     project.hunt("""
-        def test():
-            if {1, 3} <= ON: raise KeyError("sooner")
-            assert 1 not in ON
-        hunt = kbisect.Hunt(test=test, changes=toggles(4))
+        def model(x):
+            assert x.dtype != torch.bfloat16 or "TORCH_BISECT_BACKEND" not in os.environ
+            return x
+        hunt = kbisect.Hunt(lambda: model, lambda: torch.ones(2), [kbisect.Env("TORCH_BISECT_BACKEND", "eager")])
     """)
-    (finding,) = project.json("run", "hunt.py")["findings"]
-    assert (finding["changes"], finding["detail"]) == (["t1"], "AssertionError at `assert 1 not in ON` in test")
-    assert [(each["with"], each["detail"]) for each in finding["variants"]] == [(["t3"], "KeyError: 'sooner'")]
+    (finding,) = kbisect.run("hunt.py", dtype="bfloat16").findings
+    assert finding.changes == ["TORCH_BISECT_BACKEND=eager"]

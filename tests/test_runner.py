@@ -27,7 +27,7 @@ def test_every_way_to_die_has_its_status_and_traceback(project):
             for index in sorted(ON): FAULTS[index]()
         hunt = kbisect.Hunt(test=test, changes=toggles(6))
     """)
-    result = project.json("run", "hunt.py", "--timeout", 2)
+    result = project.anew().json("run", "hunt.py", "--timeout", 2)
     assert (result["outcome"], result["exit"]) == ("found", 1)
     expected = {
         "t0": ("crash", "segfault", "SIGSEGV"),
@@ -47,15 +47,6 @@ def test_every_way_to_die_has_its_status_and_traceback(project):
         assert trials[finding["witness"]].phase == "run"
     assert not list(project.folder.glob("core*"))
     assert not project.processes()
-
-
-def test_a_derived_timeout_is_retried_with_more_time(project):
-    project.hunt("hunt = kbisect.Hunt(test=lambda: time.sleep(12 * len(ON)), changes=toggles(1))")
-    assert project.json("run", "hunt.py", "--repeat", 1)["outcome"] == "no_failure"
-    _, hurried, retried = project.trials()
-    assert (hurried.verdict.status, retried.verdict.status) == (Status.TIMEOUT, Status.PASS)
-    assert hurried.set_aside
-    assert retried.timeout > hurried.timeout
 
 
 def test_output_streams_live_and_never_mixes_with_the_result(project):
@@ -137,7 +128,7 @@ def test_threads_started_at_import_make_it_fall_back_and_say_so_once(project):
             return 2 not in ON and torch.get_num_threads() == 2
         hunt = kbisect.Hunt(test=test, changes=toggles(4))
     """)
-    result = project.json("run", "hunt.py", "--timeout", 30)
+    result = project.anew().json("run", "hunt.py", "--timeout", 30)
     assert culprits(result) == [["t2"]]
     assert result["stderr"].count("makes a fork unsafe") == 1
 
@@ -182,37 +173,3 @@ def test_an_env_change_that_breaks_the_import_is_the_culprit(project):
     """)
     assert culprits(project.json("run", "hunt.py")) == [["BREAK=1"]]
     assert project.trials()[1].phase == "load"
-
-
-def test_jobs_overlap_and_a_failure_under_load_is_rechecked_alone(project):
-    project.hunt("""
-        import fcntl
-        def test():
-            with open("lock", "w") as lock:
-                try:
-                    if 0 in ON: fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise MemoryError from None
-                time.sleep(0.2)
-            return not {5, 11} <= ON
-        hunt = kbisect.Hunt(test=test, changes=toggles(16))
-    """)
-    result = project.json("run", "hunt.py", "--jobs", 3)
-    assert culprits(result) == [["t11", "t5"]]
-    starved = [trial for trial in project.trials() if trial.verdict.status == Status.OUT_OF_MEMORY]
-    assert starved
-    assert all(trial.set_aside for trial in starved)
-    assert result["trials"] == len(project.trials())
-
-
-def test_each_job_gets_a_gpu_of_its_own(project):
-    project.hunt("""
-        def test():
-            mine = f"gpu-{os.environ['CUDA_VISIBLE_DEVICES']}"
-            open(mine, "w").close()
-            time.sleep(0.2)
-            return 3 not in ON
-        hunt = kbisect.Hunt(test=test, changes=toggles(8))
-    """)
-    assert culprits(project.json("run", "hunt.py", "--jobs", 2, CUDA_VISIBLE_DEVICES="4,6")) == [["t3"]]
-    assert sorted(path.name for path in project.folder.glob("gpu-*")) == ["gpu-4", "gpu-6"]

@@ -1,8 +1,6 @@
 """Files as Windows editors save them, in folders as people name them."""
 
 import json
-import subprocess
-import sys
 
 from support import culprits
 
@@ -40,7 +38,7 @@ def test_a_hunt_and_its_flags(project):
     assert f'File "{hunt}", line 4, in kernel\n    assert not settings.broken, "cassé"' in shown["traceback"]
     made = project.json("repro", "--sessions", f"{FOLDER}/séances", "-o", f"{FOLDER}/le bogue.py")
     assert made["needs"] == "torch and the kernel's own file"
-    assert "cassé" in subprocess.run([sys.executable, made["path"]], capture_output=True, text=True).stderr
+    assert "cassé" in project.run_alone(made["path"]).stderr
 
 
 def test_a_problem_and_its_solution(project):

@@ -1,13 +1,7 @@
 """Shadow runs, shrinking and standalone repros."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 from support import ROOT, culprits
-
-from kbisect.search.shrink import FAILS, OTHER, PASSES, shrink
 
 TAIL_MASK = """
     import torch
@@ -16,14 +10,6 @@ TAIL_MASK = """
         padded = torch.nn.functional.pad(x, (0, -x.shape[-1] % 32), value=0.0)
         return padded.softmax(-1)[..., : x.shape[-1]]
 """
-
-
-def run_alone(project, script):
-    """With no kbisect to import."""
-    barred = "import runpy, sys; sys.modules['kbisect'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
-    return subprocess.run(
-        [sys.executable, "-c", barred, project.folder / script], cwd="/", capture_output=True, text=True
-    )
 
 
 def edit(path, old, new):
@@ -117,9 +103,9 @@ def test_a_tail_mask_shrinks_resumes_and_gives_a_repro_without_the_model(project
     assert {len(trials) for trials in steps} == {1}
     assert project.json("repro", "-o", "out/repro.py")["needs"] == "torch and the kernel's own file"
     (project.folder / "hunt.py").unlink()
-    assert "Wrong: output" in run_alone(project, "out/repro.py").stderr
+    assert "Wrong: output" in project.run_alone("out/repro.py").stderr
     edit(kernel, "value=0.0", "value=-torch.inf")
-    assert run_alone(project, "out/repro.py").returncode == 0
+    assert project.run_alone("out/repro.py").returncode == 0
 
 
 def test_a_pair_is_narrowed_to_the_call_with_a_transposed_input(project):
@@ -128,7 +114,7 @@ def test_a_pair_is_narrowed_to_the_call_with_a_transposed_input(project):
     assert shrunk["change"] == "layernorm@blocks.8.norm1"
     assert "Only with a transposed input: a contiguous copy passes." in shrunk["facts"]
     assert project.json("repro", "-o", "repro.py")["reproduces"]
-    assert "Wrong: output" in run_alone(project, "repro.py").stderr
+    assert "Wrong: output" in project.run_alone("repro.py").stderr
 
 
 def test_a_gradient_a_crash_and_an_exception_each_get_their_repro(project):
@@ -157,10 +143,10 @@ def test_a_gradient_a_crash_and_an_exception_each_get_their_repro(project):
     for number in (1, 2, 3):
         assert "kernel's own file" in project.json("repro", "--finding", number, "-o", f"repro{number}.py")["needs"]
     scale = 1 + [finding["changes"] for finding in findings].index(["scale@0"])
-    assert "Wrong: gradient of weight" in run_alone(project, f"repro{scale}.py").stderr
+    assert "Wrong: gradient of weight" in project.run_alone(f"repro{scale}.py").stderr
     for old, new in ((".detach()", ""), ("> 6", "> 99"), ("< 3", "< 99")):
         edit(hunt, old, new)
-    assert [run_alone(project, f"repro{number}.py").returncode for number in (1, 2, 3)] == [0, 0, 0]
+    assert [project.run_alone(f"repro{number}.py").returncode for number in (1, 2, 3)] == [0, 0, 0]
 
 
 def test_declared_sizes_shrink(project):
@@ -207,42 +193,6 @@ def test_a_flag_gets_plain_pytorch_and_no_export_or_session_holds_a_secret(proje
         assert "own files" in project.json(command, "-o", settings, **secrets)["error"]
 
 
-@pytest.mark.parametrize(
-    ("fails", "smallest", "rule"),
-    [
-        (lambda n: n % 32, 1, "is no multiple of 32"),
-        (lambda n: n > 128 and n % 128, 129, "is over 128 and no multiple of 128"),
-        (lambda n: n.bit_count() > 1, 3, "is no power of two"),
-        (lambda n: n > 700, 701, "is 701 or more"),
-        (lambda n: n == 1000, 1000, "It depends on"),
-        (lambda n: n in (5, 1000), 5, "It depends on"),
-        (lambda n: True, 1, None),
-    ],
-)
-def test_a_rule_agrees_with_every_size_that_was_tried(fails, smallest, rule):
-    def outcome(variation):
-        _, columns, heads = variation.sizes
-        return OTHER if heads % 2 else FAILS if fails(columns) else PASSES
-
-    state = shrink([("rows", 4096), ("n", 1000), ("heads", 12)], [], outcome, has_windows=True)
-    assert (state.best.sizes, state.need) == ((1, smallest, 2), None)
-    assert [rule in fact for fact in state.facts] == [True] * bool(rule)
-    for fact in state.facts:
-        failed, passed = (
-            json.loads(f"[{part}]") for part in fact[:-1].partition("failed at")[2].split("and passed at")
-        )
-        assert all(map(fails, failed))
-        assert not any(map(fails, passed))
-
-
-def test_one_bad_value_is_cut_out_from_both_ends():
-    def outcome(variation):
-        return FAILS if variation.starts[0] <= 2999 < variation.starts[0] + variation.sizes[0] else PASSES
-
-    state = shrink([("rows", 4096)], [], outcome, has_windows=True)
-    assert (state.best.starts, state.best.sizes, state.facts) == ((2999,), (1,), [])
-
-
 def test_what_shrinking_says_is_about_the_fault_and_a_mended_repro_passes(project):
     hunt = project.hunt("""
         class Pool(nn.MaxPool1d):
@@ -262,7 +212,7 @@ def test_what_shrinking_says_is_about_the_fault_and_a_mended_repro_passes(projec
     assert (second["like"], second["shrunk"]) == (first["changes"], None)
     assert "kernel's own file" in project.json("repro", "-o", "repro.py")["needs"]
     edit(hunt, "x.shape[1] % 2", "0")
-    assert run_alone(project, "repro.py").returncode == 0
+    assert project.run_alone("repro.py").returncode == 0
 
 
 def test_a_size_at_which_the_test_fails_by_itself_is_not_the_smallest(project):
@@ -282,4 +232,4 @@ def test_a_hang_shrinks_and_its_repro_ends_by_itself(project):
     assert project.json("run", "hunt.py", "--shrink=3")["findings"][0]["shrunk"]["elements"] == 2
     assert "kernel's own file" in project.json("repro", "-o", "repro.py")["needs"]
     edit(hunt, "> 1", "> 9")
-    assert run_alone(project, "repro.py").returncode == 0
+    assert project.run_alone("repro.py").returncode == 0

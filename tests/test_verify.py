@@ -1,8 +1,6 @@
 """AutoKernel workspaces."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 from support import culprits
@@ -121,7 +119,7 @@ def test_a_wrong_kernel_is_hunted_and_one_that_does_not_load_is_an_error(project
     assert project.json("repro", "--finding", 1 + order.index([attention]))["reproduces"]
     assert "kernel's own" in project.json("repro", "--finding", 2 - order.index([attention]), "-o", "r.py")["needs"]
     project.write("kernels/__init__.py", "DIVISOR = 0  # mended")
-    assert subprocess.run([sys.executable, "r.py"]).returncode == 0
+    assert project.run_alone("r.py").returncode == 0
 
 
 def test_a_pretrained_model_under_a_fixed_rule(project):

@@ -18,7 +18,9 @@ from kbisect.session.store import Store
 
 def new_state():
     return State(
-        {"kind": "demo", "name": "kernels"}, Options(), [ChangeInfo(f"c{index}", "toggle") for index in range(70)]
+        {"kind": "demo", "name": "kernels"},
+        Options(),
+        changes=[ChangeInfo(f"c{index}", "toggle") for index in range(70)],
     )
 
 

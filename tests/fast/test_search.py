@@ -1,7 +1,9 @@
 """The search on failures written as formulas."""
 
+import json
 import math
 import random
+from itertools import combinations, product
 
 import pytest
 from hypothesis import given, settings
@@ -9,8 +11,10 @@ from hypothesis import strategies as st
 
 from benchmarks.simulation import INVALID, adding_up, all_of, first_of, observe, seen_first, simulate
 from kbisect.bits import mask_of, members, singles, within
+from kbisect.search import configurations
 from kbisect.search.model import PASS, Observation, Problem
 from kbisect.search.planner import Search
+from kbisect.search.shrink import FAILS, OTHER, PASSES, shrink
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 
@@ -233,3 +237,64 @@ def test_planning_ahead_in_a_long_fuzz_asks_for_what_planning_anew_would():
         seen.append(observe(formula, len(seen) + 1, plan.request.on))
     assert looked_ahead
     assert [found.changes for found in plan.discoveries] == [0b1111_0000_1111]
+
+
+@pytest.mark.parametrize(
+    ("fails", "smallest", "rule"),
+    [
+        (lambda n: n % 32, 1, "is no multiple of 32"),
+        (lambda n: n > 128 and n % 128, 129, "is over 128 and no multiple of 128"),
+        (lambda n: n.bit_count() > 1, 3, "is no power of two"),
+        (lambda n: n > 700, 701, "is 701 or more"),
+        (lambda n: n == 1000, 1000, "It depends on"),
+        (lambda n: n in (5, 1000), 5, "It depends on"),
+        (lambda n: True, 1, None),
+    ],
+)
+def test_a_rule_agrees_with_every_size_that_was_tried(fails, smallest, rule):
+    def outcome(variation):
+        _, columns, heads = variation.sizes
+        return OTHER if heads % 2 else FAILS if fails(columns) else PASSES
+
+    state = shrink([("rows", 4096), ("n", 1000), ("heads", 12)], [], outcome, has_windows=True)
+    assert (state.best.sizes, state.need) == ((1, smallest, 2), None)
+    assert [rule in fact for fact in state.facts] == [True] * bool(rule)
+    for fact in state.facts:
+        failed, passed = (
+            json.loads(f"[{part}]") for part in fact[:-1].partition("failed at")[2].split("and passed at")
+        )
+        assert all(map(fails, failed))
+        assert not any(map(fails, passed))
+
+
+def test_one_bad_value_is_cut_out_from_both_ends():
+    def outcome(variation):
+        return FAILS if variation.starts[0] <= 2999 < variation.starts[0] + variation.sizes[0] else PASSES
+
+    state = shrink([("rows", 4096)], [], outcome, has_windows=True)
+    assert (state.best.starts, state.best.sizes, state.facts) == ((2999,), (1,), [])
+
+
+def test_a_covering_array_meets_every_pair_of_values_in_tens_of_sets():
+    factors = [1 << place for place in range(150)] + [0b111 << place for place in range(150, 180, 3)]
+    rows = configurations.covering_array(factors, seed=0)
+    assert len(rows) < 50
+    for first, second in combinations(factors, 2):
+        wanted = {a | b for a, b in product([0, *singles(first)], [0, *singles(second)])}
+        assert {row & (first | second) for row in rows} == wanted
+
+
+def test_tuples_and_random_sets():
+    factors = [0b1, 0b110, 0b1000]
+    assert sorted(configurations.tuples(factors, 2, 100, 0)) == [0b11, 0b101, 0b1001, 0b1010, 0b1100]
+    assert len(set(configurations.tuples([1 << place for place in range(300)], 3, 50, 0))) == 50
+    assert configurations.random_sets(factors, 20, 0.5, 1) == configurations.random_sets(factors, 20, 0.5, 1)
+    assert all((on & 0b110) != 0b110 for on in configurations.random_sets(factors, 50, 1.0, 0))
+
+
+@pytest.mark.parametrize("jobs", [1, 3])
+def test_a_common_failure_does_not_hide_the_rare_ones(jobs):
+    causes = [[3], [10], [20, 70], [20, 41], [55, 90]]
+    formula = first_of(*(all_of(*cause, outcome=f"bug {index}") for index, cause in enumerate(causes)))
+    sets = configurations.covering_array([1 << place for place in range(100)], seed=0)
+    assert simulate(Problem(100, sets=sets), formula, jobs).sets() == sorted(causes)

@@ -1,0 +1,76 @@
+"""Scheduling, retries, marks and conclusions, over scripted trials."""
+
+from support import culprits
+
+from kbisect import Status
+
+
+def test_a_derived_timeout_is_retried_with_more_time(scripted):
+    scripted.hunt("changes = toggles(1)\ndef trial(on): yield 0.1 + 12 * len(on)")
+    assert scripted.json("run", "hunt.py", "--repeat", 1)["outcome"] == "no_failure"
+    _, hurried, retried = scripted.trials()
+    assert (hurried.verdict.status, retried.verdict.status) == (Status.TIMEOUT, Status.PASS)
+    assert hurried.set_aside
+    assert retried.timeout > hurried.timeout
+
+
+def test_jobs_overlap_and_a_failure_under_load_is_rechecked_alone(scripted):
+    scripted.hunt("""
+        changes, holders = toggles(16), []
+        def trial(on):
+            if "t0" in on and any(not holder.ended for holder in holders): raise MemoryError
+            holders.extend([task] * ("t0" in on))
+            yield from [0.1] * 5
+            return not {"t5", "t11"} <= on
+    """)
+    result = scripted.json("run", "hunt.py", "--jobs", 3)
+    assert culprits(result) == [["t11", "t5"]]
+    starved = [trial for trial in scripted.trials() if trial.verdict.status == Status.OUT_OF_MEMORY]
+    assert starved
+    assert all(trial.set_aside for trial in starved)
+    assert result["trials"] == len(scripted.trials())
+
+
+def test_each_job_gets_a_gpu_of_its_own(scripted):
+    scripted.hunt("""
+        changes = toggles(8)
+        def trial(on):
+            (here / f"gpu-{task.variables['CUDA_VISIBLE_DEVICES']}").touch()
+            yield from [0.1] * 5
+            return "t3" not in on
+    """)
+    assert culprits(scripted.json("run", "hunt.py", "--jobs", 2, CUDA_VISIBLE_DEVICES="4,6")) == [["t3"]]
+    assert sorted(path.name for path in scripted.folder.glob("gpu-*")) == ["gpu-4", "gpu-6"]
+
+
+def test_another_failure_at_an_earlier_stage_is_not_taken_for_this_one(scripted):
+    scripted.hunt("""
+        changes, traits = toggles(1), Traits(compiles=True, remedies=["t0"])
+        def trial(on):
+            signature = {"eager": "another", "aot_eager": "this", "": "this"}[task.job.stage]
+            return Verdict(Status.COMPILE_ERROR, signature, signature, compile={"compiles": 1})
+    """)
+    assert scripted.json("run", "hunt.py", "--cure")["stage"] == "aot_eager"
+
+
+def test_verdicts_by_hand_from_a_script(scripted):
+    scripted.hunt("changes, trial = toggles(3), lambda on: print('looks', 'odd' if 't2' in on else 'fine')")
+    result = scripted.json("run", "hunt.py", "--manual", "--diagnose", stdin="g\n")
+    while result["outcome"] == "stopped":
+        seen = scripted.json("show", "--trial", result["trials"])["output"]
+        assert scripted.run("mark", "hunt-1", result["trials"], "bad" if "odd" in seen else "good").returncode == 0
+        result = scripted.json("resume")
+    assert culprits(result) == [["t2"]]
+    assert result["trials"] <= 9
+
+
+def test_a_set_that_only_changes_how_a_culprit_fails_is_a_remark_on_it(scripted):
+    scripted.hunt("""
+        changes = toggles(4)
+        def trial(on):
+            if {"t1", "t3"} <= on: raise KeyError("sooner")
+            assert "t1" not in on
+    """)
+    (finding,) = scripted.json("run", "hunt.py")["findings"]
+    assert (finding["changes"], finding["detail"]) == (["t1"], 'AssertionError at `assert "t1" not in on` in trial')
+    assert [(each["with"], each["detail"]) for each in finding["variants"]] == [(["t3"], "KeyError: 'sooner'")]
