@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # The tests start Python hundreds of times, and should meet the .pyc files that users do.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint gpu
+.PHONY: demo quick test upgrade lint gpu
 
 demo: $(VENV)/.runtime
 	$(BIN)/kbisect demo
@@ -15,6 +15,9 @@ quick: lint
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+upgrade: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 tests/upgrade.py
 
 gpu: $(VENV)/.dev
 	$(PIP) liger-kernel

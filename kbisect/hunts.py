@@ -110,7 +110,8 @@ def reopen(folder: Path, given: dict[str, Any], may_follow: bool, salvage: bool 
         raise
     try:
         planner = planner_of(session)
-        session.set_options(_updated(session.state.options, given), _checked(planner.analyses, given, planner.workload))
+        old, new = (_checked(planner.analyses, each, planner.workload) for each in ({}, given))
+        session.set_options(_updated(session.state.options, given), new if new != old else None)
     except BaseException:
         session.close()
         raise
