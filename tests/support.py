@@ -1,5 +1,6 @@
 """Running the real command, in real processes, in a folder of its own."""
 
+from kbisect.process.gpus import visible_gpus
 import contextlib
 import io
 import json
@@ -29,6 +30,7 @@ ON = set()
 def toggles(count):
     return [kbisect.Toggle(f"t{index}", lambda index=index: ON.add(index)) for index in range(count)]
 """
+ALONE = "import runpy, sys; sys.modules['kbisect'] = None; runpy.run_path(sys.argv.pop(), run_name='__main__')"
 PATIENCE = 240
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests share the cores, and a spinning thread starves the others
 FORKS = multiprocessing.get_context("forkserver")
@@ -69,21 +71,23 @@ class Project:
 
     @property
     def starts_anew(self):
-        """Whether the environment holds something that an interpreter or torch must see as it starts."""
-        return self.environment != self._usual
+        """Whether there is something that an interpreter or torch must see as it starts. CUDA survives no fork."""
+        return self.environment != self._usual or bool(visible_gpus())
 
     def run_alone(self, script):
         """From another folder, and with no kbisect to import."""
-        return self._forked([str(self.folder / script)], "/", self.environment, "", "script_without_kbisect")
+        if not self.starts_anew:
+            return self._forked([str(self.folder / script)], "/", self.environment, "", "script_without_kbisect")
+        return self._anew([str(self.folder / script)], "/", self.environment, "", [sys.executable, "-c", ALONE])
 
     def anew(self):
         """From now on, each command is a new interpreter, exactly as a user has it."""
         self.environment["KBISECT_TEST_ANEW"] = "1"
         return self
 
-    def _anew(self, arguments, cwd, environment, stdin):
+    def _anew(self, arguments, cwd, environment, stdin, command=COMMAND):
         return subprocess.run(
-            [*COMMAND, *arguments],
+            [*command, *arguments],
             cwd=cwd,
             env=environment,
             input=stdin,

@@ -231,5 +231,5 @@ def test_versions_are_those_of_the_commands_own_interpreter(project):
     project.write(site / "numpy/__init__.py", "")
     project.write(site / "numpy-0.7.dist-info/METADATA", "Name: numpy\nVersion: 0.7")
     project.write(site / "numpy-0.7.dist-info/RECORD", "numpy/__init__.py,,")
-    project.run("run", "--arg=a", "--", "other/bin/python", "-c", "import numpy")
+    project.anew().run("run", "--arg=a", "--", "other/bin/python", "-c", "import numpy")
     assert list(project.session("python-1").history.fingerprints.values())[-1]["packages"] == {"numpy": "0.7"}

@@ -107,7 +107,7 @@ def test_the_repro_of_a_fuzz_compiles_although_the_hunt_does_not(project):
     project.write("knobs.py", CONFIG)
     project.hunt("""
         import knobs
-        def test(): assert not (knobs.fuse and torch.compiler.is_compiling())
+        def test(): return torch.ones(2) + (knobs.fuse and torch.compiler.is_compiling())
         hunt = kbisect.Hunt(test=test)
     """)
     assert culprits(project.json("fuzz", "hunt.py", "--config=knobs", "--include=fuse")) == [["knobs.fuse=True"]]

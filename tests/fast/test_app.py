@@ -8,14 +8,14 @@ from kbisect.tui import keys
 HUNT = """
     import sysconfig
     library = sysconfig.get_path("purelib") + "/torch/module.py"
-    exec(compile("def _call_impl(f, *args): return f(*args)", library, "exec"))
+    exec(compile("def _call_impl(f): return _inner(f)\\ndef _inner(f): return f()", library, "exec"))
     changes = [ChangeInfo("settings.tile=8", "flag", target="settings.tile", value="8", default="4")]
     changes += [ChangeInfo(f"kernel@{n}.1", "replace", kernel="kernel", target=f"{n}.1") for n in range(6)]
     def kernel(): raise RuntimeError("mat1 and mat2 shapes cannot be multiplied")
     def trial(on):
         print("kernel at 3")
         while (here / "hang").exists(): yield
-        if {"settings.tile=8", "kernel@2.1"} <= on: _call_impl(_call_impl, kernel)
+        if {"settings.tile=8", "kernel@2.1"} <= on: _call_impl(kernel)
 """
 CULPRIT = ["settings.tile=8", "kernel@2.1"]
 

@@ -66,4 +66,5 @@ def _triton_spills() -> dict[str, int]:
 
 
 def _has_loaded_native_code(folder: Path) -> bool:
-    return any(folder.glob("extensions/**/*.so")) or "torch._inductor.codecache" in sys.modules
+    inductor = sys.modules.get("torch._inductor.codecache")
+    return any(folder.glob("extensions/**/*.so")) or bool(inductor and inductor.PyCodeCache.modules)
