@@ -19,15 +19,16 @@ def verdict_on(case, oracle="calibrated", device="cpu", uses_suites=True, **opti
     """The oracle's three steps, as the workers take them, but in this process."""
     hunt = Hunt(*case.problem, dtype=case.dtype, device=device)
     with tempfile.TemporaryDirectory() as folder:
-        judge = Judge.of(Path(folder), Options(oracle=oracle, **options), None, None, uses_suites)
+        judge = Judge.of(Path(folder), Options(oracle=oracle, second_call=False, **options), None, None, uses_suites)
         judge.record(ModelInstance.build(hunt, ()))
-        if judge.criteria.is_calibrated:
-            judge.calibrate(ModelInstance.build(hunt, ()), whole=False)
+        if judge.criteria.is_calibrated and judge.calibrate(ModelInstance.build(hunt, ()), whole=False).has_ties:
+            for sign in (1, -1):
+                judge.calibrate(ModelInstance.build(hunt, ()), whole=False, flip=sign)
         instance = ModelInstance.build(hunt, ())
         call = partial(case.kernel, instance.model)
-        verdict, _ = judge.judge_given(instance, call, lambda _: None)
+        verdict, _ = judge.judge_given(instance, call)
         if not verdict.status.failed:
-            verdict = judge.judge_others(instance, lambda: call, lambda _: None, advisory=False) or verdict
+            verdict = judge.judge_others(instance, lambda: call, advisory=False) or verdict
     verdict.margin = max(row.get("margin") or 0 for row in judge.rows)
     return verdict
 

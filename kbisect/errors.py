@@ -16,6 +16,10 @@ class UsageError(KbisectError):
     exit_code = 2
 
 
+class OwnTrouble(BaseException):
+    """In a worker: kbisect's own work failed. It gets past the workload's `except Exception`, and is no verdict."""
+
+
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known names, or nothing."""
     nearest = difflib.get_close_matches(typed, list(known), n=3, cutoff=0.55)

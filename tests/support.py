@@ -1,6 +1,5 @@
 """Running the real command, in real processes, in a folder of its own."""
 
-from kbisect.process.gpus import visible_gpus
 import contextlib
 import io
 import json
@@ -20,6 +19,7 @@ import psutil
 import pytest
 
 from kbisect.cli import main as cli
+from kbisect.process.gpus import visible_gpus
 from kbisect.session.session import Session
 
 ROOT = Path(__file__).parent.parent

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import MethodType
 from typing import Any
 
@@ -19,10 +20,14 @@ Function = Callable[..., Any]
 Interposer = Callable[[str, Function, Function], Function]  # from a change, the original and its replacement
 
 _ran: set[str] = set()
+_pid, _ran_in_forks = 0, -1  # the trial's own, and a file in which the processes that it forks leave the ids
 
 
 def _mark_ran(change_id: str) -> bool:
-    _ran.add(change_id)
+    if change_id not in _ran:
+        _ran.add(change_id)
+        if os.getpid() != _pid:
+            os.write(_ran_in_forks, f"{change_id!r}\n".encode())
     return True
 
 
@@ -45,6 +50,9 @@ class AppliedChanges:
     """
 
     def __init__(self, changes: Sequence[Change], on: Sequence[str], interpose: Interposer | None = None) -> None:
+        global _pid, _ran_in_forks
+        if _pid != os.getpid():
+            _pid, _ran_in_forks = os.getpid(), os.memfd_create("kbisect-ran")
         self._changes, self._on, self._interpose = changes, set(on), interpose
         # Also a site that this build lacks, which will never run.
         self._must_run = self._on - {change.id for change in changes if not isinstance(change, Replace)}
@@ -54,12 +62,16 @@ class AppliedChanges:
         self._forwards: list[Binding] = []
         self._classes: list[tuple[str, type]] = []
         self._entries: dict[Any, dict[Any, Any]] = {}
+        self.around: Interposer | None = None  # like `interpose`, but the replacement is still watched
         self.may_alter_the_build = False
         self.binds_pieces = True  # False to see what a patch function does apart from its pieces
 
     @property
     def idle(self) -> list[str]:
-        return sorted(self._overridden | (self._must_run - _ran))
+        unseen, in_forks = self._must_run - _ran, []
+        with suppress(OSError):  # the workload may have closed it
+            in_forks = os.pread(_ran_in_forks, 1 << 24, 0).splitlines() if unseen else []
+        return sorted(self._overridden | {each for each in unseen if repr(each).encode() not in in_forks})
 
     def apply_before_build(self, has_model: bool = True) -> None:
         for change in self._changes:
@@ -99,10 +111,10 @@ class AppliedChanges:
             yield
 
     @contextmanager
-    def lifted(self) -> Iterator[None]:
+    def lifted(self, forwards_too: bool = True) -> Iterator[None]:
         """Within `patches`: for a moment, no function is swapped."""
         with ExitStack() as redo:
-            for binding in reversed(self._patches + self._forwards):
+            for binding in reversed(self._patches + self._forwards * forwards_too):
                 redo.callback(binding.put, binding.new)
                 binding.put(binding.old)
             yield
@@ -137,6 +149,8 @@ class AppliedChanges:
         self._forwards.append(Binding(vars(module), "forward", old, module.forward))
 
     def _swap(self, change_id: str, original: Any, replacement: Function, is_swap: bool) -> Function:
+        if self.around and is_swap and callable(original):
+            return self.around(change_id, original, _watched(change_id, replacement))
         if not (self._interpose and is_swap and callable(original)):
             return _watched(change_id, replacement)
         # A kernel behind an adapter is compared on its own arguments, so that its repro needs no adapter.

@@ -17,6 +17,7 @@ _LACKS_A_TOOL = re.compile(
     r"ModuleNotFoundError|No module named|TritonMissing|working triton|not compiled with|no NVIDIA driver|not installed"
     r"|(?:FileNotFoundError|command not found).*'[\w+-]+'$|NVTX functions|InvalidCxxCompiler|No CUDA GPUs"
 )
+_NOTHING_COMPARED = "Nothing could be compared: no tensor was found in the result. Pick some with outputs=."
 
 
 def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | None]:
@@ -65,6 +66,10 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
     for part in planner.parts:
         with asking(part):
             part.explain(view, plan, result)
+    counts = (view.verdict_of(seen.trial).compared for seen in view.observations)
+    result.compared = max((count for count in counts if count is not None), default=None)
+    if result.compared == 0 and not result.findings:
+        result.reason = f"{result.reason} {_NOTHING_COMPARED}".strip()
     if plan.request or any(not part.is_optional for part, _ in needs):
         result.reason = f"The search has not ended. Go on with `kbisect resume {session.name}`. {result.reason}".strip()
     elif result.findings:

@@ -17,15 +17,26 @@ def prepare_reference(workers: Workers, job: Job[Any], running: list[Job[Any]]) 
 
     A hunt has one reference. So has each of a workload's several models, and each choice of a hunt's sizes.
     """
-    if not (job.reads_reference and workers.view.traits.has_reference) or job.reference in workers.references:
+    is_optional = isinstance(job, RunTrial) and job.keeps_step and not workers.view.traits.has_reference
+    if not (is_optional or (job.reads_reference and workers.view.traits.has_reference)):
+        return None
+    if job.reference in workers.references:
         return None
     for unused in workers.references - {each.reference for each in running}:
         workers.load().discard(unused)
         workers.references.remove(unused)
     try:
-        failed = _compute(workers, job.subject, job.sizes)
+        failed = _compute(workers, job.subject, job.sizes, is_optional)
     finally:
         workers.status("")
+    if is_optional and failed and failed.verdict:
+        workers.load().discard(job.reference)
+        if not job.sizes:
+            workers.note(
+                "Trials cannot be kept in step with a reference, so only their numbers are judged, against the "
+                f"baseline's spread. With no change on: {failed.verdict.detail}"
+            )
+        failed = None
     if failed is None:
         workers.references.add(job.reference)
     elif failed.verdict and (job.subject or job.sizes):
@@ -35,12 +46,14 @@ def prepare_reference(workers: Workers, job: Job[Any], running: list[Job[Any]]) 
     return failed
 
 
-def _compute(workers: Workers, subject: str, sizes: dict[str, int]) -> Task[Any] | None:
+def _compute(workers: Workers, subject: str, sizes: dict[str, int], is_optional: bool) -> Task[Any] | None:
     traits, is_main = workers.view.traits, not (subject or sizes)
     limit = timeouts.preparation_limit(workers.timeouts.chosen)
     if not sizes:
         workers.status("Computing the reference" + (f" for {Path(subject).stem}" if subject else ""))
-    task = workers.run(ComputeReference(subject=subject, sizes=sizes), limit, refusal_is_fatal=is_main)
+    task = workers.run(
+        ComputeReference(subject=subject, sizes=sizes), limit, refusal_is_fatal=is_main and not is_optional
+    )
     if task.verdict:
         return task
     if task.reply != "cpu":
@@ -48,8 +61,8 @@ def _compute(workers: Workers, subject: str, sizes: dict[str, int]) -> Task[Any]
     if traits.calibrates:
         _calibrate(workers, Calibrate(subject=subject, sizes=sizes))
     # In an eager hunt the baseline is the reference's second run. Otherwise that takes a run of its own.
-    if (traits.compiles and is_main) or subject:
-        again = workers.run(RunTrial(parts=[], subject=subject, sizes=sizes), limit)
+    if (traits.compiles and is_main) or subject or is_optional:
+        again = workers.run(RunTrial(parts=[], keeps_step=is_optional, subject=subject, sizes=sizes), limit)
         return again if again.verdict and again.verdict.status != Status.PASS else None
     return None
 
@@ -60,11 +73,13 @@ def _calibrate(workers: Workers, job: Calibrate) -> None:
     task = workers.run(job, limit)
     if task.verdict and task.verdict.status == Status.EXCEPTION:
         task = workers.run(replace(job, whole=True), limit)
+    for sign in (1, -1) if task.reply and task.reply.has_ties else ():
+        workers.run(replace(job, flip=sign), limit)
     if job.sizes:
         return
     model = f"The model of {Path(job.subject).stem}" if job.subject else "The model"
     if task.verdict:
         workers.note(f"{model} does not run in float64 ({task.verdict.detail}), so tolerances go by dtype alone.")
-    elif task.reply:
-        names = name_some(task.reply)
+    elif task.reply and task.reply.failed:
+        names = name_some(task.reply.failed)
         workers.note(f"Float64 gave another result for {names}, so the tolerance there goes by dtype alone.")

@@ -81,6 +81,7 @@ class Scheduler:
         ended = [each for each in self.running if each.task.ended]
         for running in ended:
             self._remove(running)
+            self.workers.check(running.task)
             job = running.task.job
             self.started -= job.trial_count
             for order, (ids, state) in enumerate(job.trials(running.task)):

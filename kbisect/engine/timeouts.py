@@ -19,6 +19,7 @@ _RETRY_FACTOR = 3.0
 _COLD_COMPILE = 300.0
 # The reference runs in float64 too, which some GPUs do 64 times slower.
 _REFERENCE_FACTOR = 10.0
+_CALLS_FACTOR = 4.0  # it makes two calls, and eagerly
 
 
 def trial_limit(chosen: float | None) -> Limit:
@@ -26,7 +27,7 @@ def trial_limit(chosen: float | None) -> Limit:
 
 
 def preparation_limit(chosen: float | None, in_float64: bool = False) -> Limit:
-    return trial_limit(chosen and chosen * (_REFERENCE_FACTOR if in_float64 else 2))
+    return trial_limit(chosen and chosen * (_REFERENCE_FACTOR if in_float64 else _CALLS_FACTOR))
 
 
 class Timeouts:

@@ -49,6 +49,11 @@ class JournalView:
     def allowed(self) -> int:
         return self.present & ~self.problem.excluded
 
+    @property
+    def has_backward(self) -> bool:
+        """Whether the workload has been seen to make a backward pass."""
+        return bool(self.session.history.baseline.steps.get("backwards"))
+
     def traits_as(self, kind: type[T]) -> T:
         assert isinstance(self.traits, kind)
         return self.traits

@@ -15,6 +15,7 @@ from kbisect.engine.planning import SessionPlanner
 from kbisect.errors import KbisectError, UsageError, did_you_mean, name_some
 from kbisect.model import secrets
 from kbisect.model.frames import blamed_frame
+from kbisect.model.trial import Status, Verdict
 from kbisect.process.jobs import Describe, Description, Job, Spec
 from kbisect.process.local import LocalRunner
 from kbisect.process.messages import Imported, Note, Notice, Output, Preparing
@@ -130,6 +131,7 @@ class Workers:
 
         for _ in range(_TRIES_WHEN_LOST):
             task = self.load().run(Task(job, limit, output, clean=kept is not None))
+            self.check(task)
             if refusal_is_fatal and task.refusal:
                 frame = blamed_frame(task.verdict.frames) if task.verdict else None
                 place = f"\n  {frame.path}, line {frame.line}" if frame and frame.mine else ""
@@ -137,6 +139,15 @@ class Workers:
             if not task.lost:
                 return task
         raise KbisectError(f"The worker keeps dying before it can answer. See {self.session.log_path('loading')}.")
+
+    def check(self, task: Task[Any]) -> None:
+        """kbisect's own trouble is never recorded as a verdict on a change, so a resume tries again."""
+        if not task.trouble:
+            return
+        words = f"kbisect could not save or compare a result, which is no fault of the workload: {task.trouble}."
+        if not task.job.subject:
+            raise UsageError(f"{words} `kbisect resume {self.session.name}` tries again.")
+        task.verdict = Verdict(Status.INVALID, words, "invalid: own trouble")  # the other models can still be judged
 
     def status(self, text: str) -> None:
         self._emit(Preparing(text))

@@ -10,25 +10,34 @@ from typing import Any
 import numpy as np
 import torch
 
-from kbisect.execution.instance import ModelInstance
-from kbisect.execution.judging import judged
-from kbisect.execution.observing import Enter, generator_states, observe, observe_in_float64
+from kbisect.execution.instance import ModelInstance, seed_everything
+from kbisect.execution.lockstep import Lockstep
+from kbisect.execution.observing import Enter, cotangents_for, observe
+from kbisect.execution.passes import Passes
 from kbisect.instrument.errors import chain_of
 from kbisect.model.declaration import Hunt
 from kbisect.model.failures import verdict_of
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
-from kbisect.oracle.layouts import deep_copy, exact_copy
-from kbisect.oracle.leaves import Leaves
-from kbisect.oracle.observed import Observed, is_inexact
+from kbisect.oracle.draws import Draw, judge_draws
+from kbisect.oracle.layouts import deep_copy, exact_copy, map_aliased
+from kbisect.oracle.leaves import Leaves, flatten
+from kbisect.oracle.observed import Observed, generator_states, is_inexact
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Criteria
+from kbisect.oracle.tape import Following, Recorded
 
 
 @dataclass
 class _CallInstance(ModelInstance):
+    marks_its_gradients: bool = True
+    may_hold_steps: bool = False
     generators: list[torch.Tensor] = field(default_factory=list)
+    seed: int = 0  # in the place of the generators' states
 
     def seed_call(self) -> None:
+        if self.seed:
+            seed_everything(self.seed)
+            return
         random.seed(0)
         np.random.seed(0)
         set_generators(self.generators)
@@ -51,6 +60,23 @@ class Call:
     autocast: torch.dtype | None = None
     picks: dict[str, Any] = field(default_factory=dict)  # the hunt's outputs= and loss=, if this is the whole model
 
+    @classmethod
+    def met(
+        cls,
+        original: Callable[..., Any],
+        replacement: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        has_backward: bool,
+    ) -> "Call":
+        """As a running model makes it. `has_backward`: a backward pass may follow."""
+        module = args[0] if args and isinstance(args[0], torch.nn.Module) else None
+        call = cls(original, replacement, module, args[module is not None :], kwargs)
+        call.backward = has_backward and torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors.values())
+        if torch.is_autocast_enabled(call.device_type):
+            call.autocast = torch.get_autocast_dtype(call.device_type)
+        return call
+
     @property
     def tensors(self) -> Leaves:
         instance = self._subject(self.args, self.kwargs)
@@ -64,48 +90,100 @@ class Call:
     def bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function if self.module is None else partial(function, self.module)
 
-    def expected(self) -> Reference:
-        return Reference(self.observe(self.original))
+    def expected(self, criteria: Criteria = Criteria()) -> Recorded:  # noqa: B008
+        with self._passes(self.original, criteria) as passes:
+            return passes.record()
 
-    def calibrate(self, reference: Reference) -> None:
+    def calibrate(self, recorded: Recorded) -> None:
         for whole in (False, True):
-            with suppress(Exception), self.copy() as instance:
-                reference.calibrate(observe_in_float64(instance, whole, self.bound(self.original)))
+            with suppress(Exception):
+                with self._passes(self.original) as passes:
+                    passes.calibrate(recorded, whole)
+                for sign in (1, -1) if recorded.tape.has_ties else ():
+                    with self._passes(self.original) as passes:
+                        passes.flip(recorded, sign)
                 return
-
-    def observe(self, function: Callable[..., Any]) -> Observed:
-        with self.copy() as instance:
-            return observe(instance, self.bound(function))
 
     def judge(self, criteria: Criteria, enter: Enter = lambda _: None, must_be_finite: bool = False) -> Verdict:
         enter("reference")
         try:
-            reference = self.expected()
+            recorded = self.expected(criteria)
         except Exception as error:
             return _unjudged(f"the original fails on a copy of its arguments: {verdict_of(chain_of(error)).detail}")
-        if must_be_finite and reference.observed.finite_share < 1:
+        if must_be_finite and recorded.observed.finite_share < 1:
             return _unjudged("the original's result is not finite")
+        needs_calibration = criteria.is_calibrated
+        if needs_calibration and recorded.tape.events:  # which says what is a near-tie
+            self.calibrate(recorded)
+            needs_calibration = False
         enter("run")
         try:
-            observed = self.observe(self.replacement)
+            observed = self._follow(self.replacement, recorded, criteria)
         except Exception as error:
             return verdict_of(chain_of(error))
         enter("reference")
-        if reference.judge(observed, criteria).margin == 0:
+        if recorded.judge(observed, replace(criteria, explains=False)).margin == 0:
             return Verdict(Status.PASS, margin=0.0)
-        if criteria.is_calibrated:
-            self.calibrate(reference)
-        verdict = _essentials_first(reference, observed, criteria)
+        if recorded.observed.draws:
+            if drawn := self.judge_draws(enter):
+                return drawn
+            observed.draws = recorded.observed.draws
+        if needs_calibration:
+            self.calibrate(recorded)
+        verdict = _essentials_first(recorded, observed, criteria)
         del observed
-        if verdict.status.failed and reference.judge(self.observe(self.original), criteria).status.failed:
+        if (
+            verdict.status.failed
+            and recorded.judge(self._follow(self.original, recorded, criteria), criteria).status.failed
+        ):
             return _unjudged("the original gives another result each time")
         return verdict
 
+    @property
+    def draws(self) -> bool:
+        """Whether the original does."""
+        with suppress(Exception), replace(self, backward=False).copy() as instance:
+            return bool(observe(instance, self.bound(self.original)).draws)
+        return False
+
+    def judge_draws(self, enter: Enter) -> Verdict | None:
+        """None if the replacement draws the same numbers as the original."""
+
+        def draw(function: Callable[..., Any], seed: int) -> Draw:
+            roots: Leaves = {}
+            enter("run" if function is self.replacement else "reference")
+            with self.copy() as instance:
+                instance.seed = seed + 1
+                given = {
+                    f"gradient of {name}": leaf.detach().clone()
+                    for name, leaf in instance.inputs.items()
+                    if is_inexact(leaf)
+                }
+                observed = observe(instance, partial(_noting_roots, roots, self.bound(function)))
+            cotangents = dict(zip(roots, cotangents_for(list(roots.values()), 0), strict=True))
+            return Draw(observed.outputs, cotangents, observed.gradients, given, observed.narrowest)
+
+        try:
+            return judge_draws(partial(draw, self.original), partial(draw, self.replacement))
+        except Exception as error:
+            return verdict_of(chain_of(error))
+
+    def _follow(self, function: Callable[..., Any], recorded: Recorded, criteria: Criteria) -> Observed:
+        following = Following(recorded.tape, criteria)
+        with self.copy() as instance:
+            return following.marked(observe(instance, self.bound(function), lockstep=Lockstep(following)))
+
     @contextmanager
-    def copy(self) -> Iterator[ModelInstance]:
+    def _passes(self, function: Callable[..., Any], criteria: Criteria = Criteria()) -> Iterator[Passes]:  # noqa: B008
+        with self.copy() as instance:
+            yield Passes(instance, self.bound(function), criteria)
+
+    @contextmanager
+    def copy(self) -> Iterator[_CallInstance]:
         """The arguments anew. Afterwards the module and the random generators are as they were."""
+        # These first, since a Parameter would copy itself.
         loose = [each for each in (*self.args, *self.kwargs.values()) if isinstance(each, torch.Tensor)]
-        known: dict[int, Any] = {id(each): _argument(each) for each in loose}  # a Parameter would copy itself
+        known: dict[int, Any] = dict(zip(map(id, loose), map_aliased(_argument, loose), strict=True))
         modules = [
             each for each in (self.module, *self.args, *self.kwargs.values()) if isinstance(each, torch.nn.Module)
         ]
@@ -122,9 +200,16 @@ class Call:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
             yield instance
 
-    def _subject(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelInstance:
+    def _subject(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _CallInstance:
         rules = Hunt(lambda: self.module, lambda: args, backward=self.backward, autocast=self.autocast, **self.picks)
-        return _CallInstance(rules, (), self.module, args, kwargs, marks_its_gradients=True, generators=self.generators)
+        return _CallInstance(rules, (), self.module, args, kwargs, generators=self.generators)
+
+
+def _noting_roots(roots: Leaves, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The outputs that a backward pass starts from."""
+    output = function(*args, **kwargs)
+    roots |= {name: leaf for name, leaf in flatten(output, "output").items() if getattr(leaf, "requires_grad", False)}
+    return output
 
 
 def _argument(tensor: torch.Tensor) -> torch.Tensor:
@@ -170,7 +255,7 @@ def _essentials_first(reference: Reference, observed: Observed, criteria: Criter
         elif is_inexact(leaf) and is_inexact(results.get(name)):
             results[name] = results[name].to(leaf.dtype)
     results = {name: leaf for name, leaf in results.items() if name in expected or not has_output}
-    essentials = judged(reference, replace(observed, results=results, overwritten=[], subclassed=[]), criteria)
+    essentials = reference.judge(replace(observed, results=results, overwritten=[], subclassed=[]), criteria)
     if essentials.status != Status.PASS or (whole := reference.judge(observed, criteria)).status == Status.PASS:
         return essentials
     return replace(whole, signature=SIDE_EFFECT, margin=essentials.margin)

@@ -10,9 +10,12 @@ import numpy as np
 import torch
 
 from kbisect.errors import UsageError
-from kbisect.model.declaration import Hunt
-from kbisect.oracle.leaves import Leaves, flatten, map_tensors
+from kbisect.model.declaration import Hunt, takes_keyword
+from kbisect.oracle.layouts import map_aliased
+from kbisect.oracle.leaves import Leaves, flatten
 from kbisect.oracle.suites import GIVEN, Change, Suite, randomise_parameters
+
+_SEEDS_A_STEP = 1000
 
 
 def seed_everything(seed: int) -> None:
@@ -58,7 +61,7 @@ def build_model(hunt: Hunt, shared: tuple[Any, ...]) -> Any:
     if not callable(model):
         raise UsageError(f"model= must return a module or a function, not a {type(model).__name__}.")
     if isinstance(model, torch.nn.Module):
-        model.train(hunt.train)
+        model.train(bool(hunt.train))
     return model
 
 
@@ -71,6 +74,7 @@ class ModelInstance:
     kwargs: dict[str, Any] = field(default_factory=dict)
     inputs_are_new: bool = False
     marks_its_gradients: bool = False  # no input is judged by its gradient unless it asks for one
+    may_hold_steps: bool = True  # backward passes and updates of its own
     _first_buffers: Leaves | None = None
     _first_weights: Leaves = field(default_factory=dict)
 
@@ -89,10 +93,10 @@ class ModelInstance:
 
     def prepare_for_suites(self) -> None:
         """Each suite starts from the same buffers, and the inputs' memory is this subject's own to write to."""
-        self.args, self.kwargs = map_tensors(self._owned, (self.args, self.kwargs))
+        self.args, self.kwargs = map_aliased(self._owned, (self.args, self.kwargs))
         self._first_buffers = {name: buffer.clone() for name, buffer in self.buffers.items()}
 
-    def load(self, suite: Suite) -> None:
+    def load(self, suite: Suite, step: int = 0) -> None:
         hunt, dtype = self.hunt, as_dtype(self.hunt.dtype, "dtype=")
         assert hunt.inputs is not None
 
@@ -102,17 +106,19 @@ class ModelInstance:
 
         old = list({id(tensor): tensor for tensor in self.input_tensors}.values())
         self.args, self.kwargs = (), {}
-        seed_everything(hunt.seed + 1 + suite.seed)
-        inputs = hunt.inputs(*self.shared)
-        inputs = map_tensors(place, dict(inputs) if isinstance(inputs, Mapping) else inputs)
+        seed_everything(hunt.seed + 1 + suite.seed + _SEEDS_A_STEP * step)
+        takes_step = hunt.optimizer and takes_keyword(hunt.inputs, "step")
+        inputs = hunt.inputs(*self.shared, **({"step": step} if takes_step else {}))
+        inputs = map_aliased(place, dict(inputs) if isinstance(inputs, Mapping) else inputs)
         inputs = suite.applied_to(inputs)
         if self._first_buffers is not None and not hunt.judges_gradients:
-            inputs = map_tensors(lambda tensor: _at_an_old_address(tensor, old, self._owned), inputs)
+            inputs = map_aliased(lambda tensor: _at_an_old_address(tensor, old, self._owned), inputs)
         if isinstance(inputs, dict):
             self.kwargs = inputs
         else:
             self.args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
-        self._reset(suite)
+        if not step:
+            self._reset(suite)
 
     def _owned(self, tensor: torch.Tensor) -> torch.Tensor:
         """`inputs` may return a tensor that it keeps. Only a contiguous one is ever written to."""

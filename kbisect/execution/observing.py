@@ -1,18 +1,22 @@
 """Running a model once, and recording all that the oracle needs of that run."""
 
-import zlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from kbisect.execution.instance import ModelInstance, autocast_of
+from kbisect.execution.lockstep import Lockstep, Scope, at_the_bottom
+from kbisect.execution.programs import run_program
+from kbisect.execution.trouble import own_work
 from kbisect.oracle.float64 import Float64Mode, dithered, widen
-from kbisect.oracle.layouts import Writable
+from kbisect.oracle.layouts import Writable, map_aliased
 from kbisect.oracle.leaves import Leaves, checksum, dense, flatten, map_tensors
-from kbisect.oracle.observed import Observed, narrowest
+from kbisect.oracle.observed import Observed, generator_hash, narrowest
 from kbisect.oracle.poison import poisoned_allocations
+from kbisect.oracle.tape import CALL
 
 Call = Callable[..., Any]
 Enter = Callable[[str], None]  # is told each phase
@@ -24,7 +28,11 @@ def wait_for_device() -> None:
 
 
 def observe(
-    instance: ModelInstance, call: Call, enter: Enter = lambda _: None, scope: AbstractContextManager[Any] | None = None
+    instance: ModelInstance,
+    call: Call,
+    enter: Enter = lambda _: None,
+    scope: AbstractContextManager[Any] | None = None,
+    lockstep: Lockstep | None = None,
 ) -> Observed:
     """`scope` is held while the user's code runs, and not while the oracle's does."""
 
@@ -32,12 +40,18 @@ def observe(
         weights = {f"parameter {name}": weight for name, weight in instance.parameters.items()}
         return {name: checksum(leaf) for name, leaf in (weights | instance.inputs | instance.buffers).items()}
 
-    before, autocast = checksums(), autocast_of(instance.hunt, instance.device_type)
-    types = [*instance.float_types, getattr(autocast, "fast_dtype", torch.float64)]
+    lockstep, device_type = lockstep or Lockstep(), instance.device_type
+    autocast = partial(autocast_of, instance.hunt, device_type)
+    with own_work():
+        before = checksums()
+    types = [*instance.float_types, getattr(autocast(), "fast_dtype", torch.float64)]
     with scope or nullcontext(), poisoned_allocations(sum(tensor.nbytes for tensor in instance.input_tensors)):
-        observed = _run(instance, call, autocast, enter)
-    observed.before, observed.narrowest = before, narrowest(*types)
-    if not instance.hunt.outputs:
+        observed = at_the_bottom(partial(_run, instance, call, autocast, enter, lockstep))
+    enter("compare")
+    observed.before, observed.narrowest = before, narrowest(*types, lockstep.narrowest)
+    if instance.hunt.outputs or lockstep.counts["updates"]:
+        return observed
+    with own_work():
         # A kernel may lay its weights out anew on its first call. That changes their shape or type, and is no damage.
         changed = [(name, now) for name, now in checksums().items() if before.get(name, now) != now]
         observed.overwritten = [
@@ -51,6 +65,9 @@ def plain_call(instance: ModelInstance, call: Call) -> Callable[[], object]:
     hunt = instance.hunt
 
     def run() -> None:
+        if not hunt.is_one_call:
+            run_program(instance, call, partial(autocast_of, hunt, device_type))
+            return
         with torch.set_grad_enabled(hunt.judges_gradients), autocast_of(hunt, device_type):
             output = call(*instance.args, **instance.kwargs)
             if not hunt.judges_gradients:
@@ -63,68 +80,76 @@ def plain_call(instance: ModelInstance, call: Call) -> Callable[[], object]:
     return run
 
 
-def observe_in_float64(instance: ModelInstance, whole: bool, call: Call | None = None) -> Observed:
-    """`whole` widens the weights first, for layers that check types in Python. The instance is left as it was."""
+def observe_in_float64(
+    instance: ModelInstance, whole: bool, call: Call | None = None, lockstep: Lockstep | None = None
+) -> Observed:
+    """`whole` widens the weights first, for layers that check types in Python. A call leaves no trace on the model."""
+    lockstep = lockstep or Lockstep()
+    if lockstep.run.tape.has(CALL):  # only the model's calls are wide: the rest must run as the reference's did
+        lockstep.whole = whole
+        return observe(instance, call or instance.model, lockstep=lockstep)
     mode = Float64Mode(drawn_in=instance.float_types[0])
     given = instance.args, instance.kwargs
     # A convolution checks the type of its bias before it dispatches, and biases are small.
     weights = {name: weight for name, weight in instance.parameters.items() if whole or weight.dim() <= 1}
     state = [(tensor, tensor.data) for tensor in (instance.buffers | weights).values()]
-    instance.args, instance.kwargs = map_tensors(lambda x: dithered(x.detach()).requires_grad_(x.requires_grad), given)
+    instance.args, instance.kwargs = map_aliased(lambda x: dithered(x.detach()).requires_grad_(x.requires_grad), given)
     try:
         for tensor, data in state:
             tensor.data = widen(data)
         with mode:
-            observed = _run(
-                instance,
-                call or instance.model,
-                nullcontext(),
-                lambda phase: setattr(mode, "in_backward", phase == "backward"),
-            )
+            run = partial(_run, instance, call or instance.model, nullcontext, lambda _: None, lockstep)
+            observed = at_the_bottom(run)
     finally:
         instance.args, instance.kwargs = given
         for tensor, data in state:
             tensor.grad, tensor.data = None, data
     observed.narrowest = mode.narrowest
-    observed.unsure = {
-        name: mask for name, leaf in observed.outputs.items() if (mask := mode.ties_in(leaf)) is not None
-    }
     return observed
 
 
-def _run(instance: ModelInstance, call: Call, autocast: AbstractContextManager[Any], enter: Enter) -> Observed:
+def _run(instance: ModelInstance, call: Call, autocast: Scope, enter: Enter, lockstep: Lockstep) -> Observed:
     hunt = instance.hunt
-    sources = _track_input_gradients(instance) if hunt.judges_gradients else {}
+    has_own_backward = hunt.judges_gradients and hunt.is_one_call
+    sources = _track_input_gradients(instance) if has_own_backward else {}
     instance.seed_call()
-    generators = generator_states()
+    generators = generator_hash()
     enter("run")
-    with torch.set_grad_enabled(hunt.judges_gradients), autocast:
-        output = call(*instance.args, **instance.kwargs)
+    with ExitStack() as forward, lockstep.choices():
+        if instance.may_hold_steps:
+            forward.enter_context(lockstep.steps(instance.model, meets_calls=not hunt.is_one_call))
+        if hunt.is_one_call:
+            forward.enter_context(torch.set_grad_enabled(has_own_backward))
+            forward.enter_context(autocast())
+            output = call(*instance.args, **instance.kwargs)
+        else:
+            output = run_program(instance, call, autocast)
+        picked = hunt.outputs(output) if hunt.outputs and not hunt.optimizer else output
+        results = flatten(picked, "output", drains=True)
+        loss = hunt.loss(output) if hunt.loss and has_own_backward else None
         wait_for_device()
-        results = flatten(hunt.outputs(output) if hunt.outputs else output, "output")
-        loss = hunt.loss(output) if hunt.loss else None
-    draws = [new for old, new in zip(generators, generator_states(), strict=False) if not torch.equal(old, new)]
-    gradients = {}
-    if hunt.judges_gradients:
-        enter("backward")
-        roots = (
-            [loss] if loss is not None else [leaf for leaf in results.values() if getattr(leaf, "requires_grad", False)]
-        )
-        if not roots:
-            raise RuntimeError("No output needs a gradient, so backward=True has nothing to judge.")
-        torch.autograd.backward(roots, None if loss is not None else cotangents_for(roots, hunt.seed))
-        wait_for_device()
-        gradients = {
-            f"gradient of {name}": torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
-            for name, tensor in (instance.parameters | sources).items()
-            if tensor.requires_grad
-        }
+        forward.close()
+        draws = now if (now := generator_hash()) != generators else ""
+        gradients = _gradients(instance, loss, results, sources, enter) if has_own_backward else {}
     plain = (torch.Tensor, torch.nn.Parameter, str)
     subclassed = [name for name, leaf in results.items() if type(leaf) not in plain]
     if not hunt.outputs:
         results |= instance.inputs | instance.buffers
-    drawn = "".join(str(zlib.crc32(state.numpy().tobytes())) for state in draws) if draws else ""
-    return Observed(_settled(results), _settled(gradients), subclassed=subclassed, draws=drawn)
+    return Observed(_settled(results), _settled(gradients), subclassed=subclassed, draws=draws)
+
+
+def _gradients(instance: ModelInstance, loss: Any, results: Leaves, sources: Leaves, enter: Enter) -> Leaves:
+    enter("backward")
+    roots = [loss] if loss is not None else [leaf for leaf in results.values() if getattr(leaf, "requires_grad", False)]
+    if not roots:
+        raise RuntimeError("No output needs a gradient, so backward=True has nothing to judge.")
+    torch.autograd.backward(roots, None if loss is not None else cotangents_for(roots, instance.hunt.seed))
+    wait_for_device()
+    return {
+        f"gradient of {name}": torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+        for name, tensor in (instance.parameters | sources).items()
+        if tensor.requires_grad
+    }
 
 
 def _track_input_gradients(instance: ModelInstance) -> Leaves:
@@ -155,10 +180,6 @@ def _track_input_gradients(instance: ModelInstance) -> Leaves:
 
 def _settled(leaves: Leaves) -> Leaves:
     return {name: dense(leaf) if isinstance(leaf, torch.Tensor) else leaf for name, leaf in leaves.items()}
-
-
-def generator_states() -> list[torch.Tensor]:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
 
 
 def cotangents_for(roots: list[torch.Tensor], seed: int) -> list[torch.Tensor]:

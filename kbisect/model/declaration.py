@@ -21,7 +21,7 @@ class Hunt:
     changes: Sequence[Change] = ()
     _: KW_ONLY
     compile: bool | dict[str, Any] = False
-    train: bool = False
+    train: bool | None = None  # by default, whether there is an optimizer
     backward: bool = False
     loss: Callable[[Any], Any] | None = None
     outputs: Callable[[Any], Any] | None = None
@@ -37,10 +37,16 @@ class Hunt:
     slower_than: float | None = None
     watch: Sequence[str | os.PathLike[str]] = ()
     sizes: Mapping[str, int] = field(default_factory=dict)
+    optimizer: Callable[[Any], Any] | None = None
+    steps: int | None = None
+    generate: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.watch, str | os.PathLike):
             object.__setattr__(self, "watch", [self.watch])
+        if self.train is None:
+            object.__setattr__(self, "train", self.optimizer is not None)
+        self._check_steps()
         self._check_changes()
         self._check_functions()
         self._check_numbers()
@@ -54,7 +60,12 @@ class Hunt:
 
     @property
     def judges_gradients(self) -> bool:
-        return self.backward or self.loss is not None
+        return self.backward or self.loss is not None or self.optimizer is not None
+
+    @property
+    def is_one_call(self) -> bool:
+        """Of the model. Anything else is judged call by call."""
+        return self.test is None and self.optimizer is None and self.generate is None
 
     def sized(self, sizes: Mapping[str, int]) -> "Hunt":
         """With the sizes, these in the place of its own, handed to each function that takes them."""
@@ -69,6 +80,22 @@ class Hunt:
     @property
     def _sized_functions(self) -> dict[str, Callable[..., Any]]:
         return {keyword: function for keyword in ("model", "inputs", "test") if (function := getattr(self, keyword))}
+
+    def _check_steps(self) -> None:
+        if self.steps is not None and not (type(self.steps) is int and self.steps > 0):
+            raise UsageError(f"steps= takes a positive whole number, not {self.steps!r}.")
+        if self.steps and self.optimizer is None:
+            raise UsageError(
+                "steps= needs optimizer=, such as optimizer=lambda model: torch.optim.AdamW(model.parameters())."
+            )
+        if not isinstance(self.generate, Mapping | None):
+            raise UsageError(f"generate= takes a dict such as {{'max_new_tokens': 16}}, not {self.generate!r}.")
+        if self.generate is not None and self.judges_gradients:
+            raise UsageError("generate= has no backward pass. Leave out optimizer=, loss= and backward=.")
+        if self.test and (self.optimizer or self.generate is not None):
+            raise UsageError(
+                "optimizer= and generate= need model=. With test=, the test trains or generates by itself."
+            )
 
     def _check_sizes(self) -> None:
         if not isinstance(self.sizes, Mapping):
@@ -89,7 +116,7 @@ class Hunt:
                 raise UsageError(f"changes= takes Replace, Patch, Flag, Env, Toggle and Patcher, not {change!r}.")
 
     def _check_functions(self) -> None:
-        for keyword in ("model", "inputs", "loss", "outputs", "setup", "test"):
+        for keyword in ("model", "inputs", "loss", "outputs", "setup", "test", "optimizer"):
             value = getattr(self, keyword)
             is_built_model = keyword == "model" and hasattr(value, "named_modules") and not isinstance(value, type)
             if value is not None and (is_built_model or not callable(value)):

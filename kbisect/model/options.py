@@ -84,6 +84,9 @@ class Options:
     precision: str | None = option(None, "Allow that much rounding error.", "tf32|bf16|fp16", JUDGING, in_repro=True)
     suites: bool = option(False, "Try other seeds, values and parameters too.", None, JUDGING, in_repro=True)
     strict: bool = option(False, "Fail on odd shapes and strides as well.", None, JUDGING, in_repro=True)
+    second_call: bool = option(
+        True, "Judge a second call, with other values. Default: on.", None, JUDGING, in_repro=True
+    )
     dtype: str | None = option(None, in_repro=True)
     compile: bool = option(False, in_repro=True)  # although the hunt does not say so
     gpus_per_trial: int | None = option(None, in_repro=True)

@@ -72,6 +72,7 @@ class Result:
     verification: dict[str, Any] | None = None  # of `kbisect verify`
     validation: list[dict[str, Any]] = field(default_factory=list)  # of the gate: a row for each CUDA kernel
     mutation: dict[str, Any] | None = None  # of `kbisect mutate`: the scores
+    compared: int | None = None  # how many tensors a trial held against the reference's
     notes: list[str] = field(default_factory=list)
     schema_version: int = SCHEMA_VERSION
 

@@ -17,6 +17,15 @@ class Mismatch(TypedDict, total=False):
     max_abs_error: float
     pattern: str
     heat: list[str]  # a digit for each cell
+    step: int  # of a training run or a generation
+
+
+class Steps(TypedDict, total=False):
+    """What a run was made of."""
+
+    calls: int  # of models, and not of their parts
+    backwards: int
+    updates: int
 
 
 class CompileStats(TypedDict, total=False):

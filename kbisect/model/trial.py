@@ -5,10 +5,11 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from kbisect import wire
-from kbisect.model.rows import CompileStats, Mismatch, Report, SiteRow, SuiteRow
+from kbisect.model.rows import CompileStats, Mismatch, Report, SiteRow, Steps, SuiteRow
 
 # What a right replacement may well do, so long as the model does not mind: write to an input, or return another type.
 SIDE_EFFECT = "wrong_result: side effect"
+OTHER_DRAWS = "invalid: other random numbers"
 
 
 class Status(StrEnum):
@@ -59,6 +60,8 @@ class Verdict:
     sites: list[SiteRow] = field(default_factory=list)  # of a shadow run
     report: Report = field(default_factory=Report)
     compile: CompileStats = field(default_factory=CompileStats)
+    compared: int | None = None  # how many tensors were held against the reference's
+    steps: Steps = field(default_factory=Steps)
 
     def __post_init__(self) -> None:
         if self.status != Status.PASS:

@@ -19,6 +19,7 @@ class Difference:
     kind: str = ""  # empty for a match; else structure, shape, dtype, device, NaN, Inf or values
     detail: str = ""
     facts: Mismatch = field(default_factory=Mismatch)
+    doubt: str = ""  # why a match says nothing
 
 
 def compare(name: str, actual: Any, expected: Any, rule: Rule | None, explains: bool = True) -> Difference:

@@ -4,11 +4,16 @@ Each operation widens its own operands and then lets them go, so only one layer'
 the model makes for itself are widened too: otherwise a norm that computes in float32 would agree with itself exactly.
 """
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kbisect.oracle.observed import narrowest
+from kbisect.oracle.tolerance import PRECISIONS
 
 aten = torch.ops.aten
 _WIDE = {torch.complex32: torch.complex128, torch.complex64: torch.complex128}
@@ -16,8 +21,9 @@ _WIDE |= dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.flo
 # These read a few rows of a large table. It is cheaper to widen what they return.
 _LOOKUPS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor, aten.gather.default)
 
-_RANKINGS = (aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.topk.default, aten.sort.default)
-_TIE_ROUNDINGS = 2
+# By the name of torch's own setting for the precision of each.
+_MAY_BE_COARSE = dict.fromkeys((aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm), "matmul")
+_MAY_BE_COARSE |= dict.fromkeys((aten.convolution, aten.convolution_backward), "conv")
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,23 +52,10 @@ class Float64Mode(TorchDispatchMode):
         super().__init__()
         self.drawn_in = drawn_in
         self.narrowest = drawn_in  # of the types that the model itself would have used
-        self.in_backward = False
-        self._ties: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled here, and the guard would import Dynamo, which takes seconds
-
-    def ties_in(self, indices: torch.Tensor) -> torch.Tensor | None:
-        """If these indices came straight from a ranking: the places where another answer is as good."""
-        for ranked, tied in self._ties:
-            if (
-                ranked.data_ptr() == indices.data_ptr()
-                and ranked.numel() == indices.numel()
-                and indices.is_contiguous()
-            ):
-                return tied.reshape(indices.shape)
-        return None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -70,17 +63,17 @@ class Float64Mode(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__:
             return self._draw(func, args, kwargs)
         # Autograd narrows each parameter's gradient to the parameter's type, and checks that it did.
-        if func.is_view or torch.Tag.inplace_view in func.tags or (self.in_backward and func is aten._to_copy.default):
+        is_autograds = torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled()
+        if func.is_view or torch.Tag.inplace_view in func.tags or (is_autograds and func is aten._to_copy.default):
             return func(*args, **kwargs)
         if func in _LOOKUPS:
             return widen(func(*args, **kwargs))
         if kwargs.get("dtype") in _WIDE:
             kwargs["dtype"] = _WIDE[kwargs["dtype"]]
         wide_args, wide_kwargs = tree_map_only(torch.Tensor, widen, (args, kwargs))
+        if func.overloadpacket in _MAY_BE_COARSE and self.narrowest == torch.float32:
+            wide_args = _as_coarse_as_allowed(wide_args, _MAY_BE_COARSE[func.overloadpacket])
         result = func(*wide_args, **wide_kwargs)
-        if func in _RANKINGS and args[0].is_floating_point() and args[0].dim():
-            indices = tree_leaves(result)[-1]
-            self._ties.append((indices, _near_ties(func, wide_args, wide_kwargs, torch.finfo(self.narrowest).eps)))
         if not func._schema.is_mutable:
             return tree_map_only(torch.Tensor, widen, result)
         for index, parameter in enumerate(func._schema.arguments):
@@ -115,17 +108,44 @@ class Float64Mode(TorchDispatchMode):
         for operand in operands:
             dtype = operand.dtype if isinstance(operand, torch.Tensor) else operand
             if isinstance(dtype, torch.dtype) and dtype.is_floating_point:
-                self.narrowest = max(self.narrowest, dtype, key=lambda kind: torch.finfo(kind).eps)
+                self.narrowest = narrowest(self.narrowest, dtype)
 
 
-def _near_ties(func: Any, args: Any, kwargs: dict[str, Any], eps: float) -> torch.Tensor:
-    """For each index that a ranking returns, whether its value is within rounding of a neighbour in the ranking."""
-    given = {each.name: each.default_value for each in func._schema.arguments}
-    given |= dict(zip(given, args, strict=False)) | kwargs
-    values, dim = (args[0].flatten(), 0) if given["dim"] is None else (args[0], given["dim"])
-    count = values.shape[dim] if func is aten.sort.default else given.get("k", 1)
-    largest = given.get("largest", given.get("descending", "max" in func.__name__))
-    ranked = values.topk(min(count + 1, values.shape[dim]), dim, largest).values.movedim(dim, -1)
-    close = ranked.diff().abs() <= _TIE_ROUNDINGS * eps * ranked[..., 1:].abs()
-    edge = torch.zeros_like(ranked[..., :1], dtype=torch.bool)
-    return (torch.cat((close, edge), -1) | torch.cat((edge, close), -1))[..., :count].movedim(-1, dim)
+def _as_coarse_as_allowed(args: tuple[Any, ...], kind: str) -> tuple[Any, ...]:
+    """Where torch may use TF32, one kernel does and the next does not, and the reference's choice says nothing."""
+    backends, device = torch.backends, args[0].device
+    owners = {"cpu": backends.mkldnn, "cuda": backends.cuda if kind == "matmul" else backends.cudnn}
+    allowed = getattr(getattr(owners.get(device.type), kind, None), "fp32_precision", None)
+    if allowed not in PRECISIONS:
+        return args
+    generator = torch.Generator(device).manual_seed(0)
+
+    def nudged(tensor: torch.Tensor) -> torch.Tensor:
+        nudges = torch.rand(tensor.shape, generator=generator, device=device, dtype=torch.float32)
+        return tensor.addcmul(tensor, nudges.sub_(0.5), value=2 * PRECISIONS[allowed]) if tensor.dim() > 1 else tensor
+
+    return tree_map_only(torch.Tensor, nudged, args)  # type: ignore[no-any-return]
+
+
+@contextmanager
+def widened_for_a_call(models: Iterable[torch.nn.Module], whole: bool, keeps_buffers: bool = True) -> Iterator[None]:
+    """Wide stand-ins for buffers and small weights. Gradients flow on to the real ones, which an optimizer holds."""
+    tables: list[Any] = [(part._parameters, part._buffers) for model in models for part in model.modules()]
+    places = [
+        (table, name, tensor, table is buffers)
+        for weights, buffers in tables
+        for table in (weights, buffers)
+        for name, tensor in table.items()
+        if tensor is not None and tensor.dtype in _WIDE and (whole or table is buffers or tensor.dim() <= 1)
+    ]
+    stand_ins = {id(tensor): widen(tensor) for _, _, tensor, _ in places}
+    for table, name, tensor, _ in places:
+        table[name] = stand_ins[id(tensor)]
+    try:
+        yield
+    finally:
+        for table, name, tensor, is_buffer in places:
+            if table.get(name) is stand_ins[id(tensor)]:
+                table[name] = tensor
+                if is_buffer and keeps_buffers:
+                    tensor.data.copy_(stand_ins[id(tensor)])

@@ -1,11 +1,14 @@
 """Copies that keep how a tensor lies in memory, since that is often what a kernel gets wrong."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
+
+from kbisect.oracle.leaves import leaves_with_paths, map_tensors
 
 T = TypeVar("T")
 _ALIGNMENT = 16  # elements
@@ -17,9 +20,35 @@ def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
     if type(source) is not torch.Tensor or source.layout != torch.strided or source.is_nested or not source.numel():
         return source.clone()
     lead = int(source.storage_offset()) % _ALIGNMENT
-    span = lead + 1 + sum((size - 1) * stride for size, stride in zip(source.shape, source.stride(), strict=True))
+    span = lead + _span(source)
     memory = source.as_strided((span,), (1,), source.storage_offset() - lead).clone()
     return source.new_empty(0).set_(memory.untyped_storage(), lead, source.shape, source.stride())
+
+
+def map_aliased(change: Callable[[torch.Tensor], torch.Tensor], value: T) -> T:
+    """`map_tensors`, for a change that goes element by element. Views of one memory stay views of one memory."""
+    groups: dict[object, dict[int, torch.Tensor]] = defaultdict(dict)
+    for _, tensor in leaves_with_paths(value, tensors_only=True):
+        if type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.numel():
+            groups[tensor.untyped_storage().data_ptr(), tensor.dtype, tensor.device][id(tensor)] = tensor
+    views: dict[int, torch.Tensor] = {}
+    for group in (group for group in groups.values() if len(group) > 1):
+        first = min(int(each.storage_offset()) for each in group.values())
+        span = max(int(each.storage_offset()) + _span(each) for each in group.values()) - first
+        memory = next(iter(group.values())).detach().as_strided((span,), (1,), first)
+        if (changed := change(memory)) is memory:
+            views |= group
+            continue
+        for key, each in group.items():
+            offset = changed.storage_offset() + each.storage_offset() - first
+            views[key] = (
+                changed.as_strided(each.shape, each.stride(), offset).detach().requires_grad_(each.requires_grad)
+            )
+    return map_tensors(lambda tensor: views[id(tensor)] if id(tensor) in views else change(tensor), value)  # type: ignore[no-any-return]
+
+
+def _span(tensor: torch.Tensor) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 class Writable(torch.autograd.Function):

@@ -5,8 +5,9 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from enum import Enum
-from types import ModuleType
+from types import CellType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,14 @@ Leaves = dict[str, Any]  # a tensor, or the text of something that is compared a
 
 MAX_NESTING = 64
 # An object such as a key-value cache is searched this deep for tensors.
-_OBJECT_DEPTH = 4
+_OBJECT_DEPTH = 6
 CHUNK = 1 << 23
 _SAMPLE = 4096
 
 
-def flatten(value: Any, name: str) -> Leaves:
-    return {leaf_name(name, path): leaf for path, leaf in leaves_with_paths(value)}
+def flatten(value: Any, name: str, drains: bool = False) -> Leaves:
+    """With `drains`, generators and other iterators are run to their ends."""
+    return {leaf_name(name, path): leaf for path, leaf in leaves_with_paths(value, drains=drains)}
 
 
 def leaf_name(root: str, path: pytree.KeyPath) -> str:
@@ -38,21 +40,30 @@ def _step(key: pytree.KeyEntry) -> str:
 
 
 def leaves_with_paths(
-    value: Any, tensors_only: bool = False, parents: tuple[int, ...] = (), objects: int = 0
+    value: Any, tensors_only: bool = False, opens_objects: bool = True, drains: bool = False
 ) -> Iterator[tuple[pytree.KeyPath, Any]]:
     """It opens one level at a time, since pytree alone would follow a cycle for ever."""
-    if len(parents) > MAX_NESTING:
-        raise UsageError(f"An output is nested more than {MAX_NESTING} deep. Pick what to judge with outputs=.")
-    if (leaf := _as_leaf(value)) is not None:
-        if leaf is value or not (tensors_only or (objects and isinstance(leaf, str))):
-            yield (), leaf
-    elif id(value) not in parents:
-        children = _children(value)
-        if children is None and objects < _OBJECT_DEPTH:
-            children, objects = _attributes(value), objects + 1
-        for key, child in children or []:
-            for path, leaf in leaves_with_paths(child, tensors_only, (*parents, id(value)), objects):
-                yield (key, *path), leaf
+
+    def walk(value: Any, parents: tuple[int, ...], objects: int) -> Iterator[tuple[pytree.KeyPath, Any]]:
+        if len(parents) > MAX_NESTING:
+            raise UsageError(f"An output is nested more than {MAX_NESTING} deep. Pick what to judge with outputs=.")
+        if (leaf := _as_leaf(value)) is not None:
+            if leaf is value or not (tensors_only or (objects and isinstance(leaf, str))):
+                yield (), leaf
+        elif id(value) not in parents:
+            is_drained = drains and not objects and isinstance(value, Iterator)
+            children = _children(list(map(_snapshot, value)) if is_drained else value)
+            if children is None and opens_objects and objects < _OBJECT_DEPTH:
+                children, objects = _attributes(value), objects + 1
+            for key, child in children or []:
+                yield from (((key, *path), leaf) for path, leaf in walk(child, (*parents, id(value)), objects))
+
+    return walk(value, (), 0)
+
+
+def _snapshot(item: Any) -> Any:
+    """A stream may fill one buffer again and again."""
+    return item.clone() if isinstance(item, torch.Tensor) else item
 
 
 def _as_leaf(value: Any) -> Any:
@@ -80,7 +91,19 @@ def _children(value: Any) -> list[tuple[Any, Any]] | None:
 def _attributes(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, type | ModuleType | torch.nn.Module):
         return []
-    return [(pytree.GetAttrKey(key), item) for key, item in getattr(value, "__dict__", {}).items()]
+    held = dict(getattr(value, "__dict__", {}))
+    # Slots, and the like in built-in types: a partial's arguments, a method's object, a closure's cells.
+    for kind in type(value).__mro__[-2::-1]:
+        for name, member in vars(kind).items():
+            if isinstance(member, MemberDescriptorType) and name not in ("__globals__", "__builtins__", "__dict__"):
+                with suppress(AttributeError):
+                    held[name] = member.__get__(value)
+    if isinstance(value, CellType):
+        with suppress(ValueError):
+            held["cell_contents"] = value.cell_contents
+    if isinstance(value, FunctionType):
+        held["__defaults__"] = value.__defaults__
+    return [(pytree.GetAttrKey(key), item) for key, item in held.items()]
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:

@@ -1,8 +1,12 @@
 """One run of a model, as the oracle sees it."""
 
+import zlib
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kbisect.oracle.leaves import Leaves
 
@@ -14,9 +18,10 @@ class Observed:
     before: dict[str, str] = field(default_factory=dict)  # checksums of the weights, inputs and buffers
     overwritten: list[str] = field(default_factory=list)  # those of them that the call changed
     subclassed: list[str] = field(default_factory=list)  # outputs that are no plain tensors
-    unsure: Leaves = field(default_factory=dict)  # for an index tensor, the places where it breaks a tie
     narrowest: torch.dtype = torch.float64
     draws: str = ""  # the state of the generators after the call, if it drew random numbers
+    prints: dict[str, Any] = field(default_factory=dict)  # to find each weight by, should a change move it
+    missed_a_tie: bool = True  # it may have decided a near-tie otherwise than the reference did
 
     @property
     def leaves(self) -> Leaves:
@@ -34,7 +39,7 @@ class Observed:
     def finite_share(self) -> float:
         """Of the floating-point outputs; 1 if there are none."""
         counts = [
-            (sum(int(piece.isfinite().sum()) for piece in leaf.reshape(-1).split(1 << 26)), leaf.numel())
+            (sum(int(_computable(piece).isfinite().sum()) for piece in leaf.reshape(-1).split(1 << 26)), leaf.numel())
             for leaf in self.outputs.values()
             if is_inexact(leaf)
         ]
@@ -47,4 +52,20 @@ def is_inexact(leaf: object) -> bool:
 
 
 def narrowest(*dtypes: torch.dtype) -> torch.dtype:
-    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+    """Of those that are computed in. Values are only stored in the 8-bit ones."""
+    return max(
+        (dtype for dtype in (*dtypes, torch.float64) if dtype.itemsize > 1), key=lambda dtype: torch.finfo(dtype).eps
+    )
+
+
+def _computable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.element_size() == 1 else tensor
+
+
+def generator_states() -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
+def generator_hash() -> str:
+    with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
+        return "".join(str(zlib.crc32(state.numpy().tobytes())) for state in generator_states())

@@ -1,19 +1,22 @@
 """What the untouched model computed. Saved in a scratch folder, it serves every trial to be judged against."""
 
+import copy
 import math
+from collections import deque
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from kbisect.model.rows import Report
-from kbisect.model.trial import Status, Verdict
+from kbisect.model.trial import OTHER_DRAWS, Status, Verdict
 from kbisect.oracle import tolerance
 from kbisect.oracle.compare import Difference, compare
 from kbisect.oracle.leaves import Leaves, flat
 from kbisect.oracle.observed import Observed, is_inexact, narrowest
 from kbisect.oracle.rules import Calibrated, Criteria, Rule
+from kbisect.oracle.ties import Reach, reach_in
 from kbisect.oracle.tolerance import Noise
 
 _KINDS_WORST_FIRST = ("structure", "shape", "dtype", "NaN", "Inf", "values", "overwrite")
@@ -27,29 +30,36 @@ class Reference:
         self.observed = observed
         self._sampled: dict[str, tuple[int, ...]] = {}
         self._noise: dict[str, tuple[Any, ...]] = {}
+        self._reach: dict[str, tuple[Any, ...]] = {}
         self._calibration_path: Path | None = None
         self._rules: dict[tuple[str, Criteria], Rule | None] = {}
 
     @classmethod
-    def load(cls, folder: Path) -> "Reference":
+    def load(cls, folder: Path) -> Self:
         saved = torch.load(folder / "reference.pt", mmap=True, weights_only=True)
         sampled = saved.pop("sampled")
-        reference = cls(observed := Observed(**saved))
+        reference = cls(Observed(**saved))
         reference._sampled, reference._calibration_path = sampled, folder / "calibration.pt"
-        if reference._calibration_path.exists():
-            calibration = torch.load(reference._calibration_path, weights_only=True)
-            reference._noise, observed.unsure, observed.narrowest = calibration
+        reference.borrow_calibration(folder)
         return reference
 
+    def borrow_calibration(self, folder: Path) -> None:
+        if (folder / "calibration.pt").exists():
+            self._noise, self._reach, self.observed.narrowest = torch.load(folder / "calibration.pt", weights_only=True)
+
     @staticmethod
-    def save(folder: Path, observed: Observed, whole: bool = True) -> None:
-        def is_large(leaf: Any) -> bool:
-            return isinstance(leaf, torch.Tensor) and leaf.numel() > LARGE
+    def save(folder: Path, observed: Observed, most: int | None = None) -> None:
+        """Of a tensor with more than `most` elements, a sample is kept."""
+
+        def is_over(size: int | None, leaf: Any) -> bool:
+            return size is not None and isinstance(leaf, torch.Tensor) and leaf.numel() > size
 
         def portable(leaves: Leaves) -> Leaves:
-            kept = {name: leaf for name, leaf in leaves.items() if not (is_large(leaf) and name in untouched)}
-            sampled.update({name: tuple(leaf.shape) for name, leaf in kept.items() if is_large(leaf) and not whole})
-            return {name: _own_storage(_sample(leaf) if name in sampled else leaf) for name, leaf in kept.items()}
+            kept = {name: leaf for name, leaf in leaves.items() if not (is_over(LARGE, leaf) and name in untouched)}
+            sampled.update({name: tuple(leaf.shape) for name, leaf in kept.items() if is_over(most, leaf)})
+            return {
+                name: _own_storage(_sample(leaf, most or 0) if name in sampled else leaf) for name, leaf in kept.items()
+            }
 
         sampled: dict[str, tuple[int, ...]] = {}
         untouched = observed.before.keys() - observed.overwritten
@@ -57,29 +67,72 @@ class Reference:
         leaves = {"results": portable(observed.results), "gradients": portable(observed.gradients)}
         torch.save({**vars(observed), **leaves, "sampled": sampled}, folder / "reference.pt")
 
-    def calibrate(self, truth: Observed, rounded: Observed | None = None) -> list[str]:
+    def calibrate(
+        self, truth: Observed, rounded: Observed | None = None, recent: deque[dict[str, Noise]] | None = None
+    ) -> list[str]:
         """Measure the reference against a float64 run, and return the tensors for which that failed.
 
         For a large batch, `truth` and `rounded` are runs on its first rows: rounding is alike in all of them.
+        `recent` holds the noise of the steps before, which counts for this one too.
         """
         observed, failed, self._rules = self.observed, [], {}
         observed.narrowest = narrowest(observed.narrowest, truth.narrowest)
         true_leaves, rounded_leaves = truth.leaves, (rounded or observed).leaves
+        is_half, measured = observed.narrowest.itemsize < 4, {}
         for name in (name for name, leaf in observed.leaves.items() if is_inexact(leaf)):
             true, leaf = true_leaves.get(name), rounded_leaves.get(name)
             true = true if rounded else self._alike(name, true)
-            comparable = isinstance(true, torch.Tensor) and isinstance(leaf, torch.Tensor) and true.shape == leaf.shape
-            if noise := tolerance.measure_noise(leaf, true) if comparable else None:  # type: ignore[arg-type]
-                self._noise[name] = tuple(noise)
+            if not (isinstance(true, torch.Tensor) and isinstance(leaf, torch.Tensor) and true.shape == leaf.shape):
+                failed.append(name)
+            elif noise := tolerance.measure_noise(leaf, true, may_drown=is_half and name in observed.gradients):
+                measured[name] = noise
+                pooled = [noise, *(step[name] for step in recent or () if name in step)]
+                self._noise[name] = (max(each.rms for each in pooled), max(each.peak for each in pooled), noise[2])
             else:
                 failed.append(name)
-        if not rounded:
-            observed.unsure = {name: _own_storage(self._alike(name, mask)) for name, mask in truth.unsure.items()}
+        if recent is not None:
+            recent.append(measured)
+        self._save_calibration()
+        return failed
+
+    def allow_for(self, flipped: Observed) -> None:
+        """Take in a run in which near-ties went the other way."""
+        for name, leaf in self.observed.leaves.items():
+            if isinstance(leaf, torch.Tensor) and leaf.numel():
+                rule = self.rule(name, leaf, Criteria())
+                limits = rule.tolerance if isinstance(rule, Calibrated) else None
+                if reach := reach_in(self._alike(name, flipped.leaves.get(name)), leaf, limits):
+                    self._reach[name] = tuple(reach.joined(Reach(*self._reach.get(name, reach))))
+        self._save_calibration()
+
+    def _save_calibration(self) -> None:
         if self._calibration_path:
             draft = self._calibration_path.with_suffix(".new")
-            torch.save((self._noise, observed.unsure, observed.narrowest), draft)
+            torch.save((self._noise, self._reach, self.observed.narrowest), draft)
             draft.replace(self._calibration_path)
-        return failed
+
+    def noise_of(self, name: str) -> tuple[float, float]:
+        """The root mean square of a tensor's own error, and the size that this is relative to."""
+        return (self._noise[name][0], tolerance.scale_of(self.observed.leaves[name])) if name in self._noise else (0, 0)
+
+    @property
+    def whole_leaves(self) -> Leaves:
+        return {name: leaf for name, leaf in self.observed.leaves.items() if name not in self._sampled}
+
+    @property
+    def has_finite_gradients(self) -> bool:
+        return all(gradient.isfinite().all() for gradient in self.observed.gradients.values())
+
+    def essentials_of(self, observed: Observed) -> tuple["Reference", Observed]:
+        """On its way, a right run may leave a result out, or give it another type or shape. The rest must agree."""
+        results = {
+            name: own.to(leaf.dtype) if is_inexact(own) and is_inexact(leaf) else own
+            for name, leaf in self.observed.results.items()
+            if (own := observed.results.get(name)) is not None and own.shape == self._sampled.get(name, leaf.shape)
+        }
+        shared = copy.copy(self)
+        shared.observed = replace(self.observed, results={name: self.observed.results[name] for name in results})
+        return shared, replace(observed, results=results)
 
     @property
     def noisiest(self) -> float:
@@ -88,6 +141,22 @@ class Reference:
         return max(errors, default=0.0) / tolerance.roundoff(self.observed.narrowest)
 
     def judge(self, observed: Observed, criteria: Criteria) -> Verdict:
+        verdict, reference = self._judge(observed, criteria), self.observed
+        if verdict.status.failed and "values" in verdict.signature and observed.draws != reference.draws != "":
+            reason = (
+                "It draws its random numbers otherwise than the reference does, so their results cannot be compared. "
+                "Turn the randomness off, as eval() does for dropout."
+            )
+            return Verdict(Status.INVALID, reason, OTHER_DRAWS)
+        # An input or a buffer that the call left alone shows nothing of it.
+        untouched = reference.before.keys() - reference.overwritten
+        verdict.compared = sum(
+            name in observed.leaves and name not in untouched and (isinstance(leaf, torch.Tensor) or leaf != "None")
+            for name, leaf in reference.leaves.items()
+        )
+        return verdict
+
+    def _judge(self, observed: Observed, criteria: Criteria) -> Verdict:
         reference = self.observed
         results = self._differences(observed.results, reference.results, criteria, observed)
         for name in set(observed.subclassed) - set(reference.subclassed):
@@ -108,6 +177,8 @@ class Reference:
                 return Verdict(
                     status, worst.detail + others, f"{status}: {worst.kind}", margin=margin, mismatch=worst.facts
                 )
+        if doubt := next((each.doubt for each in results + gradients if each.doubt), ""):
+            return Verdict(Status.INVALID, doubt, "invalid: near-ties")
         return Verdict(Status.PASS, margin=margin)
 
     def absolute_errors(self, observed: Observed) -> Report:
@@ -135,28 +206,39 @@ class Reference:
                 if name.startswith("output")
                 or (name in set(observed.overwritten) & set(self.observed.overwritten) and name.startswith("input"))
             }
-        missing = [Difference(math.inf, "structure", f"{name} is missing") for name in expected if name not in actual]
+        # A change may well fuse or rename a weight or a buffer, and then it says which it could not follow.
+        lacking = [name for name in expected if name not in actual and not name.startswith(("gradient of", "buffer"))]
+        missing = [Difference(math.inf, "structure", f"{name} is missing") for name in lacking]
         extra = [name for name in actual if name not in expected and name.startswith("output")]
         return [
             *missing,
             *(Difference(math.inf, "structure", f"{name} is not in the reference") for name in extra),
-            *(self._compare(name, actual[name], leaf, criteria) for name, leaf in expected.items() if name in actual),
+            *(
+                self._compare(name, actual[name], leaf, criteria, observed.missed_a_tie)
+                for name, leaf in expected.items()
+                if name in actual
+            ),
         ]
 
-    def _compare(self, name: str, actual: Any, expected: Any, criteria: Criteria) -> Difference:
+    def _compare(self, name: str, actual: Any, expected: Any, criteria: Criteria, missed_a_tie: bool) -> Difference:
         if name in self._sampled and isinstance(actual, torch.Tensor) and tuple(actual.shape) != self._sampled[name]:
             return Difference(
                 math.inf, "shape", f"{name} has shape {tuple(actual.shape)}; expected {self._sampled[name]}"
             )
-        actual = self._alike(name, actual)
-        unsure = self.observed.unsure.get(name)
-        if (
-            unsure is not None
-            and criteria.is_calibrated
-            and getattr(actual, "shape", None) == unsure.shape == expected.shape
-        ):
-            actual = torch.where(unsure.to(actual.device), expected.to(actual), actual)
-        difference = compare(name, actual, expected, self.rule(name, expected, criteria), criteria.explains)
+        actual, rule = self._alike(name, actual), self.rule(name, expected, criteria)
+        reach = Reach(*self._reach[name]) if missed_a_tie and criteria.is_calibrated and name in self._reach else None
+        difference = compare(name, actual, expected, rule, criteria.explains and not reach)
+        if reach and difference.kind:
+            if getattr(actual, "shape", None) == expected.shape and actual.dtype == expected.dtype:
+                actual = _mended(actual, expected, reach.unsure)
+            rule = Calibrated(reach.widened(rule.tolerance)) if isinstance(rule, Calibrated) else rule
+            difference = compare(name, actual, expected, rule, criteria.explains)
+            if reach.leaves_nothing and (not difference.kind or (difference.kind == "shape" and reach.unsure.all())):
+                doubt = (
+                    f"{name} differs, but near-ties that are decided inside a kernel or a compiled graph could change "
+                    "most of it. Judge what comes before them with outputs=, or run in float32."
+                )
+                return Difference(0.0, doubt=doubt)
         return (
             replace(difference, detail=f"in a sample of {difference.detail}") if name in self._sampled else difference
         )
@@ -177,14 +259,20 @@ class Reference:
     def _alike(self, name: str, leaf: Any) -> Any:
         """Sampled as the reference's own was."""
         return (
-            _sample(leaf)
+            _sample(leaf, self.observed.leaves[name].numel())
             if name in self._sampled and tuple(getattr(leaf, "shape", ())) == self._sampled[name]
             else leaf
         )
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    values, length = flat(tensor), LARGE // _BLOCKS
+def _mended(actual: torch.Tensor, expected: torch.Tensor, unsure: torch.Tensor) -> torch.Tensor:
+    """With the reference's values wherever a tie has a say. No tie makes a NaN."""
+    is_taken = unsure.to(actual.device) & ~actual.isnan()
+    return torch.where(is_taken, expected.to(actual), actual)
+
+
+def _sample(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    values, length = flat(tensor), size // _BLOCKS
     starts = [block * (values.numel() - length) // (_BLOCKS - 1) for block in range(_BLOCKS)]
     return torch.cat([values[start : start + length] for start in starts])
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from kbisect.oracle.leaves import flatten, map_tensors
+from kbisect.oracle.layouts import laid_like
+from kbisect.oracle.leaves import flatten, leaves_with_paths, map_tensors
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 _MOST_ODD_SHAPES = 3
@@ -20,6 +21,7 @@ class Suite:
     values: Change | None = None  # of each floating-point input
     layout: Change | None = None  # of every input
     randomises_parameters: bool = False
+    is_rotated: bool = False  # other values for inputs that no seed changes
 
     @property
     def is_advisory(self) -> bool:
@@ -33,10 +35,14 @@ class Suite:
                 changed = self.values(changed)
             return (self.layout(changed) if self.layout else changed).requires_grad_(tensor.requires_grad)
 
+        if self.is_rotated:
+            first = next((leaf for _, leaf in leaves_with_paths(inputs, tensors_only=True) if leaf.numel()), None)
+            return map_tensors(lambda tensor: _rotated(tensor) if tensor is first else tensor, inputs)
         return map_tensors(change, inputs) if self.values or self.layout else inputs
 
 
 GIVEN = Suite("given")
+SECOND_CALL = Suite("second call", seed=20)
 
 
 def seeds(count: int) -> list[Suite]:
@@ -50,7 +56,9 @@ def all_suites(sizes: list[int]) -> list[Suite]:
         Suite("negated", values=torch.neg),
         Suite("shifted", values=_shifted),
         Suite("scaled up", values=lambda x: x * 100),  # past where exp overflows
+        Suite("negated and scaled up", values=lambda x: x * -100),
         Suite("scaled down", values=lambda x: x / 100),  # to where an epsilon matters
+        Suite("negated and scaled down", values=lambda x: x / -100),
         Suite("random parameters", randomises_parameters=True),
         Suite("other strides", layout=_strided),
         *(Suite(f"size {size} as {_odd(size)}", layout=_trimmer(size)) for size in sizes),
@@ -69,6 +77,12 @@ def _shifted(x: torch.Tensor) -> torch.Tensor:
     sample = sample[sample.isfinite()]
     mean, spread = (float(sample.mean()), float(sample.std(correction=0))) if sample.numel() else (0.0, 0.0)
     return x - mean if abs(mean) > spread / 2 else x + 2 * spread
+
+
+def _rotated(x: torch.Tensor) -> torch.Tensor:
+    """Tokens stay tokens, and a number keeps its sign and shrinks, so it is likely still in its domain."""
+    moved = x.detach().roll(1, -1) if x.dim() else x.detach()
+    return laid_like(moved * 0.75 if x.is_floating_point() else moved, x).requires_grad_(x.requires_grad)
 
 
 def _odd(size: int) -> int:

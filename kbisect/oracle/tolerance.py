@@ -93,13 +93,17 @@ def typical_size(tensor: torch.Tensor) -> float:
     return largest * float((ordinary / largest).square().mean().sqrt())
 
 
-def measure_noise(reference: torch.Tensor, truth: torch.Tensor) -> Noise | None:
-    """None where the float64 run says nothing about this tensor."""
+def scale_of(reference: torch.Tensor) -> float:
+    return max(size := typical_size(reference), _least_scale(reference, size))
+
+
+def measure_noise(reference: torch.Tensor, truth: torch.Tensor, may_drown: bool = False) -> Noise | None:
+    """None where the float64 run says nothing about this tensor. A gradient in a half type `may_drown` in its noise."""
     size = typical_size(reference)
     if typical_size(truth) < 1e-3 * size:
         return Noise(0.0, 0.0, is_all_rounding=True)
     rms, peak = error_sizes(truth, reference, max(size, _least_scale(reference, size)))
-    return Noise(rms, peak) if rms <= _MOST_NOISE else None
+    return Noise(rms, peak) if rms <= _MOST_NOISE or may_drown else None
 
 
 def allowance(

@@ -17,12 +17,12 @@ import psutil
 from kbisect import wire
 from kbisect.model import deaths
 from kbisect.model.frames import frames_at, frames_from_dump
-from kbisect.model.trial import Frame, Verdict
+from kbisect.model.trial import Frame, Status, Verdict
 from kbisect.process.jobs import Order
 from kbisect.process.messages import Done, Exited, Fallback, Forked, Imported, Note, Notice, Phase, Progress, Stack
 from kbisect.process.task import Task
 
-_READ_BYTES = 1 << 20
+_READ_BYTES = _LEAST_FREE_BYTES = 1 << 20
 _SECONDS_FOR_A_DUMP = 0.15
 _COMPILERS = {"cc1", "cc1plus", "clang", "clang++", "nvcc", "cicc", "ptxas", "hipcc", "ninja", "ld"}
 _COMPILER_PATHS = (
@@ -103,7 +103,7 @@ class Process:
                 self._kill()
             return
         # Within a shadow run or a step, the limit is for the replacement, not for the original and its float64 run.
-        if task.phase in ("load", "waiting") or (task.progress and task.phase == "reference"):
+        if task.phase in ("load", "waiting", "compare") or (task.progress and task.phase == "reference"):
             task.loading_seconds += seconds
             late = task.loading_seconds > limit.loading
         else:
@@ -222,7 +222,7 @@ class Process:
         with suppress(OSError, ValueError):
             self.done = self.done or wire.unpack((self.folder / "done").read_bytes(), self._done_type)
         if self.done and self._overdue is None:
-            task.reply, task.refusal = self.done.reply, self.done.refusal
+            task.reply, task.refusal, task.trouble = self.done.reply, self.done.refusal, self.done.trouble
             task.verdict = task.reply if isinstance(task.reply, Verdict) else self.done.error
         elif self._overdue is not None or not task.cancelled:
             task.verdict = death = self._death(code)
@@ -235,8 +235,16 @@ class Process:
                 self._notify(
                     Note("It crashes or hangs on odd shapes or strides. That is only a warning; --strict hunts it.")
                 )
+        if (task.trouble or task.verdict) and (not task.verdict or task.verdict.status.failed):
+            task.trouble = self._own_trouble(task.verdict) or task.trouble
         task.ended = True
         self._close()
+
+    def _own_trouble(self, verdict: Verdict | None) -> str:
+        if shutil.disk_usage(self.folder.parent).free < _LEAST_FREE_BYTES:
+            return f"the temporary folder {self.folder.parent.parent} is full. Make room there, or set TMPDIR"
+        is_starved = verdict and verdict.status in (Status.OUT_OF_MEMORY, Status.TIMEOUT) and not self._excess
+        return verdict.detail if verdict and is_starved and self.task.phase == "compare" else ""
 
     def _death(self, code: int) -> Verdict:
         if self._overdue is None:
@@ -244,7 +252,7 @@ class Process:
         if self._excess:
             return deaths.over_memory_limit(*self._excess, self._last_frames())
         phase, limit = self.task.phase, self.task.limit
-        seconds = limit.loading if phase == "load" else limit.seconds + self._compiled_until
+        seconds = limit.loading if phase in ("load", "compare") else limit.seconds + self._compiled_until
         return deaths.timed_out(seconds, phase, self._last_frames())
 
     def _last_frames(self) -> list[Frame]:

@@ -38,6 +38,7 @@ class JobState(Generic[R]):
     reply: R | None = None
     verdict: Verdict | None = None  # the reply if that is one, or else how the job failed
     refusal: str = ""
+    trouble: str = ""  # what went wrong in kbisect's own work, which says nothing about the job
     ended: bool = False
     cancelled: bool = False
     lost: bool = False  # its template died, which says nothing about the job
@@ -109,6 +110,8 @@ class RunTrial(Job[Verdict]):
     binds_pieces: bool = True  # or only call the patch functions
     is_timed: bool = False
     measures: bool = False  # report the absolute errors
+    counts_steps: bool = False
+    keeps_step: bool = False  # with a reference, although the workload has none as a rule
 
     reads_reference = True
 
@@ -124,14 +127,21 @@ class ComputeReference(Job[str]):
         return worker.workload.reference(worker)
 
 
+@dataclass
+class Calibration:
+    failed: list[str] = field(default_factory=list)  # the tensors for which float64 gave another result
+    has_ties: bool = False  # rounding could flip some choice
+
+
 @dataclass(kw_only=True)
-class Calibrate(Job[list[str]]):
+class Calibrate(Job[Calibration]):
     whole: bool = False  # make float64 the default type as well
+    flip: int = 0  # 1 or -1: no run in float64, but one with the near-ties pushed this way
 
     writes_reference = True
 
-    def perform(self, worker: "Worker") -> list[str]:
-        return worker.workload.calibrate(worker, self.whole)
+    def perform(self, worker: "Worker") -> Calibration:
+        return worker.workload.calibrate(self, worker)
 
 
 class LoadedWorkload(ABC):
@@ -150,8 +160,7 @@ class LoadedWorkload(ABC):
         """Save it in `worker.reference`, and return the type of its device. Only for `Traits.has_reference`."""
         raise NotImplementedError
 
-    def calibrate(self, worker: "Worker", whole: bool) -> list[str]:
-        """Returns the names of the tensors for which float64 gave another result."""
+    def calibrate(self, job: Calibrate, worker: "Worker") -> Calibration:
         raise NotImplementedError
 
 

@@ -77,6 +77,7 @@ class Done(Message, Generic[R]):
     reply: R | None = None
     error: Verdict | None = None
     refusal: str = ""  # the error is bad input, and this says so
+    trouble: str = ""
     is_template: bool = False
     used_caches: bool = False
     would_gain_from_warm_up: bool = False

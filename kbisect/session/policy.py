@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from kbisect.model import spread
+from kbisect.model.rows import Steps
 from kbisect.model.trial import Status, Trial, Verdict
 
 COMPILATION_LOST = "invalid: compilation lost"
@@ -18,12 +19,14 @@ class Baseline:
     values: list[list[float]] = field(default_factory=list)
     runs_without_values: int = 0
     values_are_judged: bool = False  # some trial has given values
+    steps: Steps = field(default_factory=Steps)
 
     def take_in(self, trial: Trial) -> None:
         verdict = trial.verdict
         self.values_are_judged |= verdict.values is not None
         if trial.on or trial.set_aside or trial.variant:
             return
+        self.steps = verdict.steps or self.steps
         failed_to_compile = verdict.status == Status.COMPILE_ERROR and bool(verdict.compile)
         self.compiles |= bool(verdict.compile.get("graphs")) or failed_to_compile
         if verdict.values is not None and verdict.status == Status.PASS:

@@ -6,6 +6,7 @@ Each verdict goes to kbisect as it is reached, so nothing is kept here, and a cr
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,12 @@ import torch
 from kbisect.changes.applying import AppliedChanges, Function
 from kbisect.execution.calls import Call
 from kbisect.execution.instance import ModelInstance, autocast_of
+from kbisect.execution.programs import run_program
 from kbisect.model.declaration import Hunt
 from kbisect.model.rows import SiteRow
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
+from kbisect.oracle.choices import intercepting
+from kbisect.oracle.leaves import flatten
 from kbisect.oracle.rules import Criteria
 from kbisect.process.jobs import Worker
 from kbisect.process.messages import Progress
@@ -28,9 +32,11 @@ _MOST_ALIKE_CALLS_OF_A_MODULE, _MOST_CALLS = 4, 256
 _SLACK = 2.0
 
 
-def judge_sites(worker: Worker) -> Verdict:
+def judge_sites(worker: Worker, has_backward: bool) -> Verdict:
     loaded = worker.workload_as(LoadedHunt)
-    return Shadow(loaded.hunt, replace(loaded.criteria, slack=_SLACK), worker.reporter).run(loaded, worker.job.on)
+    return Shadow(loaded.hunt, replace(loaded.criteria, slack=_SLACK), worker.reporter, has_backward).run(
+        loaded, worker.job.on
+    )
 
 
 class StopRun(BaseException):
@@ -42,8 +48,9 @@ class Shadow:
 
     follows_replacement = False
 
-    def __init__(self, hunt: Hunt, criteria: Criteria, reporter: Reporter) -> None:
+    def __init__(self, hunt: Hunt, criteria: Criteria, reporter: Reporter, has_backward: bool) -> None:
         self.hunt, self.criteria, self.reporter = hunt, criteria, reporter
+        self.has_backward = has_backward  # the workload makes backward passes of its own
         self.model: Any = None
         self._rows: dict[str, SiteRow] = {}
         self._first_bad: Verdict | None = None
@@ -68,8 +75,12 @@ class Shadow:
                 loaded.prepared_test(False)()
                 return
             instance.seed_call()
-            with torch.set_grad_enabled(hunt.judges_gradients), autocast_of(hunt, instance.device_type):
-                instance.model(*instance.args, **instance.kwargs)
+            autocast = partial(autocast_of, hunt, instance.device_type)
+            if not hunt.is_one_call:
+                run_program(instance, instance.model, autocast)
+                return
+            with torch.set_grad_enabled(hunt.judges_gradients), autocast():
+                flatten(instance.model(*instance.args, **instance.kwargs), "output", drains=True)
 
         if hunt.model:
             with applied.patches():
@@ -78,7 +89,7 @@ class Shadow:
             self.model = instance.model
         reporter.phase("run")
         self._has_begun = True
-        with applied.patches(), suppress(StopRun):
+        with applied.patches(), intercepting(), suppress(StopRun):
             run()
         return self.verdict
 
@@ -97,13 +108,8 @@ class Shadow:
         return site
 
     def _call(self, original: Function, replacement: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        module = args[0] if args and isinstance(args[0], torch.nn.Module) else None
-        call = Call(original, replacement, module, args[module is not None :], kwargs)
-        wants_gradients = self.hunt.judges_gradients and torch.is_grad_enabled()
-        call.backward = wants_gradients and any(tensor.requires_grad for tensor in call.tensors.values())
-        if torch.is_autocast_enabled(call.device_type):
-            call.autocast = torch.get_autocast_dtype(call.device_type)
-        if module is not None and module is self.model:
+        call = Call.met(original, replacement, args, kwargs, self.hunt.judges_gradients or self.has_backward)
+        if call.module is not None and call.module is self.model and self.hunt.generate is None:
             call.picks = {name: pick for name in ("outputs", "loss") if (pick := getattr(self.hunt, name))}
         return call
 

@@ -2,28 +2,30 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, cast
 
 from kbisect.engine.parts import Analysis
 from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.model.options import JUDGING, option
-from kbisect.model.result import Result
+from kbisect.model.result import Finding, Result
 from kbisect.model.rows import SiteRow
-from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
+from kbisect.model.trial import SIDE_EFFECT, Status, Trial, Verdict
 from kbisect.process.jobs import Job, JobState, Worker
 from kbisect.search.model import PASS, Plan, Request
 
-_SHADOW = "shadow"
+_SHADOW, _CONFIRM = "shadow", "shadow=hidden"
 _SUSPICIOUS_MARGIN = 0.5
 
 
+@dataclass(kw_only=True)
 class JudgeSites(Job[Verdict]):
+    has_backward: bool = False
+
     is_instrumented = True
 
     def perform(self, worker: Worker) -> Verdict:
         from kbisect.analyses.shadow.child import judge_sites
 
-        return judge_sites(worker)
+        return judge_sites(worker, self.has_backward)
 
     def trials(self, state: JobState[Verdict]) -> list[tuple[list[str], JobState[Verdict]]]:
         """With a row for each site, the worst first. If the run died, it did so in the replacement that was running."""
@@ -53,15 +55,19 @@ class ShadowRun(Analysis):
 
     def explain(self, view: JournalView, plan: Plan, result: Result) -> None:
         if (trial := view.side_trial(_SHADOW)) is None:
-            if plan.request and (on := self._due(view)):
+            if (plan.request or not plan.discoveries) and (on := self._due(view)):
                 activity = "Comparing each site with the original, in one run"
-                raise JobNeeded(Request(on, _SHADOW, variant=_SHADOW), JudgeSites(), activity)
+                raise JobNeeded(
+                    Request(on, _SHADOW, variant=_SHADOW), JudgeSites(has_backward=view.has_backward), activity
+                )
             return
-        result.sites = cast(list[dict[str, Any]], trial.verdict.sites)
+        result.sites = [dict(_as_shown(row)) for row in trial.verdict.sites]
         bad = list(filter(is_bad, trial.verdict.sites))
         result.first_bad_call = dict(min(bad, key=lambda row: row["call"])) if bad else None
         wrong = [row["change"] for row in bad if row["status"] in (Status.WRONG_RESULT, Status.WRONG_GRADIENT)]
         result.hidden_sites = _hidden(view, plan, wrong) if wrong and not plan.request else []
+        if result.hidden_sites:
+            result.findings += _confirmed(view, trial, result.hidden_sites)
 
     def _due(self, view: JournalView) -> int:
         """The swaps, once the baseline has passed and something has been tried against it."""
@@ -81,6 +87,42 @@ def _hidden(view: JournalView, plan: Plan, wrong: list[str]) -> list[str]:
         found |= discovery.changes | sum(discovery.wide.values())
     hidden = set(view.session.ids(passed & ~found))
     return [change for change in wrong if change in hidden]
+
+
+def _confirmed(view: JournalView, first: Trial, hidden: list[str]) -> list[Finding]:
+    """Those that are wrong again in a run of their own. Other inputs may well let the fault through."""
+    request = Request(view.session.mask(hidden) | view.problem.pinned, "proof", clean=True, variant=_CONFIRM)
+    job = JudgeSites(has_backward=view.has_backward)
+    again = view.require(JobNeeded(request, job, "Proving: the sites that the output hides"))
+    rows = {row["change"]: row for row in again.verdict.sites if is_bad(row) and row["change"] in hidden}
+    sites: dict[str, list[str]] = {}
+    for change in view.changes(view.allowed & view.swaps):
+        sites.setdefault(change.kernel or change.id, []).append(change.id)
+    findings = []
+    for kernel, changes in sites.items():
+        wrong = [rows[change] for change in changes if change in rows]
+        is_wide = len(wrong) == len(changes) > 1
+        findings += [
+            Finding(
+                "culprit",
+                [row["change"]],
+                Status(row["status"]),
+                f"wrong on its own call, although the workload's result hides it: {row['detail']}",
+                failure_rate=1.0,
+                confidence=None,
+                proof=[first.number, again.number],
+                signature=row["signature"],
+                witness=again.number,
+                kernel_wide=[kernel] * is_wide,
+            )
+            for row in (wrong[:1] if is_wide else wrong)
+        ]
+    return findings
+
+
+def _as_shown(row: SiteRow) -> SiteRow:
+    """Whether a side effect does harm is for the trials to say."""
+    return row | {"status": Status.PASS.value} if row.get("signature") == SIDE_EFFECT else row
 
 
 def is_bad(row: SiteRow) -> bool:

@@ -16,9 +16,9 @@ from kbisect.search.shrink import MADE_UP, Variation
 from kbisect.workloads.hunt_file.child import LoadedHunt
 
 
-def capture(worker: Worker, wanted: Status) -> Verdict:
+def capture(worker: Worker, wanted: Status, has_backward: bool) -> Verdict:
     loaded = worker.workload_as(LoadedHunt)
-    shadow = Capture(loaded.hunt, loaded.criteria, worker.reporter)
+    shadow = Capture(loaded.hunt, loaded.criteria, worker.reporter, has_backward)
     shadow.path, shadow.wanted = worker.scratch / worker.job.leaves, wanted
     return shadow.run(loaded, worker.job.on)
 

@@ -16,7 +16,7 @@ class CaptureCall(JudgeSites):
     def perform(self, worker: Worker) -> Verdict:
         from kbisect.analyses.shrink import child
 
-        return child.capture(worker, self.status)
+        return child.capture(worker, self.status, self.has_backward)
 
 
 @dataclass(kw_only=True)

@@ -175,7 +175,9 @@ def _capture(view: JournalView, finding: Finding, sizes: dict[str, int]) -> JobN
     if not on & view.swaps or finding.kind != "culprit" or finding.status in (Status.SLOW, Status.OUT_OF_MEMORY):
         return None
     request = Request(on, "capture", variant=f"capture={finding.status} {_in_words(sizes)}".strip())
-    job = CaptureCall(status=finding.status, sizes=sizes, leaves=f"call-{_call_key(request)}")
+    job = CaptureCall(
+        status=finding.status, sizes=sizes, leaves=f"call-{_call_key(request)}", has_backward=view.has_backward
+    )
     return JobNeeded(request, job, "Catching the call that fails")
 
 

@@ -4,12 +4,13 @@ import functools
 import os
 import socket
 import sys
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from kbisect import wire
-from kbisect.errors import UsageError
+from kbisect.errors import OwnTrouble, UsageError
 from kbisect.instrument.compiler import CompileWatch, share_toolchain, stop_at_stage
 from kbisect.instrument.errors import chain_of
 from kbisect.instrument.imports import packages_since
@@ -45,6 +46,9 @@ def perform(channel: socket.socket) -> bool:
     done: Done[Any] = Done()
     try:
         done.reply = job.perform(Worker(order, reporter))
+    except OwnTrouble as trouble:
+        traceback.print_exc()
+        done.trouble = str(trouble)
     except BaseException as error:
         done.error, done.refusal = verdict_of(chain_of(error)), str(error) if isinstance(error, UsageError) else ""
         if job.reply_type() is Verdict:

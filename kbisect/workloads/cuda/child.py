@@ -26,6 +26,7 @@ from kbisect.oracle.leaves import flatten, map_tensors
 from kbisect.oracle.observed import Observed
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Criteria
+from kbisect.oracle.tape import Recorded
 from kbisect.process.jobs import Description, LoadedWorkload, RunTrial, Worker
 from kbisect.process.messages import Progress
 from kbisect.process.reporter import Reporter
@@ -45,7 +46,7 @@ _KERNELBENCH = Criteria("kernelbench")
 class _Case:
     inputs: tuple[Any, ...]
     outputs_like: Any
-    reference: Reference
+    reference: Recorded
 
 
 class LoadedKernels(LoadedWorkload):

@@ -9,17 +9,29 @@ from kbisect.model.spread import MAX_VALUES
 from kbisect.model.trial import Status, Verdict
 
 
-def verdict_of_answer(answer: Any) -> Verdict:
-    if answer is None:
-        return Verdict(Status.PASS)
+def as_output(answer: Any) -> torch.Tensor | str:
+    """For the oracle. A Python number nearly always came out of a single-precision tensor."""
+    if not (verdict := verdict_of_answer(answer)).values:
+        return verdict.detail or "no number"
+    return torch.tensor(
+        verdict.values, dtype=torch.float32 if _array(answer).dtype.kind == "f" else torch.int64, device="cpu"
+    )
 
+
+def _array(answer: Any) -> np.ndarray[Any, Any]:
     def plain(item: Any) -> Any:
         return item.detach().tolist() if isinstance(item, torch.Tensor) else item
 
     try:
-        array = np.asarray([plain(item) for item in answer] if isinstance(answer, list | tuple) else plain(answer))
+        return np.asarray([plain(item) for item in answer] if isinstance(answer, list | tuple) else plain(answer))
     except ValueError:
-        array = np.asarray(None)
+        return np.asarray(None)
+
+
+def verdict_of_answer(answer: Any) -> Verdict:
+    if answer is None:
+        return Verdict(Status.PASS)
+    array = _array(answer)
     if array.size and array.dtype.kind == "b":
         return (
             Verdict(Status.PASS)

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import importlib
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,25 +25,34 @@ from kbisect.execution.instance import (
     seed_everything,
 )
 from kbisect.execution.judging import Judge, warnings_in
+from kbisect.execution.lockstep import Lockstep
 from kbisect.execution.observing import observe, plain_call, wait_for_device
+from kbisect.execution.random_swaps import RandomSwaps
 from kbisect.model import spread
-from kbisect.model.changes import Flag, Patcher, Replace
+from kbisect.model.changes import Flag, Patch, Patcher, Replace
 from kbisect.model.declaration import Hunt
 from kbisect.model.options import Options
 from kbisect.model.scripts import Framing
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle.rules import Criteria
+from kbisect.oracle.suites import GIVEN
+from kbisect.oracle.tape import BACKWARD
 from kbisect.oracle.timing import race, timer_of
-from kbisect.process.jobs import Description, RunTrial, Worker
-from kbisect.process.messages import Note
+from kbisect.process.jobs import Calibrate, Calibration, Description, RunTrial, Worker
+from kbisect.process.messages import Note, Progress
 from kbisect.process.reporter import Reporter
 from kbisect.wire import Tagged
 from kbisect.workloads.hunt_file import compiling
-from kbisect.workloads.hunt_file.answers import verdict_of_answer
+from kbisect.workloads.hunt_file.answers import as_output, verdict_of_answer
 from kbisect.workloads.hunt_file.baseline_timer import BaselineDiedError, BaselineTimer, Timeable
 from kbisect.workloads.hunt_file.repro import model_script
 
 Run = Callable[[], object]
+
+
+class _TestInstance(ModelInstance):
+    def seed_call(self) -> None:
+        seed_everything(self.hunt.seed)
 
 
 class LoadedHunt(Timeable):
@@ -59,6 +70,8 @@ class LoadedHunt(Timeable):
                 resolve(change.dotted_name)
         if hunt.compiles:
             compiling.import_compiler()
+        if hunt.optimizer:
+            importlib.import_module("torch._dynamo")  # or each optimizer would
         if hunt.judges_gradients:
             importlib.import_module("torch.fx.experimental.symbolic_shapes")  # or each backward would
         seed_everything(hunt.seed)
@@ -107,17 +120,22 @@ class LoadedHunt(Timeable):
         )
 
     def reference(self, worker: Worker) -> str:
-        instance = self._untouched_instance(worker.reporter)
-        self._judge(worker).record(instance)
-        return instance.device_type
+        instance, judge = self._untouched_instance(worker.reporter), self._judge(worker)
+        judge.enter = lambda phase: worker.reporter.phase(phase if phase == "compare" else "reference")
+        judge.record(instance)
+        return "cuda" if torch.cuda.is_initialized() else instance.device_type
 
-    def calibrate(self, worker: Worker, whole: bool) -> list[str]:
-        return self._judge(worker).calibrate(self._untouched_instance(worker.reporter), whole)
+    def calibrate(self, job: Calibrate, worker: Worker) -> Calibration:
+        return self._judge(worker).calibrate(self._untouched_instance(worker.reporter), job.whole, job.flip)
 
     def trial(self, job: RunTrial, worker: Worker) -> Verdict:
-        hunt, applied, reporter = self.hunt, AppliedChanges(self.hunt.changes, job.on), worker.reporter
-        applied.binds_pieces = job.binds_pieces
+        hunt, reporter = self.hunt, worker.reporter
         baseline = BaselineTimer(worker) if job.is_timed or (hunt.slower_than and job.parts is None) else None
+        eager, left_off = self._judge_draws_eagerly(job, worker) if hunt.compiles else (Verdict(Status.PASS), set())
+        if eager.status != Status.PASS:
+            return eager
+        applied = AppliedChanges(hunt.changes, [change for change in job.on if change not in left_off])
+        applied.binds_pieces = job.binds_pieces
         compiling.report_compile_phases(reporter)
         reporter.phase("build")
 
@@ -132,7 +150,8 @@ class LoadedHunt(Timeable):
             for warning in warnings_in(verdict.suites):
                 reporter.send(Note(warning))
             return verdict
-        verdict = finish(*self._try_test(applied, reporter))
+        is_followed = job.keeps_step and worker.reference.exists()
+        verdict = finish(*(self._follow_test if is_followed else self._try_test)(job, applied, worker))
         if hunt.compiles and not job.on and verdict.status == Status.PASS and not compiling.has_made_a_graph():
             reporter.send(Note("Dynamo made no graph of the test, so nothing that Inductor does is being tried."))
         if verdict.values and job.sizes:
@@ -147,25 +166,69 @@ class LoadedHunt(Timeable):
         if self.hunt.test:
             return self.prepared_test(self.hunt.compile)
         instance = ModelInstance.build(self.hunt, self.shared)
-        return plain_call(instance, compiling.compiled(instance.model, self.hunt.compile))
+        return plain_call(instance, self._compiled(instance.model))
+
+    def _compiled(self, model: Any) -> Any:
+        if self.hunt.compiles and self.hunt.generate is not None:  # generate calls the model itself
+            compiling.compile_parts(model, [""], self.hunt.compile)
+            return model
+        return compiling.compiled(model, self.hunt.compile)
 
     def _judge(self, worker: Worker) -> Judge:
         uses_suites = self.options.suites or self.options.strict
-        return Judge.of(worker.reference, self.options, self.hunt.atol, self.hunt.rtol, uses_suites)
+        judge = Judge.of(worker.reference, self.options, self.hunt.atol, self.hunt.rtol, uses_suites)
+        judge.note = lambda text: worker.reporter.send(Note(text))
+        return judge
 
     def _untouched_instance(self, reporter: Reporter) -> ModelInstance:
         reporter.phase("build")
-        instance = ModelInstance.build(self.hunt, self.shared)
+        instance = self._test_instance(False) if self.hunt.test else ModelInstance.build(self.hunt, self.shared)
         reporter.phase("reference")
         return instance
+
+    def _test_instance(self, compile_with: bool | dict[str, Any]) -> ModelInstance:
+        test = self.prepared_test(compile_with)
+        return _TestInstance(self.hunt, self.shared, lambda: as_output(test()))
+
+    def _trial_judge(self, applied: AppliedChanges, worker: Worker, compiles: bool) -> tuple[Judge, RandomSwaps | None]:
+        """Before any change is applied."""
+        judge, reporter = self._judge(worker), worker.reporter
+        judge.enter, judge.scope, judge.lifted = reporter.phase, applied.patches, partial(applied.lifted, False)
+        if compiles and judge.given.observed.draws:
+            _draw_as_eager_does()
+        swaps = None
+        if judge.given.observed.draws and not compiles:
+            has_backward = self.hunt.judges_gradients or judge.given.tape.has(BACKWARD)
+            swaps = RandomSwaps(judge, has_backward, partial(_restart_clock, reporter))
+            applied.around = swaps.around
+        return judge, swaps
+
+    def _judge_draws_eagerly(self, job: RunTrial, worker: Worker) -> tuple[Verdict, set[str]]:
+        """No swap can be judged inside a graph. Returns those that must stay out of it, since they draw otherwise."""
+        others = {change.id for change in self.hunt.changes if not isinstance(change, Replace | Patch | Patcher)}
+        applied = AppliedChanges(self.hunt.changes, [each for each in job.on if each not in others])
+        if others.issuperset(job.on) or not (worker.reference.exists() and self._judge(worker).given.observed.draws):
+            return Verdict(Status.PASS), set()
+        judge, swaps = self._trial_judge(applied, worker, compiles=False)
+        applied.apply_before_build(has_model=not self.hunt.test)
+        with applied.patches():
+            shared = copy.deepcopy(self.shared)
+            instance = self._test_instance(False) if self.hunt.test else ModelInstance.build(self.hunt, shared)
+        applied.apply_to(None if self.hunt.test else instance.model)
+        verdict = judge.judge_given(instance, instance.model)[0]
+        return (verdict, swaps.found) if swaps and swaps.found else (Verdict(Status.PASS), set())
+
+    def _follow_test(self, job: RunTrial, applied: AppliedChanges, worker: Worker) -> tuple[Verdict, Run]:
+        judge, _ = self._trial_judge(applied, worker, self.hunt.compiles)
+        applied.apply_before_build(has_model=False)
+        instance = self._test_instance(self.hunt.compile)
+        return judge.judge_given(instance, instance.model)[0], instance.model
 
     def _try_model(
         self, job: RunTrial, applied: AppliedChanges, worker: Worker, finish: Callable[[Verdict, Run], Verdict]
     ) -> Verdict:
-        hunt, judge, reporter = self.hunt, self._judge(worker), worker.reporter
-        reference = judge.given.observed
-        if hunt.compiles and reference.draws:
-            _draw_as_eager_does()
+        hunt, reporter = self.hunt, worker.reporter
+        judge, _ = self._trial_judge(applied, worker, hunt.compiles)
         applied.apply_before_build()
         with applied.patches():
             if self.options.fuzz is not None and job.on:
@@ -177,42 +240,48 @@ class LoadedHunt(Timeable):
         applied.apply_to(instance.model)
         if job.parts is not None:
             compiling.compile_parts(instance.model, job.parts, hunt.compile)
-        call = instance.model if job.parts is not None else compiling.compiled(instance.model, hunt.compile)
+        call = instance.model if job.parts is not None else self._compiled(instance.model)
         is_reference_again = not job.on and (job.parts == [] or not hunt.compiles)
         # Calibration cannot tell rounding from a difference between two runs, and would make room for both.
         judge.criteria = dataclasses.replace(judge.criteria, by_dtype=is_reference_again)
-        verdict, observed = judge.judge_given(instance, call, reporter.phase, applied.patches)
-
-        if job.measures:
+        verdict, observed = judge.judge_given(instance, call)
+        if job.measures and observed:
             verdict.report = judge.given.absolute_errors(observed)
-        unlike = next((name for name, value in reference.before.items() if observed.before.get(name) != value), None)
+        before = judge.given.observed.before.items() if observed else ()
+        unlike = next((name for name, value in before if observed and observed.before.get(name) != value), None)
+        del observed
         if unlike and not applied.may_alter_the_build:
             reason = (
                 f"{unlike} differs from the reference's before the call. Seed whatever makes it, or make it in setup=."
             )
             return Verdict(Status.INVALID, reason, "invalid: unseeded build")
+        if verdict.status == Status.PASS and not (is_reference_again and judge.uses_suites):
+            _restart_clock(reporter)
+            if failure := judge.judge_others(instance, lambda: call, advisory=False):
+                verdict = dataclasses.replace(failure, report=verdict.report)
         if verdict.status != Status.PASS and is_reference_again:
             reason = f"The reference disagrees with itself from run to run: {verdict.detail}"
             return Verdict(Status.INVALID, reason, "invalid: unstable reference", mismatch=verdict.mismatch)
         if verdict.status.failed and unlike:
             verdict.detail += f". The changes also altered {unlike} before the call"
+        if verdict.status == Status.PASS and judge.uses_suites:
+            instance.load(GIVEN)
         verdict = finish(verdict, plain_call(instance, call))
-        if verdict.status != Status.PASS or is_reference_again:
+        if is_reference_again:
             return verdict
-        if failure := judge.judge_others(instance, lambda: call, reporter.phase, advisory=False, scope=applied.patches):
-            verdict = dataclasses.replace(failure, idle=verdict.idle)
-        return judge.judge_advisory(verdict, instance, lambda: call, reporter, self.options.strict, applied.patches)
+        return judge.judge_advisory(verdict, instance, lambda: call, reporter, self.options.strict)
 
-    def _try_test(self, applied: AppliedChanges, reporter: Reporter) -> tuple[Verdict, Run]:
+    def _try_test(self, job: RunTrial, applied: AppliedChanges, worker: Worker) -> tuple[Verdict, Run]:
+        reporter, lockstep = worker.reporter, Lockstep()
         applied.apply_before_build(has_model=False)
         test = self.prepared_test(self.hunt.compile)
 
         def outcome(run: Run, phase: str) -> Verdict:
             reporter.phase(phase)
-            with applied.patches():
+            with applied.patches(), lockstep.steps(None, meets_calls=True) if job.counts_steps else nullcontext():
                 answer = run()
                 wait_for_device()
-            return verdict_of_answer(answer)
+            return dataclasses.replace(verdict_of_answer(answer), steps=lockstep.counts if job.counts_steps else {})
 
         if self.options.fuzz is None:
             return outcome(test, "run"), test
@@ -264,6 +333,10 @@ class LoadedHunt(Timeable):
         # Only when the whole interval is over the limit: a hunt must not chase noise.
         status = Status.SLOW if low > limit else Status.PASS
         return Verdict(status, detail, margin=times.ratio / limit, values=verdict.values)
+
+
+def _restart_clock(reporter: Reporter) -> None:
+    reporter.send(Progress("call", Verdict(Status.PASS)))
 
 
 def _draw_as_eager_does() -> None:

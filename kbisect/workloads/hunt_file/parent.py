@@ -6,17 +6,19 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from kbisect.demos import find_demo
 from kbisect.engine.parts import Rerun, Workload, only
 from kbisect.engine.repros import ReproContext
+from kbisect.engine.view import JournalView
 from kbisect.errors import UsageError
+from kbisect.model import spread
 from kbisect.model.options import Options
 from kbisect.model.places import DEMOS
 from kbisect.model.scripts import Framing, Script
 from kbisect.model.trial import Status
-from kbisect.process.jobs import Job, LoadedWorkload, Worker
+from kbisect.process.jobs import Job, LoadedWorkload, RunTrial, Worker
 from kbisect.session.store import Store, is_session
 
 # Plain PyTorch has one tolerance for all outputs. It is put this far under the error seen, and over the oracle's limit.
@@ -50,6 +52,18 @@ class _DeclaredHunt(Workload):
         from kbisect.workloads.hunt_file.child import LoadedHunt
 
         return LoadedHunt(hunt, self.files[0], options)
+
+    def amend(self, view: JournalView, job: Job[Any]) -> None:
+        if not isinstance(job, RunTrial):
+            return
+        baseline, traits = view.session.history.baseline, view.traits
+        # A test's numbers drift as honest rounding grows, so a test that computes with torch is kept in step instead.
+        if baseline.values_are_judged and traits.calibrates and not traits.has_reference:
+            runs = spread.sample(baseline.values)
+            job.counts_steps = runs is None and not job.on
+            is_steady = runs is not None and all(run == runs[0] for run in runs)
+            computes = any(baseline.steps.values()) or view.swaps
+            job.keeps_step = bool((is_steady and computes) or (runs and baseline.steps.get("backwards")))
 
     def rerun(self, changes: list[str]) -> Rerun:
         return Rerun("run", [*only(changes), str(self.files[0])])

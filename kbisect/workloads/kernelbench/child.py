@@ -21,7 +21,7 @@ from kbisect.model.traits import Traits
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle import timing
 from kbisect.oracle.suites import GIVEN, Suite, randomise_parameters
-from kbisect.process.jobs import Description, Job, LoadedWorkload, RunTrial, Worker
+from kbisect.process.jobs import Calibrate, Calibration, Description, Job, LoadedWorkload, RunTrial, Worker
 from kbisect.wire import Tagged
 from kbisect.workloads.kernelbench import profiling
 from kbisect.workloads.kernelbench.problems import Problem, WeightMap, choose_mode, copy_weights, match_weights
@@ -82,12 +82,12 @@ class LoadedSolutions(LoadedWorkload):
         self._judge(worker).record(self._reference(worker)[1])
         return self.device
 
-    def calibrate(self, worker: Worker, whole: bool) -> list[str]:
-        return self._judge(worker).calibrate(self._reference(worker)[1], whole)
+    def calibrate(self, job: Calibrate, worker: Worker) -> Calibration:
+        return self._judge(worker).calibrate(self._reference(worker)[1], job.whole, job.flip)
 
     def trial(self, job: RunTrial, worker: Worker) -> Verdict:
         report: Report = {"compile_success": False, "notes": []}
-        judge = self._judge(worker)
+        judge = replace(self._judge(worker), enter=worker.reporter.phase)
         try:
             verdict = self._evaluate(worker, judge, report)
         except (Exception, SystemExit) as error:
@@ -119,12 +119,13 @@ class LoadedSolutions(LoadedWorkload):
         if solution.weights.left_over:
             judge.skipped["random parameters"] = "not all weights could be carried over"
 
-        verdict, observed = judge.judge_given(solution, solution.model, reporter.phase)
-        report |= judge.given.absolute_errors(observed)
+        verdict, observed = judge.judge_given(solution, solution.model)
+        report |= judge.given.absolute_errors(observed) if observed else {}
         del observed
         if verdict.status == Status.PASS:
-            verdict = judge.judge_others(solution, lambda: solution.model, reporter.phase, advisory=False) or verdict
+            verdict = judge.judge_others(solution, lambda: solution.model, advisory=False) or verdict
         if verdict.status == Status.PASS:
+            reporter.phase("run")
             solution.load(GIVEN)
             reference.args = solution.args
             report |= self._time(reference, solution, worker)
@@ -138,7 +139,7 @@ class LoadedSolutions(LoadedWorkload):
         if worker.job.on:
             return Verdict(Status.INVALID, "solutions are judged one at a time", "invalid: several solutions")
         judge.criteria = replace(judge.criteria, by_dtype=True)
-        verdict, _ = judge.judge_given(reference, reference.model, worker.reporter.phase)
+        verdict, _ = judge.judge_given(reference, reference.model)
         if verdict.status == Status.PASS:
             return verdict
         return Verdict(

@@ -1,0 +1,288 @@
+"""Where a run meets its tape: at each choice, each call of a model, each backward pass and each update."""
+
+import os
+import sys
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, TypeVar
+from unittest import mock
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._python_dispatch import _disable_current_modes
+
+import kbisect
+from kbisect.execution.trouble import own_work
+from kbisect.model.rows import Steps
+from kbisect.oracle.choices import Choice, intercepting, listening
+from kbisect.oracle.float64 import Float64Mode, widen, widened_for_a_call
+from kbisect.oracle.leaves import Leaves, dense, leaf_name, leaves_with_paths, map_tensors
+from kbisect.oracle.observed import Observed, generator_hash, narrowest
+from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, Calibrating, Pass, Tape
+from kbisect.oracle.untraced import untraced
+from kbisect.oracle.weights import Matching, Weights, print_of
+
+T = TypeVar("T")
+Scope = Callable[[], AbstractContextManager[Any]]
+_NOT_THE_USERS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (kbisect, torch))
+_GRADIENT, _WEIGHT = "gradient of ", "updated "
+_module_call = torch.nn.Module.__call__
+
+
+@dataclass
+class Lockstep:
+    run: Pass = field(default_factory=lambda: Pass(Tape()))
+    aside: Scope = nullcontext  # is held while the oracle works
+    whole: bool = False  # in float64, widen all weights before a call
+    counts: Steps = field(default_factory=lambda: Steps(calls=0, backwards=0, updates=0))
+    matching: Matching = field(default_factory=Matching)
+
+    def __post_init__(self) -> None:
+        self._models: dict[torch.nn.Module, str] = {}  # each with the prefix of its weights' names
+        self._optimised: list[torch.Tensor] = []
+        self._printed: set[str] = set()
+        self._types: set[torch.dtype] = set()
+        self._mode: Float64Mode | None = None  # in the calls and the backward passes alone
+        self._is_paused = self._has_gradients = False
+        self._owner, self._first_draws = (os.getpid(), threading.get_ident()), ""
+
+    @property
+    def narrowest(self) -> torch.dtype:
+        return narrowest(torch.float64, *self._types, *([self._mode.narrowest] if self._mode else []))
+
+    @contextmanager
+    def choices(self) -> Iterator[None]:
+        is_needed = self.run.makes_choices
+        with intercepting() if is_needed else nullcontext(), listening(self._choose if is_needed else None):
+            yield
+
+    @contextmanager
+    def steps(self, model: Any, meets_calls: bool) -> Iterator[None]:
+        """Without `meets_calls`, the run is one call of `model`, and is judged by what that returns."""
+        if isinstance(model, torch.nn.Module):
+            self._know(model)
+        self._first_draws = generator_hash()
+        backward, add_group = torch.autograd.backward, torch.optim.Optimizer.add_param_group
+
+        def on_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            if self._is_paused or not self._is_own_thread:
+                return backward(tensors, *args, **kwargs)
+            return self._backward(backward, tensors, args, kwargs)
+
+        def on_group(optimizer: Any, group: dict[str, Any]) -> None:
+            add_group(optimizer, group)
+            self._optimised += optimizer.param_groups[-1]["params"]
+
+        def on_step(*_: Any) -> None:
+            if not torch.compiler.is_compiling() and self._is_own_thread:
+                self._update()
+
+        def on_call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or self._is_paused or not self._is_own_thread:
+                return _module_call(module, *args, **kwargs)
+            # Inside, modules are as torch made them: only the outermost call is an event.
+            with mock.patch.object(torch.nn.Module, "__call__", _module_call):
+                return self._call(module, args, kwargs)
+
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.object(torch.autograd, "backward", untraced(on_backward)))
+            stack.enter_context(mock.patch.object(torch.optim.Optimizer, "add_param_group", untraced(on_group)))
+            stack.enter_context(register_optimizer_step_post_hook(untraced(on_step)))
+            if meets_calls:
+                stack.enter_context(mock.patch.object(torch.nn.Module, "__call__", untraced(on_call)))
+            yield
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work of the oracle's own that runs the user's code."""
+        with mock.patch.object(self, "_is_paused", True), listening(None):
+            yield
+
+    @property
+    def _is_own_thread(self) -> bool:
+        return self._owner == (os.getpid(), threading.get_ident())
+
+    def _choose(self, choice: Choice) -> Any:
+        with self.aside(), own_work(), torch._C.DisableTorchFunction():
+            return self.run.choose(choice, _site())
+
+    def _call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._has_gradients and (not self._optimised or self.run.is_at(UPDATE)):
+            self._update()  # by hand, or by a compiled optimizer
+        site, model = _site(), getattr(module, "_orig_mod", module)
+        with self._oracle():
+            self._know(model)
+            tokens = {name: leaf for name, leaf in _tensors((args, kwargs), "input").items() if _is_discrete(leaf)}
+            given = {name: leaf.clone() for name, leaf in tokens.items()}
+            reference = self.run.ahead(CALL, site)
+            expected = reference.whole_leaves if reference else {}
+            # A token that was sampled otherwise is judged here, and does not make all that follows differ.
+            forced = {
+                id(leaf): expected[name].to(leaf, copy=True)
+                for name, leaf in tokens.items()
+                if name in expected and expected[name].shape == leaf.shape and not leaf.equal(expected[name].to(leaf))
+            }
+        if forced:
+            args, kwargs = map_tensors(lambda tensor: forced.get(id(tensor), tensor), (args, kwargs))
+        output = (self._call_in_float64 if self.run.is_wide else _call)(module, args, kwargs)
+        with self._oracle():
+            outputs = _tensors(output, "output") or _tensors(output, "output", opens_objects=True)
+            self._meet(CALL, site, given | outputs)
+            self.counts["calls"] += 1
+            self.run.step += not self.counts["backwards"] and not any(x.requires_grad for x in outputs.values())
+        if not (self.run.is_wide and reference):
+            return output
+        # What is done with the result then runs as it did in the reference.
+        types = {name: leaf.dtype for name, leaf in reference.observed.results.items()}
+        narrow = {id(leaf): types[name] for name, leaf in outputs.items() if name in types}
+        return map_tensors(lambda tensor: tensor.to(narrow.get(id(tensor), tensor.dtype)), output)
+
+    def _call_in_float64(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
+        types = [each.dtype for each in (*module.parameters(), *given) if each.is_floating_point()]
+        self._mode = mode = self._mode or Float64Mode(next(iter(types), torch.get_default_dtype()))
+        wide = {id(each): widen(each) for each in given}
+        versions = {key: each._version for key, each in wide.items() if not each.is_inference()}
+        with widened_for_a_call([module], self.whole), mode:
+            output = _module_call(
+                module,
+                *(wide.get(id(each), each) for each in args),
+                **{name: wide.get(id(each), each) for name, each in kwargs.items()},
+            )
+        for each in given:
+            if (copy := wide[id(each)]) is not each and (
+                id(each) not in versions or copy._version > versions[id(each)]
+            ):
+                each.data.copy_(copy)
+        return output
+
+    def _backward(self, backward: Callable[..., None], roots: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.object(self, "_is_paused", True))
+            if self._mode:
+                if (
+                    isinstance(roots, torch.Tensor)
+                    and kwargs.get("grad_tensors") is None
+                    and next(iter(args), None) is None
+                ):
+                    args = (torch.ones_like(roots), *args[1:])  # of the loss's own type
+                # A checkpoint runs the forward pass again.
+                stack.enter_context(widened_for_a_call(self._models, self.whole, keeps_buffers=False))
+                stack.enter_context(self._mode)
+            backward(roots, *args, **kwargs)
+        with self._oracle():
+            weights = self._weights
+            gradients = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+            prints = {name: print_of(weights[name]) for name in gradients.keys() - self._printed}
+            self._printed |= prints.keys()
+            if (reference := self.run.ahead(BACKWARD, 0)) is None:
+                shown = gradients
+            else:
+                self.matching.add(reference.observed.prints, weights)
+                shown = self.matching.gathered({name: _gradient(weight) for name, weight in weights.items()})
+            loss = {"the loss": roots} if isinstance(roots, torch.Tensor) and roots.numel() == 1 else {}
+            if reference := self._meet(BACKWARD, 0, loss, _named(_GRADIENT, shown), prints):
+                # So the optimizer's state stays the reference's too.
+                strided = {name: each for name, each in gradients.items() if each.layout == torch.strided}
+                self.matching.scatter(_unnamed(_GRADIENT, reference.observed.gradients), strided)
+            self.counts["backwards"] += 1
+            self._has_gradients = True
+
+    @untraced
+    def _update(self) -> None:
+        with self._oracle():
+            weights = {name: weight.data for name, weight in self._weights.items()}
+            own = {name: weights[name] for name in self._printed & weights.keys()}
+            follows = self.run.ahead(UPDATE, 0) is not None
+            if reference := self._meet(UPDATE, 0, _named(_WEIGHT, self.matching.gathered(weights) if follows else own)):
+                values = _unnamed(_WEIGHT, reference.observed.results)
+                if follows:
+                    self.matching.scatter(values, weights)
+                for name in () if follows else values.keys() & own.keys():
+                    own[name].copy_(values[name])
+            self.counts["updates"] += 1
+            self._has_gradients, self.run.step = False, self.counts["updates"]
+            if self.matching.unmatched:
+                self.run.lose_step(self.matching.unmatched)
+
+    def _meet(self, kind: str, site: int, results: Leaves, gradients: Leaves | None = None, prints: Any = None) -> Any:
+        results, gradients = ({name: dense(leaf) for name, leaf in each.items()} for each in (results, gradients or {}))
+        if isinstance(self.run, Calibrating):
+            self.run.narrowest = self.narrowest
+        draws = now if (now := generator_hash()) != self._first_draws else ""
+        return self.run.meet(
+            kind, site, Observed(results, gradients, narrowest=self.narrowest, draws=draws, prints=prints or {})
+        )
+
+    def _know(self, model: torch.nn.Module) -> None:
+        is_new = model not in self._models and not any(model in each.modules() for each in self._models)
+        if is_new and any(True for _ in model.parameters()):
+            self._models[model] = f"model {len(self._models) + 1}: " if self._models else ""
+        self._types |= {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            self._types.add(torch.get_autocast_dtype(device))
+
+    @property
+    def _weights(self) -> Weights:
+        named = [(prefix + name, each) for model, prefix in self._models.items() for name, each in _trained(model)]
+        known = {id(weight) for _, weight in named}
+        others = {id(each): each for each in self._optimised if id(each) not in known and each.requires_grad}
+        return dict(named) | {f"parameter {number}": each for number, each in enumerate(others.values())}
+
+    @contextmanager
+    def _oracle(self) -> Iterator[None]:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # a fault on the device is the workload's, and so is the wait
+        modes = _disable_current_modes() if self.run.is_wide else nullcontext()
+        with self.aside(), own_work(), listening(None), modes, torch._C.DisableTorchFunction(), torch.no_grad():
+            yield
+
+
+def _call(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _module_call(module, *args, **kwargs)
+
+
+def _site() -> int:
+    """The same in two runs if the same lines of the user's and their libraries led here."""
+    frame: FrameType | None = sys._getframe(1)
+    lines = []
+    while frame and frame.f_code is not at_the_bottom.__code__:
+        if not (path := frame.f_code.co_filename).startswith(_NOT_THE_USERS):
+            lines.append((path.rpartition(os.sep)[2], frame.f_lineno))
+        frame = frame.f_back
+    return zlib.crc32(repr(lines).encode())
+
+
+def at_the_bottom(run: Callable[[], T]) -> T:
+    """Sites are told from here up: what lies below differs from one process to the next."""
+    return run()
+
+
+def _tensors(value: Any, root: str, opens_objects: bool = False) -> Leaves:
+    """A cache is left closed, since it grows with each token and the next call shows what is in it."""
+    found = leaves_with_paths(value, tensors_only=True, opens_objects=opens_objects)
+    return {leaf_name(root, path): leaf for path, leaf in found}
+
+
+def _is_discrete(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex()) and tensor.layout == torch.strided
+
+
+def _trained(model: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
+    return ((name.replace("_orig_mod.", ""), each) for name, each in model.named_parameters() if each.requires_grad)
+
+
+def _gradient(weight: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(weight) if weight.grad is None else dense(weight.grad)
+
+
+def _named(prefix: str, tensors: Weights) -> Leaves:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def _unnamed(prefix: str, leaves: Leaves) -> Weights:
+    return {name.removeprefix(prefix): leaf for name, leaf in leaves.items()}

@@ -1,0 +1,144 @@
+"""Judging a function that draws its random numbers in its own way: by a two-sample test against the original.
+
+Each run is cut down to a few statistics. A difference counts if it is far beyond chance, and beyond rounding too.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from kbisect.model.trial import Status, Verdict
+from kbisect.oracle.leaves import Leaves
+from kbisect.oracle.tolerance import roundoff
+
+_PILOT_RUNS, _RUNS = 16, 32
+# Student's t with 31 degrees of freedom passes this once in ten million.
+_DEVIATIONS = 7.0
+_RATE_ROOM = 0.01  # a fused kernel may round its rate to 8 bits
+_ALIKE = 0.1  # of the squared distance between two draws
+_MOST_ROWS = 256
+
+
+class Draw(NamedTuple):
+    """One run."""
+
+    outputs: Leaves
+    cotangents: Leaves  # by the output's name
+    gradients: Leaves
+    inputs: Leaves  # by the gradient's name
+    narrowest: torch.dtype
+
+
+class _Statistic(NamedTuple):
+    value: torch.Tensor
+    room: float  # for rounding
+
+
+def judge_draws(original: Callable[[int], Draw], replacement: Callable[[int], Draw]) -> Verdict | None:
+    """Each is run with a seed. None if they draw alike: then a plain comparison sees far more."""
+    usual, own, another = original(0), replacement(0), original(1)
+    if _distance(usual, own) <= _ALIKE * _distance(usual, another) or not _distance(usual, another):
+        return None
+    means: Leaves = {}
+    for seed in range(_PILOT_RUNS):
+        for name, leaf in _floats(original(seed)).items():
+            means[name] = means.get(name, 0) + leaf / _PILOT_RUNS
+    unit = roundoff(usual.narrowest)
+    expected, actual = (
+        _sample(run, means, unit, first)
+        for run, first in ((original, _PILOT_RUNS), (replacement, _PILOT_RUNS + _RUNS + 1))
+    )
+    margins = {key: _margin(actual.get(key, []), wanted) for key, wanted in expected.items()}
+    wrong = [key for key, margin in margins.items() if not margin <= 1]
+    margin = max(margins.values(), default=0.0)
+    if not wrong:
+        return Verdict(Status.PASS, margin=margin, compared=len(means))
+    # The first statistic is the plainest, and a wrong output explains a wrong gradient.
+    name, words = key = wrong[0]
+    status = Status.WRONG_GRADIENT if name.startswith("gradient") else Status.WRONG_RESULT
+    detail = f"{name}: {words} is off"
+    if actual.get(key) and actual[key][0].value.numel() == 1:
+        got, wanted = (float(torch.stack([each.value for each in side[key]]).mean()) for side in (actual, expected))
+        detail = f"{name}: {words} is {got:.4g}; expected {wanted:.4g}"
+    return Verdict(status, f"over {_RUNS} draws, {detail}", f"{status}: values", margin=margins[key])
+
+
+def _sample(
+    run: Callable[[int], Draw], means: Leaves, unit: float, first: int
+) -> dict[tuple[str, str], list[_Statistic]]:
+    sample: dict[tuple[str, str], list[_Statistic]] = {}
+    last = run(first)
+    for seed in range(first + 1, first + _RUNS + 1):
+        draw = run(seed)
+        for name, words, statistic in _statistics(draw, last, means, unit):
+            sample.setdefault((name, words), []).append(statistic)
+        last = draw
+    return sample
+
+
+def _statistics(draw: Draw, last: Draw, means: Leaves, unit: float) -> Iterator[tuple[str, str, _Statistic]]:
+    leaves, earlier, off = _floats(draw), _floats(last), {}
+    for name, mean in means.items():
+        if name not in leaves or not leaves[name].shape == earlier[name].shape == mean.shape:
+            continue
+        leaf, power = leaves[name], mean.square().mean().clamp(min=1e-30)
+        off[name] = deviation = leaf - mean
+        rounding = max(4 * unit, 1e-4)
+
+        def statistic(value: torch.Tensor, share: float = 0.0, least: float = rounding) -> _Statistic:
+            return _Statistic(value, share * float(value.abs().max()) + least)
+
+        yield name, "the share of zeros", statistic((leaf == 0).float().mean(), least=_RATE_ROOM / 2)
+        yield name, "the scale", statistic((leaf * mean).mean() / power, _RATE_ROOM / 2)
+        yield name, "the variance", statistic(deviation.square().mean() / power, 4 * _RATE_ROOM, rounding**2)
+        change = (leaf - earlier[name]).square().mean() / power
+        yield name, "the change from one draw to the next", statistic(change, 4 * _RATE_ROOM, rounding**2)
+        if leaf.dim() > 1:
+            # Weighted by the mean, the elements of a row that shares one draw add up, and others cancel.
+            weighted = (deviation * mean / power).flatten(0, -2)
+            for dim, words in ((0, "a column"), (1, "a row")):
+                together = weighted.mean(dim).square().mean()
+                yield name, f"the variance of {words} as a whole", statistic(together, 8 * _RATE_ROOM, rounding**2)
+            rows = (leaf * mean / power).flatten(0, -2).mean(1)
+            if rows.numel() * 16 <= leaf.numel():  # with fewer in a row, its mean is far from normal
+                yield name, "the scale of some row", statistic(torch.cat((rows[:_MOST_ROWS], rows[-_MOST_ROWS:])), 0.1)
+    # A backward pass with a mask of its own is right on average, and has nothing to do with the forward pass.
+    for name in off.keys() & draw.gradients.keys() & draw.inputs.keys():
+        backward = off[name] * draw.inputs[name].float()
+        for output in off.keys() & draw.cotangents.keys():
+            forward = off[output] * draw.cotangents[output].float()
+            spread = (forward.norm() * backward.norm()).clamp(min=1e-30)
+            if forward.shape == backward.shape:
+                agreement = _Statistic((forward * backward).sum() / spread, 4 * _RATE_ROOM)
+                yield name, f"its agreement with the draws of {output}", agreement
+            # Where the output is linear in this input, the two sums are equal in every run.
+            whole = (leaves[output] * draw.cotangents[output]).sum() - (leaves[name] * draw.inputs[name]).sum()
+            gap = (whole.abs() / spread.sqrt()).clamp(min=32 * max(unit, 1e-4)).log10()
+            yield name, f"the logarithm of its gap to the draws of {output}", _Statistic(gap, 0.1)
+
+
+def _margin(actual: list[_Statistic], expected: list[_Statistic]) -> float:
+    if len(expected) < _RUNS or len(actual) < _RUNS:
+        return 0.0 if len(expected) < _RUNS else math.inf
+    got, wanted = (torch.stack([each.value for each in side]).double() for side in (actual, expected))
+    if not wanted.isfinite().all():
+        return 0.0
+    error = ((got.var(0) + wanted.var(0)) / _RUNS).sqrt()
+    limit = _DEVIATIONS * error + max(each.room for each in expected)
+    return float(((got.mean(0) - wanted.mean(0)).abs() / limit).nan_to_num(math.inf).max())
+
+
+def _distance(first: Draw, second: Draw) -> float:
+    pairs = ((leaf, second.outputs.get(name)) for name, leaf in first.outputs.items())
+    alike = ((a.cdouble(), b) for a, b in pairs if b is not None and a.shape == b.shape and a.numel())
+    return sum(
+        float((a - b).abs().nan_to_num(0, 0, 0).square().sum() / (a.abs().nan_to_num(0, 0, 0).square().sum() + 1e-30))
+        for a, b in alike
+    )
+
+
+def _floats(draw: Draw) -> Leaves:
+    leaves = draw.outputs | draw.gradients
+    return {name: leaf.real.float() for name, leaf in leaves.items() if leaf.numel()}
