@@ -69,6 +69,10 @@ def simulate(problem, formula, jobs=1, known=(), limit=5000):
     search = Search(problem)
     observations, spare, purposes, rounds = list(known), [], Counter(), 0
     while (plan := search.plan(observations)).request:
+        if plan.request.in_turn:
+            rounds, purposes[plan.request.purpose] = rounds + 1, purposes[plan.request.purpose] + 1
+            observations.append(observe(formula, len(known) + purposes.total(), plan.request.on))
+            continue
         if ready := next((seen for seen in spare if answers(seen, plan.request)), None):
             spare.remove(ready)
             observations.append(ready)

@@ -45,9 +45,15 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
             findings.append(_finding(view, plan, found))
         elif objection not in caveats:
             caveats.append(objection)
-    if plan.never_ran:
+    idle = view.changes(plan.never_ran)
+    if flags := [change.id for change in idle if change.kind == "flag"]:
         caveats.append(
-            f"{name_some(session.ids(plan.never_ran))} never ran, and so could not be judged. "
+            f"{name_some(flags)} never arrived, and so could not be judged: no Python process that kbisect could reach "
+            "imported that module. Keep PYTHONPATH and KBISECT_PLAN as they are handed in, and leave out -I, -E and -S."
+        )
+    if others := [change.id for change in idle if change.kind != "flag"]:
+        caveats.append(
+            f"{name_some(others)} never ran, and so could not be judged. "
             "Narrow the target, or use inputs that reach it."
         )
     result = Result(

@@ -29,7 +29,8 @@ class RunningTrial:
 
     def answers(self, request: Request) -> bool:
         mine = self.request
-        return (mine.on, mine.variant) == (request.on, request.variant) and mine.clean >= request.clean
+        is_alike = (mine.on, mine.variant, mine.in_turn) == (request.on, request.variant, request.in_turn)
+        return is_alike and mine.clean >= request.clean
 
 
 @dataclass

@@ -216,7 +216,7 @@ class Engine:
         while True:
             self.plan = self.planner.plan()
             request, spare = self.plan.request, self.view.spare()
-            ready = next((seen for seen in spare if request and answers(seen, request)), None)
+            ready = next((seen for seen in spare if request and answers(seen, request) and not request.in_turn), None)
             if ready is None:
                 break
             self.session.record("adopt", trial=ready.trial)

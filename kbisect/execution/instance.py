@@ -160,6 +160,10 @@ class ModelInstance:
         return [leaf for leaf in self.inputs.values() if isinstance(leaf, torch.Tensor)]
 
     @property
+    def input_types(self) -> set[torch.dtype]:
+        return {tensor.dtype for tensor in self.input_tensors}
+
+    @property
     def float_types(self) -> list[torch.dtype]:
         tensors = [*self.parameters.values(), *self.input_tensors]
         return [tensor.dtype for tensor in tensors if tensor.is_floating_point()] or [torch.get_default_dtype()]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from kbisect.errors import OwnTrouble, UsageError
+from kbisect.execution.coarse import rounding_in_words
 from kbisect.execution.instance import ModelInstance
 from kbisect.execution.lockstep import Scope
 from kbisect.execution.observing import Call, Enter
@@ -120,7 +121,9 @@ class Judge:
 
     def judge_given(self, instance: ModelInstance, call: Call) -> tuple[Verdict, Observed | None]:
         self._prepare(instance)
-        verdict, observed = self._passes(instance, call, self.criteria).judge(self.given)
+        verdict, observed = (passes := self._passes(instance, call, self.criteria)).judge(self.given)
+        if observed and verdict.status == Status.WRONG_RESULT and self.criteria.is_calibrated:
+            verdict.detail += rounding_in_words(passes, verdict, observed)
         self.rows.append(_row(GIVEN.name, verdict))
         return verdict, observed
 

@@ -107,6 +107,9 @@ class Passes:
             self.note(f"Not judged, since a change leaves nothing with its values: {name_some(sorted(unmatched))}.")
         return replace(verdict, steps=self.lockstep.counts if any(self.lockstep.counts.values()) else {}), observed
 
+    def observe(self) -> Observed:
+        return self._observe(Pass(Tape()))
+
     def _match_gradients(self, recorded: Recorded, observed: Observed) -> list[str]:
         prints, weights, matching = recorded.observed.prints, self.instance.parameters, Matching()
         matching.add(prints, weights)

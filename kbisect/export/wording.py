@@ -59,7 +59,8 @@ def headline(result: Result) -> str:
     return {
         Outcome.FOUND: f"Found {found} in {trials}",
         Outcome.NO_FAILURE: f"No failure in {trials}"
-        + (f", but {hidden} wrong by itself" if result.hidden_sites else ""),
+        + (f", but {hidden} wrong by itself" if result.hidden_sites else "")
+        + (f" ({count(result.compared, 'tensor')} compared in each)" if result.compared else ""),
         Outcome.BASELINE_FAILS: f"The baseline fails ({trials})",
         Outcome.INCONCLUSIVE: f"Inconclusive after {trials}",
         Outcome.STOPPED: f"Stopped after {trials}" + (f", with {found} so far" if result.findings else ""),
@@ -139,6 +140,8 @@ def shrunk_facts(shrunk: dict[str, Any]) -> list[str]:
 
 def site_remarks(result: Result) -> list[str]:
     """What the shadow run saw and no finding says."""
+    if any(set(finding.changes) & set(result.hidden_sites) for finding in result.findings):
+        return []
     rows = {row["change"]: row for row in result.sites}
     lines = [
         f"Wrong by itself, though the model's output hides it: {change}: {rows[change]['detail']}"

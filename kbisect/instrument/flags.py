@@ -71,6 +71,7 @@ class FlagOverrides:
             if owner != module.__name__:
                 continue
             name = f"{owner}:{key}"
+            self._report("arrived", name=name)
             if config_entries(module):
                 usual = self._defaults.get(name, getattr(module, key))
                 if (value := self._overruled(name, usual)) is not _NOTHING or name in self._defaults:

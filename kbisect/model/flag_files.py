@@ -36,7 +36,7 @@ def read_configurations(path: str | os.PathLike[str]) -> list[list[str]]:
         configurations = [_assignments(item, path) for item in document]
     else:
         configurations = [_assignments(document, path)]
-    if not configurations:
+    if not configurations or not (any(configurations) or "findings" in document):
         raise UsageError(f"{path} holds no configuration.")
     return configurations
 

@@ -14,27 +14,22 @@ from kbisect.oracle.tolerance import chunk_pairs
 
 HEAT_ROWS, HEAT_COLUMNS = 8, 32
 _STANDS_OUT = 2.0
-_ROUNDINGS = [
-    (1e-4, 1.2e-3, "about as much as TF32 or fp16 rounding; see --precision"),
-    (1.2e-3, 8e-3, "about as much as bf16 rounding; see --precision"),
-]
 
 
 @dataclass
 class _Tally:
     """Over the tensor seen as rows of its last dimension."""
 
-    rows: int
-    columns: int
+    shape: tuple[int, ...]
     count: int = 0
     zeros: int = 0
     worst: tuple[float, int, float, float] = (-1.0, 0, 0.0, 0.0)  # excess, place, actual, expected
     largest_difference: float = 0.0
-    row_span: tuple[float, float] = (math.inf, -1)
-    column_span: tuple[float, float] = (math.inf, -1)
     products: torch.Tensor = field(default_factory=lambda: torch.zeros(3, dtype=torch.float64, device="cpu"))
 
     def __post_init__(self) -> None:
+        self.rows, self.columns = math.prod(self.shape[:-1]), math.prod(self.shape[-1:])
+        self.spans = [(length, -1) for length in self.shape]  # of the wrong elements, along each axis
         self.grid = (min(self.rows, HEAT_ROWS), min(self.columns, HEAT_COLUMNS))
         self.heat = torch.zeros(math.prod(self.grid), dtype=torch.int64, device="cpu")
 
@@ -51,8 +46,9 @@ class _Tally:
         self.count += wrong.numel()
         self.zeros += int((got[wrong] == 0).sum())
         rows, columns = (wrong + start) // self.columns, (wrong + start) % self.columns
-        self.row_span = (min(self.row_span[0], int(rows.min())), max(self.row_span[1], int(rows.max())))
-        self.column_span = (min(self.column_span[0], int(columns.min())), max(self.column_span[1], int(columns.max())))
+        for axis, (first, last) in enumerate(self.spans):
+            places = (wrong + start) // math.prod(self.shape[axis + 1 :]) % self.shape[axis]
+            self.spans[axis] = (min(first, int(places.min())), max(last, int(places.max())))
         cells = rows * self.grid[0] // self.rows * self.grid[1] + columns * self.grid[1] // self.columns
         self.heat += torch.bincount(cells, minlength=self.heat.numel()).cpu()
 
@@ -70,10 +66,10 @@ def explain(
     name: str, actual: torch.Tensor, expected: torch.Tensor, kind: str, rule: Rule | None
 ) -> tuple[str, Mismatch]:
     shape = (*actual.shape, 2) if actual.is_complex() else tuple(actual.shape)
-    total, columns = math.prod(shape), shape[-1] if shape else 1
+    total = math.prod(shape)
     # An error too small to stand out in any one element is still shown where it is largest.
     for sensitivity in (1, 16):
-        tally = _Tally(total // columns, columns)
+        tally = _Tally(shape)
         for start, got, wanted in chunk_pairs(actual, expected):
             tally.add(start, got, wanted, sensitivity * _excess(got, wanted, kind, rule))
         if tally.count and (tally.worst[0] >= _STANDS_OUT or not isinstance(rule, Calibrated)):
@@ -111,21 +107,26 @@ def _excess(got: torch.Tensor, wanted: torch.Tensor, kind: str, rule: Rule | Non
 
 def _pattern(tally: _Tally, kind: str, actual: torch.Tensor) -> str:
     parts = []
-    for span, length, unit in ((tally.row_span, tally.rows, "row"), (tally.column_span, tally.columns, "column")):
-        first, last = span
-        width = int(last - first + 1) if tally.count else length
-        if width == 1 < length:
+    for axis, ((first, last), length) in enumerate(zip(tally.spans, tally.shape, strict=True)):
+        width = last - first + 1 if tally.count else length
+        if width > length // 2:
+            continue
+        if len(tally.shape) > 2:
+            where = f"index {first}" if width == 1 else f"indices {first} to {last}"
+            where = f"the last {'index' if width == 1 else f'{width} indices'}" if last == length - 1 else where
+            parts.append(f"only {where} of axis {axis}")
+            continue
+        unit = "column" if axis == len(tally.shape) - 1 else "row"
+        if width == 1:
             parts.append(f"only the last {unit}" if last == length - 1 else f"only {unit} {first}")
-        elif width <= length // 2:
-            where = f"the last {width} {unit}s" if last == length - 1 else f"{unit}s {first} to {last}"
-            parts.append(f"only {where}")
+        else:
+            parts.append(f"only the last {width} {unit}s" if last == length - 1 else f"only {unit}s {first} to {last}")
     if kind == "NaN" and _count_poison(actual) >= tally.count:
         parts.append("never written")
     elif tally.count and tally.zeros == tally.count:
         parts.append("all zero")
     elif kind == "values" and actual.is_floating_point() and actual.numel() > 1:
-        is_widespread_in_float32 = actual.dtype == torch.float32 and not parts and tally.count > actual.numel() / 4
-        parts += _size_pattern(is_widespread_in_float32, *tally.products.tolist())
+        parts += _size_pattern(*tally.products.tolist())
     return ", ".join(parts)
 
 
@@ -133,15 +134,12 @@ def _count_poison(tensor: torch.Tensor) -> int:
     return sum(int(is_poison(piece).sum()) for piece in flat(tensor).contiguous().split(CHUNK))
 
 
-def _size_pattern(may_be_rounding: bool, actual_squared: float, product: float, expected_squared: float) -> list[str]:
+def _size_pattern(actual_squared: float, product: float, expected_squared: float) -> list[str]:
     if not 0 < expected_squared < math.inf:
         return []
     error = actual_squared - 2 * product + expected_squared
     factor = product / expected_squared
-    if actual_squared - factor * product < 0.01 * error:
-        return [f"a constant factor of {factor:.6g}"]
-    relative = math.sqrt(max(error, 0) / expected_squared)
-    return [words for low, high, words in _ROUNDINGS if may_be_rounding and low <= relative < high]
+    return [f"a constant factor of {factor:.6g}"] if actual_squared - factor * product < 0.01 * error else []
 
 
 def _number(value: float) -> str:

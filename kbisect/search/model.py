@@ -16,6 +16,7 @@ class Observation(NamedTuple):
     clean: bool = True
     idle: int = 0  # on, but never ran
     family: str = ""
+    is_from_format_1: bool = False  # whose proofs did not alternate, and still stand
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Request(NamedTuple):
     purpose: str  # such as baseline, all, search, repeat, proof, probe or rest
     clean: bool = False
     variant: str = ""  # never set by the search
+    in_turn: bool = False  # when it runs is part of the evidence, so it is never run ahead
 
 
 @dataclass

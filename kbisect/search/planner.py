@@ -113,8 +113,10 @@ def look_ahead(
             break
         chance, _, imagined, unused = heapq.heappop(futures)
         plan = planner.plan([*observations, *imagined]) if imagined else now
-        if (request := plan.request) is None:
+        if (request := plan.request) is None or (request.in_turn and imagined):
             continue
+        if request.in_turn:
+            return [request]
         if known := next((seen for seen in unused if answers(seen, request)), None):
             others = [seen for seen in unused if seen is not known]
             heapq.heappush(futures, (chance, next(tiebreak), [*imagined, known], others))

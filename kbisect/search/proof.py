@@ -2,16 +2,22 @@
 
 The confidence is a posterior. The rivals of "this set is the cause" are "this set less one member is the cause, and
 its passes were luck"; with no member left, that rival is a failure that needs no change at all.
+
+That takes the trials for independent, which an outage or a load spike makes untrue. So the proof also alternates in
+time: the set fails, a control passes, the set fails again, and so once more.
 """
 
+from collections.abc import Sequence
+
 from kbisect.bits import singles, within
-from kbisect.search.evidence import Case
-from kbisect.search.model import Discovery
+from kbisect.search.evidence import Case, Need
+from kbisect.search.model import PASS, Discovery, Observation
 from kbisect.search.odds import Rate
 from kbisect.search.order import Order
 
 STEADY_HITS = 3
 _FLAKY_HITS = 5
+_ALTERNATIONS = 2
 _MOST_DOUBT = 0.005
 # A flaky hunt starts only because its first trial happened to fail, which flatters the rate. So its bar is higher.
 _MOST_FLAKY_DOUBT = 0.0005
@@ -28,16 +34,45 @@ def hits_to_prove(case: Case, rate: Rate) -> int:
     return _FLAKY_HITS if rate.flaky else 1 if case.trusting else STEADY_HITS
 
 
-def confirm(case: Case, changes: int, rate: Rate) -> list[int]:
-    """The trials in which exactly this set gave the outcome."""
-    hits = case.hits_at(changes)
-    missing = hits_to_prove(case, rate) - len(hits)
+def confirm(case: Case, changes: int, rate: Rate, controls: Sequence[int] = ()) -> list[int]:
+    """The trials in which exactly this set gave the outcome. `controls` are sets that should not, the best first."""
+
+    def need(on: int, activity: str, chance: float, expected: int, clean: bool = False) -> Need:
+        wanted = case.need(on, "proof", f"Proving: {activity}", chance, expected, clean)
+        wanted.request = wanted.request._replace(in_turn=lacking > 0 or not rate.flaky)
+        return wanted
+
+    hits, lacking = case.hits_at(changes), 0
+    missing, lacks_clean = hits_to_prove(case, rate) - len(hits), not any(seen.clean for seen in hits)
+    if not (case.trusting or (missing <= 0 and all(seen.is_from_format_1 for seen in hits))):
+        alternations, since = _alternations(case, changes)
+        lacking = _ALTERNATIONS - alternations
+        failed = {seen.on & ~case.base for seen in since}
+        if lacking > 0 and not any(map(case.is_calm, since)):
+            control = next((each for each in controls if each not in failed), 0)
+            # With no change on, it is only ever spoiled by something that no more trials will mend.
+            if sum(seen.on == case.base for seen in since) < _MOST_SPOILED_RUNS + 1:
+                raise need(control, "a control between two runs of the set", 0.05, 2 * lacking + 1)
+            lacking = 0
+        missing = max(missing, lacking)
     if missing > 0:
-        clean = missing == 1 and not any(seen.clean for seen in hits)
-        raise case.need(changes, "proof", "Proving: the set alone, again", rate.mean, missing + 1, clean)
-    if not any(seen.clean for seen in hits):
-        raise case.need(changes, "proof", "Proving: the set in a clean process", rate.mean, 2, clean=True)
+        raise need(changes, "the set alone, again", rate.mean, missing + 1, missing == 1 and lacks_clean)
+    if lacks_clean:
+        raise need(changes, "the set in a clean process", rate.mean, 2, clean=True)
     return [seen.trial for seen in hits]
+
+
+def _alternations(case: Case, changes: int) -> tuple[int, list[Observation]]:
+    """How often a calm run of another set lay between two hits of this one, and the other sets' runs since the last."""
+    count, since, has_begun = 0, list[Observation](), False
+    # In the order in which they began, which with several jobs is not that in which they became evidence.
+    for seen in sorted(case.evidence.all, key=lambda seen: (seen.trial < 0, abs(seen.trial))):
+        if seen.on != changes | case.base:
+            since.append(seen)
+        elif seen.outcome == case.target:
+            count += has_begun and any(map(case.is_calm, since))
+            since, has_begun = [], True
+    return count, since
 
 
 def prove(case: Case, order: Order, changes: int, origin: int, rate: Rate) -> Discovery:
@@ -51,7 +86,10 @@ def prove(case: Case, order: Order, changes: int, origin: int, rate: Rate) -> Di
         if len(spoiled) < _MOST_SPOILED_RUNS + (len({seen.outcome for seen in spoiled}) > 1):
             raise case.need(changes ^ member, "proof", "Proving: one member off", 0.05, len(members) - done + 3)
         unproven |= member
-    hits = confirm(case, changes, rate)
+    # The remaining changes have to be tried anyway, and so make a control that costs nothing.
+    rest = [origin ^ members[-1]] if origin != changes and not case.runs(origin ^ members[-1]) else []
+    calm_sets = sorted((changes ^ each for each in members if not each & unproven), key=lambda on: len(case.runs(on)))
+    hits = confirm(case, changes, rate, rest * (case.usual == PASS) + calm_sets[:1])
 
     calm = [seen for seen in case.misses if case.is_calm(seen)]
     lacking = [changes & ~seen.on for seen in calm]

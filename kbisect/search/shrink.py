@@ -94,8 +94,12 @@ class _Shrinker:
                 seen[size] = self._outcome_of(best.resized(axis, size))
             return seen[size]
 
-        if best.sizes[axis] > 1:
-            at(best.sizes[axis] - 1)
+        size, start = best.sizes[axis], best.starts[axis]
+        # Where it matters which part is kept, as with a mask, a size passes for what it has cut away.
+        if start or (self._has_windows and size > 1 and self._outcome_of(best.resized(axis, size - 1, 1)) == FAILS):
+            return
+        if size > 1:
+            at(size - 1)
         # A size that is round in every way. Only if that passes is there a block size to look for.
         block = max(1 << (given - 1).bit_length(), _LEAST_ROUND_SIZE if self._has_windows else 1)
         if at(block) == PASSES:
@@ -104,7 +108,11 @@ class _Shrinker:
             for size in (block, 2 * block, 3 * block, block - 1, block + 1, best.sizes[axis] + 2 * block):
                 at(size)
         # If it now passes at the size at which it was caught, the passes come from what else has been cut.
-        if PASSES in seen.values() and at(given) != PASSES:
+        # At a size of 1 there is nothing to mask, to order or to sum, so a pass there shows nothing.
+        if (
+            any(outcome == PASSES and size > self._has_windows for size, outcome in seen.items())
+            and at(given) != PASSES
+        ):
             self.state.facts += _rule(name, seen, block)
 
     def _cut_end(self, axis: int) -> None:

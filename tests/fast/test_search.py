@@ -1,8 +1,10 @@
 """The search on failures written as formulas."""
 
+import itertools
 import json
 import math
 import random
+import re
 from itertools import combinations, product
 
 import pytest
@@ -298,3 +300,25 @@ def test_a_common_failure_does_not_hide_the_rare_ones(jobs):
     formula = first_of(*(all_of(*cause, outcome=f"bug {index}") for index, cause in enumerate(causes)))
     sets = configurations.covering_array([1 << place for place in range(100)], seed=0)
     assert simulate(Problem(100, sets=sets), formula, jobs).sets() == sorted(causes)
+
+
+@pytest.mark.parametrize("jobs", [1, 4])
+@pytest.mark.parametrize("size", [1, 4, 30])
+def test_an_outage_is_never_blamed_on_a_change(size, jobs):
+    for first in range(1, 8):
+        for last in range(first, first + 16):
+            runs = itertools.count(1)
+            plan = simulate(Problem(size), lambda _: "down" if first <= next(runs) <= last else PASS, jobs).plan  # noqa: B023
+            assert not plan.discoveries, (first, last)
+
+
+def test_a_proof_alternates_and_one_from_format_1_still_stands():
+    def formula(on):
+        return "bug" if on & 4 else PASS
+
+    seen = simulate(Problem(16), formula).observations
+    order = "".join(str(int(each.on == 4)) for each in seen if each.on == 4 or not each.on & 4)
+    assert re.search("1+0+1+0+1", order)
+    in_a_row = [each._replace(trial=n) for n, each in enumerate(sorted(seen, key=lambda each: each.on == 4), 1)]
+    assert Search(Problem(16)).plan(in_a_row).request.in_turn
+    assert Search(Problem(16)).plan([each._replace(is_from_format_1=True) for each in in_a_row]).request is None

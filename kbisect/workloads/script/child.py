@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -25,12 +26,13 @@ from kbisect.model.trial import Status, Verdict
 from kbisect.process.jobs import Description, LoadedWorkload, RunTrial, Worker
 from kbisect.process.messages import Imported, Note
 from kbisect.wire import Tagged
-from kbisect.workloads.script.events import FlagSet, Summary, read_events
+from kbisect.workloads.script.events import FlagArrived, FlagSet, Summary, read_events
 from kbisect.workloads.script.running import CommandRun
 from kbisect.workloads.script.traits import CommandTraits, FlagPlan
 from kbisect.workloads.script.verdicts import judge
 
 _BOOT = PACKAGE / "instrument" / "boot"
+_IS_PLAIN = shlex.quote(str(_BOOT)) == str(_BOOT)
 _SCRIPTS = (".py", ".sh")
 
 
@@ -69,7 +71,8 @@ class LoadedCommand(LoadedWorkload):
         folder, reporter, began = worker.folder, worker.reporter, time.time()
         events = worker.scratch / job.leaves if job.leaves else folder / "events"
         (trial_dir := folder / "trial").mkdir()
-        plan = _trial_plan(job, {} if job.leaves else worker.traits_as(CommandTraits).plans)
+        flags = {} if job.leaves else worker.traits_as(CommandTraits).plans
+        plan = _trial_plan(job, flags)
         plan |= {"events": str(events), "dump": str(folder / "dump"), "toolchain": worker.order.toolchain}
         (folder / "plan").write_text(ascii(plan))
         port = str(_free_port())
@@ -86,7 +89,9 @@ class LoadedCommand(LoadedWorkload):
         search_path = os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")]))
         environment |= {"PYTHONPATH": search_path, PLAN_VARIABLE: str(folder / "plan")}
         words = self.argv + [word for argument in self.args if argument in job.on for word in shlex.split(argument)]
-        run = CommandRun(list(map(filled, words)), environment, events, self.fail_regex, self.metric, reporter)
+        run = CommandRun(
+            [_keeping_boot(filled(word)) for word in words], environment, events, self.fail_regex, self.metric, reporter
+        )
         run.wait()
         summaries = [event for event in run.events if isinstance(event, Summary)]
         for summary in summaries:
@@ -94,12 +99,19 @@ class LoadedCommand(LoadedWorkload):
             # One that was edited during the trial may have been read before the edit.
             files = {path: content_hash(path) if os.path.getmtime(path) < began else "edited" for path in paths}
             reporter.send(Imported(files, summary.packages, summary.python))
+        arrived = {event.name for event in run.events if isinstance(event, FlagArrived)}
+        astray = [change for change in job.on if change in flags and flags[change].name not in arrived]
         return replace(
             judge(run, folder / "dump"),
-            idle=plan["idle"],
+            idle=sorted({*plan["idle"], *astray}),
             compile=_sum_of([summary.compile for summary in summaries]),
             reads=sorted({name for summary in summaries for name in summary.reads}),
         )
+
+
+def _keeping_boot(word: str) -> str:
+    """`env PYTHONPATH=. python ...` would lose what carries the changes into Python, and so would `sh -c` with that."""
+    return re.sub(r"(?<![\w$])PYTHONPATH=", lambda found: f"{found[0]}{_BOOT}{os.pathsep}", word) if _IS_PLAIN else word
 
 
 def _discovered(events: Path) -> list[tuple[ChangeInfo, FlagPlan]]:

@@ -34,6 +34,10 @@ class FlagSet(Event, tag="flag"):
     default: str
 
 
+class FlagArrived(Event, tag="arrived"):
+    name: str
+
+
 class Uncaught(Event, tag="error"):
     chain: list[dict[str, Any]]
 
@@ -54,5 +58,7 @@ def read_events(path: Path, start: int = 0) -> tuple[list[Event], int]:
         for line in file:
             start += len(line) * line.endswith(b"\n")
             with suppress(ValueError):
-                events += wire.convert([json.loads(line)], list[Start | PhaseEntered | FlagSet | Uncaught | Summary])
+                events += wire.convert(
+                    [json.loads(line)], list[Start | PhaseEntered | FlagSet | FlagArrived | Uncaught | Summary]
+                )
     return events, start
