@@ -141,7 +141,7 @@ def choosing():
             slowest = max(slowest, time.perf_counter() - start)
             if request is None:
                 break
-            observations.append(observe(formula, len(observations), request.on))
+            observations.append(observe(formula, len(observations), request.on, request.in_turn))
         print(f"10,000 changes, k = 3, {label}: the slowest of {len(observations)} choices took {slowest * 1e3:.1f} ms")
 
 

@@ -59,10 +59,10 @@ def seen_first(formula, size, outcome="bug"):
     return forced
 
 
-def observe(formula, number, on):
+def observe(formula, number, on, in_turn=False):
     answer = formula(on)
     outcome, margin = answer if isinstance(answer, tuple) else (answer, None)
-    return Observation(number, on, outcome, judged=outcome != INVALID, margin=margin)
+    return Observation(number, on, outcome, judged=outcome != INVALID, margin=margin, in_turn=in_turn)
 
 
 def simulate(problem, formula, jobs=1, known=(), limit=5000):
@@ -71,7 +71,7 @@ def simulate(problem, formula, jobs=1, known=(), limit=5000):
     while (plan := search.plan(observations)).request:
         if plan.request.in_turn:
             rounds, purposes[plan.request.purpose] = rounds + 1, purposes[plan.request.purpose] + 1
-            observations.append(observe(formula, len(known) + purposes.total(), plan.request.on))
+            observations.append(observe(formula, len(known) + purposes.total(), plan.request.on, True))
             continue
         if ready := next((seen for seen in spare if answers(seen, plan.request)), None):
             spare.remove(ready)

@@ -233,3 +233,12 @@ def test_versions_are_those_of_the_commands_own_interpreter(project):
     project.write(site / "numpy-0.7.dist-info/RECORD", "numpy/__init__.py,,")
     project.anew().run("run", "--arg=a", "--", "other/bin/python", "-c", "import numpy")
     assert list(project.session("python-1").history.fingerprints.values())[-1]["packages"] == {"numpy": "0.7"}
+
+
+def test_a_flag_is_made_to_arrive_or_said_not_to_have(project):
+    project.write("knobs.py", "fast = False")
+    project.write("work.py", "import knobs\nassert not knobs.fast")
+    flag = ["--flag", "knobs.fast=True", "--"]
+    assert project.json("run", *flag, "env", "PYTHONPATH=.", "python", "work.py")["outcome"] == "found"
+    lost = project.json("run", *flag, "python", "-E", "work.py")
+    assert (lost["outcome"], "knobs.fast=True never arrived" in lost["reason"]) == ("inconclusive", True)

@@ -142,3 +142,18 @@ def test_each_limit_is_named_and_no_change_is_blamed(project, hunt, words):
     result = project.json("run", "hunt.py")
     assert words in result.get("error", result.get("reason"))
     assert not result.get("findings")
+
+
+def test_a_full_scratch_disk_is_no_verdict_and_a_resume_tries_again(project):
+    project.hunt("hunt = kbisect.Hunt(nn.ReLU, lambda: torch.randn(1 << 20), toggles(1))")
+    done = in_mounts(
+        project,
+        """
+        mkdir small && mount -t tmpfs -o size=6m none small || exit 77
+        (export TMPDIR=$PWD/small; kbisect run hunt.py; echo "full: $?")
+        """,
+    )
+    if done.returncode == 77:
+        pytest.skip("no tmpfs can be mounted here")
+    assert ("full: 2" in done.stdout, "is full. Make room there" in " ".join(done.stderr.split())) == (True, True)
+    assert (project.trials(), project.json("resume")["outcome"]) == ([], "no_failure")

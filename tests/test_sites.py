@@ -50,7 +50,7 @@ def test_a_right_layernorm_in_distilgpt2_is_left_alone(project, dtype):
     assert {row["status"] for row in result["sites"]} == {"pass"}
 
 
-def test_a_site_that_the_output_hides_is_reported_but_a_harmless_write_is_not(project):
+def test_a_site_that_the_output_hides_is_a_finding_but_a_harmless_write_is_not(project):
     project.hunt("""
         class Counting(nn.Module):
             calls = 0
@@ -66,8 +66,9 @@ def test_a_site_that_the_output_hides_is_reported_but_a_harmless_write_is_not(pr
                      kbisect.Replace(nn.Dropout, nn.Dropout.forward, "drop")])
     """)
     result = project.json("run", "hunt.py")
-    assert (result["outcome"], result["hidden_sites"]) == ("no_failure", ["shift@4"])
-    assert "hides it: shift@4" in project.run("show").stdout
+    assert (culprits(result), result["hidden_sites"]) == ([["shift@4"]], ["shift@4"])
+    assert {row["status"] for row in result["sites"][1:]} == {"pass"}
+    assert project.json("repro", "-o", "repro.py")["reproduces"]
 
 
 def test_the_search_goes_on_when_the_shadow_run_crashes(project):

@@ -17,7 +17,6 @@ from kbisect.process.messages import Output
 from kbisect.process.task import Limit, Task
 from kbisect.search.model import Request
 from kbisect.session.logs import LogWriter
-from kbisect.session.state import FORMAT_VERSION
 
 CANCELLED = "cancelled: no longer needed"
 _LOSSES_TO_BLAME_THE_TRIAL = 3
@@ -155,7 +154,7 @@ class Scheduler:
             variant=variant,
             instrumented=job.is_instrumented,
             set_aside=set_aside,
-            format=FORMAT_VERSION,
+            in_turn=running.request.in_turn,
         )
 
     def _assign_gpu(self, task: Task[Any]) -> None:

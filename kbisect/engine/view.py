@@ -126,7 +126,7 @@ class JournalView:
             clean=trial.clean or trial.on in self._marked_sets,
             idle=mask_of(self._places[change] for change in verdict.idle if change in self._places),
             family=verdict.family,
-            is_from_format_1=trial.format == 1,
+            in_turn=trial.in_turn,
         )
 
     def _start_over(self) -> None:

@@ -85,7 +85,7 @@ class Trial:
     variant: str = ""  # run otherwise than the hunt says, to answer a side question
     instrumented: bool = False  # its time and its graphs say nothing about the workload's
     set_aside: str = ""  # why this result is no evidence, if it is none
-    format: int = 1  # of the session, when it ran
+    in_turn: bool | None = None  # it began after the trial before it had ended, as a proof asks. Unknown in format 1
 
     def to_record(self) -> dict[str, Any]:
         on = self.on.to_bytes((self.on.bit_length() + 7) // 8, "little")

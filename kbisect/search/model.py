@@ -16,7 +16,7 @@ class Observation(NamedTuple):
     clean: bool = True
     idle: int = 0  # on, but never ran
     family: str = ""
-    is_from_format_1: bool = False  # whose proofs did not alternate, and still stand
+    in_turn: bool | None = True  # see `Request`. None in format 1, whose proofs did not alternate and still stand
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,11 @@ def look_ahead(
         for outcome, share in ((first, chance_of_first), (second, 1 - chance_of_first)):
             if -chance * share >= _LEAST_CHANCE_WORTH_A_JOB:
                 guess = Observation(
-                    -1 - len(imagined), request.on, outcome, clean=request.clean or _all_clean(observations)
+                    -1 - len(imagined),
+                    request.on,
+                    outcome,
+                    clean=request.clean or _all_clean(observations),
+                    in_turn=False,
                 )
                 heapq.heappush(futures, (chance * share, next(tiebreak), [*imagined, guess], unused))
     return [request for request, _ in wanted]

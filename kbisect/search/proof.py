@@ -44,7 +44,7 @@ def confirm(case: Case, changes: int, rate: Rate, controls: Sequence[int] = ()) 
 
     hits, lacking = case.hits_at(changes), 0
     missing, lacks_clean = hits_to_prove(case, rate) - len(hits), not any(seen.clean for seen in hits)
-    if not (case.trusting or (missing <= 0 and all(seen.is_from_format_1 for seen in hits))):
+    if not (case.trusting or (missing <= 0 and all(seen.in_turn is None for seen in hits))):
         alternations, since = _alternations(case, changes)
         lacking = _ALTERNATIONS - alternations
         failed = {seen.on & ~case.base for seen in since}
@@ -65,11 +65,10 @@ def confirm(case: Case, changes: int, rate: Rate, controls: Sequence[int] = ()) 
 def _alternations(case: Case, changes: int) -> tuple[int, list[Observation]]:
     """How often a calm run of another set lay between two hits of this one, and the other sets' runs since the last."""
     count, since, has_begun = 0, list[Observation](), False
-    # In the order in which they began, which with several jobs is not that in which they became evidence.
-    for seen in sorted(case.evidence.all, key=lambda seen: (seen.trial < 0, abs(seen.trial))):
+    for seen in case.evidence.all:
         if seen.on != changes | case.base:
-            since.append(seen)
-        elif seen.outcome == case.target:
+            since += [seen] * bool(seen.in_turn)
+        elif seen.outcome == case.target and (seen.in_turn or not has_begun):
             count += has_begun and any(map(case.is_calm, since))
             since, has_begun = [], True
     return count, since

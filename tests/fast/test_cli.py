@@ -88,3 +88,10 @@ def test_a_job_does_not_grow_with_the_number_of_replayed_sets():
     few, many = (Spec.of(Demo(name="kernels"), Options(only=each), Traits()).options for each in (sets, sets * 5000))
     assert few == many
     assert few.only == [["a", "b", "c"]]
+
+
+@pytest.mark.parametrize("text", ["", "{}", "[]", "[[]]", "[{}]"])
+def test_an_empty_replay_file_is_refused(scripted, text):
+    scripted.hunt("changes, trial = toggles(2), lambda on: True")
+    scripted.write("sets.json", text)
+    assert "holds no configuration" in scripted.json("run", "hunt.py", "--replay", "sets.json")["error"]

@@ -236,7 +236,7 @@ def test_planning_ahead_in_a_long_fuzz_asks_for_what_planning_anew_would():
         looked_ahead |= bool(plan.onward)
         if len(seen) % 7 == 0:
             assert Search(problem).plan(seen).request == plan.request
-        seen.append(observe(formula, len(seen) + 1, plan.request.on))
+        seen.append(observe(formula, len(seen) + 1, plan.request.on, plan.request.in_turn))
     assert looked_ahead
     assert [found.changes for found in plan.discoveries] == [0b1111_0000_1111]
 
@@ -321,4 +321,13 @@ def test_a_proof_alternates_and_one_from_format_1_still_stands():
     assert re.search("1+0+1+0+1", order)
     in_a_row = [each._replace(trial=n) for n, each in enumerate(sorted(seen, key=lambda each: each.on == 4), 1)]
     assert Search(Problem(16)).plan(in_a_row).request.in_turn
-    assert Search(Problem(16)).plan([each._replace(is_from_format_1=True) for each in in_a_row]).request is None
+    assert Search(Problem(16)).plan([each._replace(in_turn=None) for each in in_a_row]).request is None
+
+
+@pytest.mark.parametrize("padding", [range(1), range(3), range(11, 16), range(15, 16)])
+def test_a_mask_fault_gets_no_rule_about_shapes(padding):
+    def outcome(variation):
+        window = range(variation.starts[0], variation.starts[0] + variation.sizes[0])
+        return FAILS if len({place % 16 in padding for place in window}) == 2 else PASSES
+
+    assert shrink([("keys", 16)], [], outcome, has_windows=True).facts == []

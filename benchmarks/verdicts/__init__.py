@@ -1,0 +1,1 @@
+"""Verdicts on real architectures: `python -m benchmarks.verdicts`."""
