@@ -11,6 +11,7 @@ from torch import nn
 from benchmarks.oracle import verdict_on
 from benchmarks.oracle_cases import BF16, F32, Case, op
 from kbisect.execution.calls import Call
+from kbisect.oracle.choices import listening
 from kbisect.oracle.leaves import flatten
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.weights import Matching, print_of
@@ -18,7 +19,7 @@ from kbisect.oracle.weights import Matching, print_of
 CHOICES = {
     "argmax": lambda y: y.argmax(-1),
     "top-k, gathered": lambda y: torch.arange(64.0)[y.topk(4).indices].sum(-1),
-    "sort": lambda y: y[:, :6].argsort(),
+    "sort": lambda y: y[:, :16].argsort(stable=True),
     "threshold": lambda y: torch.where(y > 0.3, y, -1),
     "rounding": lambda y: (y * 2).round(),
     "cast": lambda y: (y * 3).to(torch.int8),
@@ -48,7 +49,7 @@ def unseen(function):
     """As inside a fused kernel, where no choice can be followed."""
 
     def run(x):
-        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)):
+        with listening(None):
             return function(x)
 
     return run
@@ -57,7 +58,7 @@ def unseen(function):
 @pytest.mark.parametrize("hide", [lambda function: function, unseen])
 @pytest.mark.parametrize("name", CHOICES)
 def test_a_flip_within_rounding_is_no_fault_and_a_lost_row_still_is(name, hide):
-    choose, x = CHOICES[name], torch.randn(512, 64, dtype=BF16)
+    choose, x = CHOICES[name], torch.randn(4096, 64, generator=torch.manual_seed(0), dtype=BF16)
     assert not torch.equal(choose(usual(x)), choose(honest(x)))
     assert verdict(lambda x: choose(usual(x)), lambda x: hide(choose)(honest(x))).status == "pass"
     rows = torch.arange(508, 512)
@@ -152,12 +153,15 @@ def test_inputs_that_alias_each_other_stay_aliased():
     assert verdict_on(right, uses_suites=False).status == "wrong_result"  # which limits by type alone would pass
 
 
-def test_calibration_goes_by_the_precision_that_torch_allows(monkeypatch):
+def test_calibration_goes_by_the_precision_that_torch_allows():
     problem = (lambda: nn.Linear(64, 64), lambda: (torch.randn(64, 64),))
     coarse = Case("", problem, lambda m, x: F.linear(x.half().float(), m.weight.half().float(), m.bias), F32)
     assert verdict_on(coarse).status == "wrong_result"
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "tf32")
-    assert verdict_on(coarse).status == "pass"
+    torch.backends.mkldnn.matmul.fp32_precision = "tf32"
+    try:
+        assert verdict_on(coarse).status == "pass"
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = "none"
 
 
 def test_a_kernel_that_is_wrong_only_for_large_negative_values():

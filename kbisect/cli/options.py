@@ -44,7 +44,7 @@ def _hunt_options() -> Iterator[Parameter]:
         for name, how in options_of(holder).items():
             # A size comes with its unit, and a switch that is on by default needs a way to turn it off.
             kind = str if how.metavar == "SIZE" else types[name]
-            flags = [f"--{name}/--no-{name}"] if getattr(holder, name, None) is True else how.flags
+            flags = [f"{how.flags[0]}/--no-{how.flags[0][2:]}"] if getattr(holder, name, None) is True else how.flags
             if how.help:
                 declared = Option(*flags, metavar=how.metavar, help=how.help, rich_help_panel=how.panel)
                 yield Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, declared])

@@ -71,7 +71,9 @@ class Judge:
         observed, is_stepwise = recorded.observed, not instance.hunt.is_one_call or recorded.tape.has(UPDATE)
         if not is_stepwise and all(isinstance(leaf, str) and leaf == "None" for leaf in observed.leaves.values()):
             raise UsageError("There is nothing to judge: the model returns no value, or outputs= picks none.")
-        if not (finite := observed.finite_share):
+        with own_work():
+            finite = observed.finite_share
+        if not finite:
             raise UsageError(
                 "No output of the reference is finite, so nothing can be judged against it. Check the inputs."
             )

@@ -47,5 +47,6 @@ def _options(holder: Any) -> list[str]:
         how, value = options_of(holder).get(field.name), getattr(holder, field.name)
         if how and how.in_repro and value != field.default:
             values = value if isinstance(value, list) else [value]
-            words += [how.flags[0] if each is True else f"{how.flags[0]}={each}" for each in values]
+            switches = {"True": how.flags[0], "False": f"--no-{how.flags[0][2:]}"}
+            words += [switches.get(repr(each), f"{how.flags[0]}={each}") for each in values]
     return words

@@ -59,6 +59,9 @@ def _coarse_difference(actual: torch.Tensor, expected: torch.Tensor) -> str | No
             continue
         if not flat(expected).is_floating_point():
             return "values"
+        if (got.sum() + wanted.sum()).isfinite():
+            found = found or "values"
+            continue
         if not torch.equal(got.isnan(), wanted.isnan()):
             return "NaN"
         unequal = (got != wanted) & ~wanted.isnan()

@@ -99,8 +99,8 @@ def _statistics(draw: Draw, last: Draw, means: Leaves, unit: float) -> Iterator[
             # Weighted by the mean, the elements of a row that shares one draw add up, and others cancel.
             weighted = (deviation * mean / power).flatten(0, -2)
             for dim, words in ((0, "a column"), (1, "a row")):
-                together = weighted.mean(dim).square().mean()
-                yield name, f"the variance of {words} as a whole", statistic(together, 8 * _RATE_ROOM, rounding**2)
+                together = (weighted.mean(dim).square().mean() + rounding**2).log10()
+                yield name, f"the logarithm of the variance of {words} as a whole", _Statistic(together, 0.1)
             rows = (leaf * mean / power).flatten(0, -2).mean(1)
             if rows.numel() * 16 <= leaf.numel():  # with fewer in a row, its mean is far from normal
                 yield name, "the scale of some row", statistic(torch.cat((rows[:_MOST_ROWS], rows[-_MOST_ROWS:])), 0.1)

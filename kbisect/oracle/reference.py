@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from torch.utils.serialization import config as serialization
 
 from kbisect.model.rows import Report
 from kbisect.model.trial import OTHER_DRAWS, Status, Verdict
@@ -65,7 +66,8 @@ class Reference:
         untouched = observed.before.keys() - observed.overwritten
         folder.mkdir(parents=True, exist_ok=True)
         leaves = {"results": portable(observed.results), "gradients": portable(observed.gradients)}
-        torch.save({**vars(observed), **leaves, "sampled": sampled}, folder / "reference.pt")
+        with serialization.patch("save.compute_crc32", False):
+            torch.save({**vars(observed), **leaves, "sampled": sampled}, folder / "reference.pt")
 
     def calibrate(
         self, truth: Observed, rounded: Observed | None = None, recent: deque[dict[str, Noise]] | None = None
@@ -225,7 +227,10 @@ class Reference:
             return Difference(
                 math.inf, "shape", f"{name} has shape {tuple(actual.shape)}; expected {self._sampled[name]}"
             )
-        actual, rule = self._alike(name, actual), self.rule(name, expected, criteria)
+        actual = self._alike(name, actual)
+        if _is_same(actual, expected):
+            return Difference(0.0)
+        rule = self.rule(name, expected, criteria)
         reach = Reach(*self._reach[name]) if missed_a_tie and criteria.is_calibrated and name in self._reach else None
         difference = compare(name, actual, expected, rule, criteria.explains and not reach)
         if reach and difference.kind:
@@ -263,6 +268,14 @@ class Reference:
             if name in self._sampled and tuple(getattr(leaf, "shape", ())) == self._sampled[name]
             else leaf
         )
+
+
+def _is_same(actual: Any, expected: Any) -> bool:
+    """Most tensors are, and then their limits need not be worked out."""
+    is_alike = is_inexact(actual) and is_inexact(expected) and actual.dtype == expected.dtype
+    return (
+        is_alike and actual.is_cpu and expected.is_cpu and actual.element_size() > 1 and torch.equal(actual, expected)
+    )
 
 
 def _mended(actual: torch.Tensor, expected: torch.Tensor, unsure: torch.Tensor) -> torch.Tensor:

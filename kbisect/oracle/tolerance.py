@@ -26,6 +26,7 @@ _FEW = 64
 _MASK_SIZE = 9e3
 # Further than this from float64, the two runs did not compute the same thing.
 _MOST_NOISE = 0.15
+_CACHED_CHUNK = 1 << 17  # stays in a core's cache
 
 
 class Noise(NamedTuple):
@@ -60,14 +61,17 @@ def chunk_pairs(actual: torch.Tensor, expected: torch.Tensor) -> Iterator[tuple[
     actual, expected = flat(actual), flat(expected)
     wide = torch.float64 if torch.float64 in (actual.dtype, expected.dtype) else torch.float32
     kind = wide if expected.is_floating_point() else torch.int64
-    for start in range(0, actual.numel(), CHUNK):
-        piece = slice(start, start + CHUNK)
+    length = _CACHED_CHUNK if actual.is_cpu else CHUNK
+    for start in range(0, actual.numel(), length):
+        piece = slice(start, start + length)
         yield start, actual[piece].to(kind), expected[piece].to(actual.device).to(kind)
 
 
 def relative_errors(actual: torch.Tensor, expected: torch.Tensor, scale: float) -> torch.Tensor:
     """Zero where either side is not finite: those places are checked apart."""
     errors = (actual - expected).abs_().div_(expected.abs().add_(scale))
+    if errors.sum().isfinite():
+        return errors
     return errors.masked_fill_(~(actual.isfinite() & expected.isfinite()), 0).nan_to_num_(0.0, posinf=1e30)
 
 
@@ -83,7 +87,11 @@ def error_sizes(actual: torch.Tensor, expected: torch.Tensor, scale: float) -> t
 
 def typical_size(tensor: torch.Tensor) -> float:
     values = flat(tensor)
-    sample = values[:: max(1, values.numel() // (1 << 20)) | 1].double().abs()
+    sample = values[:: max(1, values.numel() // (1 << 20)) | 1]
+    norm = float(torch.linalg.vector_norm(sample.float())) if sample.element_size() < 8 else 0
+    if 1e-15 < norm < _MASK_SIZE:  # so nothing is infinite or a mask
+        return norm / math.sqrt(sample.numel())
+    sample = sample.double().abs()
     sample = sample[sample.isfinite()]
     if not (nonzero := sample[sample > 0]).numel():
         return 0.0
@@ -100,6 +108,8 @@ def scale_of(reference: torch.Tensor) -> float:
 def measure_noise(reference: torch.Tensor, truth: torch.Tensor, may_drown: bool = False) -> Noise | None:
     """None where the float64 run says nothing about this tensor. A gradient in a half type `may_drown` in its noise."""
     size = typical_size(reference)
+    if reference.dtype == truth.dtype and torch.equal(reference.to(truth.device), truth):
+        return Noise(0.0, 0.0)
     if typical_size(truth) < 1e-3 * size:
         return Noise(0.0, 0.0, is_all_rounding=True)
     rms, peak = error_sizes(truth, reference, max(size, _least_scale(reference, size)))
