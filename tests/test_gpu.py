@@ -155,3 +155,49 @@ def test_liger_on_a_small_llama(project, is_faulty):
     assert culprits(result) == [["liger@model.layers.1.input_layernorm"]] * is_faulty
     assert (result["outcome"], result["hidden_sites"]) == ("found" if is_faulty else "no_failure", [])
     assert len(result["sites"]) == len(project.session().state.changes) == 12
+
+
+def test_compiled_resnet18_passes_with_torchs_default_precision(project):
+    pytest.importorskip("torchvision")
+    project.hunt("""
+        import torchvision
+        hunt = kbisect.Hunt(torchvision.models.resnet18, lambda: torch.randn(8, 3, 224, 224), compile=True, device="cuda")
+    """)
+    result = project.json("run", "hunt.py", "--repeat=1")
+    assert (result["outcome"], result["reason"]) == ("no_failure", "")
+
+
+LIGER_STEPS = """
+    import dataclasses
+    from liger_kernel.transformers import rms_norm
+    from examples.liger import hunt, inputs
+    stock, build = rms_norm.LigerRMSNormFunction.apply, hunt.model
+    def model():
+        built = build()
+        built.model.layers[1].input_layernorm.weight.calls = 0
+        return built
+    def goes_wrong_late(x, weight, *rest):
+        if {is_faulty} and hasattr(weight, "calls"):
+            weight.calls += 1
+        return stock(x, weight, *rest) * (1.2 if getattr(weight, "calls", 0) > 6 else 1)
+    rms_norm.LigerRMSNormFunction.apply = goes_wrong_late
+    hunt = dataclasses.replace(hunt, model=model, outputs=None, backward=False, dtype="bfloat16", {keywords})
+"""
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        "optimizer=lambda model: torch.optim.AdamW(model.parameters()), steps=20",
+        "train=False, inputs=lambda: inputs()['input_ids'], generate={'max_new_tokens': 20, 'pad_token_id': 0}",
+    ],
+)
+def test_liger_in_a_training_run_and_a_generation(project, keywords, is_faulty):
+    pytest.importorskip("liger_kernel")
+    project.hunt(LIGER_STEPS.format(keywords=keywords, is_faulty=is_faulty))
+    result = project.json("run", "hunt.py", "--shrink=0", "--repeat=1")
+    said = [(each["changes"], each["detail"][:7]) for each in result["findings"]]
+    assert said == [(["liger@model.layers.1.input_layernorm"], "step 6:")] * is_faulty, result
+    assert (result["outcome"], result["reason"]) == ("found" if is_faulty else "no_failure", ""), result
+    assert {row["status"] for row in result["sites"] if "layers.1.input" not in row["change"]} == {"pass"}

@@ -66,7 +66,7 @@ class Reference:
         untouched = observed.before.keys() - observed.overwritten
         folder.mkdir(parents=True, exist_ok=True)
         leaves = {"results": portable(observed.results), "gradients": portable(observed.gradients)}
-        with serialization.patch("save.compute_crc32", False):
+        with serialization.patch("save.compute_crc32", False):  # type: ignore[attr-defined]
             torch.save({**vars(observed), **leaves, "sampled": sampled}, folder / "reference.pt")
 
     def calibrate(
