@@ -160,8 +160,8 @@ def test_liger_on_a_small_llama(project, is_faulty):
 def test_compiled_resnet18_passes_with_torchs_default_precision(project):
     pytest.importorskip("torchvision")
     project.hunt("""
-        import torchvision
-        hunt = kbisect.Hunt(torchvision.models.resnet18, lambda: torch.randn(8, 3, 224, 224), compile=True, device="cuda")
+        from torchvision.models import resnet18
+        hunt = kbisect.Hunt(resnet18, lambda: torch.randn(8, 3, 224, 224), compile=True, device="cuda")
     """)
     result = project.json("run", "hunt.py", "--repeat=1")
     assert (result["outcome"], result["reason"]) == ("no_failure", "")

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections import deque
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -69,33 +68,38 @@ class Reference:
         with serialization.patch("save.compute_crc32", False):  # type: ignore[attr-defined]
             torch.save({**vars(observed), **leaves, "sampled": sampled}, folder / "reference.pt")
 
-    def calibrate(
-        self, truth: Observed, rounded: Observed | None = None, recent: deque[dict[str, Noise]] | None = None
-    ) -> list[str]:
+    def calibrate(self, truth: Observed, rounded: Observed | None = None) -> list[str]:
         """Measure the reference against a float64 run, and return the tensors for which that failed.
 
         For a large batch, `truth` and `rounded` are runs on its first rows: rounding is alike in all of them.
-        `recent` holds the noise of the steps before, which counts for this one too.
         """
         observed, failed, self._rules = self.observed, [], {}
         observed.narrowest = narrowest(observed.narrowest, truth.narrowest)
         true_leaves, rounded_leaves = truth.leaves, (rounded or observed).leaves
-        is_half, measured = observed.narrowest.itemsize < 4, {}
+        is_half = observed.narrowest.itemsize < 4
         for name in (name for name, leaf in observed.leaves.items() if is_inexact(leaf)):
             true, leaf = true_leaves.get(name), rounded_leaves.get(name)
             true = true if rounded else self._alike(name, true)
             if not (isinstance(true, torch.Tensor) and isinstance(leaf, torch.Tensor) and true.shape == leaf.shape):
                 failed.append(name)
             elif noise := tolerance.measure_noise(leaf, true, may_drown=is_half and name in observed.gradients):
-                measured[name] = noise
-                pooled = [noise, *(step[name] for step in recent or () if name in step)]
-                self._noise[name] = (max(each.rms for each in pooled), max(each.peak for each in pooled), noise[2])
+                self._noise[name] = tuple(noise)
             else:
                 failed.append(name)
-        if recent is not None:
-            recent.append(measured)
         self._save_calibration()
         return failed
+
+    @property
+    def noise(self) -> dict[str, Noise]:
+        return {name: Noise(*noise) for name, noise in self._noise.items()}
+
+    def pool(self, others: list[dict[str, Noise]]) -> None:
+        """Let the noise of like events count for this one too."""
+        for name, own in self.noise.items():
+            alike = [own, *(other[name] for other in others if name in other)]
+            self._noise[name] = (max(each.rms for each in alike), max(each.peak for each in alike), own.is_all_rounding)
+        self._rules = {}
+        self._save_calibration()
 
     def allow_for(self, flipped: Observed) -> None:
         """Take in a run in which near-ties went the other way."""

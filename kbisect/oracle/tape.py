@@ -5,6 +5,7 @@ later run is judged at each event, and then given the reference's side of it. Ea
 """
 
 import dataclasses
+import math
 import shutil
 import tempfile
 from collections import defaultdict, deque
@@ -23,7 +24,7 @@ from kbisect.oracle.choices import Choice
 from kbisect.oracle.observed import Observed
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Criteria
-from kbisect.oracle.tolerance import chunk_pairs
+from kbisect.oracle.tolerance import FEW, chunk_pairs
 
 CHOICE, CALL, BACKWARD, UPDATE = "choice", "call", "backward", "update"
 TAPE = "tape"  # its folder, within the reference's
@@ -32,7 +33,7 @@ _MOST_BYTES_OF_A_CHOICE = 128 << 20
 _SAMPLE = 1 << 14
 _MOST_AHEAD = 4096
 # Among thousands of tensors, some are unusually close to float64 by luck. An optimizer's state rounds too.
-_STEPS_POOLED, _SLACK = 4, {CHOICE: 2.0, CALL: 1.5, BACKWARD: 1.5, UPDATE: 4.0}
+_STEPS_POOLED, _SLACK = 5, {CHOICE: 2.0, CALL: 1.5, BACKWARD: 1.5, UPDATE: 4.0}
 
 
 @dataclass
@@ -262,7 +263,13 @@ class Calibrating(Following):
 
     def use(self, event: Event, reference: Reference, observed: Observed) -> None:
         observed.narrowest = self.narrowest
-        reference.calibrate(observed, recent=None if event.kind == CHOICE else self._recent[event.kind, event.site])
+        reference.calibrate(observed)
+        if event.kind != CHOICE or _is_few(event):
+            recent = self._recent[event.kind, event.site, *event.shapes]
+            is_early = len(recent) < _STEPS_POOLED  # these have few steps before them, so later ones count too
+            recent.append((reference, reference.noise))
+            for each, _ in recent if is_early else [recent[-1]]:
+                each.pool([noise for _, noise in recent])
 
     def deciding(self, event: Event, reference: Reference, choice: Choice) -> list[torch.Tensor] | None:
         expected = [each.to(choice.operands[0].device) for each in reference.observed.results.values()]
@@ -300,7 +307,8 @@ class Judging(Following):
         self._doubt: Verdict | None = None
 
     def use(self, event: Event, reference: Reference, observed: Observed) -> None:
-        if event.kind == CHOICE and (self.failure or self._has_missed_a_tie or not self.criteria.is_calibrated):
+        is_telling = self.criteria.is_calibrated and not (self.failure or self._has_missed_a_tie or _is_few(event))
+        if event.kind == CHOICE and not is_telling:
             return
         if event.kind == BACKWARD and not reference.has_finite_gradients:
             return  # a loss scaler is about to skip this step
@@ -335,6 +343,10 @@ class Judging(Following):
             return last
         passed = dataclasses.replace(last, margin=max(self.margin, last.margin or 0))
         return dataclasses.replace(self.failure or self._doubt or passed, compared=self.compared + (last.compared or 0))
+
+
+def _is_few(event: Event) -> bool:
+    return any(math.prod(shape) < FEW for shape in event.shapes)
 
 
 def _shapes(choice: Choice) -> list[tuple[int, ...]]:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from kbisect.oracle.tolerance import Tolerance, error_sizes, relative_errors
+from kbisect.oracle.tolerance import FEW, Tolerance, error_sizes, relative_errors
 
 _OUTLIER_OVER_MEDIAN, _SHARE_OF_A_ROW = 8.0, 0.25
-_ROOM, _ROOM_IF_FEW, _FEW = 1.5, 4.0, 64
+_ROOM, _ROOM_IF_FEW = 1.5, 4.0
 _MOST_UNSURE = 0.5
 
 
@@ -24,7 +24,7 @@ class Reach(NamedTuple):
         return Reach(self.unsure | other.unsure, max(self.rms, other.rms), max(self.peak, other.peak))
 
     def widened(self, limits: Tolerance) -> Tolerance:
-        room = _ROOM_IF_FEW if self.unsure.numel() < _FEW else _ROOM
+        room = _ROOM_IF_FEW if self.unsure.numel() < FEW else _ROOM
         return limits._replace(rms=limits.rms + room * self.rms, peak=limits.peak + room * self.peak)
 
     @property

@@ -21,7 +21,7 @@ _UNCALIBRATED_FACTOR = 8.0
 # Unit roundoffs. Tensor cores cut TF32 inputs short without rounding them.
 PRECISIONS = {"tf32": 2.0**-10, "fp16": 2.0**-11, "bf16": 2.0**-8}
 # The reference's own error on a few elements can be tiny by luck.
-_FEW = 64
+FEW = 64
 # Masks such as -10000 are not the tensor's typical size.
 _MASK_SIZE = 9e3
 # Further than this from float64, the two runs did not compute the same thing.
@@ -127,7 +127,7 @@ def allowance(
     elif noise.is_all_rounding:
         scale, (rms, peak) = size / roundoff(narrowest), (4 * limit for limit in _floor(narrowest))
     else:
-        if reference.numel() < _FEW:
+        if reference.numel() < FEW:
             floor, noise = widest_floor, Noise(2 * noise.peak, 2 * noise.peak)
         rms = max(floor[0], _HALF_FACTOR * noise.rms, min(_SINGLE_FACTOR * noise.rms, _SINGLE_FACTOR_UP_TO))
         peak_up_to = _PEAK_OVER_RMS * _SINGLE_FACTOR_UP_TO
