@@ -9,8 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from kbisect.errors import OwnTrouble, UsageError
 from kbisect.execution.coarse import rounding_in_words
 from kbisect.execution.instance import ModelInstance
@@ -38,6 +36,7 @@ from kbisect.process.reporter import Reporter
 # A suite is dropped where the reference itself is this many roundings off, and far worse than on the given inputs.
 _MOST_ROUNDINGS, _MOST_TIMES_NOISIER = 2000, 10
 _MOST_HALF_ROUNDINGS = 8
+_TAME_HALF_ROUNDINGS, _TAME_ROUNDINGS = 1, 16
 # The user chose the given inputs. On others, an honest kernel's own weak spots deserve some room.
 _SLACK = 2.0
 
@@ -108,8 +107,9 @@ class Judge:
         if flip:
             passes.flip(given, flip)
         result = Calibration([] if flip else passes.calibrate(given, whole), given.tape.has_ties)
-        is_half = torch.finfo(given.observed.narrowest).bits < 32
-        most_noise = max(_MOST_HALF_ROUNDINGS if is_half else _MOST_ROUNDINGS, _MOST_TIMES_NOISIER * given.noisiest)
+        most_noise = max(
+            _MOST_HALF_ROUNDINGS if self._is_half else _MOST_ROUNDINGS, _MOST_TIMES_NOISIER * given.noisiest
+        )
         for suite, recorded in self._kept(self._suites()[1:]):
             if self._is_calibrated_as_given(suite, recorded):
                 continue
@@ -118,6 +118,8 @@ class Judge:
                 passes.flip(recorded, flip)
             elif set(passes.calibrate(recorded, whole)) - set(result.failed) or recorded.noisiest > most_noise:
                 self._drop(suite, "the reference is unstable on it")
+            elif suite.name == SECOND_CALL.name:
+                recorded.pool([given.noise])
             result.has_ties |= recorded.tape.has_ties
         return result
 
@@ -203,8 +205,13 @@ class Judge:
         return {name: checksum(leaf) for name, leaf in instance.inputs.items()}
 
     def _is_calibrated_as_given(self, suite: Suite, recorded: Recorded) -> bool:
-        """Values of the same kind round alike, and that saves a run in float64."""
-        return suite.name == SECOND_CALL.name and not recorded.tape.events
+        """Where a model does not magnify its rounding, values of one kind round alike. That saves a run in float64."""
+        is_tame = self.given.noisiest <= (_TAME_HALF_ROUNDINGS if self._is_half else _TAME_ROUNDINGS)
+        return suite.name == SECOND_CALL.name and is_tame and not recorded.tape.events
+
+    @property
+    def _is_half(self) -> bool:
+        return self.given.observed.narrowest.itemsize < 4
 
     def _prepare(self, instance: ModelInstance) -> None:
         if self.uses_suites or (self.second_call and instance.hunt.is_one_call):
