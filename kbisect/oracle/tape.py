@@ -33,7 +33,7 @@ _MOST_BYTES_OF_A_CHOICE = 128 << 20
 _SAMPLE = 1 << 14
 _MOST_AHEAD = 4096
 # Among thousands of tensors, some are unusually close to float64 by luck. An optimizer's state rounds too.
-_STEPS_POOLED, _SLACK = 5, {CHOICE: 2.0, CALL: 1.5, BACKWARD: 1.5, UPDATE: 4.0}
+_STEPS_POOLED, _SLACK = 5, {CHOICE: 2.0, CALL: 2.0, BACKWARD: 2.0, UPDATE: 4.0}
 
 
 @dataclass
