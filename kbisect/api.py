@@ -11,8 +11,12 @@ from kbisect.model.result import Result
 PathLike = str | os.PathLike[str]
 
 
-def run(path: PathLike, *, name: str | None = None, sessions: PathLike | None = None, **options: Any) -> Result:
-    """Run the hunt in the file at `path`, as `kbisect run` does. The options are that command's, with underscores.
+def run(
+    path: PathLike | list[str], *, name: str | None = None, sessions: PathLike | None = None, **options: Any
+) -> Result:
+    """Run the hunt in the file at `path`, or a command given as a list, as `kbisect run` does.
+
+    The options are that command's, with underscores.
 
     Raises `UsageError` for bad input.
     """
@@ -24,9 +28,13 @@ def run(path: PathLike, *, name: str | None = None, sessions: PathLike | None = 
     from kbisect import hunts
     from kbisect.session.store import Store
     from kbisect.workloads.hunt_file.parent import HuntFile
+    from kbisect.workloads.script.parent import Command
 
     store = Store(sessions)
-    return hunts.hunt_to_the_end(hunts.start_session(HuntFile.at(path, store), options, store, name), lambda _: None)
+    workload = (
+        Command(argv=list(map(str, path)), cwd=os.getcwd()) if isinstance(path, list) else HuntFile.at(path, store)
+    )
+    return hunts.hunt_to_the_end(hunts.start_session(workload, options, store, name), lambda _: None)
 
 
 def fuzz(path: PathLike, **options: Any) -> Result:

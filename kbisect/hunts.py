@@ -1,13 +1,17 @@
 """Starting, reopening and running a session, with the workload and the analyses that it names."""
 
 import dataclasses
+import os
 import shutil
+import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from kbisect import wire
+from kbisect.demos import find_demo
 from kbisect.engine import workers
 from kbisect.engine.conclusion import conclude
 from kbisect.engine.events import Event
@@ -16,7 +20,9 @@ from kbisect.engine.parts import Analysis, Workload
 from kbisect.engine.planning import SessionPlanner
 from kbisect.errors import UsageError, did_you_mean
 from kbisect.model import secrets
+from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options, options_of
+from kbisect.model.places import DEMOS
 from kbisect.model.result import Result
 from kbisect.model.trial import Trial
 from kbisect.process.gpus import visible_gpus
@@ -24,6 +30,8 @@ from kbisect.registry import ANALYSES, WORKLOADS
 from kbisect.session.session import Session
 from kbisect.session.state import State
 from kbisect.session.store import Store
+from kbisect.workloads.hunt_file.parent import Demo
+from kbisect.workloads.script.parent import Command
 
 T = TypeVar("T", Options, Workload, Analysis)
 
@@ -48,6 +56,26 @@ def start_session(workload: Workload, given: dict[str, Any], store: Store, name:
     # With those that hold for this command only, and are not saved.
     session.state.options = wire.convert(secrets.restored(wire.to_builtins(options)), Options)
     return session
+
+
+def demo_workload(name: str) -> Workload:
+    demo = find_demo(name)
+    return (
+        Command(argv=[sys.executable, str(DEMOS / demo.file)], cwd=os.getcwd()) if demo.is_script else Demo(name=name)
+    )
+
+
+def discovered(workload: Workload, emit: Callable[[Event], None]) -> tuple[list[ChangeInfo], Result]:
+    """The changes that a hunt would search, without a search and without a session."""
+    with tempfile.TemporaryDirectory() as folder:
+        session = start_session(workload, {}, Store(folder))
+        engine = Engine(planner_of(session), emit)
+        try:
+            engine.reload()
+            return session.state.changes, current_result(session)
+        finally:
+            engine.close()
+            session.close()
 
 
 def workload_of(session: Session) -> Workload:

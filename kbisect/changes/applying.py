@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any
 
@@ -14,33 +13,11 @@ from kbisect.changes.bindings import ABSENT, Binding, plain_function, unbound_fo
 from kbisect.changes.configs import resolve
 from kbisect.changes.inventory import binding_of, site_id, sites_of
 from kbisect.changes.patchers import is_module_class, pieces_of, takes_model
+from kbisect.changes.watching import mark_ran, never_ran, start_watching, watched
 from kbisect.model.changes import Change, Env, Flag, Patch, Patcher, Replace, Toggle
 
 Function = Callable[..., Any]
 Interposer = Callable[[str, Function, Function], Function]  # from a change, the original and its replacement
-
-_ran: set[str] = set()
-_pid, _ran_in_forks = 0, -1  # the trial's own, and a file in which the processes that it forks leave the ids
-
-
-def _mark_ran(change_id: str) -> bool:
-    if change_id not in _ran:
-        _ran.add(change_id)
-        if os.getpid() != _pid:
-            os.write(_ran_in_forks, f"{change_id!r}\n".encode())
-    return True
-
-
-# Dynamo calls such a function while it traces and keeps it out of the graph, so the graph is the user's own.
-_mark_ran._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def _watched(change_id: str, function: Function) -> Function:
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        _mark_ran(change_id)
-        return function(*args, **kwargs)
-
-    return watched
 
 
 class AppliedChanges:
@@ -50,9 +27,7 @@ class AppliedChanges:
     """
 
     def __init__(self, changes: Sequence[Change], on: Sequence[str], interpose: Interposer | None = None) -> None:
-        global _pid, _ran_in_forks
-        if _pid != os.getpid():
-            _pid, _ran_in_forks = os.getpid(), os.memfd_create("kbisect-ran")
+        start_watching()
         self._changes, self._on, self._interpose = changes, set(on), interpose
         # Also a site that this build lacks, which will never run.
         self._must_run = self._on - {change.id for change in changes if not isinstance(change, Replace)}
@@ -68,10 +43,7 @@ class AppliedChanges:
 
     @property
     def idle(self) -> list[str]:
-        unseen, in_forks = self._must_run - _ran, []
-        with suppress(OSError):  # the workload may have closed it
-            in_forks = os.pread(_ran_in_forks, 1 << 24, 0).splitlines() if unseen else []
-        return sorted(self._overridden | {each for each in unseen if repr(each).encode() not in in_forks})
+        return sorted(self._overridden | never_ran(self._must_run))
 
     def apply_before_build(self, has_model: bool = True) -> None:
         for change in self._changes:
@@ -99,7 +71,7 @@ class AppliedChanges:
                         self._replace_forward(change_id, module, change.fn)
         for change_id, kind in self._classes:
             if not isinstance(model, torch.nn.Module) or any(isinstance(part, kind) for part in model.modules()):
-                _mark_ran(change_id)
+                mark_ran(change_id)
 
     @contextmanager
     def patches(self) -> Iterator[None]:
@@ -140,7 +112,7 @@ class AppliedChanges:
         elif is_module_class(binding.new):
             self._classes.append((change_id, binding.new))
         else:
-            _mark_ran(change_id)
+            mark_ran(change_id)
         self._patches.append(binding)
 
     def _replace_forward(self, change_id: str, module: Any, function: Function, is_swap: bool = True) -> None:
@@ -150,9 +122,9 @@ class AppliedChanges:
 
     def _swap(self, change_id: str, original: Any, replacement: Function, is_swap: bool) -> Function:
         if self.around and is_swap and callable(original):
-            return self.around(change_id, original, _watched(change_id, replacement))
+            return self.around(change_id, original, watched(change_id, replacement))
         if not (self._interpose and is_swap and callable(original)):
-            return _watched(change_id, replacement)
+            return watched(change_id, replacement)
         # A kernel behind an adapter is compared on its own arguments, so that its repro needs no adapter.
         if adapted := getattr(replacement, "adapted", None):
             return adapted.around(self._interpose(change_id, adapted.reference, adapted.kernel))  # type: ignore[no-any-return]
@@ -173,10 +145,10 @@ class AppliedChanges:
                     continue
                 binding.put(binding.new)
                 if isinstance(binding.new, torch.nn.Module):
-                    binding.new.forward = _watched(change_id, binding.new.forward)
+                    binding.new.forward = watched(change_id, binding.new.forward)
             is_watched = any(isinstance(each.new, torch.nn.Module) or each.key == "forward" for each in piece.bindings)
             if not (is_watched or piece.shared):
-                _mark_ran(change_id)
+                mark_ran(change_id)
 
     def _claim(self, place: Any, change_id: str) -> None:
         if self._claims.get(place, change_id) != change_id:

@@ -14,9 +14,10 @@ class Binding:
     key: Any
     old: Any
     new: Any
+    is_entry: bool = False  # of a table, which need be no dict
 
     def put(self, value: Any) -> None:
-        if not isinstance(self.owner, dict):
+        if not (self.is_entry or isinstance(self.owner, dict)):
             delattr(self.owner, self.key) if value is ABSENT else setattr(self.owner, self.key, value)
         elif value is ABSENT:
             self.owner.pop(self.key, None)

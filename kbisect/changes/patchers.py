@@ -56,7 +56,7 @@ def pieces_of(patcher: Patcher, model: Any) -> list[Piece]:
             what = _site(space, binding)
             pieces.setdefault(what, Piece(what)).own.append((space.module, binding))
         elif model is None or not is_module_class(binding.new):  # after the build, nothing will be made of it
-            what = f"{space.label}[{binding.key!r}]" if space.is_table else f"{space.label}.{binding.key}"
+            what = space.name_of(binding.key)
             pieces.setdefault(what, Piece(what)).shared.append(binding)
     return _joined(list(pieces.values()))
 

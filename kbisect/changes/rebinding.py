@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import is_
@@ -31,7 +31,14 @@ class Namespace:
 
     def _contents(self) -> dict[Any, Any]:
         # Past any method of a subclass, which may load a whole library to answer.
+        if self.is_table and not isinstance(self.owner, dict):  # a registry: its own entries hide those of its class
+            holders = (*type(self.owner).__mro__[::-1], self.owner)
+            layers = (each for holder in holders for name, each in vars(holder).items() if not name.startswith("__"))
+            return {key: value for layer in layers if type(layer) is dict for key, value in layer.items()}
         return dict(dict.items(self.owner) if isinstance(self.owner, dict) else vars(self.owner))
+
+    def name_of(self, key: Any) -> str:
+        return f"{self.label}[{key!r}]" if self.is_table else f"{self.label}.{key}"
 
     def bindings(self) -> Iterator[Binding]:
         now, before = self._contents(), self.before
@@ -40,7 +47,7 @@ class Namespace:
         for key in before | now:
             old, new = before.get(key, ABSENT), now.get(key, ABSENT)
             if old is not new and not (type(old) is type(new) and type(old) in _SCALARS and old == new):
-                yield Binding(self.owner, key, old, new)
+                yield Binding(self.owner, key, old, new, is_entry=self.is_table)
 
 
 Seen = list[tuple[Namespace, Binding]]
@@ -133,28 +140,34 @@ class _GlobalWatch:
     def _look(self) -> dict[int, Namespace]:
         spaces: dict[int, Namespace] = {}
 
-        def take(label: str, owner: Any) -> None:
-            if id(owner) in spaces:
-                return
-            space = spaces[id(owner)] = Namespace(label, owner)
-            # By type(), since isinstance() wakes lazy proxies.
-            for key, value in space.before.items():
-                if issubclass(type(value), type):
-                    take(f"{vars(value).get('__module__')}.{value.__qualname__}", value)
-                elif (
-                    issubclass(type(value), dict)
-                    and dict.__len__(value) < _LARGEST_TABLE
-                    and not str(key).startswith("__")
-                ):
-                    spaces.setdefault(id(value), Namespace(f"{label}.{key}", value, is_table=True))
-
         for name, module in list(sys.modules.items()):
             package = name.partition(".")[0]
             if package != "kbisect" and package not in sys.stdlib_module_names and issubclass(type(module), ModuleType):
-                take(name, vars(module))
+                take_spaces(spaces, name, vars(module))
         for kind in self._classes:
-            take(f"{kind.__module__}.{kind.__qualname__}", kind)
+            take_spaces(spaces, f"{kind.__module__}.{kind.__qualname__}", kind)
         return spaces
+
+
+def take_spaces(spaces: dict[int, Namespace], label: str, owner: Any) -> None:
+    """Add a module's namespace or a class, and the classes and the tables that it holds, by the owner's id."""
+    if id(owner) in spaces:
+        return
+    space = spaces[id(owner)] = Namespace(label, owner)
+    # By type(), since isinstance() wakes lazy proxies.
+    for key, value in space.before.items():
+        if id(value) in spaces or str(key).startswith("__"):
+            continue
+        if issubclass(kind := type(value), type):
+            take_spaces(spaces, f"{vars(value).get('__module__')}.{value.__qualname__}", value)
+        elif dict.__len__(value) < _LARGEST_TABLE if issubclass(kind, dict) else _is_registry(kind):
+            spaces[id(value)] = Namespace(f"{label}.{key}", value, is_table=True)
+
+
+def _is_registry(kind: type) -> bool:
+    return (
+        MutableMapping in kind.__mro__ and kind.__dictoffset__ != 0 and kind.__module__ not in sys.stdlib_module_names
+    )
 
 
 def _is_a_patch(space: Namespace, binding: Binding) -> bool:

@@ -19,7 +19,7 @@ from kbisect.model.flag_files import read_configurations, read_flags
 from kbisect.model.result import Outcome, Result
 from kbisect.session.session import Session
 from kbisect.session.store import is_session
-from kbisect.workloads.hunt_file.parent import Demo, HuntFile
+from kbisect.workloads.hunt_file.parent import HuntFile
 from kbisect.workloads.script.parent import Command
 
 _CHANGES, _COMMAND = "Changes", "For a command"
@@ -74,6 +74,20 @@ def run(
     reset: Annotated[
         str | None, Option(metavar="CMD", help="A shell command to run before each trial.", rich_help_panel=_COMMAND)
     ] = None,
+    compare: Annotated[
+        bool | None,
+        Option(
+            help="Compare its tensors with the reference's. Default: if nothing else is given.",
+            show_default=False,
+            rich_help_panel=_COMMAND,
+        ),
+    ] = None,
+    steps: Annotated[
+        int | None,
+        Option(
+            metavar="N", help="End each trial after N steps. Default: 10, when comparing.", rich_help_panel=_COMMAND
+        ),
+    ] = None,
     gpus_per_trial: Annotated[
         int | None, Option(metavar="N", help="GPUs that each trial sees.", rich_help_panel=_COMMAND)
     ] = None,
@@ -97,6 +111,8 @@ def run(
         "fail_regex": fail_regex,
         "metric": metric,
         "reset": reset,
+        "compare": compare,
+        "steps": steps,
         "gpus_per_trial": gpus_per_trial,
     }
     workload = HuntFile.at(hunt, shared.store) if hunt else Command(argv=command, cwd=os.getcwd())
@@ -140,14 +156,14 @@ def resume(
 @with_shared
 def demo(
     shared: Shared,
-    which: Annotated[str, Argument(metavar="[NAME]", help="kernels, compile or triton.")] = "kernels",
+    which: Annotated[str, Argument(metavar="[NAME]", help="kernels, script, compile or triton.")] = "kernels",
     name: Name = None,
     tui: Tui = False,
 ) -> None:
     """Run a bundled hunt: in the app on a terminal, plain otherwise."""
     chosen = find_demo(which)
     in_app = tui or (is_terminal() and not shared.json)
-    session = start(Demo(name=which), shared, name, in_app)
+    session = start(hunts.demo_workload(which), shared, name, in_app)
     if not in_app:
         say(f"{chosen.summary}.", error=True)
     result = conduct(session, shared, in_app)

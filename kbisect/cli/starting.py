@@ -1,7 +1,9 @@
 """The commands that help someone get started."""
 
 import json as json_module
+import os
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,13 +14,16 @@ from typing import Annotated, Any
 from typer import Argument, Exit
 
 import kbisect
+from kbisect import hunts
 from kbisect.cli.options import Json, Sessions
 from kbisect.cli.printing import print_json, say
 from kbisect.errors import UsageError
+from kbisect.export.wording import count, one_line
 from kbisect.model.places import DEMOS
 from kbisect.model.result import SCHEMA_VERSION
 from kbisect.model.signature import first_line
 from kbisect.session.store import Store
+from kbisect.workloads.script.parent import Command
 
 # In a process of its own, since a broken torch can crash or hang as it is imported.
 _PROBE = """
@@ -31,8 +36,20 @@ _SECONDS_TO_PROBE = 180
 _OLDEST_TORCH = (2, 11)
 
 
-def init(path: Annotated[Path, Argument(metavar="[FILE]", help="Where to write it.")] = Path("hunt.py")) -> None:
-    """Write a starter hunt file, with a bug in it to find."""
+def init(
+    target: Annotated[
+        list[str] | None,
+        Argument(metavar="[FILE | -- COMMAND...]", help="Where to write it; or a command to look into."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Write a starter hunt file, with a bug in it to find. Given a command, list its changes instead."""
+    if target and "--" in sys.argv:
+        _list_changes(target, json)
+        return
+    if target and target[1:]:
+        raise UsageError(f"Give one file, or a command after --, as in `kbisect init -- {shlex.join(target)}`.")
+    path = Path(target[0] if target else "hunt.py")
     path = path / "hunt.py" if path.is_dir() else path
     try:
         with path.open("x") as file:
@@ -41,7 +58,26 @@ def init(path: Annotated[Path, Argument(metavar="[FILE]", help="Where to write i
         raise UsageError(f"{path} exists, and was left as it is. Name another file: `kbisect init FILE`.") from None
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
-    say(f"Wrote {path}. Try it with `kbisect tui {path}`, then put in your own model and changes.")
+    say(f"Wrote {path}. Try it with `kbisect tui {path}`, then put in your own model and changes.", error=json)
+    if json:
+        print_json({"schema_version": SCHEMA_VERSION, "files": [str(path)]})
+
+
+def _list_changes(command: list[str], json: bool) -> None:
+    say("Running the command once, to see what it changes...", error=True)
+    changes, result = hunts.discovered(Command(argv=command, cwd=os.getcwd()), lambda _: None)
+    places = {change.id: "{}:{}".format(*change.made_at) if change.made_at else None for change in changes}
+    if json:
+        rows = [
+            {"id": each.id, "kind": each.kind, "kernel": each.kernel, "made_at": places[each.id]} for each in changes
+        ]
+        print_json({"schema_version": SCHEMA_VERSION, "changes": rows, "stuck": result.stuck, "notes": result.notes})
+        return
+    for change in changes:
+        say(one_line(change.id), (one_line(f"  {places[change.id] or ''}"), "dim"))
+    for row in result.stuck:
+        say(one_line(f"{row['change']} cannot be turned off: {row['why']}"))
+    say(f"{count(len(changes), 'change')}. `kbisect run -- {one_line(shlex.join(command))}` searches them.")
 
 
 def doctor(json: Json = False, sessions: Sessions = None) -> None:

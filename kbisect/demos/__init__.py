@@ -1,4 +1,4 @@
-"""Bundled hunts. Each is an ordinary hunt file; this module only says what they are and how they should end."""
+"""Bundled hunts. Each is an ordinary hunt file or script; this module says what they are and how they should end."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ class Demo:
     summary: str
     culprit: frozenset[str]  # only to check the search's answer; the search never sees it
     if_mended: str = ""  # for a real bug, which a later torch may not have
+    is_script: bool = False  # an ordinary script, and no hunt file
 
     def ended_as_it_should(self, result: Result) -> bool:
         if result.outcome == Outcome.NO_FAILURE:
@@ -24,6 +25,12 @@ DEMOS = {
         "kernels.py",
         "A small transformer with 49 kernel replacements, two of which are wrong only together",
         frozenset({"fused_mlp@blocks.7.mlp", "layernorm@blocks.8.norm1"}),
+    ),
+    "script": Demo(
+        "script.py",
+        "An unedited training script with ten swaps. It exits 0 and its loss falls, but one gradient is wrong",
+        frozenset({"fast_gelu@torch.nn.functional.gelu"}),
+        is_script=True,
     ),
     "compile": Demo(
         "compile.py",

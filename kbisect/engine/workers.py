@@ -158,7 +158,7 @@ class Workers:
             if state.fingerprint and not self.fingerprinter.differences(state.fingerprint):
                 self.fingerprinter.loaded = copy.deepcopy(state.fingerprint)  # it would discover the same
                 return
-            self.status("Running the command to see which flags it sets")
+            self.status("Running the command to see what it changes")
             task = self.run(discovery, timeouts.trial_limit(self.timeouts.chosen), kept=(output := bytearray()))
             self.discovery, job.needs = (task, bytes(output)), discovery.leaves
         described = self.run(job, timeouts.preparation_limit(None))

@@ -12,7 +12,7 @@ from typing import Any
 from kbisect.errors import OwnTrouble, UsageError
 from kbisect.execution.coarse import rounding_in_words
 from kbisect.execution.instance import ModelInstance
-from kbisect.execution.lockstep import Scope
+from kbisect.execution.lockstep import Lockstep, Scope
 from kbisect.execution.observing import Call, Enter
 from kbisect.execution.passes import Passes
 from kbisect.execution.trouble import own_work
@@ -63,6 +63,10 @@ class Judge:
     @cached_property
     def given(self) -> Recorded:
         return Recorded.load(self.folder / GIVEN.name)
+
+    @property
+    def running(self) -> Lockstep | None:
+        return self.passes.lockstep if self.passes and self.passes.is_running else None
 
     def record(self, instance: ModelInstance) -> None:
         self._prepare(instance)

@@ -15,20 +15,21 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import _disable_current_modes
 
-import kbisect
 from kbisect.execution.trouble import own_work
+from kbisect.model.places import DEMOS, PACKAGE
 from kbisect.model.rows import Steps
 from kbisect.oracle.choices import Choice, intercepting, listening
 from kbisect.oracle.float64 import Float64Mode, widen, widened_for_a_call
-from kbisect.oracle.leaves import Leaves, dense, leaf_name, leaves_with_paths, map_tensors
+from kbisect.oracle.leaves import Leaves, checksum, dense, leaf_name, leaves_with_paths, map_tensors
 from kbisect.oracle.observed import Observed, generator_hash, narrowest
+from kbisect.oracle.reference import Reference
 from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, Calibrating, Pass, Tape
 from kbisect.oracle.untraced import untraced
 from kbisect.oracle.weights import Matching, Weights, print_of
 
 T = TypeVar("T")
 Scope = Callable[[], AbstractContextManager[Any]]
-_NOT_THE_USERS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (kbisect, torch))
+_NOT_THE_USERS = (f"{PACKAGE}{os.sep}", os.path.dirname(torch.__file__) + os.sep)
 _GRADIENT, _WEIGHT = "gradient of ", "updated "
 _module_call = torch.nn.Module.__call__
 
@@ -38,6 +39,7 @@ class Lockstep:
     run: Pass = field(default_factory=lambda: Pass(Tape()))
     aside: Scope = nullcontext  # is held while the oracle works
     whole: bool = False  # in float64, widen all weights before a call
+    notes_batches: bool = False  # keep checksums of each call's inputs
     counts: Steps = field(default_factory=lambda: Steps(calls=0, backwards=0, updates=0))
     matching: Matching = field(default_factory=Matching)
 
@@ -47,7 +49,7 @@ class Lockstep:
         self._printed: set[str] = set()
         self._types: set[torch.dtype] = set()
         self._mode: Float64Mode | None = None  # in the calls and the backward passes alone
-        self._is_paused = self._has_gradients = False
+        self._is_paused = self._is_in_call = self._has_gradients = False
         self._owner, self._first_draws = (os.getpid(), threading.get_ident()), ""
 
     @property
@@ -81,20 +83,31 @@ class Lockstep:
             if not torch.compiler.is_compiling() and self._is_own_thread:
                 self._update()
 
-        def on_call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or self._is_paused or not self._is_own_thread:
+        def on_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # torch.compile keeps the `__call__` that it finds, so this can be reached from inside a call too.
+            if torch.compiler.is_compiling() or not self.is_event(module):
                 return _module_call(module, *args, **kwargs)
-            # Inside, modules are as torch made them: only the outermost call is an event.
-            with mock.patch.object(torch.nn.Module, "__call__", _module_call):
-                return self._call(module, args, kwargs)
+            return self.outermost(module, args, kwargs)
 
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(torch.autograd, "backward", untraced(on_backward)))
             stack.enter_context(mock.patch.object(torch.optim.Optimizer, "add_param_group", untraced(on_group)))
             stack.enter_context(register_optimizer_step_post_hook(untraced(on_step)))
             if meets_calls:
-                stack.enter_context(mock.patch.object(torch.nn.Module, "__call__", untraced(on_call)))
+                stack.enter_context(
+                    mock.patch.object(torch.nn.Module, "__call__", untraced(on_call, with_callees=False))
+                )
             yield
+
+    @untraced
+    def is_event(self, called: Any) -> bool:
+        return self._is_own_thread and not (self._is_paused or self._is_in_call)
+
+    @untraced
+    def outermost(self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Of a module or a function. Inside, modules are as torch made them."""
+        with mock.patch.object(torch.nn.Module, "__call__", _module_call), mock.patch.object(self, "_is_in_call", True):
+            return self._call(called, args, kwargs)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -110,16 +123,21 @@ class Lockstep:
         with self.aside(), own_work(), torch._C.DisableTorchFunction():
             return self.run.choose(choice, _site())
 
-    def _call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._has_gradients and (not self._optimised or self.run.is_at(UPDATE)):
             self._update()  # by hand, or by a compiled optimizer
         site, model = _site(), getattr(module, "_orig_mod", module)
         with self._oracle():
-            self._know(model)
-            tokens = {name: leaf for name, leaf in _tensors((args, kwargs), "input").items() if _is_discrete(leaf)}
+            if isinstance(model, torch.nn.Module):
+                self._know(model)
+            inputs = _tensors((args, kwargs), "input")
+            self._types |= {leaf.dtype for leaf in inputs.values() if leaf.is_floating_point()}
+            batch = {name: checksum(leaf) for name, leaf in inputs.items()} if self.notes_batches else {}
+            tokens = {name: leaf for name, leaf in inputs.items() if _is_discrete(leaf)}
             given = {name: leaf.clone() for name, leaf in tokens.items()}
             reference = self.run.ahead(CALL, site)
             expected = reference.whole_leaves if reference else {}
+            self._check_batch(batch, reference)
             # A token that was sampled otherwise is judged here, and does not make all that follows differ.
             forced = {
                 id(leaf): expected[name].to(leaf, copy=True)
@@ -128,10 +146,10 @@ class Lockstep:
             }
         if forced:
             args, kwargs = map_tensors(lambda tensor: forced.get(id(tensor), tensor), (args, kwargs))
-        output = (self._call_in_float64 if self.run.is_wide else _call)(module, args, kwargs)
+        output = self._call_in_float64(module, args, kwargs) if self.run.is_wide else module(*args, **kwargs)
         with self._oracle():
             outputs = _tensors(output, "output") or _tensors(output, "output", opens_objects=True)
-            self._meet(CALL, site, given | outputs)
+            self._meet(CALL, site, given | outputs, batch=batch)
             self.counts["calls"] += 1
             self.run.step += not self.counts["backwards"] and not any(x.requires_grad for x in outputs.values())
         if not (self.run.is_wide and reference):
@@ -141,15 +159,19 @@ class Lockstep:
         narrow = {id(leaf): types[name] for name, leaf in outputs.items() if name in types}
         return map_tensors(lambda tensor: tensor.to(narrow.get(id(tensor), tensor.dtype)), output)
 
-    def _call_in_float64(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _check_batch(self, batch: dict[str, str], reference: Reference | None) -> None:
+        pass
+
+    def _call_in_float64(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
-        types = [each.dtype for each in (*module.parameters(), *given) if each.is_floating_point()]
+        models = [module] if isinstance(module, torch.nn.Module) else list(self._models)
+        tensors = (*(weight for model in models for weight in model.parameters()), *given)
+        types = [each.dtype for each in tensors if each.is_floating_point()]
         self._mode = mode = self._mode or Float64Mode(next(iter(types), torch.get_default_dtype()))
         wide = {id(each): widen(each) for each in given}
         versions = {key: each._version for key, each in wide.items() if not each.is_inference()}
-        with widened_for_a_call([module], self.whole), mode:
-            output = _module_call(
-                module,
+        with widened_for_a_call(models, self.whole), mode:
+            output = module(
                 *(wide.get(id(each), each) for each in args),
                 **{name: wide.get(id(each), each) for name, each in kwargs.items()},
             )
@@ -209,13 +231,23 @@ class Lockstep:
             if self.matching.unmatched:
                 self.run.lose_step(self.matching.unmatched)
 
-    def _meet(self, kind: str, site: int, results: Leaves, gradients: Leaves | None = None, prints: Any = None) -> Any:
+    def _meet(
+        self,
+        kind: str,
+        site: int,
+        results: Leaves,
+        gradients: Leaves | None = None,
+        prints: Any = None,
+        batch: Any = None,
+    ) -> Any:
         results, gradients = ({name: dense(leaf) for name, leaf in each.items()} for each in (results, gradients or {}))
         if isinstance(self.run, Calibrating):
             self.run.narrowest = self.narrowest
         draws = now if (now := generator_hash()) != self._first_draws else ""
         return self.run.meet(
-            kind, site, Observed(results, gradients, narrowest=self.narrowest, draws=draws, prints=prints or {})
+            kind,
+            site,
+            Observed(results, gradients, narrowest=self.narrowest, draws=draws, prints=prints or {}, batch=batch or {}),
         )
 
     def _know(self, model: torch.nn.Module) -> None:
@@ -242,17 +274,15 @@ class Lockstep:
             yield
 
 
-def _call(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return _module_call(module, *args, **kwargs)
-
-
 def _site() -> int:
     """The same in two runs if the same lines of the user's and their libraries led here."""
     frame: FrameType | None = sys._getframe(1)
     lines = []
     while frame and frame.f_code is not at_the_bottom.__code__:
-        if not (path := frame.f_code.co_filename).startswith(_NOT_THE_USERS):
+        if not (path := frame.f_code.co_filename).startswith(_NOT_THE_USERS) or path.startswith(str(DEMOS)):
             lines.append((path.rpartition(os.sep)[2], frame.f_lineno))
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+            break  # a script's own first frame
         frame = frame.f_back
     return zlib.crc32(repr(lines).encode())
 

@@ -51,10 +51,7 @@ class Passes:
                 weights = self.instance.parameters.items()
                 observed.prints = {name: print_of(weight) for name, weight in weights if weight.grad is not None}
         if recording.held_from:
-            self.note(
-                f"There was no room to keep the weights of each step, so from step {recording.held_from} on every run "
-                "holds its weights still, and samples of its gradients are judged."
-            )
+            self.note(recording.note)
         return recorded
 
     def calibrate(self, recorded: Recorded, whole: bool) -> list[str]:

@@ -12,18 +12,19 @@ from typing import Any
 import torch
 
 from kbisect.execution.calls import Call
-from kbisect.execution.judging import Judge
+from kbisect.execution.lockstep import Lockstep
 from kbisect.model.trial import Status
 from kbisect.oracle.tape import Judging
+from kbisect.process.reporter import Reporter
 
 Function = Callable[..., Any]
 
 
 @dataclass
 class RandomSwaps:
-    judge: Judge
+    running: Callable[[], Lockstep | None]  # that of the run that is being judged
+    reporter: Reporter
     has_backward: bool
-    restart_clock: Callable[[], object]  # the limit is for one run of a swap, and not for all that its test takes
     found: set[str] = field(default_factory=set)  # the changes that draw in their own way
     _calls: Counter[object] = field(default_factory=Counter)
     _draws_otherwise: dict[object, bool] = field(default_factory=dict)
@@ -31,8 +32,8 @@ class RandomSwaps:
 
     def around(self, change_id: str, original: Function, replacement: Function) -> Function:
         def site(*args: Any, **kwargs: Any) -> Any:
-            passes = self.judge.passes
-            if self._is_judging or passes is None or not passes.is_running:
+            lockstep = self.running()
+            if self._is_judging or lockstep is None:
                 return (original if self._is_judging else replacement)(*args, **kwargs)
             module = args[0] if args and isinstance(args[0], torch.nn.Module) else None
             switches = [each for each in (*args, *kwargs.values()) if isinstance(each, bool | float)]
@@ -42,9 +43,9 @@ class RandomSwaps:
             if self._draws_otherwise.get(likeness, True) and self._calls[likeness].bit_count() == 1:
                 self._is_judging = True
                 try:
-                    with passes.lockstep.paused(), passes.lockstep.aside():
+                    with lockstep.paused(), lockstep.aside():
                         call = Call.met(original, replacement, args, kwargs, self.has_backward)
-                        self._draws_otherwise[likeness] = self._judge(change_id, call, passes.lockstep.run)
+                        self._draws_otherwise[likeness] = self._judge(change_id, call, lockstep.run)
                 finally:
                     self._is_judging = False
             return (original if self._draws_otherwise[likeness] else replacement)(*args, **kwargs)
@@ -62,5 +63,5 @@ class RandomSwaps:
         return True
 
     def _enter(self, phase: str) -> None:
-        self.judge.enter("run" if phase == "run" else "compare")
-        self.restart_clock()
+        self.reporter.phase("run" if phase == "run" else "compare")
+        self.reporter.restart_clock()  # the limit is for one run of a swap, and not for all that its test takes

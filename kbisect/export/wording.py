@@ -81,6 +81,12 @@ def diagnosis(result: Result) -> list[str]:
             if result.submodule
             else "No submodule fails when it alone is compiled."
         )
+    if result.steps:
+        lines.append(f"Each trial was ended after {count(result.steps, 'step')}. For a later fault, give --steps.")
+    lines += [
+        f"On in every run, since it cannot be turned off: {row['change']}: {row['why']}."
+        for row in result.stuck[:_MOST_HIDDEN]
+    ]
     return lines + gate_lines(result) + verification_lines(result) + kernel_lines(result) + site_remarks(result)
 
 
@@ -100,7 +106,18 @@ def finding_facts(finding: Finding) -> list[str]:
     """What there is to know beyond the changes themselves."""
     facts = [finding.detail] if finding.detail else []
     facts += [f"Kernel-wide: {kernel} failed at every other site tried too." for kernel in finding.kernel_wide]
+    facts += [f"{change} is put in at {place}." for change, place in finding.made_at.items()]
     facts += [f"Sanitizer: {finding.sanitizer['detail']}"] if finding.sanitizer else []
+    for kernel in dict.fromkeys(row["kernel"] for row in finding.configs):
+        rows = [row for row in finding.configs if row["kernel"] == kernel]
+        wrong = [row["config"] for row in rows if row["status"] in ("wrong_result", "wrong_gradient")]
+        right = sum(row["status"] == "pass" for row in rows)
+        which = f"wrong with {'; '.join(wrong)}" if right else "right with none"
+        facts.append(
+            f"Of the {len(rows)} autotuning configs of {kernel}, it is {which}"
+            + f", and right with {right}" * bool(right)
+            + "."
+        )
     if finding.hidden_by:
         facts.append(f"Hidden when this is on too: {name_some(finding.hidden_by)}.")
     if finding.unproven:

@@ -194,7 +194,8 @@ def _is_called_by_the_script() -> bool:
         if frame.f_code.co_name not in ("__setattr__", "load_config") or frame.f_back is None:
             return False
         frame = frame.f_back
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "functorch", __package__)
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package not in ("torch", "functorch", "kbisect", __package__)
 
 
 def _hold_attribute(module: Any, path: str, value: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 
 class _AfterImport:
-    def __init__(self, name: str, act: Callable[[Any], None]) -> None:
+    def __init__(self, name: str, act: Callable[[Any], object]) -> None:
         self.name, self.act, self.searching = name, act, False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -33,7 +33,7 @@ class _AfterImport:
         return spec
 
 
-def after_import(name: str, act: Callable[[Any], None]) -> None:
+def after_import(name: str, act: Callable[[Any], object]) -> None:
     if name in sys.modules:
         act(sys.modules[name])
     else:

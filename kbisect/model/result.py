@@ -44,6 +44,8 @@ class Finding:
     minimal: bool = True  # False for an exact configuration that was only run, not searched
     contributors: list[dict[str, Any]] = field(default_factory=list)
     sanitizer: dict[str, Any] | None = None  # with --sanitize: what compute-sanitizer said
+    made_at: dict[str, str] = field(default_factory=dict)  # for each swap of a script: the file and line that made it
+    configs: list[dict[str, Any]] = field(default_factory=list)  # of an autotuned Triton kernel: how each did
     like: list[str] | None = None  # an earlier finding's changes: the same kernels, failing alike at other sites
     shrunk: dict[str, Any] | None = None  # the smallest sizes and the smallest call that still fail
 
@@ -72,6 +74,8 @@ class Result:
     verification: dict[str, Any] | None = None  # of `kbisect verify`
     validation: list[dict[str, Any]] = field(default_factory=list)  # of the gate: a row for each CUDA kernel
     mutation: dict[str, Any] | None = None  # of `kbisect mutate`: the scores
+    steps: int | None = None  # after which each trial of a script was ended
+    stuck: list[dict[str, Any]] = field(default_factory=list)  # swaps that could not be turned off, and why
     compared: int | None = None  # how many tensors a trial held against the reference's
     notes: list[str] = field(default_factory=list)
     schema_version: int = SCHEMA_VERSION

@@ -58,6 +58,15 @@ class SavedCall(TypedDict):
     elements: int
 
 
+class ConfigRow(TypedDict):
+    """How a call went under one config of an autotuned Triton kernel."""
+
+    kernel: str
+    config: str
+    status: str
+    detail: str
+
+
 class SiteRow(TypedDict, total=False):
     """How one change did by itself, on its worst call."""
 
@@ -70,6 +79,7 @@ class SiteRow(TypedDict, total=False):
     call: int  # its place among all the calls of the run
     inputs: dict[str, list[int]]
     kept: SavedCall | None
+    configs: list[ConfigRow]
 
 
 class TensorRow(TypedDict):

@@ -90,7 +90,11 @@ def _statistics(draw: Draw, last: Draw, means: Leaves, unit: float) -> Iterator[
         def statistic(value: torch.Tensor, share: float = 0.0, least: float = rounding) -> _Statistic:
             return _Statistic(value, share * float(value.abs().max()) + least)
 
-        yield name, "the share of zeros", statistic((leaf == 0).float().mean(), least=_RATE_ROOM / 2)
+        yield (
+            name,
+            "the share of zeros",
+            statistic((leaf.abs() <= 1e-5 * power.sqrt()).float().mean(), least=_RATE_ROOM / 2),
+        )
         yield name, "the scale", statistic((leaf * mean).mean() / power, _RATE_ROOM / 2)
         yield name, "the variance", statistic(deviation.square().mean() / power, 4 * _RATE_ROOM, rounding**2)
         change = (leaf - earlier[name]).square().mean() / power

@@ -64,6 +64,8 @@ class Float64Mode(TorchDispatchMode):
             return self._draw(func, args, kwargs)
         # Autograd narrows each parameter's gradient to the parameter's type, and checks that it did.
         is_autograds = torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled()
+        if "c10d" in func.namespace:  # a collective writes to its arguments, and does not say so
+            return func(*args, **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags or (is_autograds and func is aten._to_copy.default):
             return func(*args, **kwargs)
         if func in _LOOKUPS:

@@ -21,6 +21,7 @@ class Observed:
     narrowest: torch.dtype = torch.float64
     draws: str = ""  # the state of the generators after the call, if it drew random numbers
     prints: dict[str, Any] = field(default_factory=dict)  # to find each weight by, should a change move it
+    batch: dict[str, str] = field(default_factory=dict)  # checksums of the inputs of a call in a script
     missed_a_tie: bool = True  # it may have decided a near-tie otherwise than the reference did
 
     @property

@@ -5,10 +5,9 @@ later run is judged at each event, and then given the reference's side of it. Ea
 """
 
 import dataclasses
-import math
 import shutil
 import tempfile
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -33,7 +32,8 @@ _MOST_BYTES_OF_A_CHOICE = 128 << 20
 _SAMPLE = 1 << 14
 _MOST_AHEAD = 4096
 # Among thousands of tensors, some are unusually close to float64 by luck. An optimizer's state rounds too.
-_STEPS_POOLED, _SLACK = 5, {CHOICE: 2.0, CALL: 2.0, BACKWARD: 2.0, UPDATE: 4.0}
+_STEPS_POOLED, _CHOICES_POOLED = 5, 12
+_SLACK = {CHOICE: 2.0, CALL: 2.0, BACKWARD: 2.0, UPDATE: 4.0}
 
 
 @dataclass
@@ -137,6 +137,13 @@ class Recording(Pass):
     @property
     def makes_choices(self) -> bool:
         return self._is_own_rule
+
+    @property
+    def note(self) -> str:
+        return (
+            f"There was no room to keep the weights of each step, so from step {self.held_from} on every run holds "
+            "its weights still, and samples of its gradients are judged."
+        )
 
     def choose(self, choice: Choice, site: int) -> Any:
         size = sum(operand.nbytes for operand in choice.operands)
@@ -258,18 +265,18 @@ class Calibrating(Following):
 
     def __init__(self, tape: Tape, criteria: Criteria) -> None:
         super().__init__(tape, criteria)
-        self._recent: dict[object, deque[Any]] = defaultdict(lambda: deque(maxlen=_STEPS_POOLED))
+        self._recent: dict[object, list[Any]] = defaultdict(list)
         self.narrowest = torch.float64
 
     def use(self, event: Event, reference: Reference, observed: Observed) -> None:
         observed.narrowest = self.narrowest
         reference.calibrate(observed)
-        if event.kind != CHOICE or _is_few(event):
-            recent = self._recent[event.kind, event.site, *event.shapes]
-            is_early = len(recent) < _STEPS_POOLED  # these have few steps before them, so later ones count too
-            recent.append((reference, reference.noise))
-            for each, _ in recent if is_early else [recent[-1]]:
-                each.pool([noise for _, noise in recent])
+        recent = self._recent[event.kind, event.site, *event.shapes]
+        most = _CHOICES_POOLED if event.kind == CHOICE else _STEPS_POOLED
+        recent[:] = [*recent[1 - most :], (reference, reference.noise)]
+        # The first have few steps before them, so later ones count for them too.
+        for each, _ in recent if len(recent) < most else recent[-1:]:
+            each.pool([noise for _, noise in recent])
 
     def deciding(self, event: Event, reference: Reference, choice: Choice) -> list[torch.Tensor] | None:
         expected = [each.to(choice.operands[0].device) for each in reference.observed.results.values()]
@@ -307,8 +314,8 @@ class Judging(Following):
         self._doubt: Verdict | None = None
 
     def use(self, event: Event, reference: Reference, observed: Observed) -> None:
-        is_telling = self.criteria.is_calibrated and not (self.failure or self._has_missed_a_tie or _is_few(event))
-        if event.kind == CHOICE and not is_telling:
+        is_telling = self.criteria.is_calibrated and not (self.failure or self._has_missed_a_tie)
+        if event.kind == CHOICE and (not is_telling or _is_few(reference)):
             return
         if event.kind == BACKWARD and not reference.has_finite_gradients:
             return  # a loss scaler is about to skip this step
@@ -345,8 +352,9 @@ class Judging(Following):
         return dataclasses.replace(self.failure or self._doubt or passed, compared=self.compared + (last.compared or 0))
 
 
-def _is_few(event: Event) -> bool:
-    return any(math.prod(shape) < FEW for shape in event.shapes)
+def _is_few(reference: Reference) -> bool:
+    """As what is left of a distribution once it has been cut down."""
+    return any(int(((leaf != 0) & leaf.isfinite()).sum()) < FEW for leaf in reference.observed.results.values())
 
 
 def _shapes(choice: Choice) -> list[tuple[int, ...]]:

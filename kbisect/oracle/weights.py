@@ -34,14 +34,15 @@ class Matching:
         self._same: set[str] = set()
         self._moved: dict[str, tuple[tuple[int, ...], bool, list[_Piece]]] = {}  # shape, by columns, pieces
 
-    def add(self, expected: dict[str, Print], own: Weights) -> None:
-        """After a backward pass and before any update, when `own` still have the values that `expected` had."""
+    def add(self, expected: dict[str, Print], own: Weights, after_backward: bool = True) -> None:
+        """Before any update, when `own` still have the values that `expected` had."""
+        unused = {name for name, weight in own.items() if after_backward and weight.grad is None}
         prints = {name: print_of(weight) for name, weight in own.items() if name not in self._same}
         equal = {name for name in expected if name in prints and _are_equal(prints[name], expected[name])}
-        free = {name: each for name, each in prints.items() if name not in equal and own[name].grad is not None}
+        free = {name: each for name, each in prints.items() if name not in equal | unused}
         # A fused weight is often made beside the old ones, which then get no gradient.
         has_new = bool(free.keys() - expected.keys())
-        sought = [name for name in expected if name not in equal or (has_new and own[name].grad is None)]
+        sought = [name for name in expected if name not in equal or (has_new and name in unused)]
         for name in sorted(sought, key=lambda name: len(expected[name][0]) < 2):
             shape = expected[name][0]
             for by_columns in (False, True)[: 1 + (len(shape) > 1)]:
@@ -53,10 +54,14 @@ class Matching:
         has_strangers = bool(free.keys() - expected.keys() - holders)
         for name in expected.keys() - self._moved.keys():
             is_there = name in own and own[name].shape == expected[name][0]
-            if is_there and not (has_strangers and own[name].grad is None):
+            if is_there and not (has_strangers and name in unused):
                 self._same.add(name)
             else:
                 self.unmatched = sorted([*self.unmatched, name])
+
+    @property
+    def has_moved(self) -> bool:
+        return bool(self._moved)
 
     def gathered(self, own: Weights) -> Weights:
         """Tensors that are laid out as this model's weights are, as the reference would have them."""

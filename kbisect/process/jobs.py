@@ -8,9 +8,11 @@ import functools
 import hashlib
 import typing
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, cast
 
 from kbisect import wire
 from kbisect.model.changes import ChangeInfo
@@ -144,6 +146,38 @@ class Calibrate(Job[Calibration]):
         return worker.workload.calibrate(self, worker)
 
 
+class Interposition(Protocol):
+    """What stands at each swap for one run, in the place of the replacement."""
+
+    model: Any  # the whole model, if the hunt says how that is judged
+
+    @property
+    def verdict(self) -> Verdict: ...
+
+    def interpose(
+        self, change_id: str, original: Callable[..., Any], replacement: Callable[..., Any]
+    ) -> Callable[..., Any]: ...
+
+    def running(self, lifted: Callable[[], AbstractContextManager[Any]]) -> AbstractContextManager[Any]:
+        """Is held round the workload. Within `lifted`, no function is swapped."""
+
+
+@dataclass(kw_only=True)
+class Interposed(Job[Verdict]):
+    """An eager run of the workload with something at each swap that is on."""
+
+    has_backward: bool = False  # the workload has been seen to make backward passes
+
+    is_instrumented = True
+
+    @abstractmethod
+    def interposition(self, worker: "Worker") -> Interposition:
+        """In the process that runs the user's code."""
+
+    def perform(self, worker: "Worker") -> Verdict:
+        return worker.workload.interposed(self, worker)
+
+
 class LoadedWorkload(ABC):
     """The child's half of a workload. A template loads it once, and each job inherits it."""
 
@@ -155,6 +189,14 @@ class LoadedWorkload(ABC):
 
     @abstractmethod
     def trial(self, job: RunTrial, worker: "Worker") -> Verdict: ...
+
+    def warm_up(self, worker: "Worker") -> bool:
+        """Slow work for a template to do once. False for the usual: one small compile."""
+        return False
+
+    def interposed(self, job: Interposed, worker: "Worker") -> Verdict:
+        """Only for a workload with swaps."""
+        raise NotImplementedError
 
     def reference(self, worker: "Worker") -> str:
         """Save it in `worker.reference`, and return the type of its device. Only for `Traits.has_reference`."""
@@ -186,6 +228,11 @@ class Source(ABC):
     def shipped(self) -> list[Path]:
         """The folders that another machine needs."""
         return [self.folder, *(path if path.is_dir() else path.parent for path in self.files)]
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """For its templates, where it `starts_interpreter`."""
+        return {}
 
     @abstractmethod
     def load(self, options: Options) -> LoadedWorkload:
@@ -241,9 +288,10 @@ class Worker:
         (workload := self.load()).adapt(self)
         return workload
 
-    def workload_as(self, kind: type[T]) -> T:
-        assert isinstance(self.workload, kind)
-        return self.workload
+    def workload_as(self, kind: Callable[..., T]) -> T:
+        """`kind` is a class, which may be abstract."""
+        assert isinstance(self.workload, cast(type, kind))
+        return cast(T, self.workload)
 
     def traits_as(self, kind: type[T]) -> T:
         traits = self.order.spec.traits.value

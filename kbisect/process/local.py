@@ -46,13 +46,15 @@ class LocalRunner(Runner):
         self._caches_in_use = False
 
     def start(self, task: Task[Any]) -> None:
-        tree = self._tree({} if self.spec.source.value.starts_interpreter else task.job.environment)
+        source = self.spec.source.value
+        tree = self._tree(source.variables if source.starts_interpreter else task.job.environment)
         if not tree.has_loaded and (failed := self._load(tree, task.limit)):
             task.verdict, task.refusal, task.lost, task.ended = failed.verdict, failed.refusal, failed.lost, True
             self._retire(tree)
             return
         template = tree.cold
-        if self.warms_up and not task.clean and isinstance(task.job, RunTrial):
+        gains = isinstance(task.job, RunTrial) or (source.starts_interpreter and self.spec.traits.value.warms_up)
+        if self.warms_up and not task.clean and gains:
             template = tree.warm = tree.warm or self._warm(tree, task.limit)
         self._fork(template, task, is_warm=template is not tree.cold)
 
@@ -114,7 +116,7 @@ class LocalRunner(Runner):
         if (tree := self._trees.get(key)) and tree.is_broken:
             self._retire(tree)
         if key not in self._trees:
-            if key:
+            if key and not self.spec.source.value.starts_interpreter:
                 self.notify(Note("Env changes need a new interpreter, so each combination of them starts its own."))
             self._make_room()
             self._trees[key] = TemplateTree(self._selector, environment, self._cwd, self._home, self.notify)
@@ -162,7 +164,14 @@ class LocalRunner(Runner):
         return None
 
     def _warm(self, tree: TemplateTree, limit: Limit) -> Process:
-        warmed = self._prepare(tree, WarmUp(), limit, "Warming up the compiler")
+        warmed = self._prepare(
+            tree,
+            WarmUp(),
+            limit,
+            "Importing the script's libraries"
+            if self.spec.source.value.starts_interpreter
+            else "Warming up the compiler",
+        )
         return warmed if warmed.is_template else tree.cold
 
 

@@ -13,7 +13,8 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from kbisect import wire
-from kbisect.process.messages import Done, Message, Phase, Stack
+from kbisect.model.trial import Status, Verdict
+from kbisect.process.messages import Done, Message, Phase, Progress, Stack
 
 _SAMPLE_SECONDS = 0.2
 _real_exit = os._exit
@@ -31,6 +32,9 @@ class Reporter:
     def phase(self, name: str) -> None:
         self.current_phase = name
         self.send(Phase(name))
+
+    def restart_clock(self) -> None:
+        self.send(Progress("call", Verdict(Status.PASS)))
 
 
 class ChannelReporter(Reporter):

@@ -26,7 +26,6 @@ from kbisect.tui.screens.findings import FindingsScreen
 from kbisect.tui.screens.help import HelpScreen
 from kbisect.tui.screens.hunt import HuntScreen
 from kbisect.tui.screens.start import StartScreen
-from kbisect.workloads.hunt_file.parent import Demo
 
 
 class KbisectApp(App[None]):
@@ -91,7 +90,7 @@ class KbisectApp(App[None]):
     def _open(self, choice: Path | str) -> None:
         try:
             if isinstance(choice, str):
-                session = hunts.start_session(Demo(name=choice), self._options, self.store)
+                session = hunts.start_session(hunts.demo_workload(choice), self._options, self.store)
             else:
                 session = hunts.reopen(choice, self._options, may_follow=True)
         except UsageError as error:

@@ -3,28 +3,23 @@
 Each verdict goes to kbisect as it is reached, so nothing is kept here, and a crash loses none of them.
 """
 
+import sys
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import torch
-
-from kbisect.changes.applying import AppliedChanges, Function
+from kbisect.analyses.shadow.autotune import judge_configs
+from kbisect.changes.applying import Function
 from kbisect.execution.calls import Call
-from kbisect.execution.instance import ModelInstance, autocast_of
-from kbisect.execution.programs import run_program
-from kbisect.model.declaration import Hunt
+from kbisect.execution.swapping import Swapping
 from kbisect.model.rows import SiteRow
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
 from kbisect.oracle.choices import intercepting
-from kbisect.oracle.leaves import flatten
-from kbisect.oracle.rules import Criteria
+from kbisect.oracle.tape import PartedError
 from kbisect.process.jobs import Worker
 from kbisect.process.messages import Progress
-from kbisect.process.reporter import Reporter
-from kbisect.workloads.hunt_file.child import LoadedHunt
 
 # A function serves every layer, whereas a module that is called again is mostly in a loop.
 _MOST_ALIKE_CALLS_OF_A_MODULE, _MOST_CALLS = 4, 256
@@ -32,14 +27,7 @@ _MOST_ALIKE_CALLS_OF_A_MODULE, _MOST_CALLS = 4, 256
 _SLACK = 2.0
 
 
-def judge_sites(worker: Worker, has_backward: bool) -> Verdict:
-    loaded = worker.workload_as(LoadedHunt)
-    return Shadow(loaded.hunt, replace(loaded.criteria, slack=_SLACK), worker.reporter, has_backward).run(
-        loaded, worker.job.on
-    )
-
-
-class StopRun(BaseException):
+class StopRun(PartedError):
     """Ends the run, past any `except Exception` in the model."""
 
 
@@ -48,13 +36,17 @@ class Shadow:
 
     follows_replacement = False
 
-    def __init__(self, hunt: Hunt, criteria: Criteria, reporter: Reporter, has_backward: bool) -> None:
-        self.hunt, self.criteria, self.reporter = hunt, criteria, reporter
-        self.has_backward = has_backward  # the workload makes backward passes of its own
+    slack = _SLACK
+
+    def __init__(self, worker: Worker, has_backward: bool) -> None:
+        loaded = worker.workload_as(Swapping)
+        self.criteria, self.reporter = replace(loaded.criteria, slack=self.slack), worker.reporter
+        self.has_backward, self._picks = has_backward or loaded.judges_gradients, loaded.picks
         self.model: Any = None
         self._rows: dict[str, SiteRow] = {}
         self._first_bad: Verdict | None = None
         self._alike: dict[object, int] = defaultdict(int)
+        self._swept: set[str] = set()  # the kernels whose autotuning configs have been judged
         self._calls = 0
         self._is_judging = self._has_begun = False
 
@@ -63,35 +55,11 @@ class Shadow:
         judged = sum(row["status"] != Status.INVALID for row in self._rows.values())
         return self._first_bad or Verdict(Status.PASS, f"no site is wrong by itself, of {judged} judged")
 
-    def run(self, loaded: LoadedHunt, on: list[str]) -> Verdict:
-        """Eagerly, whatever the hunt says: these instruments would alter a compiled graph."""
-        applied = self.applied = AppliedChanges(self.hunt.changes, on, self.interpose)
-        hunt, reporter = self.hunt, self.reporter
-        reporter.phase("build")
-        applied.apply_before_build(has_model=hunt.model is not None)
-
-        def run() -> None:
-            if hunt.test:
-                loaded.prepared_test(False)()
-                return
-            instance.seed_call()
-            autocast = partial(autocast_of, hunt, instance.device_type)
-            if not hunt.is_one_call:
-                run_program(instance, instance.model, autocast)
-                return
-            with torch.set_grad_enabled(hunt.judges_gradients), autocast():
-                flatten(instance.model(*instance.args, **instance.kwargs), "output", drains=True)
-
-        if hunt.model:
-            with applied.patches():
-                instance = ModelInstance.build(hunt, loaded.shared)
-            applied.apply_to(instance.model)
-            self.model = instance.model
-        reporter.phase("run")
-        self._has_begun = True
-        with applied.patches(), intercepting(), suppress(StopRun):
-            run()
-        return self.verdict
+    @contextmanager
+    def running(self, lifted: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+        self.lifted, self._has_begun = lifted, True
+        with intercepting(), suppress(StopRun):
+            yield
 
     def interpose(self, change_id: str, original: Function, replacement: Function) -> Function:
         def site(*args: Any, **kwargs: Any) -> Any:
@@ -108,9 +76,9 @@ class Shadow:
         return site
 
     def _call(self, original: Function, replacement: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        call = Call.met(original, replacement, args, kwargs, self.hunt.judges_gradients or self.has_backward)
-        if call.module is not None and call.module is self.model and self.hunt.generate is None:
-            call.picks = {name: pick for name in ("outputs", "loss") if (pick := getattr(self.hunt, name))}
+        call = Call.met(original, replacement, args, kwargs, self.has_backward)
+        if call.module is not None and call.module is self.model:
+            call.picks = self._picks
         return call
 
     def _meet(self, change_id: str, call: Call) -> None:
@@ -130,6 +98,9 @@ class Shadow:
             self._first_bad = replace(verdict, detail=f"first bad call, at {change_id}: {verdict.detail}")
         if "device fault" in verdict.signature:
             raise StopRun  # every later call would fail too
+        if _is_settled(row) and "triton" in sys.modules and (kernel := change_id.partition("@")[0]) not in self._swept:
+            self._swept.add(kernel)
+            self.report(row | {"configs": judge_configs(call, self.criteria)})
 
     def _judge(self, call: Call, row: SiteRow) -> Verdict:
         def enter(phase: str) -> None:

@@ -9,23 +9,18 @@ from kbisect.model.options import JUDGING, option
 from kbisect.model.result import Finding, Result
 from kbisect.model.rows import SiteRow
 from kbisect.model.trial import SIDE_EFFECT, Status, Trial, Verdict
-from kbisect.process.jobs import Job, JobState, Worker
+from kbisect.process.jobs import Interposed, Interposition, JobState, Worker
 from kbisect.search.model import PASS, Plan, Request
 
 _SHADOW, _CONFIRM = "shadow", "shadow=hidden"
 _SUSPICIOUS_MARGIN = 0.5
 
 
-@dataclass(kw_only=True)
-class JudgeSites(Job[Verdict]):
-    has_backward: bool = False
+class JudgeSites(Interposed):
+    def interposition(self, worker: Worker) -> Interposition:
+        from kbisect.analyses.shadow.child import Shadow
 
-    is_instrumented = True
-
-    def perform(self, worker: Worker) -> Verdict:
-        from kbisect.analyses.shadow.child import judge_sites
-
-        return judge_sites(worker, self.has_backward)
+        return Shadow(worker, self.has_backward)
 
     def trials(self, state: JobState[Verdict]) -> list[tuple[list[str], JobState[Verdict]]]:
         """With a row for each site, the worst first. If the run died, it did so in the replacement that was running."""
@@ -68,6 +63,10 @@ class ShadowRun(Analysis):
         result.hidden_sites = _hidden(view, plan, wrong) if wrong and not plan.request else []
         if result.hidden_sites:
             result.findings += _confirmed(view, trial, result.hidden_sites)
+        swept = {row["change"].partition("@")[0]: row["configs"] for row in bad if row.get("configs")}
+        for finding in result.findings:
+            kernels = dict.fromkeys(change.partition("@")[0] for change in finding.changes)
+            finding.configs = [dict(row) for kernel in kernels for row in swept.get(kernel, [])]
 
     def _due(self, view: JournalView) -> int:
         """The swaps, once the baseline has passed and something has been tried against it."""

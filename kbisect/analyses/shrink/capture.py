@@ -1,6 +1,8 @@
 """Catching the call that fails, and keeping it in the scratch folder, where it can be run without the model."""
 
 import math
+import os
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import torch
 from kbisect.analyses.shadow.child import Shadow, StopRun, with_outcome
 from kbisect.analyses.shrink.reshaping import Axis, axes_of
 from kbisect.execution.calls import Call
+from kbisect.model.places import is_user_file
 from kbisect.model.rows import SavedCall, SiteRow
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
 from kbisect.oracle.layouts import exact_copy, layout_in_words
@@ -34,7 +37,8 @@ class Captured:
 class Capture(Shadow):
     """The model goes on with the replacement's results, since a site may fail only on what another has made."""
 
-    follows_replacement = True
+    follows_replacement, slack = True, 1.0
+    is_in_script = False
     path: Path
     wanted: Status
 
@@ -63,9 +67,18 @@ class Capture(Shadow):
             return None
         args, kwargs = map_tensors(lambda x: exact_copy(x).requires_grad_(x.requires_grad), (call.args, call.kwargs))
         try:
-            with self.applied.lifted():
+            with self.lifted():
                 captured = Captured(change_id, replace(call, args=args, kwargs=kwargs), axes_of(call))
-                torch.save(captured, self.path, pickle_module=cloudpickle, pickle_protocol=5)
+                # A script's own modules go by value: importing them would make their swaps again.
+                for module in list(sys.modules.values()) if self.is_in_script else ():
+                    if (
+                        is_user_file(getattr(module, "__dict__", {}).get("__file__") or "<none>")
+                        and module.__name__ in sys.modules
+                    ):
+                        cloudpickle.register_pickle_by_value(module)
+                draft = self.path.with_suffix(f".{os.getpid()}")  # each rank has its own
+                torch.save(captured, draft, pickle_module=cloudpickle, pickle_protocol=5)
+                draft.replace(self.path)
         except Exception as error:
             print(f"kbisect: this call cannot be saved: {error!r}")
             return None

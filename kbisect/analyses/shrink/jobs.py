@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from kbisect.analyses.shadow.parent import JudgeSites
 from kbisect.model.scripts import Framing, Script
 from kbisect.model.trial import Status, Verdict
-from kbisect.process.jobs import Job, JobState, Worker
+from kbisect.process.jobs import Interposition, Job, JobState, Worker
 from kbisect.search.shrink import Variation
 
 
@@ -13,7 +13,7 @@ from kbisect.search.shrink import Variation
 class CaptureCall(JudgeSites):
     status: Status
 
-    def perform(self, worker: Worker) -> Verdict:
+    def interposition(self, worker: Worker) -> Interposition:
         from kbisect.analyses.shrink import child
 
         return child.capture(worker, self.status, self.has_backward)

@@ -1,6 +1,7 @@
 """A captured call as a script that needs torch and the kernel's own file."""
 
 import inspect
+import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -33,6 +34,29 @@ def check(name, actual, scale, peak, rms):
     if not (same.all() or (errors.max() <= peak and errors.square().mean().sqrt() <= rms)):
         sys.exit(f"Wrong: {name} is\\n{actual}\\nexpected\\n{expected}")
 """
+_UNTIL_THE_MODEL_RUNS = """\
+class Started(BaseException):
+    pass
+
+
+def stop(module, _):
+    if any(True for _ in module.parameters()):
+        raise Started(module)
+
+
+# The script is run until it first calls a model. By then it has made its swaps.
+os.chdir({cwd!r})
+sys.argv = {argv!r}
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+repro = sys.modules["__main__"]  # or it would be collected
+script = sys.modules["__main__"] = types.ModuleType("__main__")
+script.__file__ = sys.argv[0]
+with torch.nn.modules.module.register_module_forward_pre_hook(stop):
+    try:
+        exec(compile(Path(sys.argv[0]).read_bytes(), sys.argv[0], "exec"), vars(script))
+    except Started as started:
+        model = getattr(started.args[0], "_orig_mod", started.args[0])
+"""
 _WITHOUT_KBISECT = """\
 sys.modules["kbisect"] = Mock(  # the kernel's file also declares a hunt
     spec=["Flag", "Env", "Toggle", "Patcher", "UsageError"],
@@ -63,6 +87,49 @@ def call_scripts(
     return scripts
 
 
+def script_call_scripts(
+    captures: list[Captured], criteria: Criteria, argv: list[str] | None, stem: Path, signature: str, framing: Framing
+) -> list[Script]:
+    """The kernel lives in a script, which is run as far as its first call of a model."""
+    scripts: list[Script] = []
+    for captured in captures if argv else []:
+        call, what = captured.call, captured.change.partition("@")[2]
+        reference = call.expected()
+        if criteria.is_calibrated:
+            call.calibrate(reference)
+        source = Source({id(tensor): name for name, tensor in reversed(call.tensors.items())}, "", stands_in=True)
+        with suppress(InexpressibleError):
+            if (
+                call.module is None
+                or not all(part.isidentifier() or part.isdigit() for part in what.split("."))
+                or what.partition(".")[0] in sys.modules
+            ):
+                path, bracket, key = what.partition("[")
+                source.imports.add("import pkgutil")
+                body = _body(
+                    call, f"pkgutil.resolve_name({path!r}){bracket}{key}", source, reference, criteria, signature
+                )
+            else:
+                given = [
+                    f"module = model.get_submodule({what if what != 'model' else ''!r})"
+                    + f".train({call.module.training})"
+                ]
+                tensors = [*call.module.named_parameters(), *call.module.named_buffers()]
+                given += [f"attrgetter({name!r})(module).data = {source.of(tensor)}.data" for name, tensor in tensors]
+                source.imports.add("from operator import attrgetter")
+                body = _body(call, "module", source, reference, criteria, signature, given)
+            source.imports |= {"import os", "import types"}
+            assert argv is not None
+            starting = _UNTIL_THE_MODEL_RUNS.format(cwd=os.getcwd(), argv=[os.path.abspath(argv[0]), *argv[1:]])
+            torch.save(source.tensors, tensors_file := f"{stem}-{len(scripts)}.pt")
+            scripts.append(
+                Script(
+                    _script(source, [starting, *body], False, framing), "the script, up to its first call", tensors_file
+                )
+            )
+    return scripts
+
+
 def _file_of(function: Any) -> str:
     if path := getattr(function, "defined_in", None):
         return str(path)
@@ -89,14 +156,22 @@ def _kernel(captured: Captured, source: Source, hunt_file: str) -> str:
 
 
 def _body(
-    call: Call, kernel: str, source: Source, reference: Reference, criteria: Criteria, signature: str
+    call: Call,
+    kernel: str,
+    source: Source,
+    reference: Reference,
+    criteria: Criteria,
+    signature: str,
+    module: list[str] | None = None,
 ) -> list[str]:
+    """`module` are lines that get hold of a live module, which is then the kernel."""
     inputs = {name: tensor for name, tensor in call.tensors.items() if name.startswith("input")}
     lines = [
         f"# {ascii(name)[1:-1]}: {x.dtype}, shape {tuple(x.shape)}, strides {x.stride()}" for name, x in inputs.items()
     ]
     arguments = source.arguments(call.args, call.kwargs)
-    if call.module is not None:
+    lines += module or []
+    if call.module is not None and not module:
         lines.append(f"module = {source.of(call.module)}")
         arguments = f"module, {arguments}".removesuffix(", ")
     for name, tensor in inputs.items():
@@ -141,7 +216,10 @@ def _body(
         lines.append(f"torch.autograd.backward([{', '.join(root[1] for root in roots)}], [{', '.join(saved)}])")
         for name, gradient in reference.observed.gradients.items():
             if (leaf := name.removeprefix("gradient of ")) in source.tensors and gradient.any():
-                lines.append(check(name, f"saved[{leaf!r}].grad"))
+                is_live = module and not leaf.startswith("input")
+                lines.append(
+                    check(name, f"module.get_parameter({leaf!r}).grad" if is_live else f"saved[{leaf!r}].grad")
+                )
     return lines
 
 

@@ -51,4 +51,5 @@ class ImportLibraries(Preparation):
 
 class WarmUp(Preparation):
     def prepare(self, worker: Worker) -> None:
-        caches.warm_up()
+        if not worker.load().warm_up(worker):
+            caches.warm_up()

@@ -30,7 +30,7 @@ class ServeTimes(Job[None]):
     def perform(self, worker: Worker) -> None:
         with suppress(EOFError, ConnectionError), socket.socket(fileno=self.descriptor) as channel:
             wire.receive(channel, bool)
-            timer = timer_of(worker.workload_as(Timeable).untouched())  # type: ignore[type-abstract]
+            timer = timer_of(worker.workload_as(Timeable).untouched())
             while True:
                 wire.send(channel, timer())
                 wire.receive(channel, bool)

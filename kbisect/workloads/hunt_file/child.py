@@ -27,19 +27,22 @@ from kbisect.execution.instance import (
 from kbisect.execution.judging import Judge, warnings_in
 from kbisect.execution.lockstep import Lockstep
 from kbisect.execution.observing import observe, plain_call, wait_for_device
+from kbisect.execution.programs import run_program
 from kbisect.execution.random_swaps import RandomSwaps
+from kbisect.execution.swapping import Swapping
 from kbisect.model import spread
 from kbisect.model.changes import Flag, Patch, Patcher, Replace
 from kbisect.model.declaration import Hunt
 from kbisect.model.options import Options
 from kbisect.model.scripts import Framing
 from kbisect.model.trial import Status, Verdict
+from kbisect.oracle.leaves import flatten
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.suites import GIVEN
 from kbisect.oracle.tape import BACKWARD
 from kbisect.oracle.timing import race, timer_of
-from kbisect.process.jobs import Calibrate, Calibration, Description, RunTrial, Worker
-from kbisect.process.messages import Note, Progress
+from kbisect.process.jobs import Calibrate, Calibration, Description, Interposed, RunTrial, Worker
+from kbisect.process.messages import Note
 from kbisect.process.reporter import Reporter
 from kbisect.wire import Tagged
 from kbisect.workloads.hunt_file import compiling
@@ -55,7 +58,7 @@ class _TestInstance(ModelInstance):
         seed_everything(self.hunt.seed)
 
 
-class LoadedHunt(Timeable):
+class LoadedHunt(Timeable, Swapping):
     def __init__(self, hunt: Hunt, path: Path, options: Options) -> None:
         gathered = gather(list(hunt.changes), options)
         given: dict[str, Any] = {"device": options.device, "seed": options.seed, "dtype": options.dtype}
@@ -80,6 +83,18 @@ class LoadedHunt(Timeable):
     @property
     def criteria(self) -> Criteria:
         return Judge.of(Path(), self.options, self.hunt.atol, self.hunt.rtol, uses_suites=False).criteria
+
+    @property
+    def picks(self) -> dict[str, Callable[..., Any]]:
+        picks = {name: pick for name in ("outputs", "loss") if (pick := getattr(self.hunt, name))}
+        return picks if self.hunt.generate is None else {}
+
+    @property
+    def judges_gradients(self) -> bool:
+        return self.hunt.judges_gradients
+
+    def apply_settings(self, on: list[str]) -> None:
+        AppliedChanges(self.hunt.changes, on).apply_before_build()
 
     def adapt(self, worker: Worker) -> None:
         self.hunt = self.hunt.sized(worker.job.sizes)
@@ -159,7 +174,27 @@ class LoadedHunt(Timeable):
             verdict.values = None
         return verdict
 
-    def script(self, framing: Framing, cwd: str | None, atol: float) -> str | None:
+    def interposed(self, job: Interposed, worker: Worker) -> Verdict:
+        hunt, interposition = self.hunt, job.interposition(worker)
+        applied = AppliedChanges(hunt.changes, job.on, interposition.interpose)
+        worker.reporter.phase("build")
+        applied.apply_before_build(has_model=hunt.model is not None)
+        with applied.patches():
+            instance = self._test_instance(False) if hunt.test else ModelInstance.build(hunt, self.shared)
+        if hunt.model:
+            applied.apply_to(instance.model)
+        interposition.model, autocast = instance.model, partial(autocast_of, hunt, instance.device_type)
+        worker.reporter.phase("run")
+        with applied.patches(), interposition.running(applied.lifted):
+            instance.seed_call()
+            if hunt.is_one_call:
+                with torch.set_grad_enabled(hunt.judges_gradients), autocast():
+                    flatten(instance.model(*instance.args, **instance.kwargs), "output", drains=True)
+            else:
+                run_program(instance, instance.model, autocast)
+        return interposition.verdict
+
+    def model_script(self, framing: Framing, cwd: str | None, atol: float) -> str | None:
         return model_script(self.hunt, self.shared, self.hunt_file, framing, cwd, atol)
 
     def untouched(self) -> Run:
@@ -199,7 +234,7 @@ class LoadedHunt(Timeable):
         swaps = None
         if judge.given.observed.draws and not compiles:
             has_backward = self.hunt.judges_gradients or judge.given.tape.has(BACKWARD)
-            swaps = RandomSwaps(judge, has_backward, partial(_restart_clock, reporter))
+            swaps = RandomSwaps(lambda: judge.running, reporter, has_backward)
             applied.around = swaps.around
         return judge, swaps
 
@@ -256,7 +291,7 @@ class LoadedHunt(Timeable):
             )
             return Verdict(Status.INVALID, reason, "invalid: unseeded build")
         if verdict.status == Status.PASS and not (is_reference_again and judge.uses_suites):
-            _restart_clock(reporter)
+            reporter.restart_clock()
             if failure := judge.judge_others(instance, lambda: call, advisory=False):
                 verdict = dataclasses.replace(failure, report=verdict.report)
         if verdict.status != Status.PASS and is_reference_again:
@@ -333,10 +368,6 @@ class LoadedHunt(Timeable):
         # Only when the whole interval is over the limit: a hunt must not chase noise.
         status = Status.SLOW if low > limit else Status.PASS
         return Verdict(status, detail, margin=times.ratio / limit, values=verdict.values)
-
-
-def _restart_clock(reporter: Reporter) -> None:
-    reporter.send(Progress("call", Verdict(Status.PASS)))
 
 
 def _draw_as_eager_does() -> None:

@@ -36,7 +36,7 @@ class WriteModelScript(Job[str | None]):
     def perform(self, worker: Worker) -> str | None:
         from kbisect.workloads.hunt_file.child import LoadedHunt
 
-        return worker.workload_as(LoadedHunt).script(self.framing, self.cwd, self.atol)
+        return worker.workload_as(LoadedHunt).model_script(self.framing, self.cwd, self.atol)
 
 
 class _DeclaredHunt(Workload):

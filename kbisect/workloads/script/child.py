@@ -1,6 +1,7 @@
 """Any command as the workload. The trial's process starts it, relays its output, and judges how it ended."""
 
 import ast
+import json
 import os
 import re
 import shlex
@@ -11,70 +12,146 @@ import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from kbisect import wire
 from kbisect.changes import inventory
 from kbisect.changes.configs import module_and_key
 from kbisect.changes.gathering import gather
-from kbisect.errors import UsageError
+from kbisect.errors import OwnTrouble, UsageError
+from kbisect.execution.swapping import Swapping
 from kbisect.instrument.process import PLAN_VARIABLE
 from kbisect.model.changes import ChangeInfo, Flag
 from kbisect.model.options import Options
 from kbisect.model.places import PACKAGE, content_hash, is_local_file
 from kbisect.model.rows import CompileStats
 from kbisect.model.trial import Status, Verdict
-from kbisect.process.jobs import Description, LoadedWorkload, RunTrial, Worker
+from kbisect.process.jobs import Calibrate, Calibration, Description, Interposed, RunTrial, Worker
 from kbisect.process.messages import Imported, Note
 from kbisect.wire import Tagged
-from kbisect.workloads.script.events import FlagArrived, FlagSet, Summary, read_events
+from kbisect.workloads.script.discovery import STEPS_BY_DEFAULT, discovered_flags, learn
+from kbisect.workloads.script.events import FlagArrived, Probed, Summary, Trouble, read_events
+from kbisect.workloads.script.forked import script_words
 from kbisect.workloads.script.running import CommandRun
-from kbisect.workloads.script.traits import CommandTraits, FlagPlan
+from kbisect.workloads.script.traits import OWN_HASH_SEED, CommandTraits, FlagPlan, ProbeOrder
 from kbisect.workloads.script.verdicts import judge
+
+if TYPE_CHECKING:
+    from kbisect.oracle.rules import Criteria
 
 _BOOT = PACKAGE / "instrument" / "boot"
 _IS_PLAIN = shlex.quote(str(_BOOT)) == str(_BOOT)
 _SCRIPTS = (".py", ".sh")
+_TICK = 0.01
+_NO_TRACKERS = {
+    "WANDB_MODE": "disabled",
+    "COMET_MODE": "DISABLED",
+    "COMET_START_ONLINE": "0",
+    "NEPTUNE_MODE": "debug",
+    "SWANLAB_MODE": "disabled",
+    "CLEARML_OFFLINE_MODE": "1",
+    "CLEARML_CACHE_DIR": "{trial_dir}/clearml",
+    "MLFLOW_TRACKING_URI": "sqlite:///{trial_dir}/mlflow.db",
+    "TRACKIO_DIR": "{trial_dir}/trackio",
+}
 
 
 @dataclass
-class LoadedCommand(LoadedWorkload):
+class LoadedCommand(Swapping):
     argv: list[str]
     args: list[str]
     options: Options
     fail_regex: str | None
     metric: str | None
     reset: str | None
+    compare: bool | None
+    steps: int | None
+    _is_warm: bool = False  # its libraries are imported, and it can be run in a fork
 
-    def __post_init__(self) -> None:
+    @property
+    def criteria(self) -> "Criteria":
+        from kbisect.oracle.rules import Criteria  # late: a command without torch is hunted without it
+
+        return Criteria(self.options.oracle, precision=self.options.precision)
+
+    def check(self) -> None:
         argv = self.argv
         if not shutil.which(argv[0]):
             hint = f" Run a script through its interpreter: python {argv[0]}" if argv[0].endswith(".py") else ""
             raise UsageError(f"The command {argv[0]!r} was not found, or cannot be executed.{hint}")
         self.scripts = [os.path.abspath(word) for word in argv if word.endswith(_SCRIPTS) and os.path.isfile(word)]
+        self.script = words if (words := script_words(argv)) and words[0] != "-m" else None
         if argv[1:] and argv[1].endswith(".py") and not os.path.isfile(argv[1]):
             raise UsageError(f"The script {argv[1]} does not exist.")
 
+    @property
+    def _has_given_changes(self) -> bool:
+        return bool(self.options.flags or self.options.env or self.options.cure or self.args)
+
+    @property
+    def _may_compare(self) -> bool:
+        is_judged_otherwise = self._has_given_changes or self.metric is not None or self.fail_regex is not None
+        return not is_judged_otherwise if self.compare is None else self.compare
+
     def describe(self, worker: Worker) -> Description:
+        self.check()
         sys.path[:0] = [*map(os.path.dirname, self.scripts), os.getcwd()]
-        found = _discovered(worker.scratch / worker.job.needs) if worker.job.needs else []
+        events = read_events(worker.scratch / worker.job.needs)[0] if worker.job.needs else []
+        found = [] if self._has_given_changes else discovered_flags(events)
         gathered = gather([], self.options, known={info.id for info, _ in found})
-        infos = [info for info, _ in found] + inventory.describe(gathered.changes, None, Path.cwd())
-        infos += [ChangeInfo(words, "arg", value=words) for words in dict.fromkeys(self.args)]
-        if not infos:
-            advice = "Give changes with --flag, --env or --arg, or try --cure."
-            worker.reporter.send(Note(f"The command sets no Inductor, Dynamo or functorch flag. {advice}"))
         plans = {info.id: plan for info, plan in found}
         plans |= {change.id: _plan_of(change) for change in gathered.changes if isinstance(change, Flag)}
-        return Description(infos, Tagged(CommandTraits(**vars(gathered.traits), plans=plans)), self.scripts)
+        traits = CommandTraits(**vars(gathered.traits), plans=plans, steps=self.steps, is_probed=bool(self.steps))
+        swaps = learn(events, traits, self._may_compare, lists_swaps=not self._has_given_changes)
+        traits.calibrates = traits.has_reference and self.options.oracle == "calibrated"
+        traits.warms_up &= script_words(self.argv) is not None
+        infos = swaps + [info for info, _ in found] + inventory.describe(gathered.changes, None, Path.cwd())
+        infos += [ChangeInfo(words, "arg", value=words) for words in dict.fromkeys(self.args)]
+        if not infos and not (traits.has_reference and traits.compiles):
+            advice = "Give changes with --flag, --env or --arg, or try --cure."
+            worker.reporter.send(
+                Note(f"The command makes no swap, and sets no Inductor, Dynamo or functorch flag. {advice}")
+            )
+        return Description(infos, Tagged(traits), self.scripts)
+
+    def warm_up(self, worker: Worker) -> bool:
+        from kbisect.workloads.script.probe import warm_up
+
+        warm_up(worker.traits_as(CommandTraits))
+        self._is_warm = True
+        return True
 
     def trial(self, job: RunTrial, worker: Worker) -> Verdict:
-        folder, reporter, began = worker.folder, worker.reporter, time.time()
-        events = worker.scratch / job.leaves if job.leaves else folder / "events"
+        return self._run(worker)[0]
+
+    def interposed(self, job: Interposed, worker: Worker) -> Verdict:
+        return self._run(worker)[0]
+
+    def reference(self, worker: Worker) -> str:
+        verdict, _ = self._run(worker)
+        if verdict.status != Status.PASS:
+            raise RuntimeError(f"with its swaps and flags off, and run eagerly, the script fails: {verdict.detail}")
+        return "cpu"  # whatever its device, a template that has only imported libraries stays safe
+
+    def calibrate(self, job: Calibrate, worker: Worker) -> Calibration:
+        verdict, probed = self._run(worker)
+        if verdict.status != Status.PASS:
+            raise RuntimeError(verdict.detail)
+        return Calibration(has_ties=any(each.has_ties for each in probed))
+
+    def _run(self, worker: Worker) -> tuple[Verdict, list[Probed]]:
+        self.check()
+        job, folder, reporter, began = worker.job, worker.folder, worker.reporter, time.time()
+        traits, is_first = worker.traits_as(CommandTraits), isinstance(job, RunTrial) and bool(job.leaves)
+        events = worker.scratch / job.leaves if is_first else folder / "events"
         (trial_dir := folder / "trial").mkdir()
-        flags = {} if job.leaves else worker.traits_as(CommandTraits).plans
-        plan = _trial_plan(job, flags)
+        flags = {} if is_first else traits.plans
+        plan: dict[str, Any] = _trial_plan(job.on, flags) | {
+            "discover": is_first,
+            "stage": job.stage if isinstance(job, RunTrial) else "",
+        }
         plan |= {"events": str(events), "dump": str(folder / "dump"), "toolchain": worker.order.toolchain}
-        (folder / "plan").write_text(ascii(plan))
+        is_compared = self._may_compare if is_first else traits.has_reference
         port = str(_free_port())
 
         def filled(text: str, quote: Any = str) -> str:
@@ -82,49 +159,79 @@ class LoadedCommand(LoadedWorkload):
 
         environment = os.environ | {"KBISECT_TRIAL_DIR": str(trial_dir), "MASTER_PORT": port, "PET_MASTER_PORT": port}
         environment |= {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+        if environment.pop(OWN_HASH_SEED, "") and not is_compared:
+            del environment["PYTHONHASHSEED"]
+        environment |= {name: filled(value) for name, value in _NO_TRACKERS.items() if is_compared}
         environment |= {name: filled(value) for name, value in job.environment.items()}
         reporter.phase("run")
         if self.reset and (status := subprocess.call(filled(self.reset, shlex.quote), shell=True, env=environment)):
-            return Verdict(Status.INVALID, f"--reset exited with status {status}", "invalid: reset")
+            return Verdict(Status.INVALID, f"--reset exited with status {status}", "invalid: reset"), []
+        plan |= self._probe_plan(worker, is_first, is_compared) if is_first or traits.is_probed else {"order": ""}
+        (folder / "plan").write_text(ascii(plan))
         search_path = os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")]))
         environment |= {"PYTHONPATH": search_path, PLAN_VARIABLE: str(folder / "plan")}
         words = self.argv + [word for argument in self.args if argument in job.on for word in shlex.split(argument)]
-        run = CommandRun(
-            [_keeping_boot(filled(word)) for word in words], environment, events, self.fail_regex, self.metric, reporter
-        )
+        words, is_forked = [_keeping_boot(filled(word)) for word in words], self._is_warm and not job.environment
+        run = CommandRun(words, environment, events, self.fail_regex, self.metric, reporter, is_forked)
         run.wait()
+        for trouble in (event for event in run.events if isinstance(event, Trouble)):
+            raise OwnTrouble(trouble.why)
         summaries = [event for event in run.events if isinstance(event, Summary)]
         for summary in summaries:
             paths = [path for path in summary.files if is_local_file(path) and os.path.isfile(path)]
             # One that was edited during the trial may have been read before the edit.
             files = {path: content_hash(path) if os.path.getmtime(path) < began else "edited" for path in paths}
-            reporter.send(Imported(files, summary.packages, summary.python))
+            reporter.send(Imported(files, summary.packages, None if is_forked else summary.python))
+        probed = [event for event in run.events if isinstance(event, Probed)]
         arrived = {event.name for event in run.events if isinstance(event, FlagArrived)}
-        astray = [change for change in job.on if change in flags and flags[change].name not in arrived]
-        return replace(
+        astray = {change for change in job.on if change in flags and flags[change].name not in arrived}
+        unrun = set(job.on).intersection(traits.swaps).difference(*(each.ran for each in probed))
+        verdict = replace(
             judge(run, folder / "dump"),
-            idle=sorted({*plan["idle"], *astray}),
+            idle=sorted({*plan["idle"], *astray, *(unrun if isinstance(job, RunTrial) else ())}),
             compile=_sum_of([summary.compile for summary in summaries]),
             reads=sorted({name for summary in summaries for name in summary.reads}),
         )
+        if is_first:
+            with events.open("a") as file:
+                print(
+                    json.dumps(
+                        {"type": "ended", "pid": 0, "time": 0, "rank": None, "passed": verdict.status == Status.PASS}
+                    ),
+                    file=file,
+                )
+        return verdict, probed
+
+    def _probe_plan(self, worker: Worker, is_first: bool, is_compared: bool) -> dict[str, Any]:
+        steps = (
+            (self.steps or (STEPS_BY_DEFAULT if is_compared else None))
+            if is_first
+            else worker.traits_as(CommandTraits).steps
+        )
+        is_as_it_stands = is_first or self._has_given_changes
+        given = ProbeOrder(
+            worker.order, steps, is_first, is_as_it_stands, seeds=is_compared, has_grace=is_first and not self.steps
+        )
+        (path := worker.folder / "probe").write_bytes(wire.pack(given))
+        caches = [os.environ.get(name) for name in ("HF_HOME", "XDG_CACHE_HOME")] + [os.path.expanduser("~/.cache")]
+        spared = [os.path.realpath(each) for each in (worker.scratch, worker.order.toolchain, "/dev", *caches) if each]
+        # A file's time is that of the kernel's last tick, so the clock is read off a file too.
+        time.sleep(_TICK)
+        (mark := worker.folder / "began").touch()
+        return {
+            "order": str(path),
+            "overlay": [str(worker.folder / "overlay"), mark.stat().st_ctime, spared] if is_compared else None,
+            "kbisect": [
+                str(PACKAGE.parent),
+                [each for each in sys.path if each.endswith("-packages")],
+                sys.implementation.cache_tag,
+            ],
+        }
 
 
 def _keeping_boot(word: str) -> str:
     """`env PYTHONPATH=. python ...` would lose what carries the changes into Python, and so would `sh -c` with that."""
     return re.sub(r"(?<![\w$])PYTHONPATH=", lambda found: f"{found[0]}{_BOOT}{os.pathsep}", word) if _IS_PLAIN else word
-
-
-def _discovered(events: Path) -> list[tuple[ChangeInfo, FlagPlan]]:
-    """Each flag that the command set, with the last value that it gave it."""
-    found = {}
-    for event in read_events(events)[0]:
-        if isinstance(event, FlagSet):
-            target = f"{event.module}.{event.key}" + ("" if event.entry is None else f"[{event.entry!r}]")
-            info = ChangeInfo(
-                f"{target}={event.value}", "flag", target=target, value=event.value, default=event.default
-            )
-            found[target] = (info, FlagPlan(f"{event.module}:{event.key}", event.entry, discovered=True))
-    return list(found.values())
 
 
 def _plan_of(flag: Flag) -> FlagPlan:
@@ -133,11 +240,10 @@ def _plan_of(flag: Flag) -> FlagPlan:
     return FlagPlan(f"{module}:{key}", entry, ascii(value))
 
 
-def _trial_plan(job: RunTrial, flags: dict[str, FlagPlan]) -> dict[str, Any]:
+def _trial_plan(changes: list[str], flags: dict[str, FlagPlan]) -> dict[str, Any]:
     """A given flag is held when on. A discovered one is left to the script when on, and dropped when off."""
     plan: dict[str, Any] = {"held": {}, "dropped": [], "entries": {}, "idle": []}
-    plan |= {"discover": bool(job.leaves), "stage": job.stage}
-    on = set(job.on)
+    on = set(changes)
     holders: dict[str, str] = {}
     for change, how in flags.items():
         name, entry = how.name, how.entry

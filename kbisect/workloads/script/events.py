@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from kbisect import wire
 from kbisect.model.rows import CompileStats
-from kbisect.process.messages import Interpreter
+from kbisect.model.trial import Verdict
+from kbisect.process.messages import Interpreter, Note, Phase, Progress
 
 
 class Event(Struct):
@@ -40,6 +41,58 @@ class FlagArrived(Event, tag="arrived"):
 
 class Uncaught(Event, tag="error"):
     chain: list[dict[str, Any]]
+    test: str = ""  # under pytest
+
+
+class Unprobed(Event, tag="unprobed"):
+    why: str
+
+
+class Ended(Event, tag="ended"):
+    """kbisect's own last line after the first run."""
+
+    passed: bool
+
+
+class Trouble(Event, tag="trouble"):
+    why: str
+
+
+class VariableSet(Event, tag="variable"):
+    """By the user's own code, before some library was imported."""
+
+    name: str
+
+
+class Said(Event, tag="said"):
+    """A worker's message, from a process that has no channel of its own."""
+
+    message: Phase | Progress | Note
+
+
+class FoundSwap(Struct):
+    kernel: str
+    what: str
+    original: str
+    replacement: str
+    watched: list[str]
+    is_single_call: bool
+    why_stuck: str
+    defined_at: tuple[str, int] | None
+    made_at: tuple[str, int] | None
+
+
+class Probed(Event, tag="probed"):
+    """The probe's last word."""
+
+    verdict: Verdict
+    ran: list[str] = []
+    was_cut: bool = False  # by --steps
+    has_ties: bool = False
+    swaps: list[FoundSwap] = []  # of the first run, like all that follows
+    libraries: list[str] = []
+    why_no_fork: str = ""
+    draws: bool = False  # random numbers, inside a call of a model
 
 
 class Summary(Event, tag="summary"):
@@ -50,6 +103,22 @@ class Summary(Event, tag="summary"):
     python: Interpreter
 
 
+AnyEvent = (
+    Start
+    | PhaseEntered
+    | FlagSet
+    | FlagArrived
+    | Uncaught
+    | Summary
+    | Unprobed
+    | Trouble
+    | Ended
+    | VariableSet
+    | Said
+    | Probed
+)
+
+
 def read_events(path: Path, start: int = 0) -> tuple[list[Event], int]:
     """Those from this offset on, and the offset of the next."""
     events: list[Event] = []
@@ -58,7 +127,5 @@ def read_events(path: Path, start: int = 0) -> tuple[list[Event], int]:
         for line in file:
             start += len(line) * line.endswith(b"\n")
             with suppress(ValueError):
-                events += wire.convert(
-                    [json.loads(line)], list[Start | PhaseEntered | FlagSet | FlagArrived | Uncaught | Summary]
-                )
+                events += wire.convert([json.loads(line)], list[AnyEvent])
     return events, start

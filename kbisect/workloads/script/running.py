@@ -8,10 +8,14 @@ import signal
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from kbisect.model.spread import MAX_VALUES
+from kbisect.model.trial import Status
+from kbisect.process.messages import Message, Progress
 from kbisect.process.reporter import Reporter
-from kbisect.workloads.script.events import Event, PhaseEntered, Summary, read_events
+from kbisect.workloads.script.events import Event, PhaseEntered, Said, Summary, read_events
+from kbisect.workloads.script.forked import ForkedScript
 
 _TICK = 0.05
 _LONGEST_LINE = 1 << 16
@@ -27,6 +31,7 @@ class CommandRun:
         fail_regex: str | None,
         metric: str | None,
         reporter: Reporter,
+        is_forked: bool = False,
     ) -> None:
         self.events: list[Event] = []
         self.values: list[str] = []
@@ -40,13 +45,15 @@ class CommandRun:
         reporter.sampling = False
         faulthandler.unregister(signal.SIGUSR2)
         signal.signal(signal.SIGUSR2, lambda *_: self._ask_for_stacks())
-        self._process = subprocess.Popen(
-            argv, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        self._failed: set[str] = set()
+        pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self._process = (
+            ForkedScript(argv, environment) if is_forked else subprocess.Popen(argv, env=environment, **pipes)
         )
 
     @property
     def status(self) -> int:
-        return self._process.returncode
+        return self._process.returncode or 0
 
     def wait(self) -> None:
         """Until the command itself ends. A daemon that it started may hold the pipe open for ever."""
@@ -88,6 +95,16 @@ class CommandRun:
         for event in events:
             if isinstance(event, PhaseEntered):
                 self._reporter.phase(event.phase)
+            elif isinstance(event, Said):
+                self._pass_on(event.message)
+
+    def _pass_on(self, message: Message) -> None:
+        if isinstance(message, Progress):  # what one rank has found, another's pass must not undo
+            is_failure = any(Status(row["status"]).failed for row in message.verdict.sites)
+            if message.key in self._failed and not is_failure:
+                return
+            self._failed |= {message.key} if is_failure else set()
+        self._reporter.send(message)
 
     def _ask_for_stacks(self) -> None:
         events, _ = read_events(self._events_path)

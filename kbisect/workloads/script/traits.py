@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 
 from kbisect.model.traits import Traits
+from kbisect.process.jobs import Order
+
+OWN_HASH_SEED = "KBISECT_SET_HASH_SEED"
 
 
 @dataclass
@@ -16,3 +19,24 @@ class FlagPlan:
 @dataclass(kw_only=True)
 class CommandTraits(Traits):
     plans: dict[str, FlagPlan] = field(default_factory=dict)
+    steps: int | None = None  # after which a trial is ended
+    was_cut: bool = False  # so the script would have gone on
+    watched: list[str] = field(default_factory=list)  # the libraries' modules in which it makes swaps
+    swaps: list[str] = field(default_factory=list)
+    stuck: dict[str, str] = field(default_factory=dict)  # swaps that cannot be turned off, and why
+    libraries: list[str] = field(default_factory=list)  # for a template to import
+    why_not_compared: str = ""  # although it should have been
+    is_probed: bool = False
+    draws: bool = False
+
+
+@dataclass
+class ProbeOrder:
+    """What the probe in each of a command's processes is told."""
+
+    order: Order
+    steps: int | None
+    is_first: bool  # its swaps are listed
+    keeps_swaps: bool  # they are all on, and no changes of this hunt
+    seeds: bool
+    has_grace: bool

@@ -3,6 +3,7 @@
 import re
 import signal
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from kbisect.model import deaths
@@ -11,7 +12,7 @@ from kbisect.model.frames import frames_from_dump
 from kbisect.model.signature import scrub
 from kbisect.model.spread import MAX_VALUES
 from kbisect.model.trial import Status, Verdict
-from kbisect.workloads.script.events import Uncaught
+from kbisect.workloads.script.events import Probed, Uncaught
 from kbisect.workloads.script.running import CommandRun
 
 _CANNOT_BE_JUDGED = 125
@@ -28,6 +29,23 @@ _FATAL = {
 
 
 def judge(run: CommandRun, dump: Path) -> Verdict:
+    """By how it ended, and then by what the probes in its processes made of its tensors."""
+    ended, probed = _by_its_end(run, dump), [each for each in run.events if isinstance(each, Probed)]
+    verdicts = [each.verdict for each in sorted(probed, key=lambda each: each.rank or "")]
+    # A rank that is ended at a wrong step takes the others with it.
+    if worst := min(
+        (each for each in verdicts if each.status != Status.PASS), key=lambda each: not each.status.failed, default=None
+    ):
+        return worst
+    if ended.status != Status.PASS or not verdicts:
+        return ended
+    counts = [each.compared for each in verdicts if each.compared is not None]
+    margin = max((each.margin for each in verdicts if each.margin is not None), default=None)
+    steps = max((each.steps for each in verdicts), key=lambda each: each.get("calls", 0))
+    return replace(ended, detail=verdicts[0].detail, compared=max(counts, default=None), margin=margin, steps=steps)
+
+
+def _by_its_end(run: CommandRun, dump: Path) -> Verdict:
     if run.status == _CANNOT_BE_JUDGED:
         return Verdict(Status.INVALID, "the command exited with status 125", "invalid: exit 125")
     if run.matched_line is not None:
@@ -74,6 +92,11 @@ def _failure(run: CommandRun, dump: Path) -> Verdict:
     if first:
         verdict = verdict_of(first.chain)
         verdict.detail += f" (rank {first.rank})" if first.rank is not None else ""
+        if first.test:
+            verdict.detail = f"{first.test}: {verdict.detail}"
+            verdict.signature, verdict.family = (
+                f"{each} in {first.test}" for each in (verdict.signature, verdict.family)
+            )
         return verdict
     with suppress(ValueError):
         number = signal.Signals(-run.status if run.status < 0 else run.status - _SHELL_SIGNAL_BASE)

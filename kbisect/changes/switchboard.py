@@ -1,0 +1,89 @@
+"""Giving each swap of a running script a switch: its replacement where it is on, and else the original."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from kbisect.changes.applying import Interposer
+from kbisect.changes.swaps import Function, Swap, SwapWatch
+from kbisect.changes.watching import mark_ran, never_ran, start_watching, watched
+from kbisect.changes.wrappers import home_of, name_of
+
+
+class Switchboard:
+    def __init__(self, watch: SwapWatch, on: list[str] | None) -> None:
+        """With `on` as None, all are on: the script runs as it stands."""
+        self.watch, self._on = watch, on if on is None else set(on)
+        self.swaps: dict[str, Swap] = {}
+        self.interpose: Interposer | None = None
+        self._switched: dict[str, Function] = {}
+        start_watching()
+        self._watch_registrations()
+
+    def update(self) -> None:
+        for swap in self.watch.scan():
+            twin = self.swaps.get(swap.id)
+            # Two models can have a site of one name.
+            swap.what += f"#{sum(each.startswith(swap.id) for each in self.swaps) + 1}" if twin and swap.is_site else ""
+            self.swaps[swap.id] = swap
+            swap.put(self._switch(swap))
+
+    @property
+    def ran(self) -> list[Swap]:
+        idle = never_ran(set(self.swaps))
+        return [swap for swap in self.swaps.values() if swap.id not in idle]
+
+    @contextmanager
+    def lifted(self, forwards_too: bool = True) -> Iterator[None]:
+        """For a moment, no function is swapped: the oracle must not judge with the very functions that are on trial."""
+        with ExitStack() as redo:
+            for swap in self.swaps.values():
+                if swap.original and swap.id in self._switched and (forwards_too or not swap.is_site):
+                    redo.callback(swap.put, self._switched[swap.id])
+                    swap.put(swap.original)
+            yield
+
+    def _switch(self, swap: Swap) -> Function:
+        if swap.original and self._on is not None and swap.id not in self._on:
+            return swap.original
+        function = (_watched_on_tensors if self._on is None else watched)(swap.id, swap.replacement)
+        if self.interpose and swap.original and swap.is_single_call:
+            function = self.interpose(swap.id, swap.original, swap.replacement)
+        # Libraries read a forward's signature, and pickle finds a method by its name.
+        functools.update_wrapper(function, swap.replacement, updated=())
+        function.__name__ = "forward" if swap.is_site else function.__name__
+        self._switched[swap.id] = function
+        return function
+
+    def _watch_registrations(self) -> None:
+        """A kernel that is registered over one of torch's own is off if it is never registered."""
+        register = torch.library.Library.impl
+
+        def impl(library: Any, op: Any, function: Function, *args: Any, **kwargs: Any) -> Any:
+            if library.ns != "aten" or home_of(function)[0] == "torch":
+                return register(library, op, function, *args, **kwargs)
+            name = (op if isinstance(op, str) else op.name()).removeprefix("aten::")
+            swap = Swap(name_of(function), f"torch.ops.aten.{name}", None, function, lambda _: None, name)
+            swap.is_single_call, self.swaps[swap.id] = False, swap
+            if self._on is None or swap.id in self._on:
+                return register(library, op, watched(swap.id, function), *args, **kwargs)
+            return None
+
+        torch.library.Library.impl = impl  # type: ignore[method-assign,assignment]
+
+
+def _watched_on_tensors(change_id: str, function: Function) -> Callable[..., Any]:
+    """What never meets a tensor or a module is no kernel."""
+
+    def marking(*args: Any, **kwargs: Any) -> Any:
+        given = [
+            item for each in (*args, *kwargs.values()) for item in (each[:1] if type(each) in (list, tuple) else [each])
+        ]
+        if any(isinstance(each, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)) for each in given):
+            mark_ran(change_id)
+        return function(*args, **kwargs)
+
+    return marking

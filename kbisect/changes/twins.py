@@ -1,0 +1,63 @@
+"""The original code of a module that another has taken the place of, run with the weights of the one that is there."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from kbisect.oracle.weights import Matching, Weights, print_of
+
+
+class NoTwinError(Exception):
+    """The swap cannot be turned off. The message says why."""
+
+
+def built_anew(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            return kind(*args, **kwargs)  # type: ignore[no-any-return]
+    except Exception as error:
+        raise NoTwinError(f"{kind.__name__} cannot be built from the same arguments ({error!r})") from None
+
+
+def forward_of(twin: nn.Module, module: nn.Module, by_value: bool) -> Callable[..., Any]:
+    """A `forward` for `module`. With `by_value`, the twin has the weights that `module` was made from."""
+    if any(part is twin for part in module.modules()):
+        return lambda _, *args, **kwargs: twin.forward(*args, **kwargs)
+    own: Weights = dict(module.named_parameters())
+    # What both have stays one thing, so that a swap inside it has a switch of its own.
+    for name in twin._modules.keys() & module._modules.keys():
+        twin._modules[name] = module._modules[name]
+    shared = set(map(id, own.values()))
+    wanted = {name: each for name, each in twin.named_parameters(remove_duplicate=False) if id(each) not in shared}
+    matching, like = Matching(), next(iter(own.values()), None)
+    with torch.no_grad():
+        prints = {name: print_of(each.to(like.dtype) if like is not None else each) for name, each in wanted.items()}
+        if not by_value:
+            prints = {
+                name: print_of(own[name]) if name in own and own[name].shape == each[0] else each
+                for name, each in prints.items()
+            }
+        matching.add(prints, own, after_backward=False)
+    is_packed = any(type(each.data) is not torch.Tensor or not each.is_floating_point() for each in own.values())
+    if matching.unmatched or (wanted and is_packed):
+        raise NoTwinError(f"it has no weight like {(matching.unmatched or list(wanted))[0]}")
+    if like is not None:
+        twin._apply(lambda tensor: tensor if id(tensor) in shared or tensor.is_meta else tensor.to(like.device))
+
+    def lend(module: nn.Module) -> None:
+        twin.training = module.training
+        weights = matching.gathered(dict(module.named_parameters()))
+        buffers = dict(module.named_buffers())
+        for path, part in twin.named_modules():
+            for table, tensors in ((part._parameters, weights), (part._buffers, buffers)):
+                table.update({key: tensors[name] for key in table if (name := f"{path}.{key}".lstrip(".")) in tensors})
+
+    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if matching.has_moved or not torch.compiler.is_compiling():
+            lend(module)
+        return twin.forward(*args, **kwargs)
+
+    lend(module)
+    return forward

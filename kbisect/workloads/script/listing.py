@@ -1,0 +1,64 @@
+"""A swap that the first run has found, as plain values: with where its code is, and which line put it there."""
+
+import functools
+import inspect
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from kbisect.changes.swaps import Swap
+from kbisect.changes.wrappers import bare, home_of, inside, name_of
+from kbisect.model.places import is_user_file
+from kbisect.workloads.script.events import FoundSwap
+
+
+def listed(swap: Swap) -> FoundSwap:
+    code = getattr(inspect.unwrap(bare(inside(swap.replacement))), "__code__", None)
+    return FoundSwap(
+        swap.kernel,
+        swap.what,
+        getattr(bare(swap.original), "__qualname__", "") if swap.original else "",
+        name_of(swap.replacement),
+        [name for name in swap.watched if name],
+        swap.is_single_call and not swap.why_stuck,
+        swap.why_stuck,
+        (code.co_filename, code.co_firstlineno) if code else None,
+        _made_at(swap.key, swap.kernel, home_of(inside(swap.replacement))[0]),
+    )
+
+
+@functools.cache
+def _made_at(key: str, kernel: str, package: str) -> tuple[str, int] | None:
+    """Python tells nobody of an assignment, so it is looked for: in the user's files, then in the kernel's library."""
+    name = re.escape(key)
+    assigns = re.compile(rf"(?:\.{name}|\[[\"']{name}[\"']\])\s*=(?!=)|[(,]\s*[\"'](?:aten::)?{name}[\"']\s*,")
+    uses = re.compile(rf"(?<!def )(?<!class )(?<!import )\b{re.escape(kernel)}\b")
+    lines = [
+        (bool(uses.search(line)), bool(assigns.search(line)), is_user_file(path), path, number)
+        for path, text in _sources(package)
+        for number, line in enumerate(text, 1)
+        if (key in line or kernel in line) and not line.lstrip().startswith(("#", "from ", "import ", "|"))
+    ]
+    for found in (
+        [e for e in lines if e[0] and e[1]],
+        [e for e in lines if e[1] and e[2]],
+        [e for e in lines if e[0] and e[2]],
+    ):
+        if found := [each for each in found if each[2]] or found:
+            return found[0][3:] if len(found) == 1 or all(found[0][:2]) else None
+    return None
+
+
+@functools.cache
+def _sources(package: str) -> list[tuple[str, list[str]]]:
+    modules: dict[str, Any] = dict(sys.modules)
+    files = {name: getattr(module, "__dict__", {}).get("__file__") or "" for name, module in modules.items()}
+    paths = {
+        file
+        for name, file in files.items()
+        if file.endswith(".py") and (is_user_file(file) or name.partition(".")[0] == package != "torch")
+    }
+    return [
+        (path, Path(path).read_text(errors="replace").splitlines()) for path in sorted(paths) if Path(path).is_file()
+    ]

@@ -1,0 +1,207 @@
+"""kbisect inside a script's own process: it seeds it, switches its swaps, and takes it along the reference's tape."""
+
+import atexit
+import dataclasses
+import importlib
+import multiprocessing
+import multiprocessing.util
+import os
+import random
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import ClassVar, NoReturn, Self
+
+import numpy as np
+import torch
+
+from kbisect import wire
+from kbisect.changes.swaps import SwapWatch
+from kbisect.changes.switchboard import Switchboard
+from kbisect.changes.watching import watched
+from kbisect.errors import OwnTrouble
+from kbisect.execution.random_swaps import RandomSwaps
+from kbisect.execution.swapping import Swapping
+from kbisect.instrument.flags import set_flag
+from kbisect.instrument.hooks import after_import
+from kbisect.model.trial import Status, Verdict
+from kbisect.oracle.tape import BACKWARD, Calibrating, Flipping, Judging, PartedError, Recording, Tape
+from kbisect.process.jobs import Calibrate, ComputeReference, Interposed, Interposition, RunTrial, Worker
+from kbisect.process.messages import Message, Note
+from kbisect.process.reporter import Reporter
+from kbisect.workloads.script.events import Probed
+from kbisect.workloads.script.listing import listed
+from kbisect.workloads.script.stepping import ScriptSteps
+from kbisect.workloads.script.traits import CommandTraits, ProbeOrder
+
+# A script with no swap may check itself at its end. Its first run gets this long to reach that.
+_GRACE_SECONDS = 20.0
+
+
+class _EventReporter(Reporter):
+    def __init__(self, report: Callable[..., None]) -> None:
+        self._report = report
+
+    def send(self, message: Message) -> bool:
+        self._report("said", message=wire.to_builtins(message))
+        return True
+
+    def phase(self, name: str) -> None:
+        if name != self.current_phase:
+            super().phase(name)
+
+
+class Probe:
+    watch: ClassVar[SwapWatch | None] = None  # a template has begun one before it imported the libraries
+
+    def __init__(self, given: ProbeOrder, report: Callable[..., None], summarise: Callable[[], None]) -> None:
+        self.given, self._report, self._summarise = given, report, summarise
+        self.worker = worker = Worker(given.order, _EventReporter(report))
+        self.job, self.traits = worker.job, worker.traits_as(CommandTraits)
+        watch = Probe.watch or SwapWatch(None if given.is_first else self.traits.watched)
+        self.board = Switchboard(watch, None if given.keeps_swaps else self.job.on)
+        self.is_reference_again = isinstance(self.job, RunTrial) and not self.job.on and not given.is_first
+        self.is_reference_again &= not self.traits.compiles or getattr(self.job, "parts", None) == []
+        self.steps = ScriptSteps(
+            aside=self._aside,
+            whole=isinstance(self.job, Calibrate) and self.job.whole,
+            notes_batches=isinstance(self.job, ComputeReference) or self.is_reference_again,
+            must_repeat=self.is_reference_again,
+            begin=self._begin,
+            before_call=self.board.update,
+            models=lambda: watch.models,
+            after_step=self._after_step,
+            guarded=self._guarded,
+        )
+        self._interposition: Interposition | None = None
+        self._pid, self._has_ended, self._limit_met = os.getpid(), False, 0.0
+
+    @classmethod
+    def of(cls, path: str, report: Callable[..., None], summarise: Callable[[], None]) -> Self:
+        return cls(wire.unpack(Path(path).read_bytes(), ProbeOrder), report, summarise)
+
+    def install(self, unseeded: dict[str, str]) -> None:
+        seed = self.worker.order.spec.options.seed or 0
+        if self.given.seeds:
+            torch.manual_seed(seed)
+            importlib.import_module("numpy.random")
+            if unseeded.get("random") == repr(random.getstate()):
+                random.seed(seed)
+            if unseeded.get("numpy") == repr(np.random.get_state()[1][:9]):  # type: ignore[index]
+                np.random.seed(seed % 2**32)
+            np.random.bit_generator.randbits = random.Random(seed).getrandbits  # type: ignore[attr-defined]
+        if not isinstance(self.job, RunTrial) or self.job.parts == []:
+            after_import(
+                "torch._dynamo",
+                lambda _: torch._dynamo.eval_frame._set_stance(torch._dynamo.eval_frame.DynamoStance("force_eager")),
+            )
+        elif self.traits.has_reference and self.traits.draws:  # so that compiled dropout draws as the reference's did
+            after_import("torch._inductor.config", lambda config: set_flag(config, "fallback_random", True))
+        self.steps.install()
+        atexit.register(self._end)
+
+    def _begin(self) -> None:
+        """At the first call of a model, when the process knows its rank."""
+        job, steps, loaded = self.job, self.steps, self.worker.workload_as(Swapping)
+        if self._pid != os.getpid():  # forked by a launcher, and so never to reach atexit
+            self._pid = os.getpid()
+            multiprocessing.util.Finalize(None, self._end, exitpriority=0)
+        if isinstance(job, Interposed):
+            self._interposition = interposition = job.interposition(self.worker)
+            self.board.interpose = interposition.interpose
+            steps.held.enter_context(interposition.running(self.board.lifted))
+        elif self.traits.has_reference and not self.given.is_first:
+            tape, criteria = Tape(self.worker.reference / _process_name()), loaded.criteria
+            if isinstance(job, ComputeReference):
+                steps.run = Recording(tape, criteria)
+            elif isinstance(job, Calibrate):
+                steps.run = Flipping(tape, criteria, job.flip) if job.flip else Calibrating(tape, criteria)
+            else:
+                steps.run = Judging(tape, dataclasses.replace(criteria, by_dtype=self.is_reference_again))
+                if self.traits.draws and not self.traits.compiles:
+                    around = RandomSwaps(lambda: steps, self.worker.reporter, tape.has(BACKWARD)).around
+                    self.board.interpose = lambda change, old, new: around(change, old, watched(change, new))
+
+    def _after_step(self, done: int) -> None:
+        if self.given.steps is None or done < self.given.steps or "PYTEST_CURRENT_TEST" in os.environ:
+            return
+        self._limit_met = self._limit_met or time.monotonic()
+        is_over = time.monotonic() - self._limit_met > _GRACE_SECONDS
+        if is_over or not self.given.has_grace or self.board.ran or "RANK" in os.environ:
+            self._leave(was_cut=True)
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        self.worker.reporter.phase("compare")
+        with self.board.lifted(forwards_too=False):
+            yield
+        self.worker.reporter.phase("run")
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """The script must not get to tidy up, or to save, after a run that was cut short."""
+        try:
+            yield
+        except PartedError:
+            self._leave()
+        except OwnTrouble as trouble:
+            self._report("trouble", why=str(trouble))
+            self._leave()
+
+    def _leave(self, was_cut: bool = False) -> NoReturn:
+        self._end(was_cut)
+        self._summarise()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        os._exit(0)
+
+    def _end(self, was_cut: bool = False) -> None:
+        if self._has_ended or self._pid != os.getpid():
+            return
+        self._has_ended, run, verdict = True, self.steps.run, Verdict(Status.PASS)
+        if isinstance(run, Recording | Calibrating):
+            run.tape.save()
+        if isinstance(run, Recording) and run.held_from:
+            self.worker.reporter.send(Note(run.note))
+        if isinstance(run, Judging):
+            verdict = run.concluded(verdict)
+            if verdict.status.failed and self.is_reference_again:
+                reason = f"The script disagrees with itself from run to run: {verdict.detail}"
+                verdict = Verdict(Status.INVALID, reason, "invalid: unstable reference")
+            if verdict.status.failed and (test := os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]):
+                verdict.detail, verdict.signature = f"{test}: {verdict.detail}", f"{verdict.signature} in {test}"
+        verdict = self._interposition.verdict if self._interposition else verdict
+        verdict.steps, ran = self.steps.counts, self.board.ran
+        probed = Probed(
+            0, 0, None, verdict, [swap.id for swap in ran], was_cut or bool(self._limit_met), run.tape.has_ties
+        )
+        if self.given.is_first:
+            probed.swaps, probed.libraries = list(map(listed, ran)), self.board.watch.libraries
+            probed.draws = self.steps.has_drawn
+            probed.why_no_fork = "a library imports what it has rebound" * self.board.watch.is_library_aliased
+        fields = wire.to_builtins(probed)
+        self._report("probed", **{name: fields[name] for name in fields.keys() - {"type", "pid", "time", "rank"}})
+
+
+def warm_up(traits: CommandTraits) -> None:
+    """In a template."""
+    Probe.watch = SwapWatch(traits.watched)
+    with warnings.catch_warnings(action="ignore"):
+        for name in ["torch.fx.experimental.symbolic_shapes", *traits.libraries]:
+            with suppress(Exception):
+                importlib.import_module(name)
+
+
+def _process_name() -> str:
+    """The same in each run, and for no other process of the command."""
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank = (
+        torch.distributed.get_rank()
+        if is_distributed
+        else os.environ.get("RANK", multiprocessing.current_process().name)
+    )
+    return f"{os.path.basename(getattr(sys.modules['__main__'], '__file__', 'python'))}-{rank}"

@@ -1,0 +1,144 @@
+"""A script's run as steps. It begins at the first call of a model, and can be ended after any step."""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import torch
+
+from kbisect.changes.swaps import is_wrapper
+from kbisect.execution.lockstep import Lockstep
+from kbisect.model.trial import Status, Verdict
+from kbisect.oracle.observed import generator_hash
+from kbisect.oracle.reference import Reference
+from kbisect.oracle.tape import CALL, Judging
+from kbisect.oracle.untraced import untraced
+
+_DATA_LOADING = os.path.join(os.path.dirname(torch.__file__), "utils", "data")
+_MOST_BACKWARDS_A_STEP = 256
+
+
+@dataclass(kw_only=True)
+class ScriptSteps(Lockstep):
+    begin: Callable[[], None]  # at the first call
+    before_call: Callable[[], None]
+    models: Callable[[], list[torch.nn.Module]]
+    after_step: Callable[[int], None]
+    guarded: Callable[[], Any]  # a context round all that can end the run
+    must_repeat: bool = False  # this is the reference again, so its batches must be the same
+    has_begun: bool = False
+    has_drawn: bool = False
+    model_calls: int = 0
+
+    def install(self) -> None:
+        """For the rest of the process."""
+        self.held = ExitStack()
+        self.held.enter_context(self.steps(None, meets_calls=True))
+        compile_ = torch.compile
+
+        @functools.wraps(compile_)
+        def compile_as_a_step(model: Any = None, **options: Any) -> Any:
+            if model is None:
+                return functools.partial(compile_as_a_step, **options)
+            compiled = compile_(model, **options)
+            is_torchs_own = str(sys._getframe(1).f_globals.get("__name__")).startswith("torch.")
+            return compiled if isinstance(model, torch.nn.Module | type) or is_torchs_own else self._as_a_step(compiled)
+
+        torch.compile = compile_as_a_step
+
+    def _as_a_step(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """No call of a module can be seen inside a compiled function, so the function stands for them."""
+
+        @functools.wraps(compiled)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not self.is_event(compiled):
+                return compiled(*args, **kwargs)
+            return self.outermost(compiled, args, kwargs)
+
+        return untraced(step, with_callees=False)
+
+    @untraced
+    def is_event(self, called: Any) -> bool:
+        if self._is_in_call or self._is_paused:
+            return False
+        if isinstance(called, torch.nn.Module):
+            # DDP's own work round the model stays as it is. A transform of the data is no part of the model.
+            if is_wrapper(called) and not hasattr(called, "_orig_mod"):
+                return False
+            if not any(True for _ in called.parameters()) and _is_loading_data():
+                return False
+        if not self.has_begun:
+            self.has_begun, self._owner = True, (os.getpid(), threading.get_ident())
+            self.begin()
+            self.held.enter_context(self.choices())
+        return super().is_event(called)
+
+    @untraced
+    def outermost(self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self.guarded():
+            is_module = isinstance(called, torch.nn.Module)
+            if counts := not is_module or any(True for _ in called.parameters()):
+                self.after_step(self._steps_done)
+            with self.aside(), self.paused():
+                self.before_call()
+                for model in [] if is_module else self.models():
+                    self._know(model)
+            self.model_calls += counts
+            if self.run.is_wide and not is_module and not self.run.is_at(CALL):
+                # It holds a backward pass, so only the calls inside it can be wide. It is met as it ends.
+                with mock.patch.object(self, "_call_in_float64", self._with_inner_calls(torch.nn.Module.__call__)):
+                    return super().outermost(called, args, kwargs)
+            before, output = generator_hash(), super().outermost(called, args, kwargs)
+            self.has_drawn |= generator_hash() != before
+            return output
+
+    def _with_inner_calls(self, on_call: Any) -> Callable[..., Any]:
+        def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            with (
+                mock.patch.object(torch.nn.Module, "__call__", on_call),
+                mock.patch.multiple(
+                    self, _is_in_call=False, _call_in_float64=super(ScriptSteps, self)._call_in_float64
+                ),
+            ):
+                return function(*args, **kwargs)
+
+        return call
+
+    @property
+    def _steps_done(self) -> int:
+        if self._optimised or self.counts["updates"]:
+            return max(self.counts["updates"], self.counts["backwards"] // _MOST_BACKWARDS_A_STEP)
+        return self.model_calls
+
+    def _backward(self, *args: Any) -> None:
+        with self.guarded():
+            super()._backward(*args)
+
+    @untraced
+    def _update(self) -> None:
+        if self.has_begun:
+            with self.guarded():
+                super()._update()
+                self.after_step(self.counts["updates"])
+
+    def _check_batch(self, batch: dict[str, str], reference: Reference | None) -> None:
+        if self.must_repeat and reference and reference.observed.batch != batch and isinstance(self.run, Judging):
+            reason = (
+                f"The script's batches differ from run to run in spite of seeding, first at step {self.run.step}. Seed "
+                "whatever orders or makes its data, or judge it by --metric or --no-compare."
+            )
+            self.run.part(Verdict(Status.INVALID, reason, "invalid: other batches"))
+
+
+def _is_loading_data() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and not frame.f_code.co_filename.startswith(_DATA_LOADING):
+        frame = frame.f_back
+    return frame is not None
