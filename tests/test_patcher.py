@@ -104,3 +104,25 @@ def test_no_piece_is_blamed_for_what_is_no_rebinding(project):
     result = project.json("run", "hunt.py")
     assert (result["outcome"], result["findings"]) == ("inconclusive", [])
     assert "none of its pieces bound" in result["reason"]
+
+
+def test_an_entry_of_a_registry_is_a_piece(project):
+    project.write(
+        "library.py",
+        """
+        import collections.abc
+        class Registry(collections.abc.MutableMapping):
+            shared = {"act": abs}
+            def __init__(self): self.own = {}
+            def __getitem__(self, key): return (self.shared | self.own)[key]
+            def __setitem__(self, key, value): self.own[key] = value
+            __delitem__ = __iter__ = __len__ = None
+        FUNCTIONS = Registry()
+        """,
+    )
+    project.hunt("""
+        import library
+        def patch(): library.FUNCTIONS["act"] = lambda x: x
+        hunt = kbisect.Hunt(lambda: lambda x: library.FUNCTIONS["act"](x), lambda: torch.randn(9), [kbisect.Patcher(patch)])
+    """)
+    assert culprits(project.json("run", "hunt.py", "--shrink=0")) == [["patch@library.FUNCTIONS['act']"]]

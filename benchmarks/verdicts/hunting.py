@@ -65,8 +65,9 @@ def hunt_of(cases, name, dtype, work):
     for label, kernel in (cases.RIGHT | cases.WRONG).items():
         if work in kernel.workloads and isinstance(kernel.target, str):
             changes.append(kbisect.Patch(kernel.target, kernel.function, name=label))
-        elif work in kernel.workloads and (kinds := {type(each) for each in model.modules() if kernel.target(each)}):
-            changes += [kbisect.Replace(kind, kernel.function, name=label) for kind in sorted(kinds, key=str)]
+        elif work in kernel.workloads:
+            sites = [site for site, module in model.named_modules() if kernel.target(module)]
+            changes += [kbisect.Replace(site, kernel.function, name=label) for site in sites]
     keywords = {
         "call": {"inputs": lambda: dict(batches[0]), "outputs": lambda output: output.logits},
         "training": {

@@ -13,6 +13,7 @@ from types import MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import numpy.random
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook

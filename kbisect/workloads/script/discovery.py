@@ -45,7 +45,7 @@ def learn(events: list[Event], traits: CommandTraits, may_compare: bool, lists_s
     traits.libraries = probed[0].libraries if traits.warms_up else []
 
     def relative(place: tuple[str, int] | None) -> tuple[str, int] | None:
-        return place and (os.path.relpath(place[0]), place[1])
+        return place and (place[0].removeprefix(os.getcwd() + os.sep), place[1])
 
     return [
         ChangeInfo(

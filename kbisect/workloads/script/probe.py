@@ -87,7 +87,6 @@ class Probe:
         seed = self.worker.order.spec.options.seed or 0
         if self.given.seeds:
             torch.manual_seed(seed)
-            importlib.import_module("numpy.random")
             if unseeded.get("random") == repr(random.getstate()):
                 random.seed(seed)
             if unseeded.get("numpy") == repr(np.random.get_state()[1][:9]):  # type: ignore[index]
