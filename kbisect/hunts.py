@@ -24,7 +24,7 @@ from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options, options_of
 from kbisect.model.places import DEMOS
 from kbisect.model.result import Result
-from kbisect.model.trial import Trial
+from kbisect.model.trial import Trial, Verdict
 from kbisect.process.gpus import visible_gpus
 from kbisect.registry import ANALYSES, WORKLOADS
 from kbisect.session.session import Session
@@ -65,14 +65,14 @@ def demo_workload(name: str) -> Workload:
     )
 
 
-def discovered(workload: Workload, emit: Callable[[Event], None]) -> tuple[list[ChangeInfo], Result]:
-    """The changes that a hunt would search, without a search and without a session."""
+def discovered(workload: Workload, emit: Callable[[Event], None]) -> tuple[list[ChangeInfo], Verdict, Result]:
+    """The changes that a hunt would search, and how the first run went. It leaves no session."""
     with tempfile.TemporaryDirectory() as folder:
         session = start_session(workload, {}, Store(folder))
         engine = Engine(planner_of(session), emit)
         try:
             engine.reload()
-            return session.state.changes, current_result(session)
+            return session.state.changes, session.history.trials[1].verdict, current_result(session)
         finally:
             engine.close()
             session.close()

@@ -123,6 +123,7 @@ def test_an_entry_of_a_registry_is_a_piece(project):
     project.hunt("""
         import library
         def patch(): library.FUNCTIONS["act"] = lambda x: x
-        hunt = kbisect.Hunt(lambda: lambda x: library.FUNCTIONS["act"](x), lambda: torch.randn(9), [kbisect.Patcher(patch)])
+        def model(x): return library.FUNCTIONS["act"](x)
+        hunt = kbisect.Hunt(lambda: model, lambda: torch.randn(9), [kbisect.Patcher(patch)])
     """)
     assert culprits(project.json("run", "hunt.py", "--shrink=0")) == [["patch@library.FUNCTIONS['act']"]]

@@ -42,7 +42,11 @@ def odd(model):
 LLAMA = {
     "none": None,
     "norm": ("fast_norm@model.layers.2.post_attention_layernorm", "wrong_result", "step 0"),
-    "attention": ("fast_attention@transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS['sdpa']", "wrong_result", "step 0"),
+    "attention": (
+        "fast_attention@transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS['sdpa']",
+        "wrong_result",
+        "step 0",
+    ),
     "silu": ("fast_silu@torch.nn.functional.silu", "wrong_gradient", "step 0"),
     "rope": ("fast_rope@transformers.models.llama.modeling_llama.apply_rotary_pos_emb", "wrong_result", "step 6"),
     "head": ("ChunkedHead@lm_head", "wrong_result", "step 0"),
@@ -115,7 +119,9 @@ EVERY_KIND = """
 def test_each_kind_of_swap_is_listed_and_can_be_turned_off_and_nothing_else_is(project):
     lines = script(project, EVERY_KIND).read_text().splitlines()
     listed = project.json("init", "--", "python", "train.py")["changes"]
-    assert {each["id"]: each["made_at"] and lines[int(each["made_at"].partition(":")[2]) - 1][:14] for each in listed} == {
+    assert {
+        each["id"]: each["made_at"] and lines[int(each["made_at"].partition(":")[2]) - 1][:14] for each in listed
+    } == {
         "sine@torch.ops.aten.sin": 'library.impl("',
         "silu@torch.nn.functional.silu": "F.silu = silu",
         "forward_cpu@1": "model[1]._forw",
@@ -258,7 +264,9 @@ def test_under_pytest_two_failing_tests_are_two_failures(project):
         def test_unset(name): check(name)
         """,
     )
-    found = by_change(hunt(project, "--env=A=1", "--env=B=1", command=["python", "-m", "pytest", "-p", "no:cacheprovider"]))
+    found = by_change(
+        hunt(project, "--env=A=1", "--env=B=1", command=["python", "-m", "pytest", "-p", "no:cacheprovider"])
+    )
     assert [found[f"{name}=1"]["detail"].partition(": ")[0] for name in "AB"] == [
         f"test_it.py::test_unset[{name}]" for name in "AB"
     ]

@@ -4,7 +4,9 @@ Each library's namespaces are copied as its import ends, and each module's class
 What differs from that when a model is called is a swap, unless it is a library's own doing or a mere wrapper.
 """
 
+import functools
 import importlib._bootstrap
+import math
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -27,6 +29,7 @@ from kbisect.changes.wrappers import bare, holders_of, home_of, inside, is_other
 from kbisect.model.places import is_local_file
 
 Function = Callable[..., Any]
+_FULL_SCANS = 12
 
 
 @dataclass(eq=False)
@@ -66,17 +69,24 @@ class SwapWatch:
         self._class_swaps: dict[type, tuple[type, Namespace, Any]] = {}
         self._replaced: dict[int, nn.Module] = {}  # by the id of what took its place
         self._put_here: dict[int, Any] = {}
-        self._is_building_twin = False
+        self._is_building_twin, self._scans = False, 0
         self.libraries: list[str] = []  # those that the user's code imported, in that order
         self.is_library_aliased = False  # one of them took in a swap as it was imported
         for name, module in list(sys.modules.items()):
-            self._take(name, module)
+            spec = getattr(module, "__dict__", {}).get("__spec__")
+            if getattr(spec, "_initializing", False):  # it is what imports torch
+                _after_its_import(spec, functools.partial(self._take, name, module))
+            else:
+                self._take(name, module)
         self._watch_imports()
         self._watch_modules()
 
     def scan(self) -> Iterator[Swap]:
         """Those that are new since the last scan."""
-        for space in list(self._spaces.values()):
+        # All of torch takes a twentieth of a second, so after the first few scans that is done ever more seldom.
+        self._scans += 1
+        is_due = self._only is not None or self._scans <= _FULL_SCANS or self._scans % math.isqrt(self._scans) == 0
+        for space in list(self._spaces.values()) if is_due else ():
             if self._only is None or self._homes[id(space.owner)] in self._only or not self._homes[id(space.owner)]:
                 for binding in space.bindings():
                     yield from self._rebound(space, binding)
@@ -295,6 +305,18 @@ class SwapWatch:
             for name, first in birth.children.items()
             if (now := parent._modules.get(name)) is not None and unwrapped(now) is not first
         }
+
+
+def _after_its_import(spec: Any, act: Callable[[], None]) -> None:
+    kind = type(spec)
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+        if name == "_initializing":
+            object.__setattr__(self, "__class__", kind)
+            act()
+
+    spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": __setattr__})
 
 
 def is_wrapper(module: nn.Module) -> bool:

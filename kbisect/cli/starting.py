@@ -65,13 +65,17 @@ def init(
 
 def _list_changes(command: list[str], json: bool) -> None:
     say("Running the command once, to see what it changes...", error=True)
-    changes, result = hunts.discovered(Command(argv=command, cwd=os.getcwd()), lambda _: None)
+    changes, verdict, result = hunts.discovered(Command(argv=command, cwd=os.getcwd()), lambda _: None)
+    if verdict.status.failed:
+        say(one_line(f"The command failed, and may have more changes further on: {verdict.detail}"), error=True)
     places = {change.id: "{}:{}".format(*change.made_at) if change.made_at else None for change in changes}
     if json:
         rows = [
             {"id": each.id, "kind": each.kind, "kernel": each.kernel, "made_at": places[each.id]} for each in changes
         ]
-        print_json({"schema_version": SCHEMA_VERSION, "changes": rows, "stuck": result.stuck, "notes": result.notes})
+        print_json(
+            {"schema_version": SCHEMA_VERSION, "changes": rows, "stuck": result.stuck, "status": verdict.status.value}
+        )
         return
     for change in changes:
         say(one_line(change.id), (one_line(f"  {places[change.id] or ''}"), "dim"))

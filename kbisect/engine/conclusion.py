@@ -72,7 +72,7 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
     for part in planner.parts:
         with asking(part):
             part.explain(view, plan, result)
-    counts = (view.verdict_of(seen.trial).compared for seen in view.observations)
+    counts = (view.verdict_of(seen.trial).compared for seen in view.observations if seen.judged)
     result.compared = max((count for count in counts if count is not None), default=None)
     if result.compared == 0 and not result.findings:
         result.reason = f"{result.reason} {_NOTHING_COMPARED}".strip()

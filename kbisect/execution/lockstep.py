@@ -198,6 +198,8 @@ class Lockstep:
             backward(roots, *args, **kwargs)
         with self._oracle():
             weights = self._weights
+            for weight in weights.values() if self._mode else ():  # one that autograd had to lay out anew is wide
+                weight.grad = None if weight.grad is None else weight.grad.to(weight.dtype)
             gradients = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
             prints = {name: print_of(weights[name]) for name in gradients.keys() - self._printed}
             self._printed |= prints.keys()

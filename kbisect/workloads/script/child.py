@@ -159,6 +159,7 @@ class LoadedCommand(Swapping):
 
         environment = os.environ | {"KBISECT_TRIAL_DIR": str(trial_dir), "MASTER_PORT": port, "PET_MASTER_PORT": port}
         environment |= {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+        environment.pop("PYTEST_CURRENT_TEST", None)  # kbisect itself may be run by a test
         if environment.pop(OWN_HASH_SEED, "") and not is_compared:
             del environment["PYTHONHASHSEED"]
         environment |= {name: filled(value) for name, value in _NO_TRACKERS.items() if is_compared}

@@ -13,7 +13,7 @@ from kbisect.model.places import is_user_file
 from kbisect.workloads.script.events import FoundSwap
 
 
-def listed(swap: Swap) -> FoundSwap:
+def listed(swap: Swap, script: str) -> FoundSwap:
     code = getattr(inspect.unwrap(bare(inside(swap.replacement))), "__code__", None)
     return FoundSwap(
         swap.kernel,
@@ -24,19 +24,19 @@ def listed(swap: Swap) -> FoundSwap:
         swap.is_single_call and not swap.why_stuck,
         swap.why_stuck,
         (code.co_filename, code.co_firstlineno) if code else None,
-        _made_at(swap.key, swap.kernel, home_of(inside(swap.replacement))[0]),
+        _made_at(swap.key, swap.kernel, home_of(inside(swap.replacement))[0], script),
     )
 
 
 @functools.cache
-def _made_at(key: str, kernel: str, package: str) -> tuple[str, int] | None:
+def _made_at(key: str, kernel: str, package: str, script: str) -> tuple[str, int] | None:
     """Python tells nobody of an assignment, so it is looked for: in the user's files, then in the kernel's library."""
     name = re.escape(key)
     assigns = re.compile(rf"(?:\.{name}|\[[\"']{name}[\"']\])\s*=(?!=)|[(,]\s*[\"'](?:aten::)?{name}[\"']\s*,")
     uses = re.compile(rf"(?<!def )(?<!class )(?<!import )\b{re.escape(kernel)}\b")
     lines = [
         (bool(uses.search(line)), bool(assigns.search(line)), is_user_file(path), path, number)
-        for path, text in _sources(package)
+        for path, text in _sources(package, script)
         for number, line in enumerate(text, 1)
         if (key in line or kernel in line) and not line.lstrip().startswith(("#", "from ", "import ", "|"))
     ]
@@ -51,9 +51,10 @@ def _made_at(key: str, kernel: str, package: str) -> tuple[str, int] | None:
 
 
 @functools.cache
-def _sources(package: str) -> list[tuple[str, list[str]]]:
+def _sources(package: str, script: str) -> list[tuple[str, list[str]]]:
     modules: dict[str, Any] = dict(sys.modules)
     files = {name: getattr(module, "__dict__", {}).get("__file__") or "" for name, module in modules.items()}
+    files["__main__"] = script  # Python has taken it out of the module by the time that it exits
     paths = {
         file
         for name, file in files.items()

@@ -76,6 +76,7 @@ class Probe:
             after_step=self._after_step,
             guarded=self._guarded,
         )
+        self._script = getattr(sys.modules["__main__"], "__file__", None) or ""
         self._interposition: Interposition | None = None
         self._pid, self._has_ended, self._limit_met = os.getpid(), False, 0.0
 
@@ -179,7 +180,7 @@ class Probe:
             0, 0, None, verdict, [swap.id for swap in ran], was_cut or bool(self._limit_met), run.tape.has_ties
         )
         if self.given.is_first:
-            probed.swaps, probed.libraries = list(map(listed, ran)), self.board.watch.libraries
+            probed.swaps, probed.libraries = [listed(swap, self._script) for swap in ran], self.board.watch.libraries
             probed.draws = self.steps.has_drawn
             probed.why_no_fork = "a library imports what it has rebound" * self.board.watch.is_library_aliased
         fields = wire.to_builtins(probed)
