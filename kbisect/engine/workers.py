@@ -157,6 +157,7 @@ class Workers:
         if discovery := self._workload.discovery(self.view):
             if state.fingerprint and not self.fingerprinter.differences(state.fingerprint):
                 self.fingerprinter.loaded = copy.deepcopy(state.fingerprint)  # it would discover the same
+                runner.warms_up = self.view.traits.warms_up
                 return
             self.status("Running the command to see what it changes")
             task = self.run(discovery, timeouts.trial_limit(self.timeouts.chosen), kept=(output := bytearray()))

@@ -1,0 +1,65 @@
+"""Unedited scripts with real Triton kernels."""
+
+import pytest
+from support import culprits
+
+pytestmark = pytest.mark.gpu
+
+LIGER = """
+    import sys, torch
+    from liger_kernel.transformers import apply_liger_kernel_to_llama, rms_norm
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    apply_liger_kernel_to_llama()
+    sizes = {"vocab_size": 2048, "hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **sizes)).to("cuda", torch.bfloat16)
+    model.model.layers[1].input_layernorm.offset = float(sys.argv[1])  # which only Liger's kernel reads
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(1000):
+        tokens = torch.randint(2048, (2, 64), device="cuda")
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+AUTOTUNED = """
+    import torch, triton, triton.language as tl
+
+    def grid(given): return (triton.cdiv(given["n"], given["BLOCK"]),)
+    configs = [triton.Config({"BLOCK": 32 << shift}) for shift in range(8)]
+
+    def the_last_is_fastest(call, quantiles, times=iter(range(99, 0, -1))): return [next(times)] * 3
+
+    @triton.autotune(configs, key=["n"], do_bench=the_last_is_fastest)
+    @triton.jit
+    def relu_kernel(x, y, n, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK) % 2048  # the bug: too few for the largest block
+        tl.store(y + at, tl.maximum(tl.load(x + at, at < n), 0), at < n)
+
+    def relu(x, inplace=False):
+        relu_kernel[grid](x, y := torch.zeros_like(x), x.numel())
+        return y
+
+    torch.nn.functional.relu = relu
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU()).cuda()
+    with torch.no_grad():
+        model(torch.randn(64, 256, device="cuda"))
+"""
+
+
+@pytest.mark.parametrize("offset", [0, 0.2])
+def test_a_script_that_applies_liger(project, offset):
+    pytest.importorskip("liger_kernel")
+    project.write("train.py", LIGER)
+    result = project.json("run", "--shrink=0", "--repeat=1", "--", "python3", "train.py", offset)
+    assert culprits(result) == [["LigerRMSNorm@model.layers.1.input_layernorm"]] * bool(offset), result
+    assert (result["outcome"], result["reason"]) == ("found" if offset else "no_failure", ""), result
+    assert len(result["sites"]) == 9
+
+
+def test_the_wrong_config_among_eight_is_named(project):
+    project.write("run.py", AUTOTUNED)
+    result = project.json("run", "--shrink=0", "--", "python3", "run.py")
+    assert culprits(result) == [["relu@torch.nn.functional.relu"]], result
+    configs = result["findings"][0]["configs"]
+    assert [row["config"].partition(",")[0] for row in configs if row["status"] != "pass"] == ["BLOCK=4096"]
+    assert len(configs) == 8
