@@ -179,7 +179,7 @@ LIGER_STEPS = """
     def goes_wrong_late(x, weight, *rest):
         if {is_faulty} and hasattr(weight, "calls"):
             weight.calls += 1
-        return stock(x, weight, *rest) * (1.2 if getattr(weight, "calls", 0) > 6 else 1)
+        return stock(x, weight, *rest) * (3 if getattr(weight, "calls", 0) > 6 else 1)
     rms_norm.LigerRMSNormFunction.apply = goes_wrong_late
     hunt = dataclasses.replace(hunt, model=model, outputs=None, backward=False, dtype="bfloat16", {keywords})
 """

@@ -216,3 +216,17 @@ def test_a_type_that_cannot_be_compared_is_kbisects_own_trouble(project):
 def test_a_bad_training_run_or_generation_is_named(project, keywords, words):
     text = f"hunt = kbisect.Hunt(net, lambda: torch.ones(2, 64), [kbisect.Replace(nn.RMSNorm, right_norm)], {keywords})"
     assert words in hunt(project, text)["error"]
+
+
+def test_a_fused_loss_that_returns_no_logits_is_right(project):
+    result = hunt(
+        project,
+        """
+        class Head(nn.Linear):
+            def forward(self, x): return {"loss": (y := super().forward(x)).square().mean(), "logits": y}
+        def fused(head, x): return {"loss": F.linear(x, head.weight, head.bias).square().mean(), "logits": None}
+        hunt = kbisect.Hunt(lambda: Head(8, 8), lambda: torch.randn(4, 8), [kbisect.Replace(Head, fused)],
+                            optimizer=lambda model: torch.optim.SGD(model.parameters()), steps=2)
+        """,
+    )
+    assert (result["outcome"], [row["status"] for row in result["sites"]]) == ("no_failure", ["pass"])

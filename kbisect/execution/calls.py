@@ -59,6 +59,7 @@ class Call:
     backward: bool = False
     autocast: torch.dtype | None = None
     picks: dict[str, Any] = field(default_factory=dict)  # the hunt's outputs= and loss=, if this is the whole model
+    left_out: frozenset[str] = frozenset()  # outputs that only one side gives, such as the logits beside a fused loss
 
     @classmethod
     def met(
@@ -122,6 +123,9 @@ class Call:
         except Exception as error:
             return verdict_of(chain_of(error))
         enter("reference")
+        unshared = frozenset(recorded.observed.outputs.keys() ^ observed.outputs.keys())
+        if self.backward and unshared - self.left_out and recorded.observed.outputs.keys() & observed.outputs.keys():
+            return replace(self, left_out=self.left_out | unshared).judge(criteria, enter, must_be_finite)
         if recorded.judge(observed, replace(criteria, explains=False)).margin == 0:
             return Verdict(Status.PASS, margin=0.0)
         if recorded.observed.draws:
@@ -160,6 +164,7 @@ class Call:
                     if is_inexact(leaf)
                 }
                 observed = observe(instance, partial(_noting_roots, roots, self.bound(function)))
+            roots = {name: root for name, root in roots.items() if name not in self.left_out}
             cotangents = dict(zip(roots, cotangents_for(list(roots.values()), 0), strict=True))
             return Draw(observed.outputs, cotangents, observed.gradients, given, observed.narrowest)
 
@@ -202,7 +207,7 @@ class Call:
 
     def _subject(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _CallInstance:
         rules = Hunt(lambda: self.module, lambda: args, backward=self.backward, autocast=self.autocast, **self.picks)
-        return _CallInstance(rules, (), self.module, args, kwargs, generators=self.generators)
+        return _CallInstance(rules, (), self.module, args, kwargs, generators=self.generators, left_out=self.left_out)
 
 
 def _noting_roots(roots: Leaves, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

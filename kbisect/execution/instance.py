@@ -75,6 +75,7 @@ class ModelInstance:
     inputs_are_new: bool = False
     marks_its_gradients: bool = False  # no input is judged by its gradient unless it asks for one
     may_hold_steps: bool = True  # backward passes and updates of its own
+    left_out: frozenset[str] = frozenset()  # outputs that no backward pass starts from
     _first_buffers: Leaves | None = None
     _first_weights: Leaves = field(default_factory=dict)
 

@@ -140,7 +140,8 @@ def _run(instance: ModelInstance, call: Call, autocast: Scope, enter: Enter, loc
 
 def _gradients(instance: ModelInstance, loss: Any, results: Leaves, sources: Leaves, enter: Enter) -> Leaves:
     enter("backward")
-    roots = [loss] if loss is not None else [leaf for leaf in results.values() if getattr(leaf, "requires_grad", False)]
+    outputs = [leaf for name, leaf in results.items() if name not in instance.left_out]
+    roots = [loss] if loss is not None else [leaf for leaf in outputs if getattr(leaf, "requires_grad", False)]
     if not roots:
         raise RuntimeError("No output needs a gradient, so backward=True has nothing to judge.")
     torch.autograd.backward(roots, None if loss is not None else cotangents_for(roots, instance.hunt.seed))

@@ -11,7 +11,11 @@ if TYPE_CHECKING:
 
 class Swapping(LoadedWorkload):
     hunt_file: str = ""
-    script: list[str] | None = None  # for a script that Python runs directly: its path and its arguments
+
+    @property
+    def script(self) -> list[str] | None:
+        """For one that Python runs directly: its path and its arguments."""
+        return None
 
     @property
     def criteria(self) -> "Criteria":

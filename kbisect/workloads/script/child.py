@@ -74,13 +74,16 @@ class LoadedCommand(Swapping):
 
         return Criteria(self.options.oracle, precision=self.options.precision)
 
+    @property
+    def script(self) -> list[str] | None:
+        return words if (words := script_words(self.argv)) and words[0] != "-m" else None
+
     def check(self) -> None:
         argv = self.argv
         if not shutil.which(argv[0]):
             hint = f" Run a script through its interpreter: python {argv[0]}" if argv[0].endswith(".py") else ""
             raise UsageError(f"The command {argv[0]!r} was not found, or cannot be executed.{hint}")
         self.scripts = [os.path.abspath(word) for word in argv if word.endswith(_SCRIPTS) and os.path.isfile(word)]
-        self.script = words if (words := script_words(argv)) and words[0] != "-m" else None
         if argv[1:] and argv[1].endswith(".py") and not os.path.isfile(argv[1]):
             raise UsageError(f"The script {argv[1]} does not exist.")
 
