@@ -58,23 +58,18 @@ def start() -> None:
         seen = {"files": paths, "packages": packages_since(at_start), "python": python}
         report("summary", compile=watch.summary(), reads=sorted(watch.reads), **seen)
 
-    variables: list[str] = []  # a library that is imported after one was set may read it
+    variables: list[bytes] = []
 
     # Python audits every uncaught exception, whichever sys.excepthook the script or torch has put in place.
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "sys.excepthook":
             report("error", chain=chain_of(arguments[2]))
-        elif event == "os.putenv" and plan["discover"] and (frame := sys._getframe().f_back):
+        elif event == "os.putenv" and plan["discover"] and not variables and (frame := sys._getframe().f_back):
             while frame.f_back and frame.f_code.co_filename.startswith("<frozen"):
                 frame = frame.f_back
             if "-packages/" not in frame.f_code.co_filename and "kbisect" not in str(frame.f_globals.get("__name__")):
-                variables.append(os.fsdecode(arguments[0]))
-        elif (
-            event == "import"
-            and variables
-            and arguments[0].partition(".")[0] not in getattr(sys, "stdlib_module_names", ())
-        ):
-            report("variable", name=variables.pop())
+                variables.append(arguments[0])
+                report("variable", imported=list(sys.modules))
 
     sys.addaudithook(audit)
     atexit.register(summarise)

@@ -40,9 +40,11 @@ def learn(events: list[Event], traits: CommandTraits, may_compare: bool, lists_s
     if may_compare and (traits.has_reference or (swaps and not traits.was_cut)):
         traits.steps = traits.steps or STEPS_BY_DEFAULT
     traits.is_probed |= bool(traits.has_reference or swaps)
-    is_unsafe = any(isinstance(each, VariableSet) for each in events) or any(each.why_no_fork for each in probed)
+    before = [set(each.imported) for each in events if isinstance(each, VariableSet)]
+    is_unsafe = any("torch" not in each for each in before) or any(each.why_no_fork for each in probed)
     traits.warms_up = traits.is_probed and len(probed) == 1 and not is_unsafe
-    traits.libraries = probed[0].libraries if traits.warms_up else []
+    libraries = probed[0].libraries if traits.warms_up else []
+    traits.libraries = [name for name in libraries if all(name in each for each in before)]
 
     def relative(place: tuple[str, int] | None) -> tuple[str, int] | None:
         return place and (place[0].removeprefix(os.getcwd() + os.sep), place[1])

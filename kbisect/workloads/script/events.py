@@ -59,9 +59,9 @@ class Trouble(Event, tag="trouble"):
 
 
 class VariableSet(Event, tag="variable"):
-    """By the user's own code, before some library was imported."""
+    """The first that the user's own code sets. A library that is imported later may read it."""
 
-    name: str
+    imported: list[str]
 
 
 class Said(Event, tag="said"):
