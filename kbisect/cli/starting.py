@@ -37,19 +37,23 @@ _OLDEST_TORCH = (2, 11)
 
 
 def init(
-    target: Annotated[
+    path: Annotated[
         list[str] | None,
         Argument(metavar="[FILE | -- COMMAND...]", help="Where to write it; or a command to look into."),
     ] = None,
     json: Json = False,
 ) -> None:
     """Write a starter hunt file, with a bug in it to find. Given a command, list its changes instead."""
+    target = path or []
     if target and "--" in sys.argv:
         _list_changes(target, json)
         return
-    if target and target[1:]:
+    if target[1:]:
         raise UsageError(f"Give one file, or a command after --, as in `kbisect init -- {shlex.join(target)}`.")
-    path = Path(target[0] if target else "hunt.py")
+    _write_starter(Path(target[0] if target else "hunt.py"), json)
+
+
+def _write_starter(path: Path, json: bool) -> None:
     path = path / "hunt.py" if path.is_dir() else path
     try:
         with path.open("x") as file:
