@@ -33,9 +33,7 @@ def main():
         result = kbisect.run([sys.executable, str(script)], sessions=folder, repeat=6)
         trials = Session(Path(folder, result.session)).history.trials.values()
         warm = statistics.median(trial.seconds for trial in trials if not trial.clean)
-    print(
-        f"{result.outcome}. A warm trial: {warm:.2f} s, {warm / min(anew):.3f} of the {min(anew):.1f} s that it takes anew"
-    )
+    print(f"{result.outcome}. A warm trial: {warm:.2f} s, {warm / min(anew):.3f} of the {min(anew):.1f} s anew")
 
 
 if __name__ == "__main__":

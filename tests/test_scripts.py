@@ -273,5 +273,11 @@ def test_under_pytest_two_failing_tests_are_two_failures(project):
     assert found["A=1"]["signature"] != found["B=1"]["signature"]
 
 
+def test_compare_holds_a_given_change_against_the_reference(project):
+    script(project, "import os", "F.silu = (lambda x: x.relu()) if 'FAST' in os.environ else F.silu", "train(build())")
+    result = hunt(project, "--env=FAST=1", "--compare", "--only=FAST=1", command=["python", "-m", "train"])
+    assert (culprits(result), result["steps"]) == ([["FAST=1"]], 10)
+
+
 def test_the_demo(project):
     assert culprits(project.json("demo", "script", "--shrink=0")) == [["fast_gelu@torch.nn.functional.gelu"]]

@@ -67,8 +67,7 @@ class Scheduler:
     def record_discovery(self) -> None:
         if self.workers.discovery:
             (task, output), self.workers.discovery = self.workers.discovery, None
-            # It ran before there was a reference, so where there is one its pass shows nothing.
-            variant = "discovery" if self.workers.view.traits.has_reference else ""
+            variant = "" if self.workers.view.traits.discovery_is_all_on else "discovery"
             self._add(Request(self.session.present, variant or "all", variant=variant), task, announce=False)
             self._logs[self._last_number].write(output)
             self.collect()

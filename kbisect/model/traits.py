@@ -11,6 +11,7 @@ class Traits:
     compiles: bool = False
     warms_up: bool = False  # trials gain from a template in which the compiler has run
     has_reference: bool = False  # trials are judged against saved tensors
+    discovery_is_all_on: bool = True  # a run that listed the changes counts as the trial with all of them on
     calibrates: bool = False
     timeout: float | None = None
     atol: float | None = None

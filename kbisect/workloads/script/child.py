@@ -107,6 +107,8 @@ class LoadedCommand(Swapping):
         traits = CommandTraits(**vars(gathered.traits), plans=plans, steps=self.steps, is_probed=bool(self.steps))
         swaps = learn(events, traits, self._may_compare, lists_swaps=not self._has_given_changes)
         traits.calibrates = traits.has_reference and self.options.oracle == "calibrated"
+        # It ran before there was a reference to compare it with, and without any change that was given.
+        traits.discovery_is_all_on = not (traits.has_reference or self._has_given_changes)
         traits.warms_up &= script_words(self.argv) is not None
         infos = swaps + [info for info, _ in found] + inventory.describe(gathered.changes, None, Path.cwd())
         infos += [ChangeInfo(words, "arg", value=words) for words in dict.fromkeys(self.args)]
