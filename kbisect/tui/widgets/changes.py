@@ -1,5 +1,6 @@
 """The changes as a tree: by kind, then by kernel, then site."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -104,9 +105,11 @@ class ChangesPane(Rows):
         )
         if node.change is None:
             arrow = "▸ " if node.key in self._folded else ""
-            return text.append(arrow + node.label, "bold").append(
-                f"  {on.bit_count()}/{node.mask.bit_count()}", palette.dim
-            )
+            first = next(iter(node.children.values())).change
+            made_at = first and first.kernel and first.made_at
+            place = one_line(f"  {os.path.basename(made_at[0])}:{made_at[1]}") if made_at else ""
+            counts = f"  {on.bit_count()}/{node.mask.bit_count()}"
+            return text.append(arrow + node.label, "bold").append(counts + place, palette.dim)
         change = node.change
         values = one_line(f"{change.default}→{change.value}" if change.kind == "flag" else "", max(12, width // 2))
         error = site_error(self._errors[change.id], palette) if change.id in self._errors else Text()

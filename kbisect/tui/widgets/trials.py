@@ -10,7 +10,7 @@ from kbisect.session.session import Session
 from kbisect.tui.palette import Palette
 from kbisect.tui.widgets.rows import Rows
 
-_STATUS_WIDTH = 14
+_STATUS_WIDTH = 15
 _WIDE, _VERY_WIDE = 64, 100
 
 

@@ -61,5 +61,5 @@ def _sources(package: str, script: str) -> list[tuple[str, list[str]]]:
         if file.endswith(".py") and (is_user_file(file) or name.partition(".")[0] == package != "torch")
     }
     return [
-        (path, Path(path).read_text(errors="replace").splitlines()) for path in sorted(paths) if Path(path).is_file()
+        (path, Path(path).read_text(errors="replace").split("\n")) for path in sorted(paths) if Path(path).is_file()
     ]
