@@ -39,6 +39,8 @@ _MOST_HALF_ROUNDINGS = 8
 _TAME_HALF_ROUNDINGS, _TAME_ROUNDINGS = 1, 16
 # The user chose the given inputs. On others, an honest kernel's own weak spots deserve some room.
 _SLACK = 2.0
+# State that is kept shows grossly. Inputs that the user never saw may lie where the model magnifies any rounding.
+_SECOND_CALL_SLACK = 8.0
 
 
 @dataclass
@@ -137,7 +139,7 @@ class Judge:
 
     def judge_others(self, instance: ModelInstance, call: Callable[[], Call], advisory: bool) -> Verdict | None:
         """The first failure among the suites of values, or among the advisory ones."""
-        criteria, first = replace(self.criteria, slack=_SLACK), None
+        criteria, first = replace(self.criteria, slack=_SLACK if self.uses_suites else _SECOND_CALL_SLACK), None
         wanted = [suite for suite in self._suites()[1:] if suite.is_advisory == advisory]
         dropped = self._read()["dropped"] | self.skipped
         self.rows += [
