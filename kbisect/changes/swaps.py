@@ -22,13 +22,13 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kbisect.changes import twins
+from kbisect.changes.applying import Function
 from kbisect.changes.bindings import ABSENT, Binding, plain_function, unbound_forward
 from kbisect.changes.patchers import is_module_class
 from kbisect.changes.rebinding import Namespace, take_spaces
 from kbisect.changes.wrappers import bare, holders_of, home_of, inside, is_other_code, is_users, name_of
 from kbisect.model.places import is_local_file
 
-Function = Callable[..., Any]
 _FULL_SCANS = 12
 
 

@@ -21,7 +21,7 @@ from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
 from kbisect.oracle.draws import Draw, judge_draws
 from kbisect.oracle.layouts import deep_copy, exact_copy, map_aliased
 from kbisect.oracle.leaves import Leaves, flatten
-from kbisect.oracle.observed import Observed, generator_states, is_inexact
+from kbisect.oracle.observed import GRADIENT, Observed, generator_states, is_inexact
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.tape import Following, Recorded
@@ -159,9 +159,7 @@ class Call:
             with self.copy() as instance:
                 instance.seed = seed + 1
                 given = {
-                    f"gradient of {name}": leaf.detach().clone()
-                    for name, leaf in instance.inputs.items()
-                    if is_inexact(leaf)
+                    GRADIENT + name: leaf.detach().clone() for name, leaf in instance.inputs.items() if is_inexact(leaf)
                 }
                 observed = observe(instance, partial(_noting_roots, roots, self.bound(function)))
             roots = {name: root for name, root in roots.items() if name not in self.left_out}

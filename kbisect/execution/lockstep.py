@@ -21,7 +21,7 @@ from kbisect.model.rows import Steps
 from kbisect.oracle.choices import Choice, intercepting, listening
 from kbisect.oracle.float64 import Float64Mode, widen, widened_for_a_call
 from kbisect.oracle.leaves import Leaves, checksum, dense, leaf_name, leaves_with_paths, map_tensors
-from kbisect.oracle.observed import Observed, generator_hash, narrowest
+from kbisect.oracle.observed import GRADIENT, Observed, generator_hash, gradient_of, narrowest
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, Calibrating, Pass, Tape
 from kbisect.oracle.untraced import untraced
@@ -30,7 +30,7 @@ from kbisect.oracle.weights import Matching, Weights, print_of
 T = TypeVar("T")
 Scope = Callable[[], AbstractContextManager[Any]]
 _NOT_THE_USERS = (f"{PACKAGE}{os.sep}", os.path.dirname(torch.__file__) + os.sep)
-_GRADIENT, _WEIGHT = "gradient of ", "updated "
+_WEIGHT = "updated "
 _module_call = torch.nn.Module.__call__
 
 
@@ -207,12 +207,12 @@ class Lockstep:
                 shown = gradients
             else:
                 self.matching.add(reference.observed.prints, weights)
-                shown = self.matching.gathered({name: _gradient(weight) for name, weight in weights.items()})
+                shown = self.matching.gathered({name: gradient_of(weight) for name, weight in weights.items()})
             loss = {"the loss": roots} if isinstance(roots, torch.Tensor) and roots.numel() == 1 else {}
-            if reference := self._meet(BACKWARD, 0, loss, _named(_GRADIENT, shown), prints):
+            if reference := self._meet(BACKWARD, 0, loss, _named(GRADIENT, shown), prints):
                 # So the optimizer's state stays the reference's too.
                 strided = {name: each for name, each in gradients.items() if each.layout == torch.strided}
-                self.matching.scatter(_unnamed(_GRADIENT, reference.observed.gradients), strided)
+                self.matching.scatter(_unnamed(GRADIENT, reference.observed.gradients), strided)
             self.counts["backwards"] += 1
             self._has_gradients = True
 
@@ -306,10 +306,6 @@ def _is_discrete(tensor: torch.Tensor) -> bool:
 
 def _trained(model: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
     return ((name.replace("_orig_mod.", ""), each) for name, each in model.named_parameters() if each.requires_grad)
-
-
-def _gradient(weight: torch.Tensor) -> torch.Tensor:
-    return torch.zeros_like(weight) if weight.grad is None else dense(weight.grad)
 
 
 def _named(prefix: str, tensors: Weights) -> Leaves:

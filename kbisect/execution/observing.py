@@ -14,7 +14,7 @@ from kbisect.execution.trouble import own_work
 from kbisect.oracle.float64 import Float64Mode, dithered, widen
 from kbisect.oracle.layouts import Writable, map_aliased
 from kbisect.oracle.leaves import Leaves, checksum, dense, flatten, map_tensors
-from kbisect.oracle.observed import Observed, generator_hash, narrowest
+from kbisect.oracle.observed import GRADIENT, Observed, generator_hash, gradient_of, narrowest
 from kbisect.oracle.poison import poisoned_allocations
 from kbisect.oracle.tape import CALL
 
@@ -135,7 +135,7 @@ def _run(instance: ModelInstance, call: Call, autocast: Scope, enter: Enter, loc
     subclassed = [name for name, leaf in results.items() if type(leaf) not in plain]
     if not hunt.outputs:
         results |= instance.inputs | instance.buffers
-    return Observed(_settled(results), _settled(gradients), subclassed=subclassed, draws=draws)
+    return Observed(_settled(results), gradients, subclassed=subclassed, draws=draws)
 
 
 def _gradients(instance: ModelInstance, loss: Any, results: Leaves, sources: Leaves, enter: Enter) -> Leaves:
@@ -147,7 +147,7 @@ def _gradients(instance: ModelInstance, loss: Any, results: Leaves, sources: Lea
     torch.autograd.backward(roots, None if loss is not None else cotangents_for(roots, instance.hunt.seed))
     wait_for_device()
     return {
-        f"gradient of {name}": torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+        GRADIENT + name: gradient_of(tensor)
         for name, tensor in (instance.parameters | sources).items()
         if tensor.requires_grad
     }

@@ -14,15 +14,14 @@ from kbisect.execution.lockstep import Lockstep, Scope
 from kbisect.execution.observing import Call, Enter, observe, observe_in_float64
 from kbisect.execution.trouble import own_work
 from kbisect.model.trial import Status, Verdict
-from kbisect.oracle.leaves import dense, map_tensors
-from kbisect.oracle.observed import Observed
+from kbisect.oracle.leaves import map_tensors
+from kbisect.oracle.observed import GRADIENT, Observed, gradient_of
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.tape import Calibrating, Flipping, Judging, PartedError, Pass, Recorded, Recording, Tape
 from kbisect.oracle.weights import Matching, print_of
 
 # Inputs past this size are calibrated on the first rows of their batch.
 _MOST_BYTES_TO_WIDEN = 512 << 20
-_GRADIENT = "gradient of "
 
 
 @dataclass
@@ -57,9 +56,6 @@ class Passes:
     def calibrate(self, recorded: Recorded, whole: bool) -> list[str]:
         """Returns the tensors that float64 says nothing about."""
 
-        def truth() -> Observed:
-            return observe_in_float64(instance, whole, self.call, Lockstep(Calibrating(recorded.tape, self.criteria)))
-
         instance = self.instance
         tensors, given = instance.input_tensors, (instance.args, instance.kwargs)
         size = sum(tensor.nbytes for tensor in tensors)
@@ -77,7 +73,8 @@ class Passes:
                     continue
                 finally:
                     instance.args, instance.kwargs = given
-        failed = recorded.calibrate(truth())
+        lockstep = Lockstep(Calibrating(recorded.tape, self.criteria))
+        failed = recorded.calibrate(observe_in_float64(instance, whole, self.call, lockstep))
         recorded.tape.save()
         return failed
 
@@ -110,9 +107,9 @@ class Passes:
     def _match_gradients(self, recorded: Recorded, observed: Observed) -> list[str]:
         prints, weights, matching = recorded.observed.prints, self.instance.parameters, Matching()
         matching.add(prints, weights)
-        own = {name: torch.zeros_like(w) if w.grad is None else dense(w.grad) for name, w in weights.items()}
-        others = {name: each for name, each in observed.gradients.items() if name.removeprefix(_GRADIENT) not in prints}
-        observed.gradients = others | {_GRADIENT + name: each for name, each in matching.gathered(own).items()}
+        own = {name: gradient_of(weight) for name, weight in weights.items()}
+        others = {name: each for name, each in observed.gradients.items() if name.removeprefix(GRADIENT) not in prints}
+        observed.gradients = others | {GRADIENT + name: each for name, each in matching.gathered(own).items()}
         return [f"the gradient of {name}" for name in matching.unmatched]
 
     def _observe(self, run: Pass) -> Observed:

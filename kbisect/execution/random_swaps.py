@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 
+from kbisect.changes.applying import Function
 from kbisect.execution.calls import Call
 from kbisect.execution.lockstep import Lockstep
 from kbisect.model.trial import Status
 from kbisect.oracle.tape import Judging
 from kbisect.process.reporter import Reporter
-
-Function = Callable[..., Any]
 
 
 @dataclass

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from kbisect.oracle.leaves import Leaves
+from kbisect.oracle.leaves import Leaves, dense
+
+GRADIENT = "gradient of "  # and then the tensor's name
 
 
 @dataclass
@@ -46,6 +48,11 @@ class Observed:
         ]
         total = sum(size for _, size in counts)
         return sum(finite for finite, _ in counts) / total if total else 1.0
+
+
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Zeros where none has reached it."""
+    return dense(torch.zeros_like(tensor) if tensor.grad is None else tensor.grad)
 
 
 def is_inexact(leaf: object) -> bool:

@@ -19,6 +19,7 @@ from kbisect.model.places import is_user_file
 from kbisect.model.scripts import Framing, Script
 from kbisect.model.trial import SIDE_EFFECT
 from kbisect.oracle.leaves import leaf_name, leaves_with_paths
+from kbisect.oracle.observed import GRADIENT
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Calibrated, Criteria, Fixed
 
@@ -215,7 +216,7 @@ def _body(
         saved = [source.saved(f"cotangent of {root[0]}", each) for root, each in zip(roots, drawn, strict=True)]
         lines.append(f"torch.autograd.backward([{', '.join(root[1] for root in roots)}], [{', '.join(saved)}])")
         for name, gradient in reference.observed.gradients.items():
-            if (leaf := name.removeprefix("gradient of ")) in source.tensors and gradient.any():
+            if (leaf := name.removeprefix(GRADIENT)) in source.tensors and gradient.any():
                 is_live = module and not leaf.startswith("input")
                 lines.append(
                     check(name, f"module.get_parameter({leaf!r}).grad" if is_live else f"saved[{leaf!r}].grad")

@@ -41,7 +41,7 @@ def learn(events: list[Event], traits: CommandTraits, may_compare: bool, lists_s
         traits.steps = traits.steps or STEPS_BY_DEFAULT
     traits.is_probed |= bool(traits.has_reference or swaps)
     before = [set(each.imported) for each in events if isinstance(each, VariableSet)]
-    is_unsafe = any("torch" not in each for each in before) or any(each.why_no_fork for each in probed)
+    is_unsafe = any("torch" not in each for each in before) or any(each.is_library_aliased for each in probed)
     traits.warms_up = traits.is_probed and len(probed) == 1 and not is_unsafe
     libraries = probed[0].libraries if traits.warms_up else []
     traits.libraries = [name for name in libraries if all(name in each for each in before)]

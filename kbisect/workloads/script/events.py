@@ -91,7 +91,7 @@ class Probed(Event, tag="probed"):
     has_ties: bool = False
     swaps: list[FoundSwap] = []  # of the first run, like all that follows
     libraries: list[str] = []
-    why_no_fork: str = ""
+    is_library_aliased: bool = False  # a library imports what has been rebound, so no template may import it
     draws: bool = False  # random numbers, inside a call of a model
 
 

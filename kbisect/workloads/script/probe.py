@@ -182,7 +182,7 @@ class Probe:
         if self.given.is_first:
             probed.swaps, probed.libraries = [listed(swap, self._script) for swap in ran], self.board.watch.libraries
             probed.draws = self.steps.has_drawn
-            probed.why_no_fork = "a library imports what it has rebound" * self.board.watch.is_library_aliased
+            probed.is_library_aliased = self.board.watch.is_library_aliased
         fields = wire.to_builtins(probed)
         self._report("probed", **{name: fields[name] for name in fields.keys() - {"type", "pid", "time", "rank"}})
 
