@@ -37,6 +37,11 @@ def run(
     return hunts.hunt_to_the_end(hunts.start_session(workload, options, store, name), lambda _: None)
 
 
+def locate(path: PathLike | list[str], **options: Any) -> Result:
+    """Find where in torch.compile a failure arises, as `kbisect run --locate` does. See the result's `location`."""
+    return run(path, locate=True, **options)
+
+
 def fuzz(path: PathLike, **options: Any) -> Result:
     """Fuzz the hunt in the file at `path`, as `kbisect fuzz` does. The options are that command's, with underscores."""
     own = {name: options.pop(name) for name in inspect.signature(fuzz_settings).parameters if name in options}

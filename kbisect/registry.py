@@ -1,6 +1,8 @@
 """Every workload and every analysis. Analyses run in this order."""
 
-from kbisect.analyses.compiler.parent import CompilerStage
+from kbisect.analyses.compiler.caches import GraphCaches
+from kbisect.analyses.compiler.parent import Locator
+from kbisect.analyses.compiler.stages import CompilerStage
 from kbisect.analyses.diagnose.parent import EachKernelAlone
 from kbisect.analyses.patcher.parent import PatcherControl
 from kbisect.analyses.sanitize.parent import Sanitizer
@@ -14,4 +16,13 @@ from kbisect.workloads.kernelbench.parent import Solutions
 from kbisect.workloads.script.parent import Command
 
 WORKLOADS: list[type[Workload]] = [HuntFile, Demo, Command, Solutions, Workspace, CudaKernels]
-ANALYSES: list[type[Analysis]] = [CompilerStage, ShadowRun, PatcherControl, EachKernelAlone, Sanitizer, Shrinker]
+ANALYSES: list[type[Analysis]] = [
+    CompilerStage,
+    ShadowRun,
+    PatcherControl,
+    EachKernelAlone,
+    Sanitizer,
+    GraphCaches,
+    Locator,
+    Shrinker,
+]

@@ -33,6 +33,7 @@ _CATALOGUE = {
     "inductor.cpp.enable_loop_tail_vec": False,
     "inductor.cpp.enable_tiling_heuristics": False,
     "functorch.cse": False,
+    "functorch.view_replay_for_aliased_outputs": False,
     # Numerics closer to eager's.
     "inductor.emulate_precision_casts": True,
     "inductor.eager_numerics.division_rounding": True,

@@ -9,7 +9,7 @@ from kbisect.changes.config_space import space_flags
 from kbisect.changes.cures import cure_flags
 from kbisect.changes.typed_flags import flags_of, split_dicts
 from kbisect.model.assignments import split_assignment
-from kbisect.model.changes import Change, Env, Flag, Replace
+from kbisect.model.changes import STATIC_SHAPES, Change, Env, Flag, Replace, Toggle
 from kbisect.model.options import Options
 from kbisect.model.traits import Traits
 
@@ -46,7 +46,8 @@ def gather(declared: list[Change], options: Options, known: Collection[str] = ()
             gathered.meanings[typed] = gathered.add(flags_of(typed))
     if options.cure:
         own = {change.dotted_name for change in gathered.changes if isinstance(change, Flag)}
-        gathered.remedies = gathered.add([flag for flag in cure_flags() if flag.dotted_name not in own])
+        cures = [flag for flag in cure_flags() if flag.dotted_name not in own]
+        gathered.remedies = gathered.add([*cures, Toggle(STATIC_SHAPES, tuple)])  # which the job's steering applies
     if (fuzz := options.fuzz) is not None:
         # A dict that lacks some of its usual keys would fail, and that would be no bug.
         gathered.add(space_flags(fuzz, options.seed or 0), whole=True)

@@ -51,16 +51,16 @@ def repro(
         raise UsageError(f"--format is python or markdown, not {format!r}.")
     opened = Session(Store(sessions).find(session))
     result = current_result(opened)
-    if finding > len(result.findings):
+    if finding > len(result.failures):
         raise UsageError(f"{opened.name} has no finding {finding}. `kbisect show {opened.name}` prints what it has.")
-    chosen, is_report = result.findings[finding - 1], format == "markdown"
+    chosen, is_report = result.failures[finding - 1], format == "markdown"
     path = output or unused_path(Path(f"{opened.name}-repro.{'md' if is_report else 'py'}"))
     refuse_to_overwrite_sources(opened, path)
     say("Writing the script, and running it in a fresh interpreter...", error=True)
     script = unused_path(path.with_name(f"{path.stem}{'-repro' * (path.suffix == '.py')}.py")) if is_report else path
     made = write_repro(opened, result, chosen, script)
     if is_report:
-        write_export(path, bug_report(opened, chosen, made))
+        write_export(path, bug_report(opened, chosen, made, result.location))
     files = list(dict.fromkeys(str(each) for each in (path, made.path, made.tensors) if each))
     if json:
         about = {"path": str(path), "files": files, "needs": made.needs, "reproduces": made.fails}

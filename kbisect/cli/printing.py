@@ -2,6 +2,7 @@
 
 import json
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,14 @@ def print_result(result: Result, as_json: bool) -> None:
             )
         if finding.lines:
             say("\nTo paste, before torch.compile runs:\n", ("\n".join(finding.lines), "bold green"))
+    if location := result.location:
+        say(("\nInside the compiler: ", "bold"), one_line(location["detail"]))
+        for line in wording.location_lines(location):
+            say((f"  {line}", "bold cyan" if line.startswith("decision") else ""))
+        for title, text in wording.location_listings(location).items():
+            say(f"\n{title}:\n", (textwrap.indent(text, "    "), "green"))
+        if location["complete"]:
+            say(f"\n`kbisect repro {result.session} --format markdown` writes a repro and a bug report.")
     if result.missing_tools:
         say(("\nNot bugs: these fail because this machine lacks a tool", "bold"))
         for finding in result.missing_tools:
@@ -72,7 +81,7 @@ def print_result(result: Result, as_json: bool) -> None:
         if changes:
             say(f"{label}: {name_some(changes)}")
     if result.reason:
-        say("\n" if result.findings else "", result.reason)
+        say("\n" if result.failures else "", result.reason)
 
 
 def _print_gate(result: Result) -> None:
@@ -151,6 +160,10 @@ class Progress:
                 if plan.request and len(result.findings) > self._findings and not result.validation:
                     say(("found: ", "bold"), name_some(result.findings[-1].changes), error=True)
                 self.result, self._findings = result, len(result.findings)
+                for line in wording.location_lines(result.location)[:3] if plan.request and result.location else []:
+                    if line not in self._said and not line.endswith(("...", " left")):
+                        self._said.add(line)
+                        say((f"      {line}", "bold"), error=True)
                 for finding in result.findings if plan.request else []:
                     for fact in wording.shrunk_facts(finding.shrunk or {})[:1]:
                         if fact not in self._said:

@@ -78,11 +78,13 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
         result.reason = f"{result.reason} {_NOTHING_COMPARED}".strip()
     if plan.request or any(not part.is_optional for part, _ in needs):
         result.reason = f"The search has not ended. Go on with `kbisect resume {session.name}`. {result.reason}".strip()
-    elif result.findings:
+    elif result.findings or (result.location and result.location["name"] and not view.problem.cure):
         result.outcome = Outcome.FOUND
     elif plan.baseline_failure is not None:
         result.outcome = Outcome.BASELINE_FAILS
-        result.reason = f"{_baseline_failure(view, plan.baseline_failure)} {result.reason}".strip()
+        result.reason = (
+            f"{_baseline_failure(view, plan.baseline_failure, bool(result.location))} {result.reason}".strip()
+        )
     else:
         result.outcome = Outcome.INCONCLUSIVE if result.reason else Outcome.NO_FAILURE
     return result, needs[0][1] if needs else None
@@ -128,13 +130,16 @@ def _without_variants(findings: list[Finding]) -> list[Finding]:
     return kept
 
 
-def _baseline_failure(view: JournalView, trial: int) -> str:
+def _baseline_failure(view: JournalView, trial: int, is_located: bool) -> str:
     verdict = view.verdict_of(trial)
     when = "With only the pinned changes on" if view.problem.pinned else "With no change on"
     sentence = f"{when} it already fails ({verdict.status.words}, trial {trial}): {verdict.detail}."
     if view.problem.cure:
         return f"{sentence} No cure was found."
-    return f"{sentence} `kbisect run --cure` looks for flags that make it pass." if verdict.compile else sentence
+    if not (verdict.compile.get("compiles") or view.traits.compiles):
+        return sentence
+    locate = f" `kbisect resume {view.session.name} --locate` names the part of the compiler that is at fault."
+    return f"{sentence}{locate * (not is_located)} `kbisect run --cure` looks for flags that make it pass."
 
 
 def _doubt(view: JournalView, doubt: Doubt) -> str:

@@ -9,15 +9,16 @@ from kbisect.model.result import Finding
 from kbisect.model.scripts import Framing
 from kbisect.model.trial import Status
 from kbisect.process.jobs import Job, JobState
-from kbisect.process.runner import Runner
+from kbisect.process.local import LocalRunner
 from kbisect.process.task import Task
+from kbisect.search.model import Plan
 
 R = TypeVar("R")
 
 
 class ReproContext:
-    def __init__(self, view: JournalView, finding: Finding, runner: Runner) -> None:
-        self.view, self.finding, self.runner = view, finding, runner
+    def __init__(self, view: JournalView, plan: Plan, finding: Finding, runner: LocalRunner) -> None:
+        self.view, self.plan, self.finding, self.runner = view, plan, finding, runner
         self.witness = view.session.history.trials[finding.witness or 0]
         self.changes = view.session.mask(finding.changes)
         self.failing = view.problem.pinned | (0 if finding.kind == "cure" else self.changes)
@@ -27,6 +28,10 @@ class ReproContext:
         limit = self._limit if job.is_trial else timeouts.preparation_limit(None)
         job = self.view.with_changes(job, on)
         return job.trials(self.runner.run(Task(job, limit)))[0][1]
+
+    def path_of(self, name: str) -> str:
+        """Of a file that a job has left."""
+        return str(self.runner.scratch / name)
 
     def framing(self, on: int) -> Framing:
         lines = settings_as_lines(self.view.changes(on))

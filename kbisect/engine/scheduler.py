@@ -138,6 +138,7 @@ class Scheduler:
             verdict = Verdict(Status.INVALID, set_aside, "invalid: skipped")
         elif job.is_retried:
             set_aside = self.workers.timeouts.reason_to_retry(state, on, limit, running.alone)
+        verdict.decisions = list(state.decisions.values()) or verdict.decisions
         read, verdict.reads = set(verdict.reads or []), None
         if read and verdict.status.failed:
             verdict.reads = [each.id for each in self.session.state.changes if each.target.partition("[")[0] in read]

@@ -75,6 +75,11 @@ class JournalView:
                 return trial
         return None
 
+    def runs_of(self, variant: str, on: int) -> list[Trial]:
+        """All that still hold, for a side question that takes more than one."""
+        trials = self.session.history.side_trials.get(variant, [])
+        return [trial for trial in trials if trial.on == on and not trial.set_aside and self.is_current(trial)]
+
     def require(self, need: JobNeeded) -> Trial:
         """The side trial that it asks for. If that has not run yet, the need is raised."""
         if (trial := self.side_trial(need.request.variant, need.request.on)) is None:

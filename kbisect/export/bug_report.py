@@ -1,19 +1,24 @@
 """A finding and its repro as Markdown, to paste into an issue."""
 
+import os
 import platform
 import re
+from typing import Any
 
 import kbisect
 from kbisect.export import wording
 from kbisect.export.repro import Repro
+from kbisect.model.location import Location
 from kbisect.model.result import Finding
 from kbisect.session.session import Session
 
 _LAST_LINES = 40
 
 
-def bug_report(session: Session, finding: Finding, repro: Repro) -> str:
+def bug_report(session: Session, finding: Finding, repro: Repro, location: Location | None) -> str:
     state = session.state
+    is_its_own = location and (finding.kind != "culprit" or set(location["changes"]) == set(finding.changes))
+    location = location if is_its_own else None
     code = repro.text.partition("\n\n")[2]
     attached = (
         f" Attach {_inline(repro.tensors.name)}, and save this as {_inline(repro.path.name)}." if repro.tensors else ""
@@ -27,9 +32,10 @@ def bug_report(session: Session, finding: Finding, repro: Repro) -> str:
         "kbisect": kbisect.__version__,
     }
     parts = [
-        f"# {wording.finding_title(finding)}",
+        f"# {_title(finding, location)}",
         "\n".join(f"- {_inline(change)}" for change in finding.changes),
         _block("\n".join([*wording.finding_facts(finding), *finding.lines]), "text"),
+        *(_located(location) if location else []),
         "## To reproduce",
         f"It needs {repro.needs}.{attached}",
         _block(code, "python"),
@@ -38,7 +44,29 @@ def bug_report(session: Session, finding: Finding, repro: Repro) -> str:
         "## Versions",
         _block("\n".join(f"{name} {version}" for name, version in versions.items() if version), "text"),
     ]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _title(finding: Finding, location: Location | None) -> str:
+    if not (location and location["name"]):
+        return wording.finding_title(finding)
+    return f"torch.compile: {finding.status.words} from {_inline(location['name'])} ({location['kind']})"
+
+
+def _located(location: Location) -> list[str]:
+    def without_folder(named: Any) -> Any:
+        source = named["source"]
+        return named | {"source": source and source | {"file": os.path.basename(source["file"])}}
+
+    location = without_folder(location) | {"with": list(map(without_folder, location["with"])), "proof": []}
+    parts = ["## Where in the compiler", _block("\n".join(wording.location_lines(location)), "text")]
+    if lines := location["workaround"]:
+        parts += [
+            "## Workaround",
+            "Before `torch.compile` runs:",
+            _block("\n".join(["import torch", *lines]), "python"),
+        ]
+    return parts
 
 
 def _fence(text: str, least: int) -> str:

@@ -18,7 +18,6 @@ from kbisect.errors import UsageError
 from kbisect.export.files import write_export
 from kbisect.export.rerun import rerun_script
 from kbisect.export.wording import finding_text, printable
-from kbisect.instrument.compiler import NO_GRAPH_CACHES
 from kbisect.model import secrets
 from kbisect.model.places import PACKAGE
 from kbisect.model.result import Finding, Result
@@ -74,7 +73,7 @@ def _scripts(session: Session, finding: Finding) -> Generator[Script, None, None
     planner, workload = hunts.planner_of(session), hunts.located(session)
     with closing(LocalRunner(Spec.of(workload, session.state.options, planner.view.traits))) as runner:
         for part in (*planner.analyses, workload):
-            yield from part.repro_scripts(ReproContext(planner.view, finding, runner))
+            yield from part.repro_scripts(ReproContext(planner.view, planner.plan(), finding, runner))
 
 
 def _heading(finding: Finding, needs: str) -> str:
@@ -105,7 +104,7 @@ def _run(text: str, tensors: str | None) -> tuple[int, str]:
             try:
                 status = subprocess.run(
                     [sys.executable, "-X", "faulthandler", script],
-                    env=os.environ | NO_GRAPH_CACHES | caches | {"PYTHONPATH": search_path},
+                    env=os.environ | caches | {"PYTHONPATH": search_path},
                     cwd=folder,
                     stdin=subprocess.DEVNULL,
                     stdout=output,

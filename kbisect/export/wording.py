@@ -7,6 +7,7 @@ from typing import Any
 from kbisect.errors import name_some
 from kbisect.export.gate_wording import gate_headline, gate_lines
 from kbisect.model import secrets
+from kbisect.model.location import Location, SourceLine
 from kbisect.model.result import Finding, Outcome, Result
 from kbisect.model.trial import Trial
 from kbisect.session.history import History
@@ -57,7 +58,7 @@ def headline(result: Result) -> str:
     found = count(len(result.findings), kinds.pop() if kinds in ({"culprit"}, {"cure"}) else "finding")
     hidden = "a site is" if len(result.hidden_sites) == 1 else f"each of {len(result.hidden_sites)} sites is"
     return {
-        Outcome.FOUND: f"Found {found} in {trials}",
+        Outcome.FOUND: f"Found {found if result.findings else 'the fault in the compiler'} in {trials}",
         Outcome.NO_FAILURE: f"No failure in {trials}"
         + (f", but {hidden} wrong by itself" if result.hidden_sites else "")
         + (f" ({count(result.compared, 'tensor')} compared in each)" if result.compared else ""),
@@ -90,12 +91,51 @@ def diagnosis(result: Result) -> list[str]:
     return lines + gate_lines(result) + verification_lines(result) + kernel_lines(result) + site_remarks(result)
 
 
+def location_lines(location: Location) -> list[str]:
+    """The descent, as far as it has come."""
+
+    def at(source: SourceLine | None) -> str:
+        return (
+            f"{source['file']}:{source['line']}" + (f", in {source['module']}" if source["module"] else "")
+            if source
+            else ""
+        )
+
+    unknown = "not known" if location["complete"] else "..."
+    source, left = location["source"], location.get("suspects")
+    decision = (
+        f"{location['name']} ({location['kind']})".replace("_shapes)", " shapes)") if location["name"] else unknown
+    )
+    rows = [("stage", location["stage"] or unknown), ("graph", location["graph"] or unknown)]
+    rows.append(("decision", f"{count(left, 'suspect')} left" if left else decision))
+    rows += [("line", at(source)), ("", source["text"])] if source else []
+    rows += [("with", f"{each['name']} ({each['kind']})  {at(each['source'])}".strip()) for each in location["with"]]
+    rows += [("when on", name_some(location["changes"]))] if location["changes"] else []
+    rows += [("proof", f"trials {_runs(location['proof'])}")] if location["proof"] else []
+    if shrunk := location.get("shrunk"):
+        more = "; resume with --shrink N for more steps" * ("out_of_budget" in shrunk)
+        rows.append(("shrunk", f"to {shrunk['ops']} of {count(shrunk['captured_ops'], 'op')}{more}"))
+    return [f"{label:<10}{text}" for label, text in rows] + location["remarks"]
+
+
+def location_listings(location: Location) -> dict[str, str]:
+    """Python to show under the descent, by its title."""
+    shrunk = location.get("shrunk") or {}
+    listings = {
+        "The smallest graph that fails": shrunk.get("function", ""),
+        "A workaround, to paste before torch.compile runs": "\n".join(location["workaround"]),
+    }
+    return {title: text for title, text in listings.items() if text}
+
+
 def finding_title(finding: Finding) -> str:
     size = len(finding.changes)
     if not finding.minimal:
         return f"This configuration fails ({finding.status.words}); it was not narrowed down"
     if finding.kind == "cumulative":
         return f"Cumulative {finding.status.words}: no one change is at fault; small effects add up, as in these {size}"
+    if finding.kind == "location":
+        return f"Under torch.compile: {finding.status.words}"
     if finding.kind == "cure":
         return f"Cure for the {finding.status.words}" + (f": these {size} together" if size > 1 else "")
     when = " in eager" if finding.phase == "reference" else ""
@@ -118,6 +158,8 @@ def finding_facts(finding: Finding) -> list[str]:
             + f", and right with {right}" * bool(right)
             + "."
         )
+    if finding.only_covers:
+        facts.append("This only covers the fault: the compiler still makes the decision that is at fault.")
     if finding.hidden_by:
         facts.append(f"Hidden when this is on too: {name_some(finding.hidden_by)}.")
     if finding.unproven:
@@ -228,7 +270,11 @@ def remarks(history: History, trial: Trial) -> str:
         "outdated" if history.is_outdated(trial) else "",
         "ran ahead" if trial.number in history.spare else "",
     ]
-    found += [one_line(trial.variant.partition("=")[2], 40)] if trial.purpose not in ("capture", "gate") else []
+    found += (
+        [one_line(trial.variant.partition("=")[2].partition(" #")[0], 50)]
+        if trial.purpose not in ("capture", "gate")
+        else []
+    )
     found += [f"marked {history.marks[trial.number]}"] if trial.number in history.marks else []
     found += [f"{len(trial.verdict.idle)} never ran"] if trial.verdict.idle else []
     return "".join(f"({remark}) " for remark in found if remark and remark != trial.verdict.detail)

@@ -10,9 +10,6 @@ from typing import Any
 
 from .hooks import after_import
 
-# A cached graph can hide a failure, since not every flag is in its key. Compiled objects are keyed by their source
-# text and compiler options, and are safe to share.
-NO_GRAPH_CACHES = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0", "TORCHINDUCTOR_AUTOGRAD_CACHE": "0"}
 _FALLBACKS = {"hit config.": "the recompile limit was reached", "WON'T CONVERT": "a compile error was suppressed"}
 
 
@@ -38,18 +35,6 @@ def share_toolchain(folder: str) -> None:
 
     after_import("torch._inductor.codecache", move_headers)
     after_import("torch._inductor.cpu_vec_isa", remember_probes)
-
-
-def stop_at_stage(backend: str) -> None:
-    """Wherever Inductor is asked for, use an earlier stage of the compiler instead."""
-
-    def replace(torch: Any) -> None:
-        def compile_graph(_: Any, graph: Any, inputs: Any, **__: Any) -> Any:
-            return torch._dynamo.lookup_backend(backend)(graph, inputs)
-
-        torch._TorchCompileInductorWrapper.__call__ = compile_graph
-
-    after_import("torch", replace)
 
 
 def around_each_compile(before: Callable[[], None], after: Callable[[], None]) -> None:
@@ -90,6 +75,7 @@ class CompileWatch:
             "graphs": counters.get("stats", {}).get("unique_graphs", 0),
             "breaks": sum(counters.get("graph_break", {}).values()),
             "fallbacks": self.fallbacks,
+            "is_cacheable": "torch._inductor.config.fx_graph_cache" in self.reads,
         }
 
     def _count(self) -> None:

@@ -12,8 +12,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .compiler import NO_GRAPH_CACHES, around_each_compile
+from .compiler import around_each_compile
 from .hooks import after_import
+from .steering.caches import NO_GRAPH_CACHES
 
 CONFIGS = ("torch._inductor.config", "torch._dynamo.config", "torch._functorch.config")
 _NOT_THE_SCRIPTS = {*NO_GRAPH_CACHES, "TORCHINDUCTOR_CACHE_DIR"}

@@ -13,14 +13,17 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
-from .compiler import CompileWatch, around_each_compile, share_toolchain, stop_at_stage
+from .compiler import CompileWatch, around_each_compile, share_toolchain
 from .errors import chain_of
 from .flags import FlagOverrides
 from .hooks import after_import
 from .imports import packages_since
 from .overlay import Overlay
+from .steering import steer
+from .steering.decisions import Steering
 
 PLAN_VARIABLE = "KBISECT_PLAN"
 
@@ -45,8 +48,12 @@ def start() -> None:
     at_start = set(sys.modules)
 
     share_toolchain(plan["toolchain"])
-    if plan["stage"]:
-        stop_at_stage(plan["stage"])
+    steer(
+        Steering(**plan["steering"]),
+        plan["folder"],
+        lambda decision: report("said", message={"type": "Decided", "decision": asdict(decision)}),
+        lambda text: report("said", message={"type": "Note", "text": text}),
+    )
     FlagOverrides(plan, report).install()
     watch = CompileWatch()
     around_each_compile(lambda: report("phase", phase="compile"), lambda: report("phase", phase="run"))

@@ -199,6 +199,13 @@ class ChangeInfo:
     present: bool = True  # False once an edit has taken it out of the hunt
 
 
+STATIC_SHAPES = "torch.compile(dynamic=False)"  # a cure that is no flag
+STATIC_SHAPES_LINES = [
+    "usual_compile = torch.compile  # or give dynamic=False to each call of it",
+    'torch.compile = lambda *args, **options: usual_compile(*args, **{**options, "dynamic": False})',
+]
+
+
 def settings_as_lines(changes: list[ChangeInfo]) -> list[str]:
     flags = [change for change in changes if change.kind == "flag"]
     modules = {
@@ -212,4 +219,5 @@ def settings_as_lines(changes: list[ChangeInfo]) -> list[str]:
         *(["import os", *variables] if variables else []),
         *(f"import {module}" for module in sorted(modules)),
         *(f"{flag.target} = {flag.value}" for flag in flags),
+        *(["import torch", *STATIC_SHAPES_LINES] if any(change.id == STATIC_SHAPES for change in changes) else []),
     ]

@@ -7,6 +7,7 @@ from enum import Enum, StrEnum
 from typing import Any
 
 from kbisect import wire
+from kbisect.model.location import Location
 from kbisect.model.trial import Status, Verdict
 
 SCHEMA_VERSION = 1
@@ -47,6 +48,7 @@ class Finding:
     made_at: dict[str, str] = field(default_factory=dict)  # for each swap of a script: the file and line that made it
     configs: list[dict[str, Any]] = field(default_factory=list)  # of an autotuned Triton kernel: how each did
     like: list[str] | None = None  # an earlier finding's changes: the same kernels, failing alike at other sites
+    only_covers: bool = False  # a cure with which the faulty decision of the compiler is still made
     shrunk: dict[str, Any] | None = None  # the smallest sizes and the smallest call that still fail
 
     def __post_init__(self) -> None:
@@ -65,6 +67,7 @@ class Result:
     excluded: list[str] = field(default_factory=list)
     stage: str | None = None  # with --cure: eager, aot_eager or inductor
     submodule: str | None = None  # with --cure: the smallest that fails when it alone is compiled; "" is the model
+    location: Location | None = None  # with --locate
     missing_tools: list[Finding] = field(default_factory=list)  # of a fuzz: failures that are no bugs
     evaluations: list[dict[str, Any]] = field(default_factory=list)  # of `kbisect eval`: a row for each solution
     sites: list[dict[str, Any]] = field(default_factory=list)  # from the shadow run, the worst first
@@ -91,6 +94,25 @@ class Result:
             return self.outcome.exit_code
         codes = [{"pass": 0, "slow": 1}.get(row["status"], 2) for row in self.evaluations]
         return 2 if self.outcome == Outcome.STOPPED else max(codes)
+
+    @property
+    def failures(self) -> list[Finding]:
+        """What a repro can be made of: the findings, or else a located failure that no change causes."""
+        if self.findings or not (location := self.location):
+            return self.findings
+        status, proof = Status(location["status"]), location["proof"]
+        return [
+            Finding(
+                "location",
+                location["changes"],
+                status,
+                location["detail"],
+                None,
+                None,
+                proof,
+                witness=location["witness"],
+            )
+        ]
 
     def to_json(self) -> dict[str, Any]:
         return {"schema_version": self.schema_version, **strict_json(dataclasses.asdict(self))}

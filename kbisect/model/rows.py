@@ -33,6 +33,7 @@ class CompileStats(TypedDict, total=False):
     graphs: int
     breaks: int
     fallbacks: list[str]  # why some of it ran eagerly
+    is_cacheable: bool  # Inductor ran
 
 
 class SuiteRow(TypedDict, total=False):
@@ -109,6 +110,24 @@ class RocprofRow(TypedDict):
     mfma_utilization_pct: float | None
     optimization_hints: list[str]
     raw_metrics: dict[str, int | float | str | None]
+
+
+class GraphReport(TypedDict, total=False):
+    """A captured graph, or a smaller form of it that was tried."""
+
+    # Of the whole graph
+    places: list[list[str | int]]  # for each op: file, line and module
+    reads: list[list[int]]  # and the ops whose results it takes
+    calls: int
+    flags: list[str]
+    # Of one form
+    sizes: list[int]
+    inputs: list[str]
+    has_layouts: bool
+    function: str
+    script: str
+    needs_file: bool
+    code: str  # what Inductor generated
 
 
 class Report(TypedDict, total=False):

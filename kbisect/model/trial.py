@@ -5,7 +5,8 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from kbisect import wire
-from kbisect.model.rows import CompileStats, Mismatch, Report, SiteRow, Steps, SuiteRow
+from kbisect.instrument.steering.decisions import Decision
+from kbisect.model.rows import CompileStats, GraphReport, Mismatch, Report, SiteRow, Steps, SuiteRow
 
 # What a right replacement may well do, so long as the model does not mind: write to an input, or return another type.
 SIDE_EFFECT = "wrong_result: side effect"
@@ -62,6 +63,8 @@ class Verdict:
     compile: CompileStats = field(default_factory=CompileStats)
     compared: int | None = None  # how many tensors were held against the reference's
     steps: Steps = field(default_factory=Steps)
+    decisions: list[Decision] = field(default_factory=list)  # the compiler's, if they were asked for
+    graph: GraphReport = field(default_factory=GraphReport)
 
     def __post_init__(self) -> None:
         if self.status != Status.PASS:

@@ -80,7 +80,7 @@ def layout_in_words(tensor: torch.Tensor) -> str:
         return ""
     if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
         return "broadcast"
-    return "transposed" if tensor.permute(_by_stride(tensor)[::-1]).is_contiguous() else "strided"
+    return "transposed" if tensor.permute(dims_by_stride(tensor)[::-1]).is_contiguous() else "strided"
 
 
 def laid_like(values: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
@@ -88,7 +88,7 @@ def laid_like(values: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     if model.is_contiguous():
         return values.contiguous()
     strides, reach, their_reach = [0] * model.dim(), 1, 1
-    for dim in _by_stride(model):
+    for dim in dims_by_stride(model):
         if model.shape[dim] > 1 and not model.stride(dim):
             continue
         has_gap = model.shape[dim] > 1 and model.stride(dim) > their_reach
@@ -99,5 +99,5 @@ def laid_like(values: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     return values.new_zeros(reach).as_strided(distinct.shape, strides).copy_(distinct).expand(values.shape)
 
 
-def _by_stride(tensor: torch.Tensor) -> list[int]:
+def dims_by_stride(tensor: torch.Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda dim: (tensor.stride(dim), -dim))

@@ -19,7 +19,19 @@ from kbisect.model import deaths
 from kbisect.model.frames import frames_at, frames_from_dump
 from kbisect.model.trial import Frame, Status, Verdict
 from kbisect.process.jobs import Order
-from kbisect.process.messages import Done, Exited, Fallback, Forked, Imported, Note, Notice, Phase, Progress, Stack
+from kbisect.process.messages import (
+    Decided,
+    Done,
+    Exited,
+    Fallback,
+    Forked,
+    Imported,
+    Note,
+    Notice,
+    Phase,
+    Progress,
+    Stack,
+)
 from kbisect.process.task import Task
 
 _READ_BYTES = _LEAST_FREE_BYTES = 1 << 20
@@ -34,7 +46,7 @@ _COMPILER_PATHS = (
 )
 
 
-Said = Phase | Stack | Progress | Fallback | Imported | Note | Forked | Exited
+Said = Phase | Decided | Stack | Progress | Fallback | Imported | Note | Forked | Exited
 
 
 class Process:
@@ -193,6 +205,10 @@ class Process:
                 self._stack = places
             case Progress(key) if self._overdue is None:
                 self.task.progress[key], self._progressed = message, self.task.seconds
+            case Decided(decision) if decision.is_void:
+                self.task.decisions.pop(decision.key, None)
+            case Decided(decision):
+                self.task.decisions.setdefault(decision.key, decision)
             case Fallback(verdict):
                 self._fallback = verdict
             case Imported() | Note():

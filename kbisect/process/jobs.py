@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, cast
 
 from kbisect import wire
+from kbisect.instrument.steering.decisions import Decision, Steering
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options
 from kbisect.model.places import python_calling
@@ -37,6 +38,7 @@ class JobState(Generic[R]):
     seconds: float = 0.0  # since loading ended
     loading_seconds: float = 0.0
     progress: dict[str, Progress] = field(default_factory=dict)
+    decisions: dict[str, Decision] = field(default_factory=dict)  # the compiler's, by key
     reply: R | None = None
     verdict: Verdict | None = None  # the reply if that is one, or else how the job failed
     refusal: str = ""
@@ -54,9 +56,11 @@ class Job(ABC, Generic[R]):
     sizes: dict[str, int] = field(default_factory=dict)  # in the place of the hunt's own
     leaves: str = ""  # a file that it leaves in the scratch folder for later jobs
     needs: str = ""  # one that an earlier job left
+    steering: Steering = field(default_factory=Steering)
 
     is_trial: ClassVar[bool] = True  # runs the whole workload, and so gets a number and a log
     is_instrumented: ClassVar[bool] = False
+    compiles: ClassVar[bool] = False  # it may use torch.compile
     slowdown: ClassVar[float] = 1.0
     reads_reference: ClassVar[bool] = False
     writes_reference: ClassVar[bool] = False
@@ -107,7 +111,6 @@ class Describe(Job[Description]):
 
 @dataclass(kw_only=True)
 class RunTrial(Job[Verdict]):
-    stage: str = ""  # an earlier stage of the compiler to stop at
     parts: list[str] | None = None  # compile these modules, and not the whole
     binds_pieces: bool = True  # or only call the patch functions
     is_timed: bool = False
@@ -115,7 +118,7 @@ class RunTrial(Job[Verdict]):
     counts_steps: bool = False
     keeps_step: bool = False  # with a reference, although the workload has none as a rule
 
-    reads_reference = True
+    reads_reference = compiles = True
 
     def perform(self, worker: "Worker") -> Verdict:
         return worker.workload.trial(self, worker)
@@ -213,6 +216,7 @@ class Source(ABC):
     cwd: str | None = None
 
     starts_interpreter: ClassVar[bool] = False  # in each trial, so that variables need no template of their own
+    is_steerable: ClassVar[bool] = False  # a plain `RunTrial` runs it, and so can steer its compiler
 
     @property
     @abstractmethod

@@ -14,7 +14,7 @@ import psutil
 from kbisect.errors import UsageError
 from kbisect.process.child.preparations import ImportLibraries, Load, Preparation, Prepared, WarmUp
 from kbisect.process.handle import Process
-from kbisect.process.jobs import Order, RunTrial, Spec
+from kbisect.process.jobs import Order, Spec
 from kbisect.process.messages import Note, Output, Preparing
 from kbisect.process.runner import Runner
 from kbisect.process.task import Limit, Task
@@ -53,9 +53,11 @@ class LocalRunner(Runner):
             self._retire(tree)
             return
         template = tree.cold
-        gains = isinstance(task.job, RunTrial) or (source.starts_interpreter and self.spec.traits.value.warms_up)
-        if self.warms_up and not task.clean and gains:
-            template = tree.warm = tree.warm or self._warm(tree, task.limit)
+        gains = task.job.compiles or (source.starts_interpreter and self.spec.traits.value.warms_up)
+        if task.job.compiles and not task.job.is_trial and source.starts_interpreter:  # it runs no command
+            template = tree.compiler = tree.compiler or self._warm(tree, task.limit, is_for_a_script=False)
+        elif self.warms_up and not task.clean and gains:
+            template = tree.warm = tree.warm or self._warm(tree, task.limit, source.starts_interpreter)
         self._fork(template, task, is_warm=template is not tree.cold)
 
     def cancel(self, task: Task[Any]) -> None:
@@ -163,15 +165,9 @@ class LocalRunner(Runner):
         )
         return None
 
-    def _warm(self, tree: TemplateTree, limit: Limit) -> Process:
-        warmed = self._prepare(
-            tree,
-            WarmUp(),
-            limit,
-            "Importing the script's libraries"
-            if self.spec.source.value.starts_interpreter
-            else "Warming up the compiler",
-        )
+    def _warm(self, tree: TemplateTree, limit: Limit, is_for_a_script: bool) -> Process:
+        doing = "Importing the script's libraries" if is_for_a_script else "Warming up the compiler"
+        warmed = self._prepare(tree, WarmUp(only_compiler=not is_for_a_script), limit, doing)
         return warmed if warmed.is_template else tree.cold
 
 

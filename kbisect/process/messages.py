@@ -4,6 +4,7 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
+from kbisect.instrument.steering.decisions import Decision
 from kbisect.model.trial import Verdict
 
 R = TypeVar("R")
@@ -63,6 +64,12 @@ class Progress(Message):
     verdict: Verdict
     running: str = ""  # what is under way, and so to blame if the job dies
     seconds: float | None = None
+
+
+class Decided(Message):
+    """The compiler is about to do this."""
+
+    decision: Decision
 
 
 class Fallback(Message):

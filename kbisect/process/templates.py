@@ -55,11 +55,12 @@ class TemplateTree:
         self.bare.is_template = True
         self.cold = self.bare  # has inherited nothing but imports and the hunt's setup
         self.warm: Process | None = None
+        self.compiler: Process | None = None  # where the warm one has only imported a script's libraries
         self.environment, self.has_loaded = environment, False
 
     @property
     def is_broken(self) -> bool:
-        return self.bare.is_gone or self.cold.is_gone or (self.warm is not None and self.warm.is_gone)
+        return any(each and each.is_gone for each in (self.bare, self.cold, self.warm, self.compiler))
 
     def close(self) -> None:
         with suppress(OSError):

@@ -60,6 +60,11 @@ def shrink(
     return shrinker.state
 
 
+def smallest_sizes(sizes: Sequence[int], outcome_of: Callable[[Variation], str]) -> None:
+    """Only the cuts, for a caller that keeps the best case itself."""
+    _Shrinker([("", size) for size in sizes], outcome_of, has_windows=False).cut()
+
+
 class _Shrinker:
     def __init__(
         self, axes: Sequence[tuple[str, int]], outcome_of: Callable[[Variation], str], has_windows: bool

@@ -60,7 +60,7 @@ class Policy:
             return replace(trial, set_aside=OTHER_TIMEOUT)
         if trial.instrumented or verdict.status != Status.PASS:
             return trial
-        if lost := self._lost_compilation(verdict, baseline):
+        if lost := self._lost_compilation(trial, baseline):
             return replace(trial, verdict=lost)
         if verdict.values is None:
             return trial
@@ -77,8 +77,11 @@ class Policy:
             return trial.verdict.status == Status.TIMEOUT or trial.seconds >= trial.timeout
         return self.timeout < min(trial.timeout, trial.seconds) and trial.verdict.status != Status.TIMEOUT
 
-    def _lost_compilation(self, verdict: Verdict, baseline: Baseline) -> Verdict | None:
-        has_no_graph = (self.must_compile or baseline.compiles) and not verdict.compile.get("graphs")
+    def _lost_compilation(self, trial: Trial, baseline: Baseline) -> Verdict | None:
+        verdict = trial.verdict  # a side trial may be meant to compile nothing
+        has_no_graph = (
+            (self.must_compile or baseline.compiles) and not trial.variant and not verdict.compile.get("graphs")
+        )
         reasons = verdict.compile.get("fallbacks") or ["no graph was compiled"] * has_no_graph
         if self.allow_fallback or not reasons:
             return None

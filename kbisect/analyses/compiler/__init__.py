@@ -1,1 +1,1 @@
-"""For a compile failure that needs no change: at which stage it starts, and in which submodule."""
+"""Where in torch.compile a failure arises: its stage, its decision, and the smallest graph that shows it."""

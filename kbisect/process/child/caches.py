@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from kbisect.instrument.compiler import NO_GRAPH_CACHES
 from kbisect.instrument.hooks import after_import
+from kbisect.instrument.steering.caches import NO_GRAPH_CACHES
 
 _FOLDERS = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
 

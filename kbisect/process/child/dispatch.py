@@ -11,9 +11,10 @@ from typing import Any
 
 from kbisect import wire
 from kbisect.errors import OwnTrouble, UsageError
-from kbisect.instrument.compiler import CompileWatch, share_toolchain, stop_at_stage
+from kbisect.instrument.compiler import CompileWatch, share_toolchain
 from kbisect.instrument.errors import chain_of
 from kbisect.instrument.imports import packages_since
+from kbisect.instrument.steering import steer
 from kbisect.model.failures import verdict_of
 from kbisect.model.places import content_hash
 from kbisect.model.rows import CompileStats
@@ -21,7 +22,7 @@ from kbisect.model.trial import Status, Verdict
 from kbisect.process.child import caches, forking, imports
 from kbisect.process.child.preparations import Preparation, Prepared
 from kbisect.process.jobs import Order, RunTrial, Worker
-from kbisect.process.messages import Done, Imported
+from kbisect.process.messages import Decided, Done, Imported, Note
 from kbisect.process.reporter import ChannelReporter
 
 _OWN_MODULES = set(sys.modules)
@@ -41,8 +42,13 @@ def perform(channel: socket.socket) -> bool:
     caches.isolate(Path(order.cache))
     os.environ.update(order.variables)
     watch = CompileWatch() if isinstance(job, RunTrial) else None
-    if isinstance(job, RunTrial) and job.stage:
-        stop_at_stage(job.stage)
+    if job.compiles and not (job.is_trial and order.spec.source.value.starts_interpreter):  # which steers itself
+        steer(
+            job.steering,
+            order.folder,
+            lambda each: reporter.send(Decided(each)),
+            lambda text: reporter.send(Note(text)),
+        )
     done: Done[Any] = Done()
     try:
         done.reply = job.perform(Worker(order, reporter))

@@ -49,7 +49,10 @@ class ImportLibraries(Preparation):
                     importlib.import_module(name)
 
 
+@dataclass(kw_only=True)
 class WarmUp(Preparation):
+    only_compiler: bool
+
     def prepare(self, worker: Worker) -> None:
-        if not worker.load().warm_up(worker):
+        if self.only_compiler or not worker.load().warm_up(worker):
             caches.warm_up()

@@ -40,6 +40,8 @@ class WriteModelScript(Job[str | None]):
 
 
 class _DeclaredHunt(Workload):
+    is_steerable = True
+
     @property
     def folder(self) -> Path:
         return self.files[0].parent

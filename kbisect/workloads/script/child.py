@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +33,7 @@ from kbisect.workloads.script.discovery import STEPS_BY_DEFAULT, discovered_flag
 from kbisect.workloads.script.events import FlagArrived, Probed, Summary, Trouble, read_events
 from kbisect.workloads.script.forked import script_words
 from kbisect.workloads.script.running import CommandRun
-from kbisect.workloads.script.traits import OWN_HASH_SEED, CommandTraits, FlagPlan, ProbeOrder
+from kbisect.workloads.script.traits import DISCOVERY, OWN_HASH_SEED, CommandTraits, FlagPlan, ProbeOrder
 from kbisect.workloads.script.verdicts import judge
 
 if TYPE_CHECKING:
@@ -147,13 +147,14 @@ class LoadedCommand(Swapping):
     def _run(self, worker: Worker) -> tuple[Verdict, list[Probed]]:
         self.check()
         job, folder, reporter, began = worker.job, worker.folder, worker.reporter, time.time()
-        traits, is_first = worker.traits_as(CommandTraits), isinstance(job, RunTrial) and bool(job.leaves)
+        traits, is_first = worker.traits_as(CommandTraits), job.leaves == DISCOVERY
         events = worker.scratch / job.leaves if is_first else folder / "events"
         (trial_dir := folder / "trial").mkdir()
         flags = {} if is_first else traits.plans
         plan: dict[str, Any] = _trial_plan(job.on, flags) | {
             "discover": is_first,
-            "stage": job.stage if isinstance(job, RunTrial) else "",
+            "steering": asdict(job.steering),
+            "folder": str(folder),
         }
         plan |= {"events": str(events), "dump": str(folder / "dump"), "toolchain": worker.order.toolchain}
         is_compared = self._may_compare if is_first else traits.has_reference
@@ -279,5 +280,6 @@ def _sum_of(stats: list[CompileStats]) -> CompileStats:
         "compiles": sum(each["compiles"] for each in stats),
         "graphs": sum(each["graphs"] for each in stats),
         "breaks": sum(each["breaks"] for each in stats),
+        "is_cacheable": any(each["is_cacheable"] for each in stats),
         "fallbacks": sorted({why for each in stats for why in each["fallbacks"]}),
     }

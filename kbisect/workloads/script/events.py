@@ -10,7 +10,7 @@ from msgspec import Struct
 from kbisect import wire
 from kbisect.model.rows import CompileStats
 from kbisect.model.trial import Verdict
-from kbisect.process.messages import Interpreter, Note, Phase, Progress
+from kbisect.process.messages import Decided, Interpreter, Note, Phase, Progress
 
 
 class Event(Struct):
@@ -67,7 +67,7 @@ class VariableSet(Event, tag="variable"):
 class Said(Event, tag="said"):
     """A worker's message, from a process that has no channel of its own."""
 
-    message: Phase | Progress | Note
+    message: Phase | Progress | Note | Decided
 
 
 class FoundSwap(Struct):

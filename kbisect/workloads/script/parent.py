@@ -19,7 +19,7 @@ from kbisect.process.jobs import LoadedWorkload, RunTrial, Worker
 from kbisect.process.messages import Note
 from kbisect.search.model import Plan, Request
 from kbisect.workloads.script import writes
-from kbisect.workloads.script.traits import OWN_HASH_SEED, CommandTraits
+from kbisect.workloads.script.traits import DISCOVERY, OWN_HASH_SEED, CommandTraits
 
 _OWN = {"in_repro": True, "only_for": "a command, as in `kbisect run {} ... -- python train.py`"}
 
@@ -49,7 +49,7 @@ class Command(Workload):
 
     kind = "command"
     traits_type = CommandTraits
-    starts_interpreter = True
+    starts_interpreter = is_steerable = True
 
     @property
     def folder(self) -> Path:
@@ -102,7 +102,7 @@ class Command(Workload):
         if (options.flags or options.env or options.cure or self.args) and not self.compare:
             return None
         job = self.trial_job(view, Request(0, "all"))
-        job.leaves = "discovery"
+        job.leaves = DISCOVERY
         return job
 
     def explain(self, view: JournalView, plan: Plan, result: Result) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from kbisect.model.traits import Traits
 from kbisect.process.jobs import Order
 
+DISCOVERY = "discovery"  # the file of the first run's events
 OWN_HASH_SEED = "KBISECT_SET_HASH_SEED"
 
 
