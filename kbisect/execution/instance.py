@@ -1,7 +1,7 @@
 """A hunt's model, built and placed, with the arguments for one call of it."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -110,16 +110,21 @@ class ModelInstance:
         seed_everything(hunt.seed + 1 + suite.seed + _SEEDS_A_STEP * step)
         takes_step = hunt.optimizer and takes_keyword(hunt.inputs, "step")
         inputs = hunt.inputs(*self.shared, **({"step": step} if takes_step else {}))
-        inputs = map_aliased(place, dict(inputs) if isinstance(inputs, Mapping) else inputs)
+        if hunt.later_inputs:
+            calls = [inputs, *(make(*self.shared) for make in hunt.later_inputs)]
+            inputs = {f"call {number}": _plain(each) for number, each in enumerate(calls, 1)}
+        inputs = map_aliased(place, _plain(inputs))
         inputs = suite.applied_to(inputs)
         if self._first_buffers is not None and not hunt.judges_gradients:
             inputs = map_aliased(lambda tensor: _at_an_old_address(tensor, old, self._owned), inputs)
-        if isinstance(inputs, dict):
-            self.kwargs = inputs
-        else:
-            self.args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+        self.args, self.kwargs = _as_arguments(inputs)
         if not step:
             self._reset(suite)
+
+    def outputs_of(self, call: Callable[..., Any]) -> list[Any]:
+        """Of each call in turn. With several calls, `kwargs` holds the inputs of each."""
+        calls = map(_as_arguments, self.kwargs.values()) if self.hunt.later_inputs else [(self.args, self.kwargs)]
+        return [call(*args, **kwargs) for args, kwargs in calls]
 
     def _owned(self, tensor: torch.Tensor) -> torch.Tensor:
         """`inputs` may return a tensor that it keeps. Only a contiguous one is ever written to."""
@@ -173,6 +178,16 @@ class ModelInstance:
     def device_type(self) -> str:
         tensors = [*self.input_tensors, *self.parameters.values()]
         return next((tensor.device.type for tensor in tensors if tensor.device.type != "cpu"), "cpu")
+
+
+def _plain(inputs: Any) -> Any:
+    return dict(inputs) if isinstance(inputs, Mapping) else inputs
+
+
+def _as_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(inputs, dict):
+        return (), inputs
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
 
 
 def _at_an_old_address(tensor: torch.Tensor, old: list[torch.Tensor], otherwise: Change) -> torch.Tensor:

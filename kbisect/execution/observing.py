@@ -1,8 +1,9 @@
 """Running a model once, and recording all that the oracle needs of that run."""
 
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -69,10 +70,10 @@ def plain_call(instance: ModelInstance, call: Call) -> Callable[[], object]:
             run_program(instance, call, partial(autocast_of, hunt, device_type))
             return
         with torch.set_grad_enabled(hunt.judges_gradients), autocast_of(hunt, device_type):
-            output = call(*instance.args, **instance.kwargs)
+            outputs = instance.outputs_of(call)
             if not hunt.judges_gradients:
                 return
-            roots = [hunt.loss(output)] if hunt.loss else list(flatten(output, "").values())
+            roots = list(map(hunt.loss, outputs) if hunt.loss else flatten(outputs, "").values())
         roots = [root for root in roots if getattr(root, "requires_grad", False)]
         torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
 
@@ -121,12 +122,13 @@ def _run(instance: ModelInstance, call: Call, autocast: Scope, enter: Enter, loc
         if hunt.is_one_call:
             forward.enter_context(torch.set_grad_enabled(has_own_backward))
             forward.enter_context(autocast())
-            output = call(*instance.args, **instance.kwargs)
+            outputs = instance.outputs_of(call)
         else:
-            output = run_program(instance, call, autocast)
-        picked = hunt.outputs(output) if hunt.outputs and not hunt.optimizer else output
-        results = flatten(picked, "output", drains=True)
-        loss = hunt.loss(output) if hunt.loss and has_own_backward else None
+            outputs = [run_program(instance, call, autocast)]
+        picked = list(map(hunt.outputs, outputs)) if hunt.outputs and not hunt.optimizer else outputs
+        by_call = {f"call {number}": each for number, each in enumerate(picked, 1)}
+        results = flatten(by_call if hunt.later_inputs else picked[0], "output", drains=True)
+        loss = reduce(operator.add, map(hunt.loss, outputs)) if hunt.loss and has_own_backward else None
         wait_for_device()
         forward.close()
         draws = now if (now := generator_hash()) != generators else ""

@@ -40,6 +40,7 @@ class Hunt:
     optimizer: Callable[[Any], Any] | None = None
     steps: int | None = None
     generate: Mapping[str, Any] | None = None
+    later_inputs: Sequence[Callable[..., Any]] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.watch, str | os.PathLike):
@@ -47,6 +48,7 @@ class Hunt:
         if self.train is None:
             object.__setattr__(self, "train", self.optimizer is not None)
         self._check_steps()
+        self._check_later_inputs()
         self._check_changes()
         self._check_functions()
         self._check_numbers()
@@ -64,18 +66,19 @@ class Hunt:
 
     @property
     def is_one_call(self) -> bool:
-        """Of the model. Anything else is judged call by call."""
+        """Of the model, or one for each of `later_inputs`. Anything else is judged call by call."""
         return self.test is None and self.optimizer is None and self.generate is None
 
     def sized(self, sizes: Mapping[str, int]) -> "Hunt":
         """With the sizes, these in the place of its own, handed to each function that takes them."""
         sizes = {**self.sizes, **sizes}
-        functions: dict[str, Any] = {
-            keyword: functools.partial(function, **taken)
-            for keyword, function in self._sized_functions.items()
-            if (taken := {name: size for name, size in sizes.items() if takes_keyword(function, name)})
-        }
-        return replace(self, **functions, sizes=sizes)
+
+        def given(function: Callable[..., Any]) -> Any:
+            taken = {name: size for name, size in sizes.items() if takes_keyword(function, name)}
+            return functools.partial(function, **taken) if taken else function
+
+        functions = {keyword: given(function) for keyword, function in self._sized_functions.items()}
+        return replace(self, **functions, later_inputs=list(map(given, self.later_inputs)), sizes=sizes)
 
     @property
     def _sized_functions(self) -> dict[str, Callable[..., Any]]:
@@ -96,6 +99,12 @@ class Hunt:
             raise UsageError(
                 "optimizer= and generate= need model=. With test=, the test trains or generates by itself."
             )
+
+    def _check_later_inputs(self) -> None:
+        if not (isinstance(self.later_inputs, list | tuple) and all(map(callable, self.later_inputs))):
+            raise UsageError("later_inputs= takes a list of functions like inputs=, one for each further call.")
+        if self.later_inputs and not self.is_one_call:
+            raise UsageError("later_inputs= is for plain calls of model=. Leave out test=, optimizer= and generate=.")
 
     def _check_sizes(self) -> None:
         if not isinstance(self.sizes, Mapping):

@@ -47,7 +47,7 @@ def test_another_failure_at_an_earlier_stage_is_not_taken_for_this_one(scripted)
     scripted.hunt("""
         changes, traits = toggles(1), Traits(compiles=True, remedies=["t0"])
         def trial(on):
-            signature = {"eager": "another", "aot_eager": "this", "": "this"}[task.job.stage]
+            signature = "another" if task.job.steering.last_step == 2 else "this"
             return Verdict(Status.COMPILE_ERROR, signature, signature, compile={"compiles": 1})
     """)
     assert scripted.json("run", "hunt.py", "--cure")["stage"] == "aot_eager"

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kbisect.analyses.compiler.jobs import GraphForm
+from kbisect.analyses.compiler.form import GraphForm
 from kbisect.analyses.compiler.script import Graph, GraphScript
 from kbisect.model.rows import GraphReport
 from kbisect.model.trial import Status, Verdict

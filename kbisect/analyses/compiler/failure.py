@@ -1,17 +1,19 @@
 """The failure that is being located, and the side trials that ask about it."""
 
 import math
+import re
 from dataclasses import dataclass, field, replace
 
 from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.instrument.steering.decisions import Steering
-from kbisect.model.trial import Status, Trial
+from kbisect.model.trial import Status, Trial, Verdict
 from kbisect.process.jobs import RunTrial
 from kbisect.search.model import Request
 
 # A flaky failure is absent once it would have shown itself with this chance.
 _POWER = 0.99
 _MOST_UNJUDGED = 2
+_GARBAGE = re.compile(r"(?<=: )(NaN|Inf|values)$")
 
 
 @dataclass
@@ -36,7 +38,7 @@ class Failure:
         return self.view.runs_of(f"locate={variant}", self.on)
 
     def is_shown_by(self, trial: Trial) -> bool:
-        return trial.verdict.signature == self.view.verdict(self.witness).signature
+        return is_alike(trial.verdict, self.view.verdict(self.witness))
 
     def passes_with(self, variant: str, activity: str, lines: list[str], recompiles: bool = False) -> list[int]:
         """The trials that show it to be gone, or none."""
@@ -48,3 +50,8 @@ class Failure:
         if len(passed) < self.runs_to_rule_out:
             raise self.need(variant, steering, activity)
         return passed
+
+
+def is_alike(first: Verdict, second: Verdict) -> bool:
+    """What a kernel reads out of bounds is a NaN in one run, and a number in the next."""
+    return _GARBAGE.sub("", first.signature) == _GARBAGE.sub("", second.signature)

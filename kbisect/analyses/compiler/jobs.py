@@ -1,25 +1,10 @@
 """The jobs that work on a captured graph. Neither is a trial, since the workload does not run."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
+from kbisect.analyses.compiler.form import GraphForm
 from kbisect.model.trial import Status, Verdict
 from kbisect.process.jobs import Job, JobState, Worker
-
-
-@dataclass(frozen=True)
-class GraphForm:
-    """A smaller or simpler form of the graph."""
-
-    ops: list[int]
-    sizes: list[tuple[int, int]] = field(default_factory=list)  # each in the place of another
-    real: list[str] | None = None  # the inputs that keep their values; None for all
-    calls: str = "all"  # or only the "last", or the last with "dynamic" shapes
-    is_dynamic: bool = False
-    flags: list[str] = field(default_factory=list)
-    has_backward: bool = False
-    has_layouts: bool = True  # strides and aliasing
-    is_strict: bool = False  # a tighter tolerance
-    workaround: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)

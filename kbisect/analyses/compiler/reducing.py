@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from kbisect.analyses.compiler.failure import Failure
-from kbisect.analyses.compiler.jobs import GraphForm, OutlineGraph, TryGraph
+from kbisect.analyses.compiler.form import GraphForm
+from kbisect.analyses.compiler.jobs import OutlineGraph, TryGraph
 from kbisect.engine.fingerprints import digest
 from kbisect.engine.repros import ReproContext
 from kbisect.engine.view import JobNeeded
@@ -80,7 +81,7 @@ class Reduction:
     def place_for(self, decision: Decision) -> Place | None:
         """The first line that the decision touches and the smallest graph needs; failing that, the graph's last."""
         kept = [self._places[op] for op in (self.best.ops if self.best else []) if self._places[op].file]
-        shared = [place for place in kept if any(_is_same(place, each) for each in decision.places)]
+        shared = [place for each in decision.places for place in kept if _is_same(place, each)]
         return (
             shared[0] if shared else kept[-1] if kept and not decision.places and not self._is_out_of_budget else None
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kbisect.analyses.compiler.jobs import GraphForm
+from kbisect.analyses.compiler.form import GraphForm
 from kbisect.instrument.steering.capture import NAME, NUMBER
 from kbisect.oracle.layouts import dims_by_stride, layout_in_words
 

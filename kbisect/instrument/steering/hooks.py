@@ -227,13 +227,14 @@ class _Hooks(threading.local):
     def _fusion(self, first: Any, second: Any) -> Decision:
         sides = [[node.node for node in each.get_nodes() if node.node is not None] for each in (first, second)]
         name = "fusion of {} with {}".format(*map(_ops_in, sides))
-        return self._decision(Step.FUSION, "fusion", name, _origins(sides[0] + sides[1]))
+        buffers = sides[0] + sides[1]
+        return self._decision(Step.FUSION, "fusion", name, _last_ops(buffers) + _origins(buffers))
 
     def reuse(self, can_reuse: Callable[..., Any], wrapper: Any, buffer: Any, *args: Any) -> Any:
         buffers = [getattr(buffer, "node", None) or buffer]
         name = f"reuse of the buffer of {_ops_in(buffers)}"
         return can_reuse(wrapper, buffer, *args) and self.allows(
-            self._decision(Step.CODEGEN, "codegen", name, _origins(buffers))
+            self._decision(Step.CODEGEN, "codegen", name, _origins(buffers)[::-1])
         )
 
     def subsystem(self, is_off: Callable[..., Any], backend: str, subsystem: str, *args: Any) -> Any:
@@ -247,10 +248,13 @@ def _origins(buffers: list[Any]) -> list[Any]:
     return sorted(nodes, key=lambda node: node._sort_key)
 
 
+def _last_ops(buffers: list[Any]) -> list[Any]:
+    return [node for buffer in buffers for node in _origins([buffer])[-1:]]
+
+
 def _ops_in(buffers: list[Any]) -> str:
-    """The last op of each."""
-    last = [node for buffer in buffers for node in _origins([buffer])[-1:]]
-    return "+".join(dict.fromkeys(getattr(node.target, "__name__", node.op).partition(".")[0] for node in last)) or "?"
+    names = (getattr(node.target, "__name__", node.op).partition(".")[0] for node in _last_ops(buffers))
+    return "+".join(dict.fromkeys(names)) or "?"
 
 
 def _name_of(entry: Any) -> str:

@@ -189,7 +189,7 @@ class LoadedHunt(Timeable, Swapping):
             instance.seed_call()
             if hunt.is_one_call:
                 with torch.set_grad_enabled(hunt.judges_gradients), autocast():
-                    flatten(instance.model(*instance.args, **instance.kwargs), "output", drains=True)
+                    flatten(instance.outputs_of(instance.model), "output", drains=True)
             else:
                 run_program(instance, instance.model, autocast)
         return interposition.verdict

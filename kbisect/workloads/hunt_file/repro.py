@@ -30,7 +30,8 @@ expected = run(compiled=False)
 def model_script(
     hunt: Hunt, shared: tuple[Any, ...], hunt_file: str, framing: Framing, cwd: str | None, atol: float
 ) -> str | None:
-    if not hunt.inputs or hunt.outputs or hunt.judges_gradients or hunt.autocast or not hunt.is_one_call:
+    is_plain = hunt.is_one_call and not (hunt.later_inputs or hunt.outputs or hunt.judges_gradients or hunt.autocast)
+    if not (hunt.inputs and is_plain):
         return None
     source = Source({}, "", stands_in=False)
     module = module_of(hunt_file)
