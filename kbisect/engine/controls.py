@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 from kbisect.engine.loop import Engine
 from kbisect.errors import UsageError
@@ -28,6 +28,13 @@ class Controls:
 
     @_posted
     def search(self) -> None:
+        self._lift_budget()
+        self.engine.searching = True
+
+    @_posted
+    def analyse(self, /, **options: Any) -> None:
+        """Turn on an analysis by its options, and run what it needs."""
+        self.engine.planner.ask(options)
         self._lift_budget()
         self.engine.searching = True
 

@@ -25,10 +25,23 @@ class SessionPlanner:
 
     def __init__(self, session: Session, workload: Workload, analyses: Sequence[Analysis]) -> None:
         self.session, self.workload, self.analyses = session, workload, analyses
-        self.parts: list[Part] = sorted([*analyses, workload], key=lambda part: part.is_optional)
         self.view = JournalView(session, workload, workload.traits_type)
         self._problem: object = None
         self._key: object = None
+
+    @property
+    def parts(self) -> list[Part]:
+        return sorted([*self.analyses, self.workload], key=lambda part: part.is_optional)
+
+    def ask(self, options: dict[str, Any]) -> None:
+        """Give the analyses these options from now on, as a resume would."""
+        analyses = [
+            replace(each, **{name: options[name] for name in options.keys() & vars(each)}) for each in self.analyses
+        ]
+        for analysis in analyses:
+            analysis.check(self.workload)
+        self.analyses = analyses
+        self.session.set_options(self.session.state.options, options)
 
     def plan(self) -> Plan:
         view, history = self.view, self.session.history

@@ -179,7 +179,8 @@ def finding_facts(finding: Finding) -> list[str]:
         else f"Flaky: fails {rate:.0%} of the time. "
     )
     sentence += f"Confidence {finding.confidence:.1%}. " if finding.confidence else ""
-    return [*facts, f"{sentence}Proof: trials {_runs(finding.proof)}.", *shrunk_facts(finding.shrunk or {})]
+    sentence += f"Proof: trials {_runs(finding.proof)}." if finding.proof else ""
+    return [*facts, *[sentence.strip()] * bool(sentence), *shrunk_facts(finding.shrunk or {})]
 
 
 def shrunk_facts(shrunk: dict[str, Any]) -> list[str]:

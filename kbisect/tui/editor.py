@@ -12,6 +12,7 @@ from textual.app import App
 from kbisect import hunts
 from kbisect.errors import UsageError
 from kbisect.model.frames import blamed_frame
+from kbisect.model.location import SourceLine
 from kbisect.model.trial import Trial
 from kbisect.session.session import Session
 
@@ -19,8 +20,12 @@ _GOTO_EDITORS = ("code", "codium", "cursor")
 _COLON_EDITORS = ("subl", "zed", "hx")
 
 
-def place_to_open(session: Session, trial: Trial | None, changes: list[str]) -> tuple[Path, int]:
-    """The failing frame; for a failure that has none, the code behind one of `changes`; or else the hunt file."""
+def place_to_open(
+    session: Session, trial: Trial | None, changes: list[str], located: SourceLine | None
+) -> tuple[Path, int]:
+    """The line that was located, the failing frame, the code behind one of `changes`, or else the hunt file."""
+    if located:
+        return hunts.located(session).folder / located["file"], located["line"]
     if trial and (frame := blamed_frame(trial.verdict.frames)):
         return Path(frame.path), frame.line
     workload = hunts.located(session)

@@ -58,9 +58,11 @@ FINDING = [
     Key("y", "copy", "Copy", "Copy the finding"),
     Key("E", "export", "Export", "Export the finding's repro and the session's report"),
 ]
+ZOOM = Key("z", "zoom", "Zoom", "Fill the screen with this pane, or go back")
 VIEW = [
     Key("f", "findings", "Findings", "The findings and their proofs", in_footer=True),
-    Key("z", "zoom", "Zoom", "Fill the screen with this pane, or go back"),
+    Key("L", "locate", "Locate", "Locate the failure inside torch.compile"),
+    ZOOM,
     Key("l", "app.leave", "Sessions", "Leave this hunt for the list of sessions"),
 ]
 START = [

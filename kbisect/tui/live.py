@@ -28,7 +28,7 @@ class LiveHunt:
         self.session = session
         self.plan: Plan | None = None
         self.result = session.history.result
-        self.findings: list[Finding] = self.result.findings if self.result else []  # kept through an edit, to re-run
+        self.findings: list[Finding] = self.result.failures if self.result else []  # kept through an edit, to re-run
         self.preparing = ""
         self.halted = ""
         self.fault: BaseException | None = None
@@ -117,8 +117,8 @@ class LiveHunt:
                 self.halted = "" if text else self.halted
             case Planned(plan, result):
                 self.plan, self.result = plan, result
-                if result.findings or not (self.session.history.outdated and plan.request):
-                    self.findings = result.findings
+                if result.failures or not (self.session.history.outdated and plan.request):
+                    self.findings = result.failures
             case Started(started):
                 self._output[started.number], self.halted = bytearray(), ""
             case Finished(trial):

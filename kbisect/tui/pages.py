@@ -6,12 +6,14 @@ from itertools import groupby
 from typing import Any
 
 from rich.highlighter import ReprHighlighter
+from rich.style import Style
 from rich.text import Text
 
 from kbisect.engine.events import RunningTrial
 from kbisect.export import wording
 from kbisect.export.wording import one_line, printable
 from kbisect.model.changes import short_flag_name
+from kbisect.model.location import Location
 from kbisect.model.result import Finding, Result
 from kbisect.model.rows import Mismatch
 from kbisect.model.trial import SIDE_EFFECT, Frame, Status, Trial, Verdict
@@ -62,6 +64,7 @@ def result_page(result: Result, palette: Palette) -> Text:
     findings = [finding_page(finding, palette) for finding in result.findings]
     return _joined(
         *findings or [Text.assemble((wording.headline(result), "bold"))],
+        descent_page(result.location, palette) if result.location else Text(),
         *(Text(printable(line)) for line in ["\n".join(wording.diagnosis(result)), *lacking, result.reason]),
     )
 
@@ -76,6 +79,32 @@ def finding_page(finding: Finding, palette: Palette) -> Text:
     return Text("\n").join(
         lines + [Text(one_line(fact, 1000)) for fact in wording.finding_facts(finding) + finding.lines]
     )
+
+
+def descent_page(location: Location, palette: Palette) -> Text:
+    def row(line: str) -> Text:
+        text = Text(one_line(line, 1000), palette.standing("culprit") if line.startswith("decision") else "")
+        text.highlight_regex(r"^\w[\w ]{7}  (?=\S)", Style(color="default", bold=False) + palette.dim)
+        return text
+
+    return Text("\n").join(map(row, wording.location_lines(location)))
+
+
+def location_page(location: Location, palette: Palette) -> Text:
+    listings = wording.location_listings(location).items()
+    return _joined(
+        Text(one_line(location["detail"], 1000)),
+        descent_page(location, palette),
+        *(Text.assemble((f"{title}:\n", palette.dim), python_page(text, palette)) for title, text in listings),
+    )
+
+
+def python_page(source: str, palette: Palette) -> Text:
+    from rich.syntax import Syntax  # late, for the sake of the first frame
+
+    code = Syntax("", "python", theme="ansi_dark" if palette.dark else "ansi_light").highlight(printable(source))
+    code.rstrip()
+    return code
 
 
 def welcome_page(palette: Palette) -> Text:
@@ -184,12 +213,8 @@ def _frame(frame: Frame, palette: Palette) -> Text:
     )
     if not frame.source:
         return place
-    from rich.syntax import Syntax  # late, for the sake of the first frame
-
     source = one_line(frame.source)
-    code = Syntax("", "python", theme="ansi_dark" if palette.dark else "ansi_light").highlight(source)
-    code.rstrip()
-    return Text.assemble(place, "\n  ", code if frame.mine else (source, palette.dim))
+    return Text.assemble(place, "\n  ", python_page(source, palette) if frame.mine else (source, palette.dim))
 
 
 def _library(path: str) -> str:

@@ -102,10 +102,13 @@ class Locating:
     def _settle(self, needed: list[Decision], graph: str) -> None:
         """The set is enough to fail. A member is named only if turning it off also mends the whole workload."""
         location, last = self.location, needed[-1]
-        location["stage"], location["graph"] = self._stage_of(last), _graph_of(last)
+        location["stage"], location["graph"] = (
+            self._stage_of(last),
+            _graph_of(last) or (graph if self._graphs[1:] == [] else None) or None,
+        )
         # Torch's own backends are stages, and no decisions.
         named = [each for each in needed if each.name and (each.step != Step.BACKEND or not self._stage_of(each))]
-        candidates = sorted(named, key=lambda each: bool(each.places))[::-1]  # the narrowest and latest first
+        candidates = named[::-1]  # the program was still right before the last
         is_dynamic = any(each.is_dynamic for each in self._graphs if each.graph == graph)
         others = [_DYNAMIC] if is_dynamic and last.step != Step.CACHE and self._cured_by(_DYNAMIC) else []
         if last.step <= Step.BACKEND and last.step != Step.CACHE and not (candidates or others):
@@ -135,6 +138,7 @@ class Locating:
             else:  # what the graph shows by itself is something else, such as rounding
                 reduction.best, self.location["shrunk"] = None, None
                 return
+        self.location["graph"] = self.location["graph"] or reduction.graph
         if self.named and (place := reduction.place_for(self.named)):
             self.location["source"] = self._source(place)
         self.location["shrunk"] = reduction.finished()

@@ -34,7 +34,7 @@ class Reduction:
     def __init__(
         self, failure: Failure, graph: str, listed: list[Decision], needed: list[Decision], steps: int | None
     ) -> None:
-        self._failure, self._view, self._steps = failure, failure.view, steps
+        self._failure, self._view, self._steps, self.graph = failure, failure.view, steps, graph
         self._blamed = [place for each in needed if each.step != Step.BACKEND for place in each.places]
         self._is_named = any(each.name for each in needed)
         own = [each for each in listed if each.graph == graph]
@@ -81,7 +81,7 @@ class Reduction:
     def place_for(self, decision: Decision) -> Place | None:
         """The first line that the decision touches and the smallest graph needs; failing that, the graph's last."""
         kept = [self._places[op] for op in (self.best.ops if self.best else []) if self._places[op].file]
-        shared = [place for each in decision.places for place in kept if _is_same(place, each)]
+        shared = [place for each in decision.places or decision.changed for place in kept if _is_same(place, each)]
         return (
             shared[0] if shared else kept[-1] if kept and not decision.places and not self._is_out_of_budget else None
         )

@@ -166,13 +166,10 @@ class Capture:
     def _code(self, node: Any) -> str:
         args = [self._text(each) for each in node.args]
         rest = [f"{name}={self._text(each)}" for name, each in node.kwargs.items()]
-        if node.op == "call_method":
-            grapharg = getattr(node.args[0], "meta", {}).get("grapharg")
-            if node.target == "item" and getattr(grapharg, "pass_arg_as_tensor", False):
-                return args[0]  # Dynamo's own way to take a Python number
-            return f"{args[0]}.{node.target}({', '.join(args[1:] + rest)})"
-        if node.op != "call_function":
+        if node.op not in ("call_function", "call_method") or _is_a_python_number(node):
             raise _Inexpressible
+        if node.op == "call_method":
+            return f"{args[0]}.{node.target}({', '.join(args[1:] + rest)})"
         if node.target in (operator.getitem, operator.setitem):
             is_many = isinstance(node.args[1], tuple) and len(node.args[1]) > 1
             index = ", ".join(map(self._index, node.args[1] if is_many else node.args[1:2]))
@@ -208,7 +205,7 @@ class Capture:
     def _text(self, value: Any) -> str:
         torch = self._torch
         if isinstance(value, torch.fx.Node):
-            return f"{NAME}{value.name}{NAME}"
+            return f"{NAME}{(value.args[0] if _is_a_python_number(value) else value).name}{NAME}"
         if isinstance(value, (tuple, list)):
             items = ", ".join(map(self._text, value))
             return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
@@ -227,6 +224,12 @@ class Capture:
         ):
             return repr(value)
         raise _Inexpressible
+
+
+def _is_a_python_number(node: Any) -> bool:
+    """Dynamo hands one in as a tensor, and takes it out again."""
+    given = node.args[0].meta.get("grapharg") if node.target == "item" else None
+    return bool(getattr(given, "pass_arg_as_tensor", False))
 
 
 def _is_set(config: Any, key: str) -> bool:

@@ -51,6 +51,7 @@ class Decision:
     places: list[Place] = field(default_factory=list)
     is_dynamic: bool = False  # the graph has symbolic sizes or scalars
     is_void: bool = False  # it was announced, and then changed nothing
+    changed: list[Place] = field(default_factory=list)  # by a pass, which says nothing of them beforehand
 
     @property
     def key(self) -> str:
@@ -97,11 +98,11 @@ class Decider:
 
     @contextmanager
     def tentatively(self, decision: Decision) -> Iterator[Decision]:
-        """Told beforehand, since the compiler may die of it. Yields a copy to mark as void."""
+        """Told beforehand, since the compiler may die of it. Yields a copy to put the outcome in."""
         is_new, outcome = decision.key not in self._told, replace(decision)
         yield outcome
-        if self.steering.lists and is_new and outcome.is_void:
-            self._told.discard(decision.key)
+        if self.steering.lists and is_new and outcome != decision:
+            self._told -= {decision.key} if outcome.is_void else set()
             self._tell(outcome)
 
 

@@ -164,16 +164,19 @@ class _Hooks(threading.local):
         return result
 
     def graph_pass(self, apply: Callable[..., Any], observer: Any, *args: Any) -> Any:
-        def text() -> str:
-            return str(observer.gm.graph) if self.decider.steering.lists else ""
+        def lines() -> dict[Any, str]:
+            return {node: node.format_node() for node in observer.gm.graph.nodes} if self.decider.steering.lists else {}
 
         if self.passes:
             return apply(observer, *args)
         decision = self._decision(self._pass_step, "pass", observer.passname)
         with self.decider.tentatively(decision) as outcome, self._with("passes", 1):
-            before, matches = text(), self.matches
+            before, matches = lines(), self.matches
             result = apply(observer, *args) if self.allows(decision) else None
-            outcome.is_void = self.matches > matches or text() == before  # a pattern is the narrower decision
+            after = lines()
+            # A pattern is the narrower decision.
+            outcome.is_void = self.matches > matches or list(after.values()) == list(before.values())
+            outcome.changed = places_of(node.meta for node, line in before.items() if after.get(node) != line)
         return result
 
     def patterns(self, apply: Callable[..., Any], patterns: Any, *args: Any) -> Any:
@@ -190,7 +193,8 @@ class _Hooks(threading.local):
         if answer is False or answer is None or self.is_checking:
             return answer
         self.matches += 1
-        return self.allows(self._decision(self._pass_step, "pattern", name, sorted(match.nodes))) and answer
+        nodes = sorted(sorted(match.nodes), key=lambda node: _op_of(node) not in name.split("_"))  # its namesake first
+        return self.allows(self._decision(self._pass_step, "pattern", name, nodes)) and answer
 
     def graph(self, compile_: Callable[..., Any], gm: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with self._with("direction", "backward" if kwargs.get("is_backward") else "forward"):
@@ -252,9 +256,12 @@ def _last_ops(buffers: list[Any]) -> list[Any]:
     return [node for buffer in buffers for node in _origins([buffer])[-1:]]
 
 
+def _op_of(node: Any) -> str:
+    return str(getattr(node.target, "__name__", node.op)).partition(".")[0]
+
+
 def _ops_in(buffers: list[Any]) -> str:
-    names = (getattr(node.target, "__name__", node.op).partition(".")[0] for node in _last_ops(buffers))
-    return "+".join(dict.fromkeys(names)) or "?"
+    return "+".join(dict.fromkeys(map(_op_of, _last_ops(buffers)))) or "?"
 
 
 def _name_of(entry: Any) -> str:

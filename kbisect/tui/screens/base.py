@@ -12,7 +12,15 @@ from kbisect.tui.keys import Key
 
 
 class BaseScreen(Screen[None]):
+    ALLOW_IN_MAXIMIZED_VIEW = "Header, Footer"
+    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (130, "wide")]  # noqa: RUF012
     KEYS: ClassVar[list[Key]] = []  # offered in the command palette
+
+    def action_zoom(self) -> None:
+        if self.maximized:
+            self.minimize()
+        elif self.focused:
+            self.maximize(self.focused, container=False)
 
     def tell(self, text: str, warning: bool = False) -> None:
         self.notify(printable(text[:1000]), severity="warning" if warning else "information", markup=False)

@@ -38,11 +38,11 @@ class FindingActions(BaseScreen):
         return self.live.controls
 
     def action_open_editor(self) -> None:
-        finding = self.chosen_finding()
+        finding, result = self.chosen_finding(), self.live.result
+        changes = finding.changes if finding else []
+        located = result.location["source"] if result and result.location else None
         with self.telling_errors():
-            open_in_editor(
-                self.app, *place_to_open(self.live.session, self.chosen_trial(), finding.changes if finding else [])
-            )
+            open_in_editor(self.app, *place_to_open(self.live.session, self.chosen_trial(), changes, located))
 
     def action_recheck(self) -> None:
         if (finding := self._finding()) and (controls := self.steer()):

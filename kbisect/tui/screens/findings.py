@@ -96,7 +96,7 @@ class FindingsScreen(FindingActions):
         self.rows.styles.height = min(6, max(1, len(self.rows.findings))) + 2
         self.rows.set_count(len(self.rows.findings))
         finding = self.chosen_finding()
-        self.rows.border_subtitle = "from before the last edit" if finding and result and not result.findings else ""
+        self.rows.border_subtitle = "from before the last edit" if finding and result and not result.failures else ""
         reason = Text(wording.printable(result.reason if result else ""))
         self.page.show(
             Text("\n").join([pages.finding_page(finding, Palette.of(self.app)), reason]) if finding else reason

@@ -10,6 +10,7 @@ from kbisect.tui import keys
 from kbisect.tui.screens.dialogs import Ask
 from kbisect.tui.screens.findings import FindingsScreen
 from kbisect.tui.screens.hunt_view import HuntView
+from kbisect.tui.screens.location import LocationScreen
 
 
 class HuntScreen(HuntView):
@@ -140,11 +141,12 @@ class HuntScreen(HuntView):
     def action_findings(self) -> None:
         self.app.push_screen(FindingsScreen(self.live))
 
-    def action_zoom(self) -> None:
-        if self.maximized:
-            self.minimize()
-        elif self.focused:
-            self.maximize(self.focused, container=False)
+    def action_locate(self) -> None:
+        result = self.live.result
+        if not (result and result.location and result.location["complete"]) and (controls := self.steer()):
+            self.trials.following = True
+            controls.analyse(locate=True)
+        self.app.push_screen(LocationScreen(self.live))
 
     def action_back(self) -> None:
         self.trials.compared = None

@@ -26,8 +26,6 @@ _SECONDS_BETWEEN_FRAMES = 0.1
 
 class HuntView(FindingActions):
     AUTO_FOCUS = "#changes"
-    ALLOW_IN_MAXIMIZED_VIEW = "Header, Footer"
-    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (130, "wide")]  # noqa: RUF012
 
     def __init__(self, live: LiveHunt) -> None:
         super().__init__()
@@ -108,6 +106,9 @@ class HuntView(FindingActions):
             )
         if self._shows_result and self.live.result:
             return "Result", pages.result_page(self.live.result, palette)
+        location = self.live.result and self.live.result.location
+        if location and self.is_watching and self.trials.following and not self.trials.has_focus:
+            return "Inside the compiler", pages.descent_page(location, palette)
         if item is None:
             return "Traceback", pages.welcome_page(palette)
         has_stack = isinstance(item, Trial) and item.verdict.traceback

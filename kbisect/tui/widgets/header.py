@@ -66,7 +66,7 @@ class Header(Widget):
         elif (
             live.result and live.result.outcome != Outcome.STOPPED and not (live.is_searching and plan and plan.request)
         ):
-            words = wording.headline(live.result) + (". Press f for the proof." if live.result.findings else "")
+            words = wording.headline(live.result) + _what_next(live)
         elif plan is None:
             words = "Reading the session..."
         elif live.is_searching or live.is_running_elsewhere:
@@ -85,6 +85,15 @@ class Header(Widget):
                 parts.append(f"~{duration(usual * plan.expected)} left")
         running = live.running
         return Text.assemble((" · ".join(parts), palette.dim)), _clock(running, palette) if running else Text()
+
+
+def _what_next(live: LiveHunt) -> str:
+    assert live.result is not None
+    if live.result.findings:
+        return ". Press f for the proof."
+    if live.result.location:
+        return ". Press L to see it." * bool(live.result.location["name"])
+    return ". Press L to locate it in the compiler." * ("--locate" in live.result.reason)
 
 
 def _clock(running: list[RunningTrial], palette: Palette) -> Text:
