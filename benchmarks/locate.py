@@ -19,13 +19,14 @@ import more_compiler_bugs
 
 CASES = compiler_bugs.CASES | more_compiler_bugs.CASES
 MOST_LINES = 60
+_ANSWER = "answer: "
 
 
 def timed(*words, cwd, **variables):
     environment = os.environ | variables | {"TORCHINDUCTOR_CACHE_DIR": f"{cwd}/cache"}
     start = time.perf_counter()
     done = subprocess.run([sys.executable, *map(str, words)], cwd=cwd, env=environment, capture_output=True, text=True)
-    return done.stdout, time.perf_counter() - start
+    return done.stdout or sys.exit(done.stderr), time.perf_counter() - start
 
 
 def graded(name, case):
@@ -57,7 +58,7 @@ def with_kbisect(name):
 def with_torch(name):
     with tempfile.TemporaryDirectory() as folder:
         output, seconds = timed(__file__, "--bisect", name, cwd=folder)
-    said, runs = json.loads(output.splitlines()[-1])
+    said, runs = json.loads(output.rpartition(_ANSWER)[2].partition("\n")[0])
     return {"name": graded(said, CASES[name]), "runs": runs, "seconds": round(seconds), "said": said}
 
 
@@ -76,7 +77,7 @@ def bisect(case):
         return runs[-1]
 
     result = CompilerBisector.do_bisect(passes)
-    print(json.dumps([result and result.debug_info, len(runs)]))
+    print(_ANSWER + json.dumps([result and result.debug_info, len(runs)]))
 
 
 def main():

@@ -1,7 +1,7 @@
 """Unedited scripts with real Triton kernels."""
 
 import pytest
-from support import culprits
+from support import ROOT, culprits
 
 pytestmark = pytest.mark.gpu
 
@@ -63,3 +63,11 @@ def test_the_wrong_config_among_eight_is_named(project):
     configs = result["findings"][0]["configs"]
     assert [row["config"].partition(",")[0] for row in configs if row["status"] != "pass"] == ["BLOCK=4096"]
     assert len(configs) == 8
+
+
+def test_a_lowering_fault_in_one_layer_is_traced_through_triton(project):
+    hunt = ROOT / "tests/cases/planted_lowering.py"
+    location = project.json("run", hunt, "--locate", "--shrink", 0, DEVICE="cuda")["location"]
+    assert (location["name"], location["source"]["module"]) == ("aten.sigmoid.default", "layers.7")
+    assert location["source"]["text"] == "gate = torch.sigmoid(gate)"
+    assert project.json("run", hunt, "--locate", DEVICE="cuda", LAYER="none")["outcome"] == "no_failure"

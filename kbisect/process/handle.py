@@ -208,7 +208,7 @@ class Process:
             case Decided(decision) if decision.is_void:
                 self.task.decisions.pop(decision.key, None)
             case Decided(decision):
-                self.task.decisions.setdefault(decision.key, decision)
+                self.task.decisions[decision.key] = decision
             case Fallback(verdict):
                 self._fallback = verdict
             case Imported() | Note():

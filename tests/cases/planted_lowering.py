@@ -14,11 +14,8 @@ right = lowering.lowerings[torch.ops.aten.sigmoid.default]
 
 
 def sigmoid(x):
-    layer = (
-        list(V.graph.current_node.meta["nn_module_stack"].values())[-1][0]
-        if V.graph.current_node.meta.get("nn_module_stack")
-        else ""
-    )
+    modules = V.graph.current_node.meta.get("nn_module_stack", {})
+    layer = list(modules.values())[-1][0] if modules else ""
     is_planted = "".join(filter(str.isdigit, layer)) == os.environ.get("LAYER", "7")
     return right(lowering.mul(x, 1.5) if is_planted else x)
 
@@ -49,4 +46,4 @@ class Net(nn.Module):
         return x
 
 
-hunt = kbisect.Hunt(Net, lambda: torch.randn(4, 16, WIDTH), compile=True)
+hunt = kbisect.Hunt(Net, lambda: torch.randn(4, 16, WIDTH), compile=True, device=os.environ.get("DEVICE"))

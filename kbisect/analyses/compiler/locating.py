@@ -107,7 +107,9 @@ class Locating:
             _graph_of(last) or (graph if self._graphs[1:] == [] else None) or None,
         )
         # Torch's own backends are stages, and no decisions.
-        named = [each for each in needed if each.name and (each.step != Step.BACKEND or not self._stage_of(each))]
+        named = [
+            each for each in needed if each.name and (each.step != Step.BACKEND or self._stage_of(each) == "backend")
+        ]
         candidates = named[::-1]  # the program was still right before the last
         is_dynamic = any(each.is_dynamic for each in self._graphs if each.graph == graph)
         others = [_DYNAMIC] if is_dynamic and last.step != Step.CACHE and self._cured_by(_DYNAMIC) else []
@@ -175,11 +177,11 @@ class Locating:
             file=file, line=place.line, module=place.module or None, text=_text_at(folder / file, place.line)
         )
 
-    def _stage_of(self, decision: Decision) -> str | None:
+    def _stage_of(self, decision: Decision) -> str:
         if decision.step == Step.CACHE:
             return "aot" if decision.name.startswith("AOT") else "inductor"
         if decision.step == Step.BACKEND and decision.name:
-            return {"eager": "dynamo", "aot_eager": "aot"}.get(decision.name)
+            return {"eager": "dynamo", "aot_eager": "aot"}.get(decision.name, "backend")
         # The decompositions are those of Inductor's table.
         return "dynamo" if decision.step < Step.AOT else "aot" if decision.step < Step.DECOMPOSITION else "inductor"
 

@@ -165,7 +165,8 @@ class _Hooks(threading.local):
 
     def graph_pass(self, apply: Callable[..., Any], observer: Any, *args: Any) -> Any:
         def lines() -> dict[Any, str]:
-            return {node: node.format_node() for node in observer.gm.graph.nodes} if self.decider.steering.lists else {}
+            nodes = observer.gm.graph.nodes if self.decider.steering.lists else ()
+            return {node: f"{node.target}{node.args}{node.kwargs}" for node in nodes}
 
         if self.passes:
             return apply(observer, *args)

@@ -191,7 +191,8 @@ class LoadedCommand(Swapping):
             reporter.send(Imported(files, summary.packages, None if is_forked else summary.python))
         probed = [event for event in run.events if isinstance(event, Probed)]
         arrived = {event.name for event in run.events if isinstance(event, FlagArrived)}
-        astray = {change for change in job.on if change in flags and flags[change].name not in arrived}
+        given = {change: how.name for change, how in flags.items() if not how.discovered}
+        astray = {change for change in job.on if change in given and given[change] not in arrived}
         unrun = set(job.on).intersection(traits.swaps).difference(*(each.ran for each in probed))
         verdict = replace(
             judge(run, folder / "dump"),
