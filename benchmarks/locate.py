@@ -30,7 +30,9 @@ def timed(*words, cwd, **variables):
 
 
 def graded(name, case):
-    return "none" if not name else "right" if any(each in name.lower() for each in case.blame) else "WRONG"
+    """torch's bisector gives an op without its namespace."""
+    is_right = name and any(each in name.lower() or each.endswith(f".{name}") for each in case.blame)
+    return "none" if not name else "right" if is_right else "other"
 
 
 def with_kbisect(name):
@@ -93,9 +95,9 @@ def main():
         print(f"{name}\n  kbisect           {rows[-1][0]}\n  CompilerBisector  {rows[-1][1]}", flush=True)
     both = [row for row in rows if row[0]["name"] == row[1]["name"] == "right"]
     for side, tool in enumerate(("kbisect", "CompilerBisector")):
-        right, wrong = (sum(row[side]["name"] == grade for row in rows) for grade in ("right", "WRONG"))
+        right, wrong = (sum(row[side]["name"] == grade for row in rows) for grade in ("right", "other"))
         runs, seconds = (sum(row[side][key] for row in both) for key in ("runs", "seconds"))
-        print(f"{tool}: {right} right, {wrong} wrong; on the {len(both)} that both name, {runs} runs and {seconds} s")
+        print(f"{tool}: {right} right, {wrong} other; on the {len(both)} that both name, {runs} runs and {seconds} s")
     return None
 
 

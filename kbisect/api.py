@@ -2,11 +2,15 @@
 
 import inspect
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kbisect.model.flag_files import read_configurations, read_flags
 from kbisect.model.options import as_words, fuzz_settings
 from kbisect.model.result import Result
+
+if TYPE_CHECKING:
+    from kbisect.engine.parts import Workload
+    from kbisect.session.store import Store
 
 PathLike = str | os.PathLike[str]
 
@@ -27,14 +31,34 @@ def run(
     # Late, because every worker and hunt file imports this package, and none of them needs the engine.
     from kbisect import hunts
     from kbisect.session.store import Store
-    from kbisect.workloads.hunt_file.parent import HuntFile
-    from kbisect.workloads.script.parent import Command
 
     store = Store(sessions)
-    workload = (
-        Command(argv=list(map(str, path)), cwd=os.getcwd()) if isinstance(path, list) else HuntFile.at(path, store)
-    )
-    return hunts.hunt_to_the_end(hunts.start_session(workload, options, store, name), lambda _: None)
+    return hunts.hunt_to_the_end(hunts.start_session(_workload(path, store), options, store, name), lambda _: None)
+
+
+def diff(
+    target: PathLike | list[str] | None = None,
+    *,
+    trial: int | None = None,
+    only: list[str] | None = None,
+    finding: int | None = None,
+    name: str | None = None,
+    sessions: PathLike | None = None,
+    **options: Any,
+) -> Result:
+    """Compare a session's finding, a hunt file or a command with its reference, as `kbisect diff` does.
+
+    See the result's `first_divergence` and `divergence`.
+    """
+    from kbisect import diffing, hunts
+    from kbisect.session.store import Store
+
+    store = Store(sessions)
+    if isinstance(target, list) or (target is not None and os.path.isfile(target)):
+        session = hunts.start_session(_workload(target, store), options | {"may_lack_changes": True}, store, name)
+    else:
+        session = hunts.reopen(store.find(None if target is None else os.fspath(target)), options, may_follow=False)
+    return diffing.diff(session, lambda _: None, trial, only, finding)
 
 
 def locate(path: PathLike | list[str], **options: Any) -> Result:
@@ -46,3 +70,10 @@ def fuzz(path: PathLike, **options: Any) -> Result:
     """Fuzz the hunt in the file at `path`, as `kbisect fuzz` does. The options are that command's, with underscores."""
     own = {name: options.pop(name) for name in inspect.signature(fuzz_settings).parameters if name in options}
     return run(path, fuzz=fuzz_settings(**own), **options)
+
+
+def _workload(path: PathLike | list[str], store: "Store") -> "Workload":
+    from kbisect.workloads.hunt_file.parent import HuntFile
+    from kbisect.workloads.script.parent import Command
+
+    return Command(argv=list(map(str, path)), cwd=os.getcwd()) if isinstance(path, list) else HuntFile.at(path, store)

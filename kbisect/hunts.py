@@ -30,7 +30,7 @@ from kbisect.registry import ANALYSES, WORKLOADS
 from kbisect.session.session import Session
 from kbisect.session.state import State
 from kbisect.session.store import Store
-from kbisect.workloads.hunt_file.parent import Demo
+from kbisect.workloads.hunt_file.parent import Demo, HuntFile
 from kbisect.workloads.script.parent import Command
 
 T = TypeVar("T", Options, Workload, Analysis)
@@ -63,6 +63,13 @@ def demo_workload(name: str) -> Workload:
     return (
         Command(argv=[sys.executable, str(DEMOS / demo.file)], cwd=os.getcwd()) if demo.is_script else Demo(name=name)
     )
+
+
+def typed_workload(words: list[str], store: Store) -> Workload:
+    """A Python file by itself is a hunt file. Variables before a command are set for it, as a shell would."""
+    if len(words) == 1 and words[0].endswith(".py"):
+        return HuntFile.at(words[0], store)
+    return Command(argv=["env", *words] if "=" in words[0] else words, cwd=os.getcwd())
 
 
 def discovered(workload: Workload, emit: Callable[[Event], None]) -> tuple[list[ChangeInfo], Verdict, Result]:

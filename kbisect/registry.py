@@ -4,6 +4,7 @@ from kbisect.analyses.compiler.caches import GraphCaches
 from kbisect.analyses.compiler.parent import Locator
 from kbisect.analyses.compiler.stages import CompilerStage
 from kbisect.analyses.diagnose.parent import EachKernelAlone
+from kbisect.analyses.divergence.parent import FirstDivergenceFinder
 from kbisect.analyses.patcher.parent import PatcherControl
 from kbisect.analyses.sanitize.parent import Sanitizer
 from kbisect.analyses.shadow.parent import ShadowRun
@@ -17,6 +18,7 @@ from kbisect.workloads.script.parent import Command
 
 WORKLOADS: list[type[Workload]] = [HuntFile, Demo, Command, Solutions, Workspace, CudaKernels]
 ANALYSES: list[type[Analysis]] = [
+    FirstDivergenceFinder,
     CompilerStage,
     ShadowRun,
     PatcherControl,

@@ -70,7 +70,7 @@ def show(
         print_trial(opened, each)
     for note in result.notes:
         say(("note: ", "bold yellow"), note)
-    print_result(result, as_json=False)
+    print_result(result, False, opened.folder)
 
 
 def mark(

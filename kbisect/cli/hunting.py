@@ -93,8 +93,7 @@ def run(
     ] = None,
 ) -> None:
     """Run a hunt, with progress on stderr and the result on stdout."""
-    command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
-    words = target[: len(target) - len(command)]
+    command, words = split_command(target)
     # An option takes one word, so the further ids of --only arrive among the arguments.
     hunt, further = (None, words) if command else (words[0], words[1:])
     if further and not only:
@@ -130,7 +129,7 @@ def tui(
     store = shared.store
     if target is None:
         session = None
-    elif is_session(store.root / target) or not _looks_like_file(target):
+    elif is_session(store.root / target) or not is_hunt(target):
         session = reopen(target, shared, may_follow=True)
     else:
         session = start(HuntFile.at(target, store), shared, name, True)
@@ -176,6 +175,12 @@ def demo(
     raise Exit(result.exit_code or 3)
 
 
+def split_command(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Those after --, and those before it."""
+    command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    return command, arguments[: len(arguments) - len(command)]
+
+
 def is_terminal() -> bool:
     return bool(sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
 
@@ -198,7 +203,7 @@ def reopen(reference: str | None, shared: Shared, may_follow: bool, salvage: boo
 def conduct(session: Session, shared: Shared, in_app: bool) -> Result:
     """Run the hunt, and print how it ended."""
     result = conduct_quietly(session, shared, in_app)
-    print_result(result, shared.json)
+    print_result(result, shared.json, session.folder)
     return result
 
 
@@ -222,5 +227,5 @@ def _show_app(session: Session | None, shared: Shared, autostart: bool) -> Resul
     return show(shared.store, session, shared.hunt_options, autostart)
 
 
-def _looks_like_file(target: str) -> bool:
+def is_hunt(target: str) -> bool:
     return target.endswith(".py") or (Path(target).is_file() and not is_session(Path(target).parent))

@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import kbisect
-from kbisect.cli import browsing, evaluating, exporting, fuzzing, gating, hunting, starting, verifying
+from kbisect.cli import browsing, diffing, evaluating, exporting, fuzzing, gating, hunting, starting, verifying
 from kbisect.cli.printing import print_json, say
 from kbisect.errors import KbisectError
 from kbisect.model.result import SCHEMA_VERSION
@@ -24,6 +24,7 @@ app = typer.Typer(
 
 for panel, commands in {
     "Hunt": (hunting.tui, hunting.run, fuzzing.fuzz, hunting.resume),
+    "After the finding": (diffing.diff,),
     "Kernels": (verifying.verify, evaluating.eval, gating.validate, gating.mutate),
     "Sessions": (browsing.sessions, browsing.show, browsing.mark, exporting.repro, exporting.report),
     "Get started": (hunting.demo, starting.init, starting.doctor),

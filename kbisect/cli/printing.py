@@ -1,6 +1,7 @@
 """Results on stdout and progress on stderr, for people and for programs."""
 
 import json
+import os
 import sys
 import textwrap
 from pathlib import Path
@@ -12,6 +13,7 @@ from rich.text import Text
 
 from kbisect.engine.events import Event, Finished, Note, Output, Planned, Preparing
 from kbisect.errors import name_some
+from kbisect.export import divergence as diff_wording
 from kbisect.export import wording
 from kbisect.export.gate_wording import gate_lines
 from kbisect.export.wording import one_line, printable
@@ -33,7 +35,7 @@ def print_json(document: Any) -> None:
     print(json.dumps(strict_json(document), indent=2, allow_nan=False), flush=True)
 
 
-def print_result(result: Result, as_json: bool) -> None:
+def print_result(result: Result, as_json: bool, folder: Path | None = None) -> None:
     if as_json:
         print_json(result.to_json())
         return
@@ -73,6 +75,9 @@ def print_result(result: Result, as_json: bool) -> None:
             say(f"\n{title}:\n", (textwrap.indent(text, "    "), "green"))
         if location["complete"]:
             say(f"\n`kbisect repro {result.session} --format markdown` writes a repro and a bug report.")
+    if result.divergence:
+        say()
+        print_divergence(result, folder)
     if result.missing_tools:
         say(("\nNot bugs: these fail because this machine lacks a tool", "bold"))
         for finding in result.missing_tools:
@@ -82,6 +87,46 @@ def print_result(result: Result, as_json: bool) -> None:
             say(f"{label}: {name_some(changes)}")
     if result.reason:
         say("\n" if result.failures else "", result.reason)
+
+
+def print_divergence(result: Result, folder: Path | None) -> None:
+    first, divergence = result.first_divergence, result.divergence
+    if divergence is None:
+        return
+    style = (
+        "bold red" if first or divergence["not_finite"] else "bold green" if divergence["compared"] else "bold yellow"
+    )
+    on = diff_wording.changes_in_words(divergence)
+    say(
+        (one_line(diff_wording.headline(first, divergence)), style),
+        (one_line(f"  (session {result.session}; {on})"), "dim"),
+    )
+    for fact in diff_wording.facts(first, divergence):
+        say(f"  {one_line(fact, 1000)}")
+    if rows := diff_wording.telling_rows(first, divergence):
+        numbers = (Column(name, justify="right") for name in ("own", "inherited"))
+        table = Table("", "pass", Column("module", overflow="fold"), *numbers, box=None, pad_edge=False)
+        for row in rows:
+            cells = [
+                row["pass"],
+                one_line(row["site"]),
+                *(diff_wording.times(each) for each in (row["own"], row["inherited"])),
+            ]
+            is_first = diff_wording.is_at(row, first)
+            table.add_row(">" * is_first, *map(Text, cells), style="bold red" if is_first else "")
+        say((f"\nErrors in step {rows[0]['step']}, over their limits:", "dim"))
+        print_table(table)
+    if texts := divergence["texts"]:
+        say(f"\n{diff_wording.texts_title(texts)}:")
+        for name, side in diff_wording.sides(texts).items():
+            mark = f"[{one_line(side.first)}]" if side.first else ""
+            say((f"  {name:<10}", "dim"), one_line(side.shared[-50:]), (mark, "bold red"), one_line(side.rest, 40))
+    for title, lines, is_amiss in diff_wording.ran_lines(divergence["ran"]):
+        if is_amiss:
+            say(("\n" + one_line(title), "yellow"), *(f"\n  {one_line(line)}" for line in lines))
+    for kept in first["kept"] if first else []:
+        path = os.path.relpath(folder / kept["file"]) if folder else kept["file"]
+        say((one_line(f"For torch.load, {kept['name']}: {path}"), "dim"))
 
 
 def _print_gate(result: Result) -> None:
@@ -130,7 +175,7 @@ def print_trial(session: Session, trial: Trial, error: bool = False) -> None:
     status = trial.verdict.status
     style = "dim" if trial.set_aside else "green" if status == Status.PASS else "red" if status.failed else "yellow"
     say(
-        (f"{trial.number:>4}  {trial.purpose:<9}{trial.on.bit_count():>5} on  ", "dim"),
+        (f"{trial.number:>4}  {wording.purpose(trial):<10}{trial.on.bit_count():>5} on  ", "dim"),
         (f"{status.words:<15}", style),
         (f"{wording.duration(trial.seconds):>6}  ", "dim"),
         wording.remarks(session.history, trial) + one_line(trial.verdict.detail, 100),

@@ -24,7 +24,7 @@ hunt = kbisect.Hunt(
     inputs=lambda: (torch.randn(8, 16),),  # a tuple is positional arguments; a dict is keywords
     changes=[
         kbisect.Replace(nn.LayerNorm, fast_layernorm, name="ln"),  # one change for each LayerNorm in the model
-        kbisect.Flag("torch.backends.cuda.matmul.allow_tf32", False),
+        kbisect.Flag("torch.backends.cudnn.benchmark", True),
         # kbisect.Patch("torch.nn.functional.gelu", fast_gelu),
         # kbisect.Flag("inductor.freezing", True),
         # kbisect.Env("TORCHINDUCTOR_MAX_AUTOTUNE", "1"),

@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec
 
 from kbisect.engine.loop import Engine
 from kbisect.errors import UsageError
-from kbisect.model.result import Finding
+from kbisect.model.result import Finding, Result
 from kbisect.process.messages import Note
 from kbisect.search.model import Request
 
@@ -29,12 +29,13 @@ class Controls:
     @_posted
     def search(self) -> None:
         self._lift_budget()
-        self.engine.searching = True
+        self.engine.searching, self.engine.until = True, None
 
     @_posted
-    def analyse(self, /, **options: Any) -> None:
+    def analyse(self, until: Callable[[Result], bool] | None = None, /, **options: Any) -> None:
         """Turn on an analysis by its options, and run what it needs."""
         self.engine.planner.ask(options)
+        self.engine.until = None if self.engine.searching else until
         self._lift_budget()
         self.engine.searching = True
 

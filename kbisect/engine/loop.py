@@ -46,6 +46,7 @@ class Engine:
         self.awaiting: Trial | None = None  # needs a verdict from a person
         self.searching = False
         self.steps = 0  # trials of the search to run although it is paused
+        self.until: Callable[[Result], bool] | None = None  # pause at such a result, whatever else is left to do
         self.requested: deque[Request] = deque()  # the user's own trials, which go first
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._between_jobs: deque[Callable[[], None]] = deque()
@@ -130,7 +131,7 @@ class Engine:
             self._look_at_sources()
         if self._must_plan:
             self._replan()
-        if active:
+        if active and (self.searching or self.steps or self.requested):
             self._launch()
         if not self.scheduler.running:
             return self._must_plan
@@ -222,7 +223,9 @@ class Engine:
             self.session.record("adopt", trial=ready.trial)
         self.awaiting = self.view.awaiting_verdict()
         jobs = self.scheduler.jobs
-        self._conclude(at_once=request is None or not self.searching or self._need is not None)
+        self._conclude(at_once=request is None or not self.searching or bool(self._need or self.until))
+        if self.until and self.until(self._result):
+            self.searching, self.until = False, None
         if self._need and not self.awaiting:
             self._wanted = [self._need.request]
             self.plan = replace(self.plan, request=self._need.request, activity=self._need.activity)

@@ -8,8 +8,9 @@ from kbisect.engine import timeouts
 from kbisect.engine.workers import Workers
 from kbisect.errors import name_some
 from kbisect.model.trial import Status
-from kbisect.process.jobs import Calibrate, ComputeReference, Job, RunTrial
+from kbisect.process.jobs import Calibrate, Calibration, ComputeReference, Job, RunTrial
 from kbisect.process.task import Task
+from kbisect.wire import Tagged
 
 
 def prepare_reference(workers: Workers, job: Job[Any], running: list[Job[Any]]) -> Task[Any] | None:
@@ -26,10 +27,10 @@ def prepare_reference(workers: Workers, job: Job[Any], running: list[Job[Any]]) 
         workers.load().discard(unused)
         workers.references.remove(unused)
     try:
-        failed = _compute(workers, job.subject, job.sizes, is_optional)
+        failed = _compute(workers, job, is_optional)
     finally:
         workers.status("")
-    if is_optional and failed and failed.verdict:
+    if is_optional and failed and failed.verdict and not job.onlooker:
         workers.load().discard(job.reference)
         if not job.sizes:
             workers.note(
@@ -46,18 +47,27 @@ def prepare_reference(workers: Workers, job: Job[Any], running: list[Job[Any]]) 
     return failed
 
 
-def _compute(workers: Workers, subject: str, sizes: dict[str, int], is_optional: bool) -> Task[Any] | None:
+def _compute(workers: Workers, job: Job[Any], is_optional: bool) -> Task[Any] | None:
+    subject, sizes, onlooker = job.subject, job.sizes, job.onlooker
     traits, is_main = workers.view.traits, not (subject or sizes)
     limit = timeouts.preparation_limit(workers.timeouts.chosen)
     if not sizes:
         workers.status("Computing the reference" + (f" for {Path(subject).stem}" if subject else ""))
     task = workers.run(
-        ComputeReference(subject=subject, sizes=sizes), limit, refusal_is_fatal=is_main and not is_optional
+        ComputeReference(subject=subject, sizes=sizes, onlooker=onlooker),
+        limit,
+        refusal_is_fatal=is_main and not is_optional,
     )
     if task.verdict:
         return task
     if task.reply != "cpu":
         workers.load().warms_up = False
+    if onlooker:
+        *aside, last = (Calibrate(onlooker=Tagged(each)) for each in onlooker.value.calibrations)
+        for each in aside:
+            _in_float64(workers, each)
+        _calibrate(workers, last)
+        return None
     if traits.calibrates:
         _calibrate(workers, Calibrate(subject=subject, sizes=sizes))
     # In an eager hunt the baseline is the reference's second run. Otherwise that takes a run of its own.
@@ -67,14 +77,18 @@ def _compute(workers: Workers, subject: str, sizes: dict[str, int], is_optional:
     return None
 
 
-def _calibrate(workers: Workers, job: Calibrate) -> None:
+def _in_float64(workers: Workers, job: Calibrate) -> Task[Calibration]:
     workers.status("" if job.sizes else "Calibrating against float64")
     limit = timeouts.preparation_limit(workers.timeouts.chosen, in_float64=True)
     task = workers.run(job, limit)
-    if task.verdict and task.verdict.status == Status.EXCEPTION:
-        task = workers.run(replace(job, whole=True), limit)
+    is_refused = task.verdict and task.verdict.status == Status.EXCEPTION
+    return workers.run(replace(job, whole=True), limit) if is_refused else task
+
+
+def _calibrate(workers: Workers, job: Calibrate) -> None:
+    task = _in_float64(workers, job)
     for sign in (1, -1) if task.reply and task.reply.has_ties else ():
-        workers.run(replace(job, flip=sign), limit)
+        workers.run(replace(job, flip=sign), task.limit)
     if job.sizes:
         return
     model = f"The model of {Path(job.subject).stem}" if job.subject else "The model"

@@ -1,5 +1,6 @@
 """One call of a swapped function, and the oracle's verdict on the replacement for that call alone."""
 
+import inspect
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -83,6 +84,25 @@ class Call:
         instance = self._subject(self.args, self.kwargs)
         leaves = instance.inputs | instance.parameters | instance.buffers
         return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
+
+    @property
+    def names(self) -> dict[str, str]:
+        """For each input, what the function calls it."""
+        known: list[str] = []
+        for function in (self.original, self.replacement):
+            with suppress(TypeError, ValueError):
+                parameters = inspect.signature(self.bound(function)).parameters.values()
+                named = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+                known[: len(named)] = named
+        roots = {f"input[{place}]": name for place, name in enumerate(known)} | {
+            f"input.{name}": name for name in self.kwargs
+        }
+        return {
+            leaf: name + leaf.removeprefix(root)
+            for leaf in self.tensors
+            for root, name in roots.items()
+            if leaf == root or leaf.startswith((f"{root}.", f"{root}["))
+        }
 
     @property
     def device_type(self) -> str:

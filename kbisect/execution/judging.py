@@ -14,6 +14,7 @@ from kbisect.execution.coarse import rounding_in_words
 from kbisect.execution.instance import ModelInstance
 from kbisect.execution.lockstep import Lockstep, Scope
 from kbisect.execution.observing import Call, Enter
+from kbisect.execution.onlooker import Onlooker
 from kbisect.execution.passes import Passes
 from kbisect.execution.trouble import own_work
 from kbisect.instrument.errors import chain_of
@@ -56,6 +57,7 @@ class Judge:
     skipped: dict[str, str] = field(default_factory=dict)  # suites that cannot be fair to this trial, and why
     note: Callable[[str], object] = lambda _: None  # tells the user
     passes: Passes | None = None  # the latest
+    onlooker: Onlooker | None = None
 
     @classmethod
     def of(cls, folder: Path, options: Options, atol: float | None, rtol: float | None, uses_suites: bool) -> "Judge":
@@ -78,7 +80,7 @@ class Judge:
             raise UsageError("There is nothing to judge: the model returns no value, or outputs= picks none.")
         with own_work():
             finite = observed.finite_share
-        if not finite:
+        if not (finite or self.onlooker):
             raise UsageError(
                 "No output of the reference is finite, so nothing can be judged against it. Check the inputs."
             )
@@ -120,6 +122,7 @@ class Judge:
             if self._is_calibrated_as_given(suite, recorded):
                 continue
             instance.load(suite)
+            passes = self._passes(instance, instance.model, self.criteria, suite)
             if flip:
                 passes.flip(recorded, flip)
             elif set(passes.calibrate(recorded, whole)) - set(result.failed) or recorded.noisiest > most_noise:
@@ -161,7 +164,7 @@ class Judge:
                 if any(recorded.observed.before.get(name) != now for name, now in inputs.items()):
                     continue  # they come from something that no seed reaches
                 called = PROBES[suite.name](call()) if suite.name in PROBES else call()
-                verdict = self._passes(instance, called, criteria).judge(recorded)[0]
+                verdict = self._passes(instance, called, criteria, suite).judge(recorded)[0]
             except Exception as error:
                 verdict = verdict_of(chain_of(error))
             except OwnTrouble as trouble:
@@ -173,6 +176,7 @@ class Judge:
             self.rows.append(_row(suite.name, verdict))
             if verdict.status.failed and first is None:
                 first = replace(verdict, detail=f"{_where(suite)}: {verdict.detail}")
+                first.mismatch["suite"] = suite.name
             if "device fault" in verdict.signature:
                 break  # every later call would fail too
         return first
@@ -199,13 +203,18 @@ class Judge:
                 row["status"] = row["status"] if row["status"] in ("pass", "dropped") else "warning"
         return replace(verdict, suites=self.rows)
 
-    def _passes(self, instance: ModelInstance, call: Call, criteria: Criteria) -> Passes:
-        self.passes = Passes(instance, call, criteria, self.enter, self.scope, self.lifted, self.note)
+    def _passes(self, instance: ModelInstance, call: Call, criteria: Criteria, suite: Suite = GIVEN) -> Passes:
+        self.passes = Passes(
+            instance, call, criteria, self.enter, self.scope, self.lifted, self.note, self._onlooker_at(suite)
+        )
         return self.passes
+
+    def _onlooker_at(self, suite: Suite) -> Onlooker | None:
+        return self.onlooker if self.onlooker and self.onlooker.suite == suite.name else None
 
     def _record(self, instance: ModelInstance, suite: Suite) -> Recorded:
         shutil.rmtree(self.folder / suite.name, ignore_errors=True)
-        return self._passes(instance, instance.model, self.criteria).record(self.folder / suite.name / TAPE)
+        return self._passes(instance, instance.model, self.criteria, suite).record(self.folder / suite.name / TAPE)
 
     def _fingerprint(self, instance: ModelInstance) -> dict[str, str]:
         return {name: checksum(leaf) for name, leaf in instance.inputs.items()}
@@ -213,7 +222,7 @@ class Judge:
     def _is_calibrated_as_given(self, suite: Suite, recorded: Recorded) -> bool:
         """Where a model does not magnify its rounding, values of one kind round alike. That saves a run in float64."""
         is_tame = self.given.noisiest <= (_TAME_HALF_ROUNDINGS if self._is_half else _TAME_ROUNDINGS)
-        return suite.name == SECOND_CALL.name and is_tame and not recorded.tape.events
+        return suite.name == SECOND_CALL.name and is_tame and not (recorded.tape.events or self._onlooker_at(suite))
 
     @property
     def _is_half(self) -> bool:

@@ -42,6 +42,7 @@ class Lockstep:
     notes_batches: bool = False  # keep checksums of each call's inputs
     counts: Steps = field(default_factory=lambda: Steps(calls=0, backwards=0, updates=0))
     matching: Matching = field(default_factory=Matching)
+    watching: Callable[["Lockstep"], AbstractContextManager[Any]] = nullcontext  # an onlooker's
 
     def __post_init__(self) -> None:
         self._models: dict[torch.nn.Module, str] = {}  # each with the prefix of its weights' names
@@ -49,7 +50,7 @@ class Lockstep:
         self._printed: set[str] = set()
         self._types: set[torch.dtype] = set()
         self._mode: Float64Mode | None = None  # in the calls and the backward passes alone
-        self._is_paused = self._is_in_call = self._has_gradients = False
+        self._is_paused = self._is_in_call = self._is_in_backward = self._has_gradients = False
         self._owner, self._first_draws = (os.getpid(), threading.get_ident()), ""
 
     @property
@@ -57,10 +58,31 @@ class Lockstep:
         return narrowest(torch.float64, *self._types, *([self._mode.narrowest] if self._mode else []))
 
     @contextmanager
-    def choices(self) -> Iterator[None]:
+    def whole_run(self) -> Iterator[None]:
         is_needed = self.run.makes_choices
-        with intercepting() if is_needed else nullcontext(), listening(self._choose if is_needed else None):
+        with (
+            intercepting() if is_needed else nullcontext(),
+            listening(self._choose if is_needed else None),
+            self.watching(self),
+        ):
             yield
+
+    @property
+    def known_models(self) -> list[torch.nn.Module]:
+        return list(self._models)
+
+    @property
+    def trains(self) -> bool:
+        return bool(self._optimised or self.counts["backwards"])
+
+    @property
+    def is_in_workload(self) -> bool:
+        """And not in a data loader's thread, nor in work of the oracle's own."""
+        return (
+            torch._C._current_graph_task_id() >= 0
+            if self._is_in_backward
+            else self._is_own_thread and not self._is_paused
+        )
 
     @contextmanager
     def steps(self, model: Any, meets_calls: bool) -> Iterator[None]:
@@ -127,7 +149,7 @@ class Lockstep:
         if self._has_gradients and (not self._optimised or self.run.is_at(UPDATE)):
             self._update()  # by hand, or by a compiled optimizer
         site, model = _site(), getattr(module, "_orig_mod", module)
-        with self._oracle():
+        with self.oracle():
             if isinstance(model, torch.nn.Module):
                 self._know(model)
             inputs = _tensors((args, kwargs), "input")
@@ -136,7 +158,7 @@ class Lockstep:
             tokens = {name: leaf for name, leaf in inputs.items() if _is_discrete(leaf)}
             given = {name: leaf.clone() for name, leaf in tokens.items()}
             reference = self.run.ahead(CALL, site)
-            expected = reference.whole_leaves if reference else {}
+            expected = reference.whole_leaves if reference and self.run.is_led else {}
             self._check_batch(batch, reference)
             # A token that was sampled otherwise is judged here, and does not make all that follows differ.
             forced = {
@@ -147,7 +169,7 @@ class Lockstep:
         if forced:
             args, kwargs = map_tensors(lambda tensor: forced.get(id(tensor), tensor), (args, kwargs))
         output = self._call_in_float64(module, args, kwargs) if self.run.is_wide else module(*args, **kwargs)
-        with self._oracle():
+        with self.oracle():
             outputs = _tensors(output, "output") or _tensors(output, "output", opens_objects=True)
             self._meet(CALL, site, given | outputs, batch=batch)
             self.counts["calls"] += 1
@@ -184,8 +206,8 @@ class Lockstep:
 
     def _backward(self, backward: Callable[..., None], roots: Any, args: Any, kwargs: dict[str, Any]) -> None:
         with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(self, "_is_paused", True))
-            if self._mode:
+            stack.enter_context(mock.patch.multiple(self, _is_paused=True, _is_in_backward=True))
+            if self._mode and self.run.is_wide:
                 if (
                     isinstance(roots, torch.Tensor)
                     and kwargs.get("grad_tensors") is None
@@ -196,7 +218,7 @@ class Lockstep:
                 stack.enter_context(widened_for_a_call(self._models, self.whole, keeps_buffers=False))
                 stack.enter_context(self._mode)
             backward(roots, *args, **kwargs)
-        with self._oracle():
+        with self.oracle():
             weights = self._weights
             for weight in weights.values() if self._mode else ():  # one that autograd had to lay out anew is wide
                 weight.grad = None if weight.grad is None else weight.grad.to(weight.dtype)
@@ -218,7 +240,7 @@ class Lockstep:
 
     @untraced
     def _update(self) -> None:
-        with self._oracle():
+        with self.oracle():
             weights = {name: weight.data for name, weight in self._weights.items()}
             own = {name: weights[name] for name in self._printed & weights.keys()}
             follows = self.run.ahead(UPDATE, 0) is not None
@@ -268,10 +290,11 @@ class Lockstep:
         return dict(named) | {f"parameter {number}": each for number, each in enumerate(others.values())}
 
     @contextmanager
-    def _oracle(self) -> Iterator[None]:
+    def oracle(self) -> Iterator[None]:
+        """Round the oracle's own work, in the midst of the user's."""
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # a fault on the device is the workload's, and so is the wait
-        modes = _disable_current_modes() if self.run.is_wide else nullcontext()
+        modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
         with self.aside(), own_work(), listening(None), modes, torch._C.DisableTorchFunction(), torch.no_grad():
             yield
 

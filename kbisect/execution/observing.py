@@ -116,7 +116,7 @@ def _run(instance: ModelInstance, call: Call, autocast: Scope, enter: Enter, loc
     instance.seed_call()
     generators = generator_hash()
     enter("run")
-    with ExitStack() as forward, lockstep.choices():
+    with ExitStack() as forward, lockstep.whole_run():
         if instance.may_hold_steps:
             forward.enter_context(lockstep.steps(instance.model, meets_calls=not hunt.is_one_call))
         if hunt.is_one_call:

@@ -12,6 +12,7 @@ from kbisect.errors import name_some
 from kbisect.execution.instance import ModelInstance
 from kbisect.execution.lockstep import Lockstep, Scope
 from kbisect.execution.observing import Call, Enter, observe, observe_in_float64
+from kbisect.execution.onlooker import Onlooker
 from kbisect.execution.trouble import own_work
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle.leaves import map_tensors
@@ -35,6 +36,7 @@ class Passes:
     scope: Scope = nullcontext
     lifted: Scope = nullcontext
     note: Callable[[str], object] = lambda _: None
+    onlooker: Onlooker | None = None
     lockstep: Lockstep = field(default_factory=Lockstep)  # of the latest run
     is_running: bool = False
     _phase: str = "run"
@@ -73,7 +75,7 @@ class Passes:
                     continue
                 finally:
                     instance.args, instance.kwargs = given
-        lockstep = Lockstep(Calibrating(recorded.tape, self.criteria))
+        lockstep = self._lockstep(Calibrating(recorded.tape, self.criteria))
         failed = recorded.calibrate(observe_in_float64(instance, whole, self.call, lockstep))
         recorded.tape.save()
         return failed
@@ -84,7 +86,7 @@ class Passes:
 
     def judge(self, recorded: Recorded) -> tuple[Verdict, Observed | None]:
         """No observation if the run parted from the reference's before its end."""
-        judging, observed = Judging(recorded.tape, self.criteria), None
+        judging, observed = (self.onlooker.judging if self.onlooker else Judging)(recorded.tape, self.criteria), None
         with suppress(PartedError):
             observed = judging.marked(self._observe(judging))
         self.enter("compare")
@@ -92,6 +94,8 @@ class Passes:
         with own_work():
             if observed and recorded.observed.prints:
                 unmatched = [*unmatched, *self._match_gradients(recorded, observed)]
+            if observed and self.onlooker:
+                self.onlooker.returned(recorded, observed)
             verdict = judging.concluded(recorded.judge(observed, self.criteria) if observed else Verdict(Status.PASS))
         if observed:
             unmatched += [
@@ -113,12 +117,15 @@ class Passes:
         return [f"the gradient of {name}" for name in matching.unmatched]
 
     def _observe(self, run: Pass) -> Observed:
-        self.lockstep = Lockstep(run, self._aside)
+        self.lockstep = self._lockstep(run, self._aside)
         self.is_running = True
         try:
             return observe(self.instance, self.call, self._enter, self.scope(), self.lockstep)
         finally:
             self.is_running = False
+
+    def _lockstep(self, run: Pass, aside: Scope = nullcontext) -> Lockstep:
+        return Lockstep(run, aside, watching=self.onlooker.watching if self.onlooker else nullcontext)
 
     def _enter(self, phase: str) -> None:
         self._phase = phase

@@ -4,7 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import kbisect
 from kbisect import hunts
-from kbisect.export import wording
+from kbisect.export import divergence, pictures, wording
 from kbisect.export.pairs import pair_matrix
 from kbisect.export.strip import StripPainter
 from kbisect.hunts import current_result
@@ -36,5 +36,7 @@ def render_report(session: Session) -> str:
         strip=StripPainter(session.present, _STRIP_WIDTH).paint,
         most_ids=_MOST_IDS_A_TRIAL,
         wording=wording,
+        diff=divergence,
+        pictures=pictures,
         version=kbisect.__version__,
     )

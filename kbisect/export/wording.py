@@ -4,6 +4,7 @@ import re
 import time
 from typing import Any
 
+from kbisect.engine.events import RunningTrial
 from kbisect.errors import name_some
 from kbisect.export.gate_wording import gate_headline, gate_lines
 from kbisect.model import secrets
@@ -189,7 +190,17 @@ def shrunk_facts(shrunk: dict[str, Any]) -> list[str]:
         facts.append(f"Smallest sizes: {', '.join(f'{name}={size}' for name, size in shrunk['sizes'].items())}.")
     if "inputs" in shrunk:
         inputs = [
-            " ".join(filter(None, [each["layout"], each["dtype"], "×".join(map(str, each["shape"])) or "scalar"]))
+            " ".join(
+                filter(
+                    None,
+                    [
+                        each.get("name") and f"{each['name']}:",
+                        each["layout"],
+                        each["dtype"],
+                        "×".join(map(str, each["shape"])) or "scalar",
+                    ],
+                )
+            )
             for each in shrunk["inputs"].values()
         ]
         sizes = f"{count(shrunk['elements'], 'element')}, from {shrunk['captured_elements']:,}"
@@ -264,12 +275,18 @@ def part_in_proof(finding: Finding, on: list[str], pinned: list[str]) -> str:
     return "; ".join(f"{word} {name_some(ids)}" for word, ids in (("without", lacking), ("with", beyond)) if ids)
 
 
+def purpose(trial: Trial | RunningTrial) -> str:
+    """A proof runs the baseline again and again, which would look like a loop."""
+    return "control" if trial.purpose == "proof" and not trial.on else trial.purpose
+
+
 def remarks(history: History, trial: Trial) -> str:
     """Why a trial does not count as it stands, in brackets."""
     found = [
         trial.set_aside,
         "outdated" if history.is_outdated(trial) else "",
         "ran ahead" if trial.number in history.spare else "",
+        "all off again, to rule out luck or an outage" if purpose(trial) == "control" else "",
     ]
     found += (
         [one_line(trial.variant.partition("=")[2].partition(" #")[0], 50)]

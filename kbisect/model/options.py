@@ -93,6 +93,7 @@ class Options:
     flags: list[str] = option([], flags=("--flag",), in_repro=True)  # NAME=VALUE: more changes
     env: list[str] = option([], in_repro=True)
     cure: bool = False
+    may_lack_changes: bool = False  # the session was not begun for a search
     fuzz: FuzzSettings | None = None
     only: list[list[str]] = field(default_factory=list)  # exact sets of ids to run once, in place of a search
 

@@ -7,6 +7,7 @@ from enum import Enum, StrEnum
 from typing import Any
 
 from kbisect import wire
+from kbisect.model.divergence import Divergence, FirstDivergence
 from kbisect.model.location import Location
 from kbisect.model.trial import Status, Verdict
 
@@ -68,6 +69,8 @@ class Result:
     stage: str | None = None  # with --cure: eager, aot_eager or inductor
     submodule: str | None = None  # with --cure: the smallest that fails when it alone is compiled; "" is the model
     location: Location | None = None  # with --locate
+    first_divergence: FirstDivergence | None = None  # of `kbisect diff`
+    divergence: Divergence | None = None
     missing_tools: list[Finding] = field(default_factory=list)  # of a fuzz: failures that are no bugs
     evaluations: list[dict[str, Any]] = field(default_factory=list)  # of `kbisect eval`: a row for each solution
     sites: list[dict[str, Any]] = field(default_factory=list)  # from the shadow run, the worst first

@@ -1,6 +1,6 @@
 """The measurements that go with a verdict. They are dicts, since most go into the JSON result as they are."""
 
-from typing import Required, TypedDict
+from typing import NotRequired, Required, TypedDict
 
 
 class Mismatch(TypedDict, total=False):
@@ -18,6 +18,7 @@ class Mismatch(TypedDict, total=False):
     pattern: str
     heat: list[str]  # a digit for each cell
     step: int  # of a training run or a generation
+    suite: str  # unless it is the given inputs
 
 
 class Steps(TypedDict, total=False):
@@ -84,6 +85,7 @@ class SiteRow(TypedDict, total=False):
 
 
 class TensorRow(TypedDict):
+    name: NotRequired[str]  # from the function's signature
     shape: list[int]
     dtype: str
     layout: str

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from kbisect import wire
 from kbisect.instrument.steering.decisions import Decision
+from kbisect.model.divergence import Trace
 from kbisect.model.rows import CompileStats, GraphReport, Mismatch, Report, SiteRow, Steps, SuiteRow
 
 # What a right replacement may well do, so long as the model does not mind: write to an input, or return another type.
@@ -65,6 +66,7 @@ class Verdict:
     steps: Steps = field(default_factory=Steps)
     decisions: list[Decision] = field(default_factory=list)  # the compiler's, if they were asked for
     graph: GraphReport = field(default_factory=GraphReport)
+    traces: list[Trace] = field(default_factory=list)  # of a diff: one for each process
 
     def __post_init__(self) -> None:
         if self.status != Status.PASS:

@@ -58,7 +58,8 @@ class Reference:
             kept = {name: leaf for name, leaf in leaves.items() if not (is_over(LARGE, leaf) and name in untouched)}
             sampled.update({name: tuple(leaf.shape) for name, leaf in kept.items() if is_over(most, leaf)})
             return {
-                name: _own_storage(_sample(leaf, most or 0) if name in sampled else leaf) for name, leaf in kept.items()
+                name: _own_storage(sample_of(leaf, most or 0) if name in sampled else leaf)
+                for name, leaf in kept.items()
             }
 
         sampled: dict[str, tuple[int, ...]] = {}
@@ -79,7 +80,7 @@ class Reference:
         is_half = observed.narrowest.itemsize < 4
         for name in (name for name, leaf in observed.leaves.items() if is_inexact(leaf)):
             true, leaf = true_leaves.get(name), rounded_leaves.get(name)
-            true = true if rounded else self._alike(name, true)
+            true = true if rounded else self.alike(name, true)
             if not (isinstance(true, torch.Tensor) and isinstance(leaf, torch.Tensor) and true.shape == leaf.shape):
                 failed.append(name)
             elif noise := tolerance.measure_noise(leaf, true, may_drown=is_half and name in observed.gradients):
@@ -107,7 +108,7 @@ class Reference:
             if isinstance(leaf, torch.Tensor) and leaf.numel():
                 rule = self.rule(name, leaf, Criteria())
                 limits = rule.tolerance if isinstance(rule, Calibrated) else None
-                if reach := reach_in(self._alike(name, flipped.leaves.get(name)), leaf, limits):
+                if reach := reach_in(self.alike(name, flipped.leaves.get(name)), leaf, limits):
                     self._reach[name] = tuple(reach.joined(Reach(*self._reach.get(name, reach))))
         self._save_calibration()
 
@@ -191,7 +192,7 @@ class Reference:
         """Over all outputs. Null where they cannot be compared."""
         largest, total, count, has_nan, has_inf = 0.0, 0.0, 0, False, False
         for name, expected in self.observed.outputs.items():
-            actual = self._alike(name, observed.results.get(name))
+            actual = self.alike(name, observed.results.get(name))
             if not isinstance(actual, torch.Tensor) or actual.shape != expected.shape:
                 return {"max_diff": None, "mean_diff": None, "has_nan": has_nan, "has_inf": has_inf}
             for _, got, wanted in tolerance.chunk_pairs(actual, expected):
@@ -220,18 +221,18 @@ class Reference:
             *missing,
             *(Difference(math.inf, "structure", f"{name} is not in the reference") for name in extra),
             *(
-                self._compare(name, actual[name], leaf, criteria, observed.missed_a_tie)
+                self.difference(name, actual[name], leaf, criteria, observed.missed_a_tie)
                 for name, leaf in expected.items()
                 if name in actual
             ),
         ]
 
-    def _compare(self, name: str, actual: Any, expected: Any, criteria: Criteria, missed_a_tie: bool) -> Difference:
+    def difference(self, name: str, actual: Any, expected: Any, criteria: Criteria, missed_a_tie: bool) -> Difference:
         if name in self._sampled and isinstance(actual, torch.Tensor) and tuple(actual.shape) != self._sampled[name]:
             return Difference(
                 math.inf, "shape", f"{name} has shape {tuple(actual.shape)}; expected {self._sampled[name]}"
             )
-        actual = self._alike(name, actual)
+        actual = self.alike(name, actual)
         if _is_same(actual, expected):
             return Difference(0.0)
         rule = self.rule(name, expected, criteria)
@@ -265,10 +266,10 @@ class Reference:
         noise = Noise(*self._noise[name]) if name in self._noise and not criteria.by_dtype else None
         return Calibrated(tolerance.allowance(leaf, noise, self.observed.narrowest, criteria.precision, criteria.slack))
 
-    def _alike(self, name: str, leaf: Any) -> Any:
+    def alike(self, name: str, leaf: Any) -> Any:
         """Sampled as the reference's own was."""
         return (
-            _sample(leaf, self.observed.leaves[name].numel())
+            sample_of(leaf, self.observed.leaves[name].numel())
             if name in self._sampled and tuple(getattr(leaf, "shape", ())) == self._sampled[name]
             else leaf
         )
@@ -288,7 +289,7 @@ def _mended(actual: torch.Tensor, expected: torch.Tensor, unsure: torch.Tensor) 
     return torch.where(is_taken, expected.to(actual), actual)
 
 
-def _sample(tensor: torch.Tensor, size: int) -> torch.Tensor:
+def sample_of(tensor: torch.Tensor, size: int) -> torch.Tensor:
     values, length = flat(tensor), size // _BLOCKS
     starts = [block * (values.numel() - length) // (_BLOCKS - 1) for block in range(_BLOCKS)]
     return torch.cat([values[start : start + length] for start in starts])

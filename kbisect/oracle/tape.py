@@ -100,6 +100,7 @@ class Pass:
     """One run along a tape. This one does nothing."""
 
     is_wide = False  # the run is in float64
+    is_led = True  # it goes on with the reference's tokens
 
     def __init__(self, tape: Tape) -> None:
         self.tape, self.step = tape, 0
@@ -314,24 +315,32 @@ class Judging(Following):
         self._doubt: Verdict | None = None
 
     def use(self, event: Event, reference: Reference, observed: Observed) -> None:
-        is_telling = self.criteria.is_calibrated and not (self.failure or self._has_missed_a_tie)
-        if event.kind == CHOICE and (not is_telling or _is_few(reference)):
+        if (verdict := self.verdict_on(event, reference, observed)) is None:
             return
-        if event.kind == BACKWARD and not reference.has_finite_gradients:
-            return  # a loss scaler is about to skip this step
-        criteria = dataclasses.replace(self.criteria, slack=self.criteria.slack * _SLACK[event.kind])
-        verdict = Reference.judge(*reference.essentials_of(observed), criteria)
-        self.margin = max(self.margin, verdict.margin or 0)
-        self.compared += (verdict.compared or 0) * (event.kind != CHOICE)
-        if verdict.status != Status.PASS and any(each.kind != CHOICE for each in self.tape.events):
-            verdict.detail = f"step {event.step}: {verdict.detail}"
-            verdict.mismatch["step"] = event.step
         if verdict.status == Status.INVALID:
             self._doubt = self._doubt or verdict
         elif verdict.status.failed:
             self.failure = verdict  # after a choice the run goes on: a wrong output says more than a wrong input
         if (self.failure and event.kind != CHOICE) or verdict.signature == OTHER_DRAWS:
             raise PartedError
+
+    def criteria_for(self, event: Event) -> Criteria:
+        return dataclasses.replace(self.criteria, slack=self.criteria.slack * _SLACK[event.kind])
+
+    def verdict_on(self, event: Event, reference: Reference, observed: Observed) -> Verdict | None:
+        """None where the event says nothing."""
+        is_telling = self.criteria.is_calibrated and not (self.failure or self._has_missed_a_tie)
+        if event.kind == CHOICE and (not is_telling or _is_few(reference)):
+            return None
+        if event.kind == BACKWARD and not reference.has_finite_gradients:
+            return None  # a loss scaler is about to skip this step
+        verdict = Reference.judge(*reference.essentials_of(observed), self.criteria_for(event))
+        self.margin = max(self.margin, verdict.margin or 0)
+        self.compared += (verdict.compared or 0) * (event.kind != CHOICE)
+        if verdict.status != Status.PASS and any(each.kind != CHOICE for each in self.tape.events):
+            verdict.detail = f"step {event.step}: {verdict.detail}"
+            verdict.mismatch["step"] = event.step
+        return verdict
 
     def lose_step(self, unmatched: list[str]) -> None:
         reason = (

@@ -48,6 +48,25 @@ class JobState(Generic[R]):
     lost: bool = False  # its template died, which says nothing about the job
 
 
+@dataclass(frozen=True, kw_only=True)
+class Onlooking(ABC):
+    """The order for an onlooker, which goes along with a trial and with the runs of a reference of its own."""
+
+    @property
+    @abstractmethod
+    def reference(self) -> object:
+        """Jobs share a reference if this is equal."""
+
+    @property
+    @abstractmethod
+    def calibrations(self) -> list[Self]:
+        """One for each run in float64 that it needs. The last is what the trial is judged by."""
+
+    @abstractmethod
+    def start(self, worker: "Worker", process: str) -> object:
+        """In each process that runs the user's code: an `Onlooker`."""
+
+
 @dataclass(kw_only=True)
 class Job(ABC, Generic[R]):
     on: list[str] = field(default_factory=list)  # the ids of the changes
@@ -57,6 +76,7 @@ class Job(ABC, Generic[R]):
     leaves: str = ""  # a file that it leaves in the scratch folder for later jobs
     needs: str = ""  # one that an earlier job left
     steering: Steering = field(default_factory=Steering)
+    onlooker: Tagged[Onlooking] | None = None
 
     is_trial: ClassVar[bool] = True  # runs the whole workload, and so gets a number and a log
     is_instrumented: ClassVar[bool] = False
@@ -88,7 +108,8 @@ class Job(ABC, Generic[R]):
     @property
     def reference(self) -> str:
         """The name of the reference that judges it."""
-        return f"reference-{hashlib.sha256(ascii([self.subject, self.sizes]).encode()).hexdigest()[:12]}"
+        about = [self.subject, self.sizes, self.onlooker and self.onlooker.value.reference]
+        return f"reference-{hashlib.sha256(ascii(about).encode()).hexdigest()[:12]}"
 
     @classmethod
     @functools.cache

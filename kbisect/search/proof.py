@@ -52,7 +52,7 @@ def confirm(case: Case, changes: int, rate: Rate, controls: Sequence[int] = ()) 
             control = next((each for each in controls if each not in failed), 0)
             # With no change on, it is only ever spoiled by something that no more trials will mend.
             if sum(seen.on == case.base for seen in since) < _MOST_SPOILED_RUNS + 1:
-                raise need(control, "a control between two runs of the set", 0.05, 2 * lacking + 1)
+                raise need(control, "a control between its failures, to rule out an outage", 0.05, 2 * lacking + 1)
             lacking = 0
         missing = max(missing, lacking)
     if missing > 0:

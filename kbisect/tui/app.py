@@ -87,9 +87,11 @@ class KbisectApp(App[None]):
             self.screen.trials.focus()
             self.screen.redraw()
 
-    def _open(self, choice: Path | str) -> None:
+    def _open(self, choice: Path | str | list[str]) -> None:
         try:
-            if isinstance(choice, str):
+            if isinstance(choice, list):
+                session = hunts.start_session(hunts.typed_workload(choice, self.store), self._options, self.store)
+            elif isinstance(choice, str):
                 session = hunts.start_session(hunts.demo_workload(choice), self._options, self.store)
             else:
                 session = hunts.reopen(choice, self._options, may_follow=True)
@@ -99,6 +101,8 @@ class KbisectApp(App[None]):
         self.close_hunt()
         self.live = LiveHunt(session)
         self._show_current()
+        if isinstance(choice, list) and self.live.controls:
+            self.live.controls.search()
 
     def _show_current(self) -> None:
         while len(self.screen_stack) > 1:

@@ -16,6 +16,8 @@ class Key(NamedTuple):
     def shown(self) -> str:
         names = {
             "slash": "/",
+            "plus": "+",
+            "minus": "-",
             "question_mark": "?",
             "left_square_bracket": "[",
             "right_square_bracket": "]",
@@ -53,6 +55,7 @@ TRIALS = [
     Key("T", "unfold", "Frames", "Show or fold the libraries' frames"),
 ]
 FINDING = [
+    Key("d", "diff", "Diff", "Show where the finding, or the chosen trial, first goes wrong", in_footer=True),
     Key("o", "open_editor", "Open", "Open the failing frame, or the kernel, in $EDITOR"),
     Key("R", "recheck", "Re-run", "Re-run the finding against the sources as they are now"),
     Key("y", "copy", "Copy", "Copy the finding"),
@@ -65,7 +68,24 @@ VIEW = [
     ZOOM,
     Key("l", "app.leave", "Sessions", "Leave this hunt for the list of sessions"),
 ]
+DIVERGENCE = [
+    Key("1", "view(0)", "Layers", "The error of each module"),
+    Key("2", "view(1)", "Steps", "The error of each step, and the losses or the texts"),
+    Key("3", "view(2)", "Tensor", "The heat map of the tensor that is first wrong"),
+    Key("4", "view(3)", "Details", "All that is known, and what each kernel ran"),
+    Key("s", "other_step(1)", "Step", "List the modules of another step", in_footer=True),
+]
+HEAT_MAP = [
+    Key("plus", "zoom(2)", "In", "Zoom in on the cursor", in_footer=True),
+    Key("minus", "zoom(0.5)", "Out", "Zoom out", in_footer=True),
+    Key("x", "next_axis(1)", "→axis", "Lay another axis across", in_footer=True),
+    Key("y", "next_axis(0)", "↓axis", "Lay another axis downwards", in_footer=True),
+    Key("space", "hold", "Slice", "Hold the other axes at the cursor's element, or let them go", in_footer=True),
+    Key("w", "worst", "Worst", "Show it all, with the cursor on the worst element"),
+    Key("t", "next_tensor", "Tensor", "The next tensor that was kept", in_footer=True),
+]
 START = [
+    Key("c", "command", "Command", "Hunt in a command or a hunt file of your own", in_footer=True),
     Key("r", "rename", "Rename", "Rename the session", in_footer=True),
     Key("d", "delete", "Delete", "Delete the session, after a question", in_footer=True),
 ]
@@ -87,6 +107,7 @@ SECTIONS = {
     "Changes": CHANGES,
     "Trials": TRIALS,
     "Findings": FINDING,
+    "Divergence": DIVERGENCE + HEAT_MAP,
     "Around the app": VIEW + MOVING + EVERYWHERE,
     "List of sessions": START,
 }

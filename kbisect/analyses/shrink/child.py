@@ -24,9 +24,15 @@ def capture(worker: Worker, wanted: Status, has_backward: bool) -> Capture:
 
 def step(worker: Worker, variation: Variation) -> Verdict:
     call = _varied(worker, variation).call
+    names = call.names
     inputs = {name: tensor for name, tensor in call.tensors.items() if name.startswith("input")}
     described = {
-        name: TensorRow(shape=list(x.shape), dtype=str(x.dtype).removeprefix("torch."), layout=layout_in_words(x))
+        name: TensorRow(
+            name=names.get(name, name),
+            shape=list(x.shape),
+            dtype=str(x.dtype).removeprefix("torch."),
+            layout=layout_in_words(x),
+        )
         for name, x in inputs.items()
     }
     report = Report(inputs=described, elements=sum(math.prod(x.shape) for x in inputs.values()))

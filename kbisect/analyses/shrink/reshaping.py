@@ -39,7 +39,9 @@ def axes_of(call: Call) -> list[Axis]:
     def axis(size: int, places: list[Place], is_named: bool) -> Axis:
         name, dim = places[0]
         words = "the last dimension" if dim == tensors[name].dim() - 1 else f"dimension {dim}"
-        return Axis(words if name == next(iter(tensors)) else f"{words} of {name}", size, places, is_named)
+        return Axis(
+            words if name == next(iter(tensors)) else f"{words} of {call.names.get(name, name)}", size, places, is_named
+        )
 
     axes = []
     for size, places in alike.items():

@@ -1,10 +1,13 @@
 """What can be done with a finding, from the hunt's screen or from the findings'."""
 
 import threading
+from functools import partial
 from pathlib import Path
 
 from textual.message import Message
 
+from kbisect import diffing
+from kbisect.analyses.divergence.parent import usual_set
 from kbisect.engine.controls import Controls
 from kbisect.errors import UsageError
 from kbisect.export import wording
@@ -43,6 +46,21 @@ class FindingActions(BaseScreen):
         located = result.location["source"] if result and result.location else None
         with self.telling_errors():
             open_in_editor(self.app, *place_to_open(self.live.session, self.chosen_trial(), changes, located))
+
+    def show_diff(self, changes: list[str]) -> None:
+        from kbisect.tui.screens.divergence import DivergenceScreen  # late, for the sake of the first frame
+
+        is_done = partial(diffing.is_done, changes=changes)
+        if not self.live.planner.workload.is_steerable:
+            self.tell("A diff needs a hunt file or a command.")
+        elif self.live.result and is_done(self.live.result):
+            self.app.push_screen(DivergenceScreen(self.live, changes))
+        elif controls := self.steer():
+            controls.analyse(is_done, diff=True, diff_of=changes)
+            self.app.push_screen(DivergenceScreen(self.live, changes))
+
+    def action_diff(self) -> None:
+        self.show_diff(self.live.session.ids(usual_set(self.live.planner.view, self.chosen_finding())))
 
     def action_recheck(self) -> None:
         if (finding := self._finding()) and (controls := self.steer()):

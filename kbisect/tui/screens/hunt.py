@@ -5,7 +5,7 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 
 from kbisect.bits import mask_of, members, within
-from kbisect.model.trial import Trial
+from kbisect.model.trial import Status, Trial
 from kbisect.tui import keys
 from kbisect.tui.screens.dialogs import Ask
 from kbisect.tui.screens.findings import FindingsScreen
@@ -89,6 +89,8 @@ class HuntScreen(HuntView):
             on = trial.on
         if not on:
             self.tell("No change is on, so there is nothing to narrow.")
+        elif (verdict := self.live.planner.view.worst_at(on)) and verdict.status == Status.PASS:
+            self.tell("This selection passes, so there is nothing to narrow. Switch more on, or press a to search.")
         elif controls := self.steer():
             self.trials.following = True
             controls.narrow_from(on)
@@ -140,6 +142,17 @@ class HuntScreen(HuntView):
 
     def action_findings(self) -> None:
         self.app.push_screen(FindingsScreen(self.live))
+
+    def action_diff(self) -> None:
+        result, trial = self.live.result, self.trials.item
+        if self.trials.has_focus and trial:
+            self.show_diff(self.session.ids(trial.on & self.present))
+        elif self.has_selected or not (self.live.findings or (result and result.divergence)):
+            self.show_diff(self.session.ids(self.selection & ~self.live.planner.view.problem.remedies))
+        elif result and result.divergence and not self.live.findings:
+            self.show_diff(result.divergence["changes"])
+        else:
+            super().action_diff()
 
     def action_locate(self) -> None:
         result = self.live.result

@@ -40,7 +40,7 @@ class HuntView(FindingActions):
 
     def compose(self) -> ComposeResult:
         yield self.header
-        yield Grid(self.changes, self.trials, self.output, self.detail, id="panes")
+        yield Grid(self.changes, self.trials, self.output, self.detail, id="panes", classes="silent")
         yield Footer(compact=True, show_command_palette=False)
 
     def on_mount(self) -> None:
@@ -122,6 +122,8 @@ class HuntView(FindingActions):
         number = item.number if item and not elsewhere else None
         self.output.border_title = f"Output of trial {number}" if number else "Output"
         self.output.show(number, self.live.output(number))
+        if self.output.lines:  # once there has been any, so that the panes do not jump
+            self.query_one(Grid).remove_class("silent")
 
     def _keep_up(self) -> None:
         live = self.live

@@ -1,5 +1,6 @@
 """The list of saved sessions and demos."""
 
+import shlex
 from pathlib import Path
 from typing import ClassVar
 
@@ -22,16 +23,21 @@ from kbisect.tui.widgets.page import Page
 from kbisect.tui.widgets.rows import Rows
 
 _WIDEST_NAME = 28
+_YOURS = "your script"
 
 
 class Choices(Rows):
-    """Sessions, then the names of the demos."""
+    """Sessions, the offer to type a command, and the names of the demos."""
 
     items: list[Listing | str]
 
     def row(self, index: int, width: int, palette: Palette) -> Text:
         item = self.items[index]
         names = min(_WIDEST_NAME, max(len(each.name if isinstance(each, Listing) else each) for each in self.items))
+        if item == _YOURS:
+            return Text.assemble(
+                (f"{item:<{names}}  ", "bold"), (f"{'new':<15}", palette.accent), "Type the command that goes wrong"
+            )
         if isinstance(item, str):
             return Text.assemble(
                 (f"{item:<{names}}  ", "bold"), (f"{'demo':<15}", palette.accent), (DEMOS[item].summary, palette.dim)
@@ -50,13 +56,14 @@ class StartScreen(BaseScreen):
     BINDINGS: ClassVar[list[BindingType]] = keys.bindings(KEYS)
 
     class Picked(Message):
-        def __init__(self, choice: Path | str) -> None:
+        def __init__(self, choice: Path | str | list[str]) -> None:
             super().__init__()
-            self.choice = choice  # a session's folder, or a demo's name
+            self.choice = choice  # a session's folder, a demo's name, or a command
 
     def __init__(self, store: Store) -> None:
         super().__init__()
         self.store, self.choices, self.preview = store, Choices(), Page(id="preview")
+        self._command = ""
 
     def compose(self) -> ComposeResult:
         yield Static(
@@ -72,11 +79,13 @@ class StartScreen(BaseScreen):
 
     def on_rows_moved(self) -> None:
         item, palette = self.choices.items[self.choices.cursor], Palette.of(self.app)
-        if isinstance(item, str):
+        if item == _YOURS:
             about = (
-                f"{DEMOS[item].summary}.\n\nFor a model of your own, `kbisect init` writes a hunt file to start from."
+                "Give the command as you run it, such as `python train.py`. kbisect finds the kernels and flags that "
             )
-            title, text = f"demo {item}", Text(about)
+            title, text = item, Text(f"{about}it swaps in, and searches them. A hunt file's path will do too.")
+        elif isinstance(item, str):
+            title, text = f"demo {item}", Text(f"{DEMOS[item].summary}.")
         else:
             title, text = (
                 item.hunt,
@@ -87,7 +96,21 @@ class StartScreen(BaseScreen):
 
     def on_rows_chosen(self) -> None:
         item = self.choices.items[self.choices.cursor]
-        self.post_message(self.Picked(item if isinstance(item, str) else item.folder))
+        if item == _YOURS:
+            self.action_command()
+        else:
+            self.post_message(self.Picked(item if isinstance(item, str) else item.folder))
+
+    def action_command(self) -> None:
+        def start(command: str | None) -> None:
+            self._command = command or self._command
+            try:
+                if words := shlex.split(command or ""):
+                    self.post_message(self.Picked(words))
+            except ValueError as error:
+                self.tell(f"That cannot be split into words: {error}.", warning=True)
+
+        self.app.push_screen(Ask("The command, such as python train.py, or a hunt file", self._command), start)
 
     def action_rename(self) -> None:
         def rename(name: str | None) -> None:
@@ -113,11 +136,11 @@ class StartScreen(BaseScreen):
     def _session(self) -> Listing | None:
         item = self.choices.items[self.choices.cursor]
         if isinstance(item, str):
-            self.tell("That is a demo, not a saved session.")
+            self.tell("That is not a saved session.")
             return None
         return item
 
     def _list(self) -> None:
-        self.choices.items = [*list_sessions(self.store), *DEMOS]
+        self.choices.items = [*list_sessions(self.store), _YOURS, *DEMOS]
         self.choices.set_count(len(self.choices.items))
         self.on_rows_moved()

@@ -111,7 +111,8 @@ class ChangesPane(Rows):
             counts = f"  {on.bit_count()}/{node.mask.bit_count()}"
             return text.append(arrow + node.label, "bold").append(counts + place, palette.dim)
         change = node.change
-        values = one_line(f"{change.default}→{change.value}" if change.kind == "flag" else "", max(12, width // 2))
+        values = f"{change.value}, as it was" if change.default == change.value else f"{change.default}→{change.value}"
+        values = one_line(values if change.kind == "flag" else "", max(12, width // 2))
         error = site_error(self._errors[change.id], palette) if change.id in self._errors else Text()
         room = width - len(text) - len(values) - len(error) - 1
         # The end of a long name is what tells it from its neighbours.

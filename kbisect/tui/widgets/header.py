@@ -71,6 +71,8 @@ class Header(Widget):
             words = "Reading the session..."
         elif live.is_searching or live.is_running_elsewhere:
             words = plan.activity
+        elif running := live.running:
+            words = f"Running trial {running[0].number} ({running[0].purpose}). The search waits after it."
         else:
             words = f"Paused. Next: {plan.activity[:1].lower()}{plan.activity[1:]}"
         return Text(one_line(words)), Text()
@@ -90,7 +92,7 @@ class Header(Widget):
 def _what_next(live: LiveHunt) -> str:
     assert live.result is not None
     if live.result.findings:
-        return ". Press f for the proof."
+        return ". Press f for the proof, d to see where it goes wrong."
     if live.result.location:
         return ". Press L to see it." * bool(live.result.location["name"])
     return ". Press L to locate it in the compiler." * ("--locate" in live.result.reason)

@@ -5,7 +5,7 @@ from rich.text import Text
 from kbisect.engine.events import RunningTrial
 from kbisect.export import wording
 from kbisect.export.strip import StripPainter
-from kbisect.model.trial import Trial
+from kbisect.model.trial import Status, Trial
 from kbisect.session.session import Session
 from kbisect.tui.palette import Palette
 from kbisect.tui.widgets.rows import Rows
@@ -51,6 +51,8 @@ class TrialsPane(Rows):
             (glyph, style), words, seconds = palette.status(item), item.verdict.status.words, item.seconds
             if item.variant and width < _WIDE:
                 words = item.purpose  # there is no room for both, and it is no trial of the search
+            elif width < _WIDE and wording.purpose(item) == "control" and item.verdict.status == Status.PASS:
+                words = "pass (control)"
             if mark := history.marks.get(item.number):
                 glyph, style = {"good": ("✓", palette.good), "bad": ("✗", palette.bad), "skip": ("!", palette.warning)}[
                     mark
@@ -63,7 +65,7 @@ class TrialsPane(Rows):
         number = f"{item.number:>{len(str(self._items[-1].number)) + 1}}{'◆' if item.number == self.compared else ' '}"
         text = Text.assemble((number, palette.dim), (f"{glyph} {words:<{_STATUS_WIDTH}}", style))
         if width >= _WIDE:
-            text.append(f"{item.purpose:<9}{wording.duration(seconds):>6} ", palette.dim)
+            text.append(f"{wording.purpose(item):<9}{wording.duration(seconds):>6} ", palette.dim)
         text.append(f"{item.on.bit_count():>{len(str(self._present.bit_count())) + 1}} ", palette.dim)
         room = width - len(text) - 1
         strip = self._paint(item.on, room * 2 // 3 if width >= _VERY_WIDE else room)

@@ -3,8 +3,9 @@
 import copy
 import dataclasses
 import importlib
+from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from kbisect.changes import inventory
 from kbisect.changes.applying import AppliedChanges
 from kbisect.changes.configs import resolve
 from kbisect.changes.gathering import gather
-from kbisect.errors import UsageError
+from kbisect.errors import UsageError, name_some
 from kbisect.execution.instance import (
     ModelInstance,
     as_dtype,
@@ -27,6 +28,7 @@ from kbisect.execution.instance import (
 from kbisect.execution.judging import Judge, warnings_in
 from kbisect.execution.lockstep import Lockstep
 from kbisect.execution.observing import observe, plain_call, wait_for_device
+from kbisect.execution.onlooker import nested, onlooker_of
 from kbisect.execution.programs import run_program
 from kbisect.execution.random_swaps import RandomSwaps
 from kbisect.execution.swapping import Swapping
@@ -39,7 +41,7 @@ from kbisect.model.trial import Status, Verdict
 from kbisect.oracle.leaves import flatten
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.suites import GIVEN
-from kbisect.oracle.tape import BACKWARD
+from kbisect.oracle.tape import BACKWARD, PartedError
 from kbisect.oracle.timing import race, timer_of
 from kbisect.process.jobs import Calibrate, Calibration, Description, Interposed, RunTrial, Worker
 from kbisect.process.messages import Note
@@ -101,7 +103,7 @@ class LoadedHunt(Timeable, Swapping):
 
     def describe(self, worker: Worker) -> Description:
         hunt, cures = self.hunt, self.options.cure
-        if not hunt.changes and not hunt.compiles:
+        if not (hunt.changes or hunt.compiles or self.options.may_lack_changes):
             raise UsageError("The hunt has no changes. List some in changes=, or set compile=True.")
         device_in_words(hunt.device)
         as_dtype(hunt.dtype, "dtype=")
@@ -130,9 +132,16 @@ class LoadedHunt(Timeable, Swapping):
         for path in watched:
             if not path.exists():
                 raise UsageError(f"watch= names {path}, which does not exist.")
-        return Description(
-            inventory.describe(hunt.changes, model, self.folder), Tagged(traits), list(map(str, watched))
-        )
+        infos = inventory.describe(hunt.changes, model, self.folder)
+        targets = Counter(info.target for info in infos)
+        same = [
+            each.id
+            for each in infos
+            if each.kind == "flag" and each.value == each.default and targets[each.target] == 1
+        ]
+        if same and not (cures or self.options.fuzz):
+            worker.reporter.send(Note(f"{name_some(same)} changes nothing: the flag has that value anyway."))
+        return Description(infos, Tagged(traits), list(map(str, watched)))
 
     def reference(self, worker: Worker) -> str:
         instance, judge = self._untouched_instance(worker.reporter), self._judge(worker)
@@ -141,12 +150,15 @@ class LoadedHunt(Timeable, Swapping):
         return "cuda" if torch.cuda.is_initialized() else instance.device_type
 
     def calibrate(self, job: Calibrate, worker: Worker) -> Calibration:
-        return self._judge(worker).calibrate(self._untouched_instance(worker.reporter), job.whole, job.flip)
+        with suppress(PartedError):  # an onlooker has seen enough
+            return self._judge(worker).calibrate(self._untouched_instance(worker.reporter), job.whole, job.flip)
+        return Calibration()
 
     def trial(self, job: RunTrial, worker: Worker) -> Verdict:
         hunt, reporter = self.hunt, worker.reporter
         baseline = BaselineTimer(worker) if job.is_timed or (hunt.slower_than and job.parts is None) else None
-        eager, left_off = self._judge_draws_eagerly(job, worker) if hunt.compiles else (Verdict(Status.PASS), set())
+        compiles = hunt.compiles and job.parts != []
+        eager, left_off = self._judge_draws_eagerly(job, worker) if compiles else (Verdict(Status.PASS), set())
         if eager.status != Status.PASS:
             return eager
         applied = AppliedChanges(hunt.changes, [change for change in job.on if change not in left_off])
@@ -213,6 +225,7 @@ class LoadedHunt(Timeable, Swapping):
         uses_suites = self.options.suites or self.options.strict
         judge = Judge.of(worker.reference, self.options, self.hunt.atol, self.hunt.rtol, uses_suites)
         judge.note = lambda text: worker.reporter.send(Note(text))
+        judge.onlooker = onlooker_of(worker)
         return judge
 
     def _untouched_instance(self, reporter: Reporter) -> ModelInstance:
@@ -235,7 +248,9 @@ class LoadedHunt(Timeable, Swapping):
         if judge.given.observed.draws and not compiles:
             has_backward = self.hunt.judges_gradients or judge.given.tape.has(BACKWARD)
             swaps = RandomSwaps(lambda: judge.running, reporter, has_backward)
-            applied.around = swaps.around
+        applied.around = nested(
+            judge.onlooker.around if judge.onlooker and not compiles else None, swaps.around if swaps else None
+        )
         return judge, swaps
 
     def _judge_draws_eagerly(self, job: RunTrial, worker: Worker) -> tuple[Verdict, set[str]]:
@@ -245,6 +260,7 @@ class LoadedHunt(Timeable, Swapping):
         if others.issuperset(job.on) or not (worker.reference.exists() and self._judge(worker).given.observed.draws):
             return Verdict(Status.PASS), set()
         judge, swaps = self._trial_judge(applied, worker, compiles=False)
+        judge.onlooker = None
         applied.apply_before_build(has_model=not self.hunt.test)
         with applied.patches():
             shared = copy.deepcopy(self.shared)
@@ -254,16 +270,17 @@ class LoadedHunt(Timeable, Swapping):
         return (verdict, swaps.found) if swaps and swaps.found else (Verdict(Status.PASS), set())
 
     def _follow_test(self, job: RunTrial, applied: AppliedChanges, worker: Worker) -> tuple[Verdict, Run]:
-        judge, _ = self._trial_judge(applied, worker, self.hunt.compiles)
+        compile_with = False if job.parts == [] else self.hunt.compile
+        judge, _ = self._trial_judge(applied, worker, compile_with is not False)
         applied.apply_before_build(has_model=False)
-        instance = self._test_instance(self.hunt.compile)
+        instance = self._test_instance(compile_with)
         return judge.judge_given(instance, instance.model)[0], instance.model
 
     def _try_model(
         self, job: RunTrial, applied: AppliedChanges, worker: Worker, finish: Callable[[Verdict, Run], Verdict]
     ) -> Verdict:
         hunt, reporter = self.hunt, worker.reporter
-        judge, _ = self._trial_judge(applied, worker, hunt.compiles)
+        judge, _ = self._trial_judge(applied, worker, hunt.compiles and job.parts != [])
         applied.apply_before_build()
         with applied.patches():
             if self.options.fuzz is not None and job.on:

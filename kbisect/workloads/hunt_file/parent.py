@@ -56,7 +56,7 @@ class _DeclaredHunt(Workload):
         return LoadedHunt(hunt, self.files[0], options)
 
     def amend(self, view: JournalView, job: Job[Any]) -> None:
-        if not isinstance(job, RunTrial):
+        if not isinstance(job, RunTrial) or job.onlooker:
             return
         baseline, traits = view.session.history.baseline, view.traits
         # A test's numbers drift as honest rounding grows, so a test that computes with torch is kept in step instead.

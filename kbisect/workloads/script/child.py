@@ -112,7 +112,7 @@ class LoadedCommand(Swapping):
         traits.warms_up &= script_words(self.argv) is not None
         infos = swaps + [info for info, _ in found] + inventory.describe(gathered.changes, None, Path.cwd())
         infos += [ChangeInfo(words, "arg", value=words) for words in dict.fromkeys(self.args)]
-        if not infos and not (traits.has_reference and traits.compiles):
+        if not (infos or (traits.has_reference and traits.compiles) or self.options.may_lack_changes):
             advice = "Give changes with --flag, --env or --arg, or try --cure."
             worker.reporter.send(
                 Note(f"The command makes no swap, and sets no Inductor, Dynamo or functorch flag. {advice}")
@@ -157,7 +157,7 @@ class LoadedCommand(Swapping):
             "folder": str(folder),
         }
         plan |= {"events": str(events), "dump": str(folder / "dump"), "toolchain": worker.order.toolchain}
-        is_compared = self._may_compare if is_first else traits.has_reference
+        is_compared = self._may_compare if is_first else traits.has_reference or bool(job.onlooker)
         port = str(_free_port())
 
         def filled(text: str, quote: Any = str) -> str:
@@ -173,7 +173,11 @@ class LoadedCommand(Swapping):
         reporter.phase("run")
         if self.reset and (status := subprocess.call(filled(self.reset, shlex.quote), shell=True, env=environment)):
             return Verdict(Status.INVALID, f"--reset exited with status {status}", "invalid: reset"), []
-        plan |= self._probe_plan(worker, is_first, is_compared) if is_first or traits.is_probed else {"order": ""}
+        plan |= (
+            self._probe_plan(worker, is_first, is_compared)
+            if is_first or is_compared or traits.is_probed
+            else {"order": ""}
+        )
         (folder / "plan").write_text(ascii(plan))
         search_path = os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")]))
         environment |= {"PYTHONPATH": search_path, PLAN_VARIABLE: str(folder / "plan")}
@@ -211,10 +215,8 @@ class LoadedCommand(Swapping):
         return verdict, probed
 
     def _probe_plan(self, worker: Worker, is_first: bool, is_compared: bool) -> dict[str, Any]:
-        steps = (
-            (self.steps or (STEPS_BY_DEFAULT if is_compared else None))
-            if is_first
-            else worker.traits_as(CommandTraits).steps
+        steps = (self.steps if is_first else worker.traits_as(CommandTraits).steps) or (
+            STEPS_BY_DEFAULT if is_compared else None
         )
         is_as_it_stands = is_first or self._has_given_changes
         given = ProbeOrder(

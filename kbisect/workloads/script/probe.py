@@ -23,11 +23,13 @@ from kbisect.changes.swaps import SwapWatch
 from kbisect.changes.switchboard import Switchboard
 from kbisect.changes.watching import watched
 from kbisect.errors import OwnTrouble
+from kbisect.execution.onlooker import Onlooker, nested, onlooker_of
 from kbisect.execution.random_swaps import RandomSwaps
 from kbisect.execution.swapping import Swapping
 from kbisect.instrument.flags import set_flag
 from kbisect.instrument.hooks import after_import
 from kbisect.model.trial import Status, Verdict
+from kbisect.oracle.rules import Criteria
 from kbisect.oracle.tape import BACKWARD, Calibrating, Flipping, Judging, PartedError, Recording, Tape
 from kbisect.process.jobs import Calibrate, ComputeReference, Interposed, Interposition, RunTrial, Worker
 from kbisect.process.messages import Message, Note
@@ -78,6 +80,8 @@ class Probe:
         )
         self._script = getattr(sys.modules["__main__"], "__file__", None) or ""
         self._interposition: Interposition | None = None
+        self._onlooker: Onlooker | None = None
+        self._is_compared = self.traits.has_reference or bool(self.job.onlooker)
         self._pid, self._has_ended, self._limit_met = os.getpid(), False, 0.0
 
     @classmethod
@@ -98,7 +102,7 @@ class Probe:
                 "torch._dynamo",
                 lambda _: torch._dynamo.eval_frame._set_stance(torch._dynamo.eval_frame.DynamoStance("force_eager")),
             )
-        elif self.traits.has_reference and self.traits.draws:  # so that compiled dropout draws as the reference's did
+        elif self._is_compared and self.traits.draws:  # so that compiled dropout draws as the reference's did
             after_import("torch._inductor.config", lambda config: set_flag(config, "fallback_random", True))
         self.steps.install()
         atexit.register(self._end)
@@ -113,17 +117,24 @@ class Probe:
             self._interposition = interposition = job.interposition(self.worker)
             self.board.interpose = interposition.interpose
             steps.held.enter_context(interposition.running(self.board.lifted))
-        elif self.traits.has_reference and not self.given.is_first:
+        elif self._is_compared and not self.given.is_first:
+            self._onlooker = onlooker = onlooker_of(self.worker, _process_name())
+            steps.watching = onlooker.watching if onlooker else steps.watching
             tape, criteria = Tape(self.worker.reference / _process_name()), loaded.criteria
             if isinstance(job, ComputeReference):
                 steps.run = Recording(tape, criteria)
             elif isinstance(job, Calibrate):
                 steps.run = Flipping(tape, criteria, job.flip) if job.flip else Calibrating(tape, criteria)
             else:
-                steps.run = Judging(tape, dataclasses.replace(criteria, by_dtype=self.is_reference_again))
-                if self.traits.draws and not self.traits.compiles:
-                    around = RandomSwaps(lambda: steps, self.worker.reporter, tape.has(BACKWARD)).around
-                    self.board.interpose = lambda change, old, new: around(change, old, watched(change, new))
+                self._judge(tape, dataclasses.replace(criteria, by_dtype=self.is_reference_again))
+
+    def _judge(self, tape: Tape, criteria: Criteria) -> None:
+        steps, onlooker = self.steps, self._onlooker
+        steps.run = (onlooker.judging if onlooker else Judging)(tape, criteria)
+        if not self.traits.compiles or getattr(self.job, "parts", None) == []:
+            swaps = RandomSwaps(lambda: steps, self.worker.reporter, tape.has(BACKWARD))
+            if around := nested(onlooker.around if onlooker else None, swaps.around if self.traits.draws else None):
+                self.board.interpose = lambda change, old, new: around(change, old, watched(change, new))
 
     def _after_step(self, done: int) -> None:
         if self.given.steps is None or done < self.given.steps or "PYTEST_CURRENT_TEST" in os.environ:
@@ -163,6 +174,8 @@ class Probe:
         if self._has_ended or self._pid != os.getpid():
             return
         self._has_ended, run, verdict = True, self.steps.run, Verdict(Status.PASS)
+        if self._onlooker:
+            self._onlooker.report()
         if isinstance(run, Recording | Calibrating):
             run.tape.save()
         if isinstance(run, Recording) and run.held_from:

@@ -77,7 +77,7 @@ class ScriptSteps(Lockstep):
         if not self.has_begun:
             self.has_begun, self._owner = True, (os.getpid(), threading.get_ident())
             self.begin()
-            self.held.enter_context(self.choices())
+            self.held.enter_context(self.whole_run())
         return super().is_event(called)
 
     @untraced

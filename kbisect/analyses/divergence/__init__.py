@@ -1,0 +1,1 @@
+"""At which step, in which module and in which pass a run first parts from the reference."""

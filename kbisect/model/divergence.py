@@ -1,0 +1,141 @@
+"""Where two runs part: what a worker reports of one run, and what the JSON result makes of several.
+
+Each error is a margin: the error over its calibrated limit, so that above 1 is wrong. Null is not known.
+"""
+
+from dataclasses import dataclass, field
+from typing import NotRequired, TypedDict
+
+FORWARD, BACKWARD, UPDATE = PASSES = ("forward", "backward", "update")
+OUTSIDE = "(outside the model)"
+BEYOND_MEASURE = 1e12  # the margin of a NaN, an Inf, another shape or an exception
+
+
+class KeptTensor(TypedDict):
+    """Paths are from the session's folder."""
+
+    name: str
+    file: str  # for torch.load: expected, actual, and the reference's inputs of the site
+    view: str  # for numpy.load: expected, actual and each element's margin, stacked
+    shape: list[int]
+    dtype: str
+    origin: list[int]  # where the view starts, if the tensor is too large for one
+
+
+FirstDivergence = TypedDict(
+    "FirstDivergence",
+    {
+        "step": int,
+        "pass": str,
+        "site": str,
+        "tensor": str,
+        "margin": float,
+        "detail": str,
+        "kernels": list[str],  # the changes that ran in the site itself
+        "kept": list[KeptTensor],
+    },
+)
+ModuleRow = TypedDict(
+    "ModuleRow",
+    {
+        "step": int,
+        "pass": str,
+        "site": str,
+        "call": int,  # of that module, in that step
+        "own": float | None,  # given the reference's inputs
+        "inherited": float | None,  # in its inputs
+        "total": float | None,  # in its results
+        "kernels": list[str],
+    },
+)
+NotFinite = TypedDict(
+    "NotFinite",
+    {
+        "kind": str,  # NaN or Inf
+        "step": int,
+        "pass": str,
+        "site": str,
+        "op": str,
+        "source": str,  # file:line
+        "text": str,
+        "reaches": str,  # the tensor in which it came to light
+        "cause": NotRequired[str],  # where the Inf came from, if one made the NaN
+    },
+)
+
+
+class StepRow(TypedDict, total=False):
+    """The worst error in the model's outputs, its gradients and its weights."""
+
+    step: int
+    forward: float
+    backward: float
+    update: float
+    expected_loss: float | None
+    actual_loss: float | None
+
+
+class Texts(TypedDict):
+    """The tokens that a generation fed back, for the sequence that parts first."""
+
+    row: int
+    prompt: list[str]
+    expected: list[str]
+    actual: list[str]
+    first: int | None
+
+
+class CallRow(TypedDict):
+    """The calls of one change with inputs of one kind."""
+
+    inputs: list[str]  # each with its type and shape
+    calls: int
+    launches: list[str]  # Triton kernels and custom ops
+    fallback: str
+
+
+class RanRow(TypedDict):
+    change: str
+    calls: int
+    by_inputs: list[CallRow]
+
+
+class Divergence(TypedDict):
+    changes: list[str]
+    complete: bool
+    compared: bool  # False if the runs could not be held against each other; `remarks` says why
+    suite: str
+    module_steps: list[int]  # those in which each module was compared
+    modules: list[ModuleRow]
+    steps: list[StepRow]
+    texts: Texts | None
+    not_finite: NotFinite | None
+    ran: list[RanRow]
+    remarks: list[str]  # above all, what could not be seen
+    trials: list[int]
+
+
+@dataclass
+class Trace:
+    """One process's account of one run."""
+
+    is_followed: bool = False  # there was something to hold it against
+    modules: list[ModuleRow] = field(default_factory=list)
+    steps: list[StepRow] = field(default_factory=list)
+    first: FirstDivergence | None = None  # among the modules
+    doubted: FirstDivergence | None = None  # an earlier one that a right kernel might show too
+    parted: FirstDivergence | None = None  # among the model's outputs, gradients and weights
+    raised: FirstDivergence | None = None  # where the run was at its last exception
+    texts: Texts | None = None
+    not_finite_at: int | None = None  # a step
+    not_finite: NotFinite | None = None
+    ran: list[RanRow] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+
+def row_key(step: int, direction: str, site: str, call: int) -> str:
+    return f"{step} {direction} {site} {call}"
+
+
+def order_of(first: FirstDivergence) -> tuple[int, int]:
+    return first["step"], PASSES.index(first["pass"])

@@ -1,0 +1,52 @@
+"""A chart whose series differ by their marks, so that it reads without colour."""
+
+from textual_plotext import PlotextPlot
+
+from kbisect.export.divergence import Series, ticks
+
+_MARKS = {
+    "own": ("x", "red+"),
+    "inherited": ("·", "blue+"),
+    "forward": ("f", "red+"),
+    "backward": ("b", "orange+"),
+    "update": ("u", "magenta+"),
+    "expected": ("o", "green+"),
+    "actual": ("x", "red+"),
+}
+
+
+class Chart(PlotextPlot):
+    """With `has_limit`, the heights are errors in powers of ten."""
+
+    def __init__(self, title: str, has_limit: bool) -> None:
+        super().__init__()
+        self.border_title, self._has_limit = title, has_limit
+        self._series: Series = {}
+        self._labels: dict[int, str] = {}
+        self._cursor: int | None = None
+
+    def show(self, series: Series, labels: dict[int, str] | None = None, cursor: int | None = None) -> None:
+        self._series, self._labels, self._cursor = series, labels or {}, cursor
+        self.border_subtitle = "  ".join(f"{_MARKS[name][0]} {name}" for name in series)
+        self.on_resize()
+
+    def on_resize(self) -> None:
+        plot, points = self.plt, [point for each in self._series.values() for point in each]
+        plot.clear_figure()
+        plot.frame(False)
+        if points:
+            first, last = min(x for x, _ in points), max(x for x, _ in points)
+            labels = self._labels or {x: str(x) for x in range(first, last + 1, 1 + (last - first) // 10)}
+            plot.xlim(first - 0.5, last + 0.5)
+            plot.xticks(list(labels), list(labels.values()))
+            if self._has_limit:
+                heights = ticks((y for _, y in points), max(3, self.size.height // 2))
+                plot.ylim(min(*heights, *(y for _, y in points)), max(heights))
+                plot.yticks(list(heights), list(heights.values()))
+                plot.hline(0, "gray")
+            if self._cursor is not None:
+                plot.vline(self._cursor, "gray")
+        for name, each in self._series.items():
+            if each:
+                plot.scatter(*zip(*each, strict=True), marker=_MARKS[name][0], color=_MARKS[name][1])
+        self.refresh()
