@@ -29,6 +29,9 @@ def llama(folder):
     result = kbisect(folder, "run", EXAMPLES / "llama_7b.py", "--shrink=0")
     found = [finding["changes"] for finding in result["findings"]]
     print(f"a 7B Llama: {found} in {result['trials']} trials and {time.perf_counter() - start:.0f} s", flush=True)
+    start = time.perf_counter()
+    first = kbisect(folder, "diff")["first_divergence"]
+    print(f"its diff: {first['site']} in {time.perf_counter() - start:.0f} s, with loading", flush=True)
 
 
 def softmax(folder):

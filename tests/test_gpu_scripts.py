@@ -54,6 +54,13 @@ def test_a_script_that_applies_liger(project, offset):
     assert culprits(result) == [["LigerRMSNorm@model.layers.1.input_layernorm"]] * bool(offset), result
     assert (result["outcome"], result["reason"]) == ("found" if offset else "no_failure", ""), result
     assert len(result["sites"]) == 9
+    result = project.json("diff")
+    first, ran = result["first_divergence"], result["divergence"]["ran"]
+    assert (first and first["site"]) == ("model.layers.1.input_layernorm" if offset else None), result["divergence"]
+    assert result["outcome"] == ("found" if offset else "no_failure")
+    assert "Triton" in ran[0]["by_inputs"][0]["launches"][0] and not any(
+        row["by_inputs"][0]["fallback"] for row in ran
+    ), ran
 
 
 def test_the_wrong_config_among_eight_is_named(project):

@@ -63,6 +63,16 @@ def hunt(project, *options, command=("python", "train.py")):
     return project.json("run", "--shrink=0", "--repeat=1", *options, "--", *command)
 
 
+FIRST_SHOWS = {
+    "none": None,
+    "norm": (0, "forward", "model.layers.2.post_attention_layernorm"),
+    "attention": (0, "forward", "model.layers.0.self_attn"),
+    "silu": (0, "backward", "model.layers.3.mlp.act_fn"),
+    "rope": (6, "forward", "model.layers.0.self_attn"),
+    "head": (0, "forward", "lm_head"),
+}
+
+
 @pytest.mark.parametrize("bug", LLAMA if os.environ.get("KBISECT_TEST_SEEDS") else ["rope"])
 def test_a_llama_script(project, bug):
     shutil.copy(ROOT / "tests/cases/train_llama.py", project.folder)
@@ -70,6 +80,8 @@ def test_a_llama_script(project, bug):
     found = [(*each["changes"], each["status"], each["detail"][:6]) for each in result["findings"]]
     assert (result["outcome"], found) == (("found", [LLAMA[bug]]) if LLAMA[bug] else ("no_failure", []))
     assert (result["trials"] <= 15, result["steps"], len(result["sites"])) == (True, 10, 13)
+    first = project.json("diff")["first_divergence"]
+    assert (first and (first["step"], first["pass"], first["site"])) == FIRST_SHOWS[bug]
 
 
 EVERY_KIND = """

@@ -45,6 +45,10 @@ def test_a_known_answer(project, name, seed):
     expected = ("found", [[ANSWERS[name]]]) if ANSWERS[name] else ("no_failure", [])
     assert (result["outcome"], culprits(result)) == expected
     assert (result["compared"] > 0) == (name != "no_output")
+    if name.startswith("generation") or os.environ.get("KBISECT_TEST_SEEDS"):
+        first = project.json("diff")["first_divergence"]
+        assert bool(first) == bool(ANSWERS[name])
+        assert name != "generation_wrong" or (first["step"], first["site"]) == (1, "llama.model.layers.0.self_attn")
 
 
 def test_comparing_nothing_is_no_pass(project):

@@ -4,9 +4,11 @@ Masks are infinite on purpose, and fresh memory holds anything. So each one's or
 only that of the tensor which does the harm is reported.
 """
 
+import operator
 import os
 import sys
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +64,8 @@ class Origins(TorchDispatchMode):
         allocates = "empty" in func.__name__
         operands = [] if allocates else tree_leaves((args, {k: v for k, v in (kwargs or {}).items() if k != "out"}))
         given = [origin for each in operands if (origin := self._origin_of(each))]
+        is_pointwise = given and torch.Tag.pointwise in func.tags
+        before = [~each.isfinite() for each in operands if kind_in(each)] if is_pointwise else []
         result = func(*args, **(kwargs or {}))
         here = self._here(str(func))
         written = tree_leaves(result) or tree_leaves(args[0] if func._schema.is_mutable else ())
@@ -73,8 +77,10 @@ class Origins(TorchDispatchMode):
             if allocates:
                 self._origins[tensor.untyped_storage()] = here
             elif kind := kind_in(tensor):
-                alike = [each for each in given if each.kind == kind]
-                made = here._replace(kind=kind, cause=given[-1] if given else None)
+                # As where an exponential turns a mask into zeros, and overflows elsewhere.
+                is_new = before and (~tensor.isfinite() & ~reduce(operator.or_, before)).any()
+                alike = [each for each in given if each.kind == kind and not is_new]
+                made = here._replace(kind=kind, cause=given[-1] if given and not is_new else None)
                 self._origins[tensor.untyped_storage()] = alike[0] if alike else made
             elif tensor.nbytes == tensor.untyped_storage().nbytes():
                 self._origins.pop(tensor.untyped_storage(), None)

@@ -80,7 +80,7 @@ class Follower(Part):
 
     def returned(self, recorded: Recorded, observed: Observed) -> None:
         """After a training run that has gone its own way, it says nothing more."""
-        run, criteria = self.run, self.run.criteria
+        run, criteria, self.watch.has_ended = self.run, self.run.criteria, True
         for direction, part in ((FORWARD, replace(observed, gradients={})), (BACKWARD, observed)):
             if run.is_led and (direction == FORWARD or observed.gradients):
                 run.note(direction, recorded.judge(part, criteria))

@@ -63,6 +63,7 @@ class ModuleWatch:
     scope: Callable[[ModuleCall], Any]  # a context round each call
     first_step: int = 0
     is_hooked: bool = False
+    has_ended: bool = False  # what the run returns belongs to its last step
     is_over_the_most: bool = False
 
     def __post_init__(self) -> None:
@@ -79,7 +80,7 @@ class ModuleWatch:
     @property
     def step(self) -> int:
         if self.lockstep.trains:
-            return self.first_step + self.lockstep.counts["updates"]
+            return self.first_step + max(0, self.lockstep.counts["updates"] - self.has_ended)
         return self.first_step + (self._rounds if self.is_hooked else self.lockstep.run.step)
 
     @contextmanager

@@ -41,6 +41,7 @@ def texts_of(expected: Tokens, actual: Tokens) -> Texts | None:
 
 def _speller() -> Callable[[list[int]], list[str]]:
     """Only if the process holds exactly one vocabulary: with two, it is not known which the model speaks."""
+    gc.unfreeze()  # what a template has loaded is hidden from the collector
     kinds = {type(each) for each in gc.get_objects()}
     kinds = {
         kind

@@ -128,6 +128,7 @@ class DivergenceScreen(BaseScreen):
         self.modules.border_title = f"Modules in step {step}, as they ran"
         self.modules.set_count(len(rows))
         self.modules.go_to(next((place for place, row in enumerate(rows) if words.is_at(row, first)), 0))
+        self.call_after_refresh(self.modules.scroll_to, y=max(0, self.modules.cursor - 3), animate=False)
         self.on_rows_moved()
 
     def _summarise(self) -> None:

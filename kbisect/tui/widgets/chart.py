@@ -46,7 +46,10 @@ class Chart(PlotextPlot):
                 plot.hline(0, "gray")
             if self._cursor is not None:
                 plot.vline(self._cursor, "gray")
-        for name, each in self._series.items():
+        for place, (name, each) in enumerate(self._series.items()):
+            shift = 0.2 * (place - (len(self._series) - 1) / 2) * (self._cursor is None)  # or one would hide another
             if each:
-                plot.scatter(*zip(*each, strict=True), marker=_MARKS[name][0], color=_MARKS[name][1])
+                plot.scatter(
+                    [x + shift for x, _ in each], [y for _, y in each], marker=_MARKS[name][0], color=_MARKS[name][1]
+                )
         self.refresh()
