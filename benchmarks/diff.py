@@ -51,8 +51,8 @@ def measure(steps, folder):
     size = sum(each.stat().st_size for each in session.folder.rglob("*") if each.is_file())
     print(
         f"{steps} steps: found at step {result.first_divergence['step']}. With their references, the diff takes "
-        f"{whole / prepared:.1f}x a trial ({whole:.1f} s); without, {own / trial:.1f}x; all of it, {whole / trial:.1f}x "
-        f"the bare trial. The session holds {size / 1e6:.2f} MB"
+        f"{whole / prepared:.1f}x a trial ({whole:.1f} s); without, {own / trial:.1f}x; all of it, "
+        f"{whole / trial:.1f}x the bare trial. The session holds {size / 1e6:.2f} MB"
     )
 
 

@@ -1,26 +1,32 @@
-"""Make docs/screenshot.svg by running the kernels demo in the app: python docs/screenshot.py"""
+"""Make docs/screenshot.svg by running a hunt and its diff in the app: python docs/screenshot.py"""
 
 import asyncio
 import re
 import tempfile
 from pathlib import Path
 
-from kbisect.engine import origins
-from kbisect.model.options import Options
+from kbisect import diffing, hunts
 from kbisect.session.store import Store
 from kbisect.tui.app import KbisectApp
+
+HUNT = Path(__file__).parent.parent / "examples/attention.py"
 
 
 async def main(sessions):
     store = Store(sessions)
-    session = origins.start_session({"kind": "demo", "name": "kernels"}, Options(), store, None)
+    session = hunts.start_session(hunts.typed_workload([str(HUNT)], store), {"shrink": 0}, store)
     app = KbisectApp(store, session, {}, autostart=True)
     try:
-        async with app.run_test(size=(112, 38)) as pilot:
+        async with app.run_test(size=(104, 34)) as pilot:
             while not (app.live.result and app.live.result.outcome == "found" and not app.live.is_searching):
                 await pilot.pause(0.2)
+            await pilot.press("d")
+            while not diffing.is_done(app.live.result):
+                await pilot.pause(0.2)
             await pilot.pause(1)
-            picture = app.export_screenshot(title="kbisect demo")
+            await pilot.press("3")
+            await pilot.pause(1)
+            picture = app.export_screenshot(title="kbisect tui")
     finally:
         app.close_hunt()
     # Without the web fonts, so that looking at the picture fetches nothing.

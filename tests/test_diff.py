@@ -39,7 +39,8 @@ def net():
     return model
 
 def norm(module, x):
-    return (x - x.mean(-1, keepdim=True)) * torch.rsqrt(x.var(-1, correction=0, keepdim=True) + 1e-5) * module.weight + module.bias
+    scale = torch.rsqrt(x.var(-1, correction=0, keepdim=True) + 1e-5)
+    return (x - x.mean(-1, keepdim=True)) * scale * module.weight + module.bias
 
 def hunt_of(*changes, **keywords):
     return kbisect.Hunt(model=net, inputs=lambda: torch.randn(2, 16, 32), changes=changes, **keywords)
@@ -142,7 +143,7 @@ def hasty():
         return step.__wrapped__(self) if hasattr(step, "hooked") else step(self)
     torch.optim.SGD.step = late
 hunt = hunt_of(kbisect.Toggle("hasty", hasty), **TRAINING, steps=6)""",
-        (3, "update", "0.norm"),
+        (3, "update", "2.mlp.2"),
     ),
     "a fault that the loss hides at first": (
         """
@@ -153,9 +154,11 @@ def drifting(m, x):
 def quiet():
     model = net()
     model[2].attention.out.weight.data *= 1e-4
+    model[2].requires_grad_(False)
     return model
 hunt = kbisect.Hunt(quiet, lambda: torch.randn(2, 16, 32), [kbisect.Replace("2.norm", drifting)], steps=9,
-                    optimizer=lambda model: torch.optim.SGD(model[2].requires_grad_(False) and model[0].parameters(), 0.1), loss=TRAINING["loss"])""",
+                    optimizer=lambda model: torch.optim.SGD(model[0].parameters(), 0.1),
+                    loss=TRAINING["loss"])""",
         (2, "forward", "2.norm"),
     ),
     "a stale cache, on the second call": (
@@ -228,7 +231,9 @@ def test_a_script_with_no_change_has_its_nan_traced_into_the_backward_pass(proje
 
 
 def test_a_workload_that_differs_from_itself_gets_no_answer(project):
-    text = "hunt = kbisect.Hunt(net, lambda: torch.randn(2, 16, 32) * (1 + os.getpid() % 97 / 1e3), [kbisect.Replace(nn.LayerNorm, norm)])"
+    text = """
+def inputs(): return torch.randn(2, 16, 32) * (1 + os.getpid() % 97 / 1e3)
+hunt = kbisect.Hunt(net, inputs, [kbisect.Replace(nn.LayerNorm, norm)])"""
     result = diff(project, text)
     assert (result["exit"], result["outcome"], result["first_divergence"]) == (3, "inconclusive", None)
 
@@ -240,7 +245,8 @@ def cautious(m, x):
         raise RuntimeError("out of resources")
     except RuntimeError:
         return nn.LayerNorm.forward(m, x)
-hunt = hunt_of(kbisect.Replace("0.norm", cautious), kbisect.Replace("1.norm", norm), kbisect.Patch("torch.nn.functional.gelu", F.silu))"""
+unused = kbisect.Patch("torch.nn.functional.gelu", F.silu)
+hunt = hunt_of(kbisect.Replace("0.norm", cautious), kbisect.Replace("1.norm", norm), unused)"""
     ran = {row["change"]: row for row in kbisect.diff(project.hunt(NET + text)).divergence["ran"]}
     assert (
         ran["cautious@0.norm"]["by_inputs"][0]["fallback"]
@@ -263,7 +269,8 @@ from transformers.activations import NewGELUActivation
 NAME = "distilbert/distilgpt2"
 words = AutoTokenizer.from_pretrained(NAME)
 gelu = lambda m, x: F.gelu(x, approximate="tanh") if x.shape[1] > 1 else x
-hunt = kbisect.Hunt(lambda: AutoModelForCausalLM.from_pretrained(NAME), lambda: words("The capital of France", return_tensors="pt"),
+hunt = kbisect.Hunt(lambda: AutoModelForCausalLM.from_pretrained(NAME),
+                    lambda: words("The capital of France", return_tensors="pt"),
                     [kbisect.Replace(NewGELUActivation, gelu)], generate=dict(max_new_tokens=5, do_sample=False))"""
     result = diff(project, text)
     texts = result["divergence"]["texts"]

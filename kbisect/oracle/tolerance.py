@@ -88,8 +88,8 @@ def error_sizes(actual: torch.Tensor, expected: torch.Tensor, scale: float) -> t
 def typical_size(tensor: torch.Tensor) -> float:
     values = flat(tensor)
     sample = values[:: max(1, values.numel() // (1 << 20)) | 1]
-    norm = float(torch.linalg.vector_norm(sample.float())) if sample.element_size() < 8 else 0
-    if 1e-15 < norm < _MASK_SIZE:  # so nothing is infinite or a mask
+    norm = float(torch.linalg.vector_norm(sample if sample.dtype == torch.float64 else sample.float()))
+    if norm > 1e-15 and (norm < _MASK_SIZE or float(sample.abs().max()) < _MASK_SIZE):  # no mask, and nothing infinite
         return norm / math.sqrt(sample.numel())
     sample = sample.double().abs()
     sample = sample[sample.isfinite()]

@@ -144,7 +144,8 @@ class ModuleWatch:
     @untraced
     def _leave(self, call: ModuleCall, output: Any) -> None:
         self.place = (FORWARD, call.caller.site if call.caller else OUTSIDE)
-        if self._is_compared(call):
+        # A call that generates by itself spans many steps, and what it returns is judged as the run's result.
+        if self._is_compared(call) and call.step == self.step:
             outputs = _tensors(output, "output")
             self._meet_forward(Edge(call, FORWARD, True), outputs)
             for name, tensor in outputs.items():
