@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kbisect.api import diff, fuzz, locate, run
+from kbisect.api import bundle, diff, fuzz, locate, recheck, run
 from kbisect.errors import KbisectError, UsageError
 from kbisect.model.changes import Env, Flag, Patch, Patcher, Replace, Toggle
 from kbisect.model.declaration import Hunt
@@ -31,9 +31,11 @@ __all__ = [
     "Status",
     "Toggle",
     "UsageError",
+    "bundle",
     "diff",
     "fuzz",
     "locate",
+    "recheck",
     "run",
 ]
 

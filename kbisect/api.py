@@ -2,10 +2,12 @@
 
 import inspect
 import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kbisect.model.flag_files import read_configurations, read_flags
-from kbisect.model.options import as_words, fuzz_settings
+from kbisect.model.options import BUNDLE_MEGABYTES, as_words, fuzz_settings
 from kbisect.model.result import Result
 
 if TYPE_CHECKING:
@@ -59,6 +61,35 @@ def diff(
     else:
         session = hunts.reopen(store.find(None if target is None else os.fspath(target)), options, may_follow=False)
     return diffing.diff(session, lambda _: None, trial, only, finding)
+
+
+def recheck(session: PathLike | None = None, *, sessions: PathLike | None = None, **options: Any) -> Result:
+    """Run each finding against today's sources, as `kbisect recheck` does. See each finding's `now`."""
+    from kbisect import hunts, rechecking
+    from kbisect.session.store import Store
+
+    folder = Store(sessions).find(None if session is None else os.fspath(session))
+    with hunts.reopen(folder, options, may_follow=False) as opened:
+        return rechecking.recheck(opened, lambda _: None)
+
+
+def bundle(
+    session: PathLike | None = None,
+    output: PathLike | None = None,
+    *,
+    add: Sequence[PathLike] = (),
+    max_size: float = BUNDLE_MEGABYTES,
+    sessions: PathLike | None = None,
+) -> Path:
+    """Write a zip for a colleague, as `kbisect bundle` does, and return its path. `max_size` is in megabytes."""
+    from kbisect.export.bundle import write_bundle
+    from kbisect.export.files import unused_path
+    from kbisect.session.session import Session
+    from kbisect.session.store import Store
+
+    opened = Session(Store(sessions).find(None if session is None else os.fspath(session)))
+    path = Path(output) if output else unused_path(Path(f"{opened.name}.zip"))
+    return write_bundle(opened, path, list(map(Path, add)), max_size).path
 
 
 def locate(path: PathLike | list[str], **options: Any) -> Result:

@@ -68,4 +68,5 @@ def _chosen(engine: Engine, trial: int | None, only: list[str] | None, finding: 
         raise UsageError(f"{session.name} has no finding {finding}. `kbisect show {session.name}` prints what it has.")
     if finding is None and result.divergence and not is_done(result):
         return result.divergence["changes"]
-    return session.ids(usual_set(view, result.failures[(finding or 1) - 1] if result.failures else None))
+    standing = (each for each in result.failures if each.now != "fixed")
+    return session.ids(usual_set(view, result.failures[finding - 1] if finding else next(standing, None)))

@@ -28,3 +28,7 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
 
 def name_some(ids: list[str], most: int = 6) -> str:
     return ", ".join(ids[:most]) + (f" and {len(ids) - most} more" if len(ids) > most else "")
+
+
+class UnjudgeableError(UsageError):
+    """In a worker: this trial says nothing, and its verdict is `invalid`."""

@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,15 +31,19 @@ from kbisect.session.session import Session
 from kbisect.session.state import State
 from kbisect.session.store import Store
 from kbisect.workloads.hunt_file.parent import Demo, HuntFile
+from kbisect.workloads.ordered.parent import ORDERING, ordered
 from kbisect.workloads.script.parent import Command
 
 T = TypeVar("T", Options, Workload, Analysis)
+IN_BUNDLE, THIS_PYTHON = "{bundle}", "{python}"  # stand for paths in the session of a bundle
 
 
 def start_session(workload: Workload, given: dict[str, Any], store: Store, name: str | None = None) -> Session:
     """`given` are options by name, whoever they belong to. None stands for the default."""
+    workload = ordered(workload, *map(given.get, ORDERING))
+    given = {name: value for name, value in given.items() if name not in ORDERING}
     others = {name: how for kind in WORKLOADS for name, how in options_of(kind).items()}
-    known = [*others, *vars(Options()), *(name for kind in ANALYSES for name in options_of(kind))]
+    known = [*ORDERING, *others, *vars(Options()), *(name for kind in ANALYSES for name in options_of(kind))]
     for option, value in given.items():
         if option not in known:
             raise UsageError(f"There is no option {option!r}.{did_you_mean(option, known)}")
@@ -50,9 +54,7 @@ def start_session(workload: Workload, given: dict[str, Any], store: Store, name:
     if options.gpus_per_trial and not options.ray and options.gpus_per_trial > len(gpus := visible_gpus()):
         raise UsageError(f"--gpus-per-trial is {options.gpus_per_trial}, but {len(gpus)} GPUs are visible.")
     analyses = _checked([kind() for kind in ANALYSES], given, workload)
-    session = store.create(
-        State({"kind": workload.kind, **wire.to_builtins(workload)}, options, analyses), name, workload.stem
-    )
+    session = store.create(State(as_saved(workload), options, analyses), name, workload.stem)
     # With those that hold for this command only, and are not saved.
     session.state.options = wire.convert(secrets.restored(wire.to_builtins(options)), Options)
     return session
@@ -88,11 +90,27 @@ def discovered(workload: Workload, emit: Callable[[Event], None]) -> tuple[list[
 def workload_of(session: Session) -> Workload:
     """As it was saved."""
     with _reading(session):
-        return wire.convert(session.state.source, {each.kind: each for each in WORKLOADS}[session.state.source["kind"]])
+        source = session.state.source
+        workload = wire.convert(source, {each.kind: each for each in WORKLOADS}[source["kind"]])
+    return workload.moved(IN_BUNDLE, session.folder.resolve().parent.parent).moved(THIS_PYTHON, sys.executable)
+
+
+def as_saved(workload: Workload) -> dict[str, Any]:
+    return {"kind": workload.kind, **wire.to_builtins(workload)}
 
 
 def located(session: Session) -> Workload:
     return workers.located(session, workload_of(session))
+
+
+def source_files(session: Session) -> list[Path]:
+    """The user's own files and folders that any trial has depended on."""
+    workload = workload_of(session)
+    with suppress(UsageError):
+        workload = located(session)
+    fingerprints = [session.state.fingerprint, *list(session.history.fingerprints.values())]
+    names = (Path(os.path.normpath(workload.folder / name)) for each in fingerprints for name in each.get("files", {}))
+    return list(dict.fromkeys([*workload.files, *names]))
 
 
 def planner_of(session: Session) -> SessionPlanner:
@@ -144,6 +162,8 @@ def reopen(folder: Path, given: dict[str, Any], may_follow: bool, salvage: bool 
             return Session(folder)
         raise
     try:
+        if moved_to := given.get("hunt"):
+            _follow(session, Path(moved_to).expanduser().resolve())
         planner = planner_of(session)
         old, new = (_checked(planner.analyses, each, planner.workload) for each in ({}, given))
         session.set_options(_updated(session.state.options, given), new if new != old else None)
@@ -151,6 +171,15 @@ def reopen(folder: Path, given: dict[str, Any], may_follow: bool, salvage: bool 
         session.close()
         raise
     return session
+
+
+def _follow(session: Session, path: Path) -> None:
+    if not path.exists():
+        raise UsageError(f"--hunt names {path}, which does not exist.")
+    workload = workload_of(session).found_at(path, session.folder.parent)
+    workload.located(session.folder)
+    session.state.source = as_saved(workload)
+    session.save_state()
 
 
 def _updated(holder: T, given: dict[str, Any]) -> T:

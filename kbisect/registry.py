@@ -14,9 +14,19 @@ from kbisect.workloads.autokernel.parent import Workspace
 from kbisect.workloads.cuda.parent import CudaKernels
 from kbisect.workloads.hunt_file.parent import Demo, HuntFile
 from kbisect.workloads.kernelbench.parent import Solutions
+from kbisect.workloads.ordered.parent import OrderedCommand, OrderedHuntFile
 from kbisect.workloads.script.parent import Command
 
-WORKLOADS: list[type[Workload]] = [HuntFile, Demo, Command, Solutions, Workspace, CudaKernels]
+WORKLOADS: list[type[Workload]] = [
+    HuntFile,
+    Demo,
+    Command,
+    Solutions,
+    Workspace,
+    CudaKernels,
+    OrderedHuntFile,
+    OrderedCommand,
+]
 ANALYSES: list[type[Analysis]] = [
     FirstDivergenceFinder,
     CompilerStage,

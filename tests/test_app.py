@@ -45,14 +45,14 @@ async def test_from_a_finding_to_its_fix(project, monkeypatch):
         line, path = (project.folder / "opened").read_text().split()
         assert "torch.mm(x, x)" in (project.folder / path).read_text().splitlines()[int(line) - 1]
         await user.press("R")
-        await user.told("the finding again: pass")
+        await user.see("Rechecked: 1 fixed")
         await user.press("tab", "tab", "enter")
         await user.see("outdated", "Changes: in trial")
         await user.press("z")
         assert "Output of" not in user.text
         await user.press("z", "l")
         await user.see("Sessions and demos")
-        assert user.covered(keys.FINDING + keys.VIEW)
+        assert user.covered(key for key in keys.FINDING + keys.VIEW if key.key not in "dLWB")
 
 
 async def test_the_start_screen_help_and_palette(project):

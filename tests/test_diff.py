@@ -143,7 +143,7 @@ def hasty():
         return step.__wrapped__(self) if hasattr(step, "hooked") else step(self)
     torch.optim.SGD.step = late
 hunt = hunt_of(kbisect.Toggle("hasty", hasty), **TRAINING, steps=6)""",
-        (3, "update", "2.mlp.2"),
+        (3, "update", "0.norm"),
     ),
     "a fault that the loss hides at first": (
         """

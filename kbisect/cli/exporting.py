@@ -1,5 +1,7 @@
 """The commands that turn a session into a file."""
 
+import re
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -8,11 +10,13 @@ from typer import Exit, Option
 from kbisect.cli.browsing import SessionName
 from kbisect.cli.options import Json, Sessions
 from kbisect.cli.printing import print_json, say
-from kbisect.errors import UsageError
+from kbisect.errors import UsageError, name_some
 from kbisect.export.bug_report import bug_report
 from kbisect.export.files import unused_path, write_export
 from kbisect.export.repro import refuse_to_overwrite_sources, write_repro
+from kbisect.export.wording import count, one_line
 from kbisect.hunts import current_result
+from kbisect.model.options import BUNDLE_MEGABYTES
 from kbisect.model.result import SCHEMA_VERSION
 from kbisect.session.session import Session
 from kbisect.session.store import Store
@@ -43,22 +47,26 @@ def repro(
     format: Annotated[
         str, Option(metavar="python|markdown", help="markdown: a bug report, and the script.")
     ] = "python",
+    pytest: Annotated[bool, Option("--pytest", help="Write it as a regression test.")] = False,
     json: Json = False,
     sessions: Sessions = None,
 ) -> None:
     """Write a script that fails while a finding's bug is there, and check that it does."""
     if format not in ("python", "markdown"):
         raise UsageError(f"--format is python or markdown, not {format!r}.")
+    if pytest and format != "python":
+        raise UsageError("Give --pytest or --format markdown, not both.")
     opened = Session(Store(sessions).find(session))
     result = current_result(opened)
     if finding > len(result.failures):
         raise UsageError(f"{opened.name} has no finding {finding}. `kbisect show {opened.name}` prints what it has.")
     chosen, is_report = result.failures[finding - 1], format == "markdown"
-    path = output or unused_path(Path(f"{opened.name}-repro.{'md' if is_report else 'py'}"))
+    name = f"test_{re.sub(r'[^A-Za-z0-9]', '_', opened.name)}" if pytest else f"{opened.name}-repro"
+    path = output or unused_path(Path(f"{name}.{'md' if is_report else 'py'}"))
     refuse_to_overwrite_sources(opened, path)
     say("Writing the script, and running it in a fresh interpreter...", error=True)
     script = unused_path(path.with_name(f"{path.stem}{'-repro' * (path.suffix == '.py')}.py")) if is_report else path
-    made = write_repro(opened, result, chosen, script)
+    made = write_repro(opened, result, chosen, script, is_test=pytest)
     if is_report:
         write_export(path, bug_report(opened, chosen, made, result.location))
     files = list(dict.fromkeys(str(each) for each in (path, made.path, made.tensors) if each))
@@ -70,3 +78,46 @@ def repro(
     else:
         say(f"Wrote {' and '.join(files)}. It does not show the failure now: has that been mended?")
     raise Exit(0 if made.fails else 3)
+
+
+def bundle(
+    session: SessionName = None,
+    output: Destination = None,
+    add: Annotated[
+        list[Path] | None, Option(metavar="PATH", help="More to put in, such as data that it reads.")
+    ] = None,
+    max_size: Annotated[
+        float, Option(metavar="MB", min=0, help="The most that it may hold, unpacked.")
+    ] = BUNDLE_MEGABYTES,
+    json: Json = False,
+    sessions: Sessions = None,
+) -> None:
+    """Write a zip for a colleague: the session, your own source files, the report, versions and a repro."""
+    from kbisect.export.bundle import write_bundle  # late: no other command needs jinja2
+
+    opened = Session(Store(sessions).find(session))
+    say("Writing the bundle, and running its repro...", error=True)
+    made = write_bundle(opened, output or unused_path(Path(f"{opened.name}.zip")), add or [], max_size)
+    is_as_it_should_be = made.reproduces or not current_result(opened).failures
+    if json:
+        about = {"files": list(made.files), "bytes": sum(made.files.values()), "max_bytes": int(max_size * 1e6)}
+        about |= {"path": str(made.path), "left_out": made.left_out, "reproduces": made.reproduces}
+        print_json({"schema_version": SCHEMA_VERSION, "session": opened.name, **about})
+    else:
+        logs = [name for name in made.files if f"/{opened.name}/logs/" in name]
+        for name in (name for name in made.files if name not in logs):
+            say((f"{made.files[name]:>12,}  ", "dim"), one_line(name))
+        say(
+            (f"{sum(map(made.files.__getitem__, logs)):>12,}  ", "dim"),
+            f"{count(len(logs), 'log')} of the trials' output",
+        )
+        if made.left_out:
+            say(f"Left out for lack of room: {name_some(made.left_out)}.")
+        say(
+            f"Wrote {made.path}: {sum(made.files.values()) / 1e6:.2f} MB of at most {max_size:g}. "
+            f"`kbisect tui {shlex.quote(str(made.path))}` opens it."
+        )
+    if not is_as_it_should_be:
+        tail = "\n".join(made.output.splitlines()[-8:])
+        say(f"Its repro.py does not show the failure. If it lacks a file, give that with --add.\n{tail}", error=True)
+    raise Exit(0 if is_as_it_should_be else 3)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from kbisect import hunts
-from kbisect.cli.options import Dtype, Name, Shared, Tui, with_shared
+from kbisect.cli.options import Dtype, MovedHunt, Name, Shared, Tui, with_shared
 from kbisect.cli.printing import Progress, ask_verdict, print_result, say
 from kbisect.demos import find_demo
 from kbisect.engine.parts import Workload
@@ -22,7 +22,7 @@ from kbisect.session.store import is_session
 from kbisect.workloads.hunt_file.parent import HuntFile
 from kbisect.workloads.script.parent import Command
 
-_CHANGES, _COMMAND = "Changes", "For a command"
+_CHANGES, _COMMAND, _ORDER = "Changes", "For a command", "It worked before"
 
 
 @with_shared
@@ -61,6 +61,18 @@ def run(
     replay: Annotated[
         Path | None,
         Option(metavar="FILE", help="No search: run each saved configuration once.", rich_help_panel=_CHANGES),
+    ] = None,
+    commits: Annotated[
+        str | None,
+        Option(metavar="GOOD..BAD", help="Find the first bad commit of this repository.", rich_help_panel=_ORDER),
+    ] = None,
+    along: Annotated[
+        str | None,
+        Option(metavar="A,B,C", help="Find the first bad of these values, which fill {value}.", rich_help_panel=_ORDER),
+    ] = None,
+    build: Annotated[
+        str | None,
+        Option(metavar="CMD", help="A shell command to run once for each commit or value.", rich_help_panel=_ORDER),
     ] = None,
     fail_regex: Annotated[
         str | None, Option(metavar="REGEX", help="Only output that matches is the failure.", rich_help_panel=_COMMAND)
@@ -107,6 +119,9 @@ def run(
         "args": arg,
         "only": ([list(filter(None, only + further))] if only else [])
         + (read_configurations(replay) if replay else []),
+        "commits": commits,
+        "along": along,
+        "build": build,
         "fail_regex": fail_regex,
         "metric": metric,
         "reset": reset,
@@ -121,7 +136,9 @@ def run(
 @with_shared
 def tui(
     shared: Shared,
-    target: Annotated[str | None, Argument(metavar="[HUNT or SESSION]", help="Default: pick from a list.")] = None,
+    target: Annotated[
+        str | None, Argument(metavar="[HUNT | SESSION | BUNDLE.zip]", help="Default: pick from a list.")
+    ] = None,
     name: Name = None,
 ) -> None:
     """Open the terminal app. It starts paused: `a` runs the search, `q` quits."""
@@ -144,12 +161,13 @@ def resume(
     session: Annotated[str | None, Argument(metavar="[SESSION]", help="A name or a path. Default: the latest.")] = None,
     tui: Tui = False,
     salvage: Annotated[bool, Option("--salvage", help="Skip the damaged records of the journal.")] = False,
+    hunt: MovedHunt = None,
 ) -> None:
     """Go on with a saved hunt: in the app on a terminal, plain otherwise."""
     if tui:
         require_terminal()
     in_app = tui or (is_terminal() and not shared.json)
-    raise Exit(conduct(reopen(session, shared, in_app, salvage), shared, in_app).exit_code)
+    raise Exit(conduct(reopen(session, shared, in_app, salvage, hunt), shared, in_app).exit_code)
 
 
 @with_shared
@@ -196,8 +214,17 @@ def start(workload: Workload, shared: Shared, name: str | None, in_app: bool, **
     return hunts.start_session(workload, options | shared.hunt_options, shared.store, name)
 
 
-def reopen(reference: str | None, shared: Shared, may_follow: bool, salvage: bool = False) -> Session:
-    return hunts.reopen(shared.store.find(reference), shared.hunt_options, may_follow, salvage)
+def reopen(
+    reference: str | None, shared: Shared, may_follow: bool, salvage: bool = False, moved_to: Path | None = None
+) -> Session:
+    if reference and is_bundle(reference):
+        from kbisect.export.bundle import unpack  # late: no other command needs jinja2
+
+        folder = unpack(Path(reference))
+        say(f"Unpacked into {folder.parent.parent}.", error=True)
+    else:
+        folder = shared.store.find(reference)
+    return hunts.reopen(folder, shared.hunt_options | {"hunt": moved_to}, may_follow, salvage)
 
 
 def conduct(session: Session, shared: Shared, in_app: bool) -> Result:
@@ -228,4 +255,10 @@ def _show_app(session: Session | None, shared: Shared, autostart: bool) -> Resul
 
 
 def is_hunt(target: str) -> bool:
+    if is_bundle(target):
+        return False
     return target.endswith(".py") or (Path(target).is_file() and not is_session(Path(target).parent))
+
+
+def is_bundle(target: str) -> bool:
+    return target.endswith(".zip") and Path(target).is_file()

@@ -10,7 +10,18 @@ from typing import Annotated, NoReturn
 import typer
 
 import kbisect
-from kbisect.cli import browsing, diffing, evaluating, exporting, fuzzing, gating, hunting, starting, verifying
+from kbisect.cli import (
+    browsing,
+    diffing,
+    evaluating,
+    exporting,
+    fuzzing,
+    gating,
+    hunting,
+    rechecking,
+    starting,
+    verifying,
+)
 from kbisect.cli.printing import print_json, say
 from kbisect.errors import KbisectError
 from kbisect.model.result import SCHEMA_VERSION
@@ -24,9 +35,9 @@ app = typer.Typer(
 
 for panel, commands in {
     "Hunt": (hunting.tui, hunting.run, fuzzing.fuzz, hunting.resume),
-    "After the finding": (diffing.diff,),
+    "After the finding": (diffing.diff, rechecking.recheck, exporting.repro, exporting.report, exporting.bundle),
     "Kernels": (verifying.verify, evaluating.eval, gating.validate, gating.mutate),
-    "Sessions": (browsing.sessions, browsing.show, browsing.mark, exporting.repro, exporting.report),
+    "Sessions": (browsing.sessions, browsing.show, browsing.mark),
     "Get started": (hunting.demo, starting.init, starting.doctor),
 }.items():
     for command in commands:

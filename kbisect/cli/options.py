@@ -21,6 +21,9 @@ Sessions = Annotated[
 ]
 Name = Annotated[str | None, Option("--name", help="A name for the new session.")]
 Tui = Annotated[bool, Option("--tui", help="Open the hunt in the app.")]
+MovedHunt = Annotated[
+    Path | None, Option("--hunt", metavar="PATH", help="Where the hunt file or the command's folder is now.")
+]
 Dtype = Annotated[str | None, Option(help="Such as bfloat16. Overrides the hunt's.")]
 
 

@@ -51,22 +51,26 @@ def print_result(result: Result, as_json: bool, folder: Path | None = None) -> N
     )
     for line in wording.diagnosis(result):
         say(line)
-    for finding in (finding for finding in result.findings if not finding.like):
+    for finding in (finding for finding in result.findings if result.recheck or not finding.like):
         say()
-        say((wording.finding_title(finding), "bold"))
+        say((wording.finding_title(finding), "bold green" if finding.now == "fixed" else "bold"))
         for change in finding.changes[:_MOST_LISTED]:
             say((f"    {one_line(change)}", "bold cyan"))
         if finding.changes[_MOST_LISTED:]:
             say(f"    and {len(finding.changes) - _MOST_LISTED} more")
-        for fact in wording.finding_facts(finding):
+        for fact in wording.finding_facts(finding)[: 1 if result.recheck else None]:
             say(f"  {fact}")
-        for place, other in enumerate(each for each in result.findings if each.like == finding.changes):
+        for place, other in enumerate(
+            each for each in result.findings if each.like == finding.changes and not result.recheck
+        ):
             say(
                 "" if place else "  Each of these is a culprit too, and fails alike:\n",
                 (f"    {name_some(other.changes)}", "cyan"),
             )
         if finding.lines:
             say("\nTo paste, before torch.compile runs:\n", ("\n".join(finding.lines), "bold green"))
+    if result.earlier_findings:
+        say(("\nFound before an edit:", "bold"), *(f"\n  {line}" for line in wording.earlier_lines(result)))
     if location := result.location:
         say(("\nInside the compiler: ", "bold"), one_line(location["detail"]))
         for line in wording.location_lines(location):
@@ -202,7 +206,7 @@ class Progress:
             case Finished(trial):
                 print_trial(self.session, trial, error=True)
             case Planned(plan, result):
-                if plan.request and len(result.findings) > self._findings and not result.validation:
+                if plan.request and len(result.findings) > self._findings and not (result.validation or result.recheck):
                     say(("found: ", "bold"), name_some(result.findings[-1].changes), error=True)
                 self.result, self._findings = result, len(result.findings)
                 for line in wording.location_lines(result.location)[:3] if plan.request and result.location else []:

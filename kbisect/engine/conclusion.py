@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from kbisect.bits import members
 from kbisect.engine.parts import Part
 from kbisect.engine.planning import SessionPlanner
+from kbisect.engine.rechecks import Recheck
 from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.errors import name_some
 from kbisect.model.changes import settings_as_lines
@@ -87,7 +88,9 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
         )
     else:
         result.outcome = Outcome.INCONCLUSIVE if result.reason else Outcome.NO_FAILURE
-    return result, needs[0][1] if needs else None
+    recheck, first = Recheck(planner, result), needs[0][1] if needs else None
+    own = recheck.explain(has_search_ended=not plan.request)
+    return result, (own or first) if result.recheck else (first or own)
 
 
 def _finding(view: JournalView, plan: Plan, found: Discovery) -> Finding:
@@ -132,10 +135,16 @@ def _without_variants(findings: list[Finding]) -> list[Finding]:
 
 def _baseline_failure(view: JournalView, trial: int, is_located: bool) -> str:
     verdict = view.verdict_of(trial)
-    when = "With only the pinned changes on" if view.problem.pinned else "With no change on"
+    when = (
+        "With only the pinned changes on"
+        if view.problem.pinned
+        else view.traits.baseline[:1].upper() + view.traits.baseline[1:]
+    )
     sentence = f"{when} it already fails ({verdict.status.words}, trial {trial}): {verdict.detail}."
     if view.problem.cure:
         return f"{sentence} No cure was found."
+    if view.session.history.trials[trial].at:
+        return f"{sentence} Give an earlier one, or mend what keeps it from running."
     if not (verdict.compile.get("compiles") or view.traits.compiles):
         return sentence
     locate = f" `kbisect resume {view.session.name} --locate` names the part of the compiler that is at fault."
@@ -149,13 +158,20 @@ def _doubt(view: JournalView, doubt: Doubt) -> str:
         case "background":
             return (
                 f"The baseline is flaky, so no change is blamed for the {failure}. "
-                f"It showed in {doubt.seen} of {doubt.runs} runs with no change on."
+                f"It showed in {doubt.seen} of {doubt.runs} runs {view.traits.baseline}."
             )
         case "too_rare":
             return (
                 f"The {failure} showed in only {doubt.seen} of {doubt.runs} runs, too rarely to trace. "
                 "Make the workload hit it more often, with a loop for instance."
             )
+        case "older":
+            return (
+                f"The {failure} shows in a commit that the good end descends from, so it is older than the range, and "
+                "was mended on the way to the good end only. Give an earlier good end."
+            )
+        case "bad_end_invalid":
+            return f"The bad end could not be judged (trial {doubt.trial}): {verdict.detail}"
         case "baseline_invalid":
             return f"The baseline could not be judged (trial {doubt.trial}): {verdict.detail}"
         case _:

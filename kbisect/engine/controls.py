@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec
 
 from kbisect.engine.loop import Engine
 from kbisect.errors import UsageError
-from kbisect.model.result import Finding, Result
+from kbisect.model.result import Result
 from kbisect.process.messages import Note
 from kbisect.search.model import Request
 
@@ -67,11 +67,9 @@ class Controls:
         self.engine.requested.append(Request(on & self.session.present, "by hand"))
 
     @_posted
-    def recheck(self, finding: Finding) -> None:
-        """Against the sources as they are now, in a clean process."""
+    def recheck(self) -> None:
         self._lift_budget()
-        on = self.session.mask(finding.changes) & self.session.present | self.engine.view.problem.pinned
-        self.engine.requested.append(Request(on, "recheck", clean=True))
+        self.engine.between_jobs(self.engine.recheck)
 
     @_posted
     def narrow_from(self, on: int) -> None:

@@ -71,6 +71,14 @@ class Engine:
         """For a command that reloads: commands also run within waits, where the workers cannot be replaced."""
         self._between_jobs.append(command)
 
+    def recheck(self) -> None:
+        """Run each finding against today's sources, and pause."""
+        self._unload()  # a source that no fingerprint holds may have changed too
+        last = max(self.session.history.trials, default=0)
+        self.session.record("recheck", after=last, findings=self.workers.findings())
+        self.searching, self._reviewed, self._must_plan = True, False, True
+        self._reloads, self.until = 0, lambda result: not result.recheck or result.recheck["complete"]
+
     def stop(self) -> None:
         self._stopping = True
 

@@ -5,12 +5,14 @@ Neither imports torch, and neither keeps state. A hook that lacks a trial raises
 """
 
 import os
+import re
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
+from kbisect import wire
 from kbisect.engine.repros import ReproContext
 from kbisect.engine.view import JournalView
 from kbisect.errors import UsageError
@@ -19,7 +21,8 @@ from kbisect.model.options import Options
 from kbisect.model.result import Result
 from kbisect.model.scripts import Script
 from kbisect.model.traits import Traits
-from kbisect.process.jobs import Job, RunTrial, Source
+from kbisect.process.jobs import Description, Job, RunTrial, Source
+from kbisect.process.messages import Imported, Note
 from kbisect.process.task import Limit
 from kbisect.search.model import Discovery, Plan, Request
 from kbisect.search.planner import Planner
@@ -73,6 +76,36 @@ class Workload(Source, Part):
     @abstractmethod
     def rerun(self, changes: list[str]) -> Rerun: ...
 
+    @property
+    def unseen_sources(self) -> list[Path]:
+        """The user's files that a recheck runs, although no fingerprint holds them."""
+        return []
+
+    def moved(self, old: Path | str, new: Path | str) -> Self:
+        """With all that it names in one folder looked for in another."""
+        pattern = re.compile(rf"(?<![^=:\s]){re.escape(str(old).rstrip('/'))}(?:(?=/)|(?<=[^=:\s])(?![^:\s]))")
+        fields = wire.map_strings(wire.to_builtins(self), lambda text: pattern.sub(lambda _: str(new), text))
+        return wire.convert(fields, type(self))
+
+    def found_at(self, path: Path, sessions: Path) -> Self:
+        """For `--hunt`: its main file or its folder is there now."""
+        return self.moved(self.folder, path if path.is_dir() else path.parent)
+
+    def bundled(self, root: Path, project: str) -> Self:
+        """For the session in a bundle, where `root` has become `project`."""
+        return self.moved(root, project)
+
+    def described(self, description: Description) -> Description:
+        return description
+
+    def heard(self, imported: Imported) -> list[Imported | Note]:
+        """What a worker's imports mean for the session."""
+        return [imported]
+
+    def as_of_today(self, view: JournalView, on: int) -> int:
+        """What shows whether the failure of this set has been mended."""
+        return on
+
     def check(self, options: Options) -> None:
         """Refuse the options that it would ignore."""
 
@@ -80,11 +113,11 @@ class Workload(Source, Part):
         """With the paths that hold on this machine now."""
         for path in self.files:
             if not path.exists():
-                raise UsageError(f"{path} is gone. Put it back to go on; `kbisect show` works without it.")
+                raise gone(str(path))
         if self.cwd is None or os.path.isdir(self.cwd):
             return self
         if not self.folder.is_dir():
-            raise UsageError(f"The command's working folder {self.cwd} is gone. Put it back to go on.")
+            raise gone(f"The command's working folder {self.cwd}")
         return replace(self, cwd=str(self.folder))
 
     def discovery(self, view: JournalView) -> Job[Any] | None:
@@ -129,6 +162,10 @@ class Analysis(Part):
     def objection(self, view: JournalView, plan: Plan, discovery: Discovery) -> str:
         """Why this is no finding, if it is none."""
         return ""
+
+
+def gone(what: str) -> UsageError:
+    return UsageError(f"{what} is gone. Put it back, or say where it is with --hunt; `kbisect show` works without it.")
 
 
 def only(changes: list[str]) -> list[str]:

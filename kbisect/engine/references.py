@@ -40,7 +40,7 @@ def prepare_reference(workers: Workers, job: Job[Any], running: list[Job[Any]]) 
         failed = None
     if failed is None:
         workers.references.add(job.reference)
-    elif failed.verdict and (job.subject or job.sizes):
+    elif failed.verdict and (job.sizes or (job.subject and not job.at)):
         whose = "The problem itself" if job.subject else "At these sizes the untouched model"
         detail = f"{whose} fails: {failed.verdict.detail}"
         failed.verdict = replace(failed.verdict, status=Status.INVALID, detail=detail, signature="invalid: reference")
@@ -52,7 +52,7 @@ def _compute(workers: Workers, job: Job[Any], is_optional: bool) -> Task[Any] | 
     traits, is_main = workers.view.traits, not (subject or sizes)
     limit = timeouts.preparation_limit(workers.timeouts.chosen)
     if not sizes:
-        workers.status("Computing the reference" + (f" for {Path(subject).stem}" if subject else ""))
+        workers.status("Computing the reference" + (f" for {Path(subject).stem}" if subject and not job.at else ""))
     task = workers.run(
         ComputeReference(subject=subject, sizes=sizes, onlooker=onlooker),
         limit,

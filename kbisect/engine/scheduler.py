@@ -68,7 +68,8 @@ class Scheduler:
         if self.workers.discovery:
             (task, output), self.workers.discovery = self.workers.discovery, None
             variant = "" if self.workers.view.traits.discovery_is_all_on else "discovery"
-            self._add(Request(self.session.present, variant or "all", variant=variant), task, announce=False)
+            on = 0 if task.job.at else self.session.present
+            self._add(Request(on, variant or "all", variant=variant), task, announce=False)
             self._logs[self._last_number].write(output)
             self.collect()
 
@@ -154,6 +155,7 @@ class Scheduler:
             clean=state.clean,
             speculative=running.speculative,
             variant=variant,
+            at=job.at,
             instrumented=job.is_instrumented,
             set_aside=set_aside,
             in_turn=running.request.in_turn,

@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 
 from kbisect import wire
 from kbisect.engine import timeouts
+from kbisect.engine.conclusion import conclude
 from kbisect.engine.events import Event
 from kbisect.engine.fingerprints import WORKERS, Fingerprinter, digest
 from kbisect.engine.parts import Workload
 from kbisect.engine.planning import SessionPlanner
+from kbisect.engine.rechecks import as_recorded
 from kbisect.errors import KbisectError, UsageError, did_you_mean, name_some
 from kbisect.model import secrets
 from kbisect.model.frames import blamed_frame
@@ -39,7 +41,7 @@ def located(session: Session, workload: Workload) -> Workload:
 class Workers:
     def __init__(self, planner: SessionPlanner, emit: Callable[[Event], None], waiting: Callable[[], None]) -> None:
         self.session, self.view, self._workload = planner.session, planner.view, planner.workload
-        self._emit, self._waiting = emit, waiting
+        self._planner, self._emit, self._waiting = planner, emit, waiting
         self.timeouts = timeouts.Timeouts(self.view)
         self.runner: Runner | None = None
         self.references: set[str] = set()  # those that the runner holds
@@ -48,9 +50,12 @@ class Workers:
         self._log: LogWriter | None = None
 
     @cached_property
+    def workload(self) -> Workload:
+        return located(self.session, self._workload)
+
+    @cached_property
     def fingerprinter(self) -> Fingerprinter:
-        workload = located(self.session, self._workload)
-        return Fingerprinter(workload.folder, self.session.state.options, workload.settings)
+        return Fingerprinter(self.workload.folder, self.session.state.options, self.workload.settings)
 
     def note(self, text: str) -> None:
         """Said once."""
@@ -99,6 +104,10 @@ class Workers:
             self.session.record("fingerprint", id=name, parts=copy.deepcopy(parts))
         return name
 
+    def findings(self) -> list[dict[str, Any]]:
+        """As they stand, to be kept in view through an edit."""
+        return as_recorded(conclude(self._planner, self._planner.plan())[0].failures)
+
     def review_results(self) -> None:
         """Decide anew which recorded results still hold, and say what changed."""
         history, keep = self.session.history, self.session.state.options.keep_results
@@ -114,7 +123,7 @@ class Workers:
                 if voucher not in history.kept and (name not in history.outdated or keep):
                     changed |= dict.fromkeys(differences)
         if (outdated, kept) != (history.outdated, history.kept):
-            self.session.record("outdated", fingerprints=sorted(outdated), kept=sorted(kept))
+            self.session.record("outdated", fingerprints=sorted(outdated), kept=sorted(kept), findings=self.findings())
         if changed:
             fate = "still count, as you asked" if keep else "are kept as hints only (--keep-results makes them count)"
             last = max(history.trials, default=0)
@@ -169,7 +178,7 @@ class Workers:
             doing = "Loading the hunt" if described.phase == "load" else "Building the model"
             raise UsageError(f"{doing} failed: {verdict.detail}{place}\nMend that and run again.")
         assert described.reply is not None
-        self._save(described.reply)
+        self._save(self.workload.described(described.reply))
         runner.spec, runner.warms_up = (
             replace(runner.spec, traits=wire.Tagged(self.view.traits)),
             self.view.traits.warms_up,
@@ -193,7 +202,8 @@ class Workers:
         if isinstance(notice, Note):
             self.note(notice.text)
         elif isinstance(notice, Imported):
-            self.fingerprinter.saw(notice)
+            for each in self.workload.heard(notice):
+                self.note(each.text) if isinstance(each, Note) else self.fingerprinter.saw(each)
         else:
             if isinstance(notice, Output) and self._log:
                 self._log.write(notice.data)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 from unittest import mock
 
 import torch
@@ -43,6 +43,7 @@ class Lockstep:
     counts: Steps = field(default_factory=lambda: Steps(calls=0, backwards=0, updates=0))
     matching: Matching = field(default_factory=Matching)
     watching: Callable[["Lockstep"], AbstractContextManager[Any]] = nullcontext  # an onlooker's
+    spans_versions: ClassVar[bool] = False  # the reference ran other source, so its lines say nothing
 
     def __post_init__(self) -> None:
         self._models: dict[torch.nn.Module, str] = {}  # each with the prefix of its weights' names
@@ -153,6 +154,7 @@ class Lockstep:
             if isinstance(model, torch.nn.Module):
                 self._know(model)
             inputs = _tensors((args, kwargs), "input")
+            site = _likeness(model, inputs) if self.spans_versions else site
             self._types |= {leaf.dtype for leaf in inputs.values() if leaf.is_floating_point()}
             batch = {name: checksum(leaf) for name, leaf in inputs.items()} if self.notes_batches else {}
             tokens = {name: leaf for name, leaf in inputs.items() if _is_discrete(leaf)}
@@ -242,7 +244,7 @@ class Lockstep:
     def _update(self) -> None:
         with self.oracle():
             weights = {name: weight.data for name, weight in self._weights.items()}
-            own = {name: weights[name] for name in self._printed & weights.keys()}
+            own = {name: weight for name, weight in weights.items() if name in self._printed}
             follows = self.run.ahead(UPDATE, 0) is not None
             if reference := self._meet(UPDATE, 0, _named(_WEIGHT, self.matching.gathered(weights) if follows else own)):
                 values = _unnamed(_WEIGHT, reference.observed.results)
@@ -310,6 +312,12 @@ def _site() -> int:
             break  # a script's own first frame
         frame = frame.f_back
     return zlib.crc32(repr(lines).encode())
+
+
+def _likeness(called: Any, inputs: Leaves) -> int:
+    """Tells calls apart in a way that outlasts edits: by whether they have weights, and by their first input."""
+    has_weights = isinstance(called, torch.nn.Module) and any(True for _ in called.parameters())
+    return zlib.crc32(repr((has_weights, [tuple(each.shape) for each in inputs.values()][:1])).encode())
 
 
 def at_the_bottom(run: Callable[[], T]) -> T:

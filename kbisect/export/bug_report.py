@@ -16,21 +16,12 @@ _LAST_LINES = 40
 
 
 def bug_report(session: Session, finding: Finding, repro: Repro, location: Location | None) -> str:
-    state = session.state
     is_its_own = location and (finding.kind != "culprit" or set(location["changes"]) == set(finding.changes))
     location = location if is_its_own else None
     code = repro.text.partition("\n\n")[2]
     attached = (
         f" Attach {_inline(repro.tensors.name)}, and save this as {_inline(repro.path.name)}." if repro.tensors else ""
     )
-    versions = {
-        "Python": state.fingerprint.get("interpreter", {}).get("version")
-        or state.fingerprint.get("settings", {}).get("Python", ""),
-        "system": f"{platform.system()} {platform.machine()}",
-        "device": state.traits.get("device", ""),
-        **dict(sorted(state.fingerprint.get("packages", {}).items(), key=lambda each: (each[0] != "torch", each))),
-        "kbisect": kbisect.__version__,
-    }
     parts = [
         f"# {_title(finding, location)}",
         "\n".join(f"- {_inline(change)}" for change in finding.changes),
@@ -42,9 +33,22 @@ def bug_report(session: Session, finding: Finding, repro: Repro, location: Locat
         "Its output:" if repro.fails else "It did not show the failure when this report was written:",
         _block("\n".join(repro.output.splitlines()[-_LAST_LINES:]), "text"),
         "## Versions",
-        _block("\n".join(f"{name} {version}" for name, version in versions.items() if version), "text"),
+        _block(versions(session), "text"),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def versions(session: Session) -> str:
+    state = session.state
+    known = {
+        "Python": state.fingerprint.get("interpreter", {}).get("version")
+        or state.fingerprint.get("settings", {}).get("Python", ""),
+        "system": f"{platform.system()} {platform.machine()}",
+        "device": state.traits.get("device", ""),
+        **dict(sorted(state.fingerprint.get("packages", {}).items(), key=lambda each: (each[0] != "torch", each))),
+        "kbisect": kbisect.__version__,
+    }
+    return "\n".join(f"{name} {version}" for name, version in known.items() if version)
 
 
 def _title(finding: Finding, location: Location | None) -> str:

@@ -6,19 +6,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import textwrap
 from collections.abc import Generator
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kbisect import hunts
 from kbisect.engine.repros import ReproContext
 from kbisect.errors import UsageError
-from kbisect.export.files import write_export
+from kbisect.export.files import unused_path, write_export
+from kbisect.export.finishing import Placing, as_a_test, heading, with_exit_codes, with_relative_paths
 from kbisect.export.rerun import rerun_script
-from kbisect.export.wording import finding_text, printable
-from kbisect.model import secrets
 from kbisect.model.places import PACKAGE
 from kbisect.model.result import Finding, Result
 from kbisect.model.scripts import Script
@@ -41,29 +39,88 @@ class Repro:
     output: str
 
 
-def write_repro(session: Session, result: Result, finding: Finding, path: Path) -> Repro:
+def write_repro(session: Session, result: Result, finding: Finding, path: Path, is_test: bool = False) -> Repro:
     """The leanest script that shows the failure. Failing that, one that runs the finding through kbisect again."""
     refuse_to_overwrite_sources(session, path)
-    with closing(_scripts(session, finding)) as scripts:
-        for script in scripts:
-            text = _heading(finding, script.needs) + script.text
-            status, output = _run(text, script.tensors)
-            if _fails_as_it_should(script, status, output) and not (script.control and _run(script.control, None)[0]):
-                write_export(path, text)
-                return Repro(path, text, _copy_tensors(script.tensors, path), script.needs, True, output)
-    needs = "kbisect and the whole workload"
-    text = _heading(finding, needs) + rerun_script(session, result, finding)
+    placing = _placing(session, path)
+    if made := write_standalone(session, finding, path, placing, is_test):
+        return made
+    script = Script(rerun_script(session, result, finding), "kbisect and the whole workload")
+    text = _finished(script, finding, placing, is_test=False)
     write_export(path, text)
-    status, output = _run(text, None)
-    return Repro(path, text, None, needs, status == 1 and "(session " in output, output)
+    status, output = run_script(path)
+    write_export(path, text := _finished(script, finding, placing, is_test))
+    return Repro(path, text, None, script.needs, status == 1, output)
+
+
+def write_standalone(
+    session: Session, finding: Finding, path: Path, placing: Placing, is_test: bool = False
+) -> Repro | None:
+    """One that needs no kbisect. Each is tried where it is to lie, since its paths start there."""
+    write_export(draft := unused_path(path.with_name(f".{path.stem}-draft.py")), "")
+    try:
+        with closing(_scripts(session, finding)) as scripts:
+            for script in scripts:
+                if (output := _try(script, finding, draft, placing)) is not None:
+                    write_export(path, text := _finished(script, finding, placing, is_test))
+                    shared = _finished(_without_following(script), finding, placing, is_test=False)
+                    return Repro(
+                        path,
+                        shared if not is_test else text,
+                        _copy_tensors(script.tensors, path),
+                        script.needs,
+                        True,
+                        output,
+                    )
+    finally:
+        draft.unlink()
+        draft.with_suffix(".tensors.pt").unlink(missing_ok=True)
+    return None
+
+
+def _try(script: Script, finding: Finding, draft: Path, placing: Placing) -> str | None:
+    """Its output, if it fails as it should."""
+    draft.with_suffix(".tensors.pt").unlink(missing_ok=True)
+    _copy_tensors(script.tensors, draft)
+    write_export(draft, _finished(script, finding, placing, is_test=False))
+    status, output = run_script(draft)
+    if not _fails_as_it_should(script, status, output):
+        return None
+    if script.control:
+        write_export(draft, script.control)
+    return None if script.control and run_script(draft)[0] else output
+
+
+def _finished(script: Script, finding: Finding, placing: Placing, is_test: bool) -> str:
+    text = with_relative_paths(script.as_test if is_test and script.as_test else with_exit_codes(script), placing)
+    if is_test:
+        return heading(finding, "This test fails until that is mended.") + (text if script.as_test else as_a_test(text))
+    codes = "It exits 1 while the bug is there, 0 once that is mended, and 2 if it cannot run."
+    return heading(finding, f"It needs {script.needs}. {codes}") + text
+
+
+def _without_following(script: Script) -> Script:
+    """For a bug report, whose reader has no such file."""
+    if not script.following:
+        return script
+    text = script.text.replace(f"{script.following}\n\n\n", "")
+    for line, use in (("import ast", "ast."), ("import zlib", "zlib."), ("from pathlib import Path", "Path(")):
+        text = text if use in text else text.replace(f"{line}\n", "", 1)
+    return replace(script, text=text)
+
+
+def _placing(session: Session, script: Path) -> Placing:
+    """Relative where the script lies within the project, or just round it."""
+    project, folder = hunts.located(session).folder.resolve(), script.resolve().parent
+    is_near = folder.is_relative_to(project) or project.is_relative_to(folder)
+    root = min(project, folder, key=lambda each: len(each.parts))
+    return lambda path: (
+        os.path.relpath(path, folder) if is_near and root != root.parent and Path(path).is_relative_to(root) else None
+    )
 
 
 def refuse_to_overwrite_sources(session: Session, path: Path) -> None:
-    workload = hunts.workload_of(session)
-    with suppress(UsageError):  # a report needs none of them
-        workload = hunts.located(session)
-    files = [*workload.files, *(workload.folder / name for name in session.state.fingerprint.get("files", {}))]
-    if path.resolve() in map(Path.resolve, files):
+    if path.resolve() in map(Path.resolve, hunts.source_files(session)):
         raise UsageError(f"{path} is one of the hunt's own files. Name another.")
 
 
@@ -76,14 +133,6 @@ def _scripts(session: Session, finding: Finding) -> Generator[Script, None, None
             yield from part.repro_scripts(ReproContext(planner.view, planner.plan(), finding, runner))
 
 
-def _heading(finding: Finding, needs: str) -> str:
-    lines = printable(finding_text(finding)).splitlines()
-    lines += ["", f"It needs {needs}. It fails while the bug is there, and exits 0 once that is mended."]
-    # Not in the first two lines, where Python would take a "coding:" in a name for the file's own.
-    wrapped = [part for line in lines for part in textwrap.wrap(line, 116, subsequent_indent="    ") or [""]]
-    return "#!/usr/bin/env python\n#\n" + "".join(f"# {line}".rstrip() + "\n" for line in wrapped) + "\n"
-
-
 def _copy_tensors(tensors: str | None, script: Path) -> Path | None:
     try:
         return Path(shutil.copyfile(tensors, script.with_suffix(".tensors.pt"))) if tensors else None
@@ -91,19 +140,15 @@ def _copy_tensors(tensors: str | None, script: Path) -> Path | None:
         raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from error
 
 
-def _run(text: str, tensors: str | None) -> tuple[int, str]:
+def run_script(script: Path) -> tuple[int, str]:
     search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(PACKAGE.parent)]))
     with tempfile.TemporaryDirectory() as folder:
-        script = Path(folder, "kbisect-repro.py")
-        script.write_text(secrets.hidden(text), encoding="utf-8", errors="backslashreplace")
-        if tensors:
-            script.with_suffix(".tensors.pt").symlink_to(tensors)
         caches = {f"{tool}_CACHE_DIR": os.path.join(folder, tool) for tool in ("TORCHINDUCTOR", "TRITON")}
         # A file, not a pipe, which a daemon of the workload's could hold open.
         with open(Path(folder, "output"), "w+", errors="backslashreplace") as output:
             try:
                 status = subprocess.run(
-                    [sys.executable, "-X", "faulthandler", script],
+                    [sys.executable, "-X", "faulthandler", "-B", script.absolute()],
                     env=os.environ | caches | {"PYTHONPATH": search_path},
                     cwd=folder,
                     stdin=subprocess.DEVNULL,
@@ -114,13 +159,13 @@ def _run(text: str, tensors: str | None) -> tuple[int, str]:
             except subprocess.TimeoutExpired:
                 return 0, ""
             output.seek(0)
-            return status, output.read().replace(str(script), "repro.py")
+            return status, output.read().replace(str(script.absolute()), "repro.py")
 
 
 def _fails_as_it_should(script: Script, status: int, output: str) -> bool:
     """A script that fails for another reason, such as a missing import, would never come to pass."""
     if script.status in (Status.WRONG_RESULT, Status.WRONG_GRADIENT):
-        return status == 1 and "\nWrong: " in f"\n{output}"
+        return status == 1 and ("AssertionError: " if script.marker else "\nWrong: ") in f"\n{output}"
     if script.status == Status.TIMEOUT:
         return status == 1 and "Timeout (" in output
     if script.status == Status.CRASH:

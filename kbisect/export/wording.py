@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import Counter
 from typing import Any
 
 from kbisect.engine.events import RunningTrial
@@ -10,10 +11,10 @@ from kbisect.export.gate_wording import gate_headline, gate_lines
 from kbisect.model import secrets
 from kbisect.model.location import Location, SourceLine
 from kbisect.model.result import Finding, Outcome, Result
-from kbisect.model.trial import Trial
+from kbisect.model.trial import Status, Trial
 from kbisect.session.history import History
 
-_MOST_HIDDEN = 3
+_MOST_HIDDEN, _MOST_COMMITS = 3, 8
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -49,6 +50,8 @@ def age(moment: float) -> str:
 
 
 def headline(result: Result) -> str:
+    if result.recheck:
+        return _recheck_headline(result)
     if result.validation:
         return gate_headline(result)
     if rows := result.evaluations:
@@ -57,6 +60,8 @@ def headline(result: Result) -> str:
     trials = count(result.trials, "trial")
     kinds = {finding.kind for finding in result.findings}
     found = count(len(result.findings), kinds.pop() if kinds in ({"culprit"}, {"cure"}) else "finding")
+    if first := next((each for each in result.findings if each.first_bad), None):
+        found = f"{'a range that holds ' * (first.kind == 'range')}the first bad {first.first_bad}"
     hidden = "a site is" if len(result.hidden_sites) == 1 else f"each of {len(result.hidden_sites)} sites is"
     return {
         Outcome.FOUND: f"Found {found if result.findings else 'the fault in the compiler'} in {trials}",
@@ -67,6 +72,34 @@ def headline(result: Result) -> str:
         Outcome.INCONCLUSIVE: f"Inconclusive after {trials}",
         Outcome.STOPPED: f"Stopped after {trials}" + (f", with {found} so far" if result.findings else ""),
     }[result.outcome]
+
+
+def _recheck_headline(result: Result) -> str:
+    assert result.recheck is not None
+    counts = Counter(finding.now or "not judged" for finding in result.findings)
+    states = ", ".join(f"{number} {'fail' if now == 'fails' and number > 1 else now}" for now, number in counts.items())
+    if not result.recheck["complete"]:
+        return f"Rechecking {count(len(result.findings), 'finding')}"
+    all_on = result.recheck["all_on"]
+    together = f"With everything on: {Status(all_on['status']).words}" if all_on else ""
+    return ". ".join(filter(None, [f"Rechecked: {states}" if states else "No finding to recheck", together]))
+
+
+def earlier_lines(result: Result) -> list[str]:
+    return [
+        f"{each.now or 'not rechecked':<14} {one_line(name_some(each.changes))} ({each.status.words})"
+        for each in result.earlier_findings
+    ]
+
+
+def recheck_fact(finding: Finding) -> str:
+    about = finding.rechecked or {}
+    trials = f"trial{'s' * bool(about['trials'][1:])} {_runs(about['trials'])}"
+    gone = f", without {name_some(about['gone'])}, which the hunt no longer has" if about["gone"] else ""
+    words = {"fixed": "it passes", "fails": "it fails as before", "changed": "it fails in another way"}
+    return f"Now {words.get(finding.now or '', 'it cannot be judged')} ({trials}){gone}" + (
+        f": {about['detail']}" if about["detail"] and about["detail"] != finding.detail else "."
+    )
 
 
 def diagnosis(result: Result) -> list[str]:
@@ -83,6 +116,8 @@ def diagnosis(result: Result) -> list[str]:
             if result.submodule
             else "No submodule fails when it alone is compiled."
         )
+    if (all_on := result.recheck and result.recheck["all_on"]) and all_on["status"] != Status.PASS:
+        lines.append(f"With everything on (trial {all_on['trial']}): {all_on['detail']}")
     if result.steps:
         lines.append(f"Each trial was ended after {count(result.steps, 'step')}. For a later fault, give --steps.")
     lines += [
@@ -130,7 +165,15 @@ def location_listings(location: Location) -> dict[str, str]:
 
 
 def finding_title(finding: Finding) -> str:
+    return (f"[{finding.now}] " if finding.now else "") + _kind_of(finding)
+
+
+def _kind_of(finding: Finding) -> str:
     size = len(finding.changes)
+    if finding.kind == "range":
+        return f"The first bad {finding.first_bad} is one of these {size}: {finding.status.words}"
+    if finding.first_bad:
+        return f"First bad {finding.first_bad}: {finding.status.words}"
     if not finding.minimal:
         return f"This configuration fails ({finding.status.words}); it was not narrowed down"
     if finding.kind == "cumulative":
@@ -145,7 +188,13 @@ def finding_title(finding: Finding) -> str:
 
 def finding_facts(finding: Finding) -> list[str]:
     """What there is to know beyond the changes themselves."""
-    facts = [finding.detail] if finding.detail else []
+    facts = [recheck_fact(finding)] if finding.rechecked else []
+    facts += ["{hash:.10} {subject} ({author}, {date})".format(**each) for each in finding.commits[-_MOST_COMMITS:]]
+    facts += [finding.detail] if finding.detail else []
+    if finding.kind == "range":
+        facts.append(
+            f"The last one fails. The others gave no verdict on it: {name_some(finding.stepped_round) or 'excluded'}."
+        )
     facts += [f"Kernel-wide: {kernel} failed at every other site tried too." for kernel in finding.kernel_wide]
     facts += [f"{change} is put in at {place}." for change, place in finding.made_at.items()]
     facts += [f"Sanitizer: {finding.sanitizer['detail']}"] if finding.sanitizer else []
@@ -268,6 +317,8 @@ def _runs(numbers: list[int]) -> str:
 
 def part_in_proof(finding: Finding, on: list[str], pinned: list[str]) -> str:
     """How a trial's set stands to the finding's."""
+    if finding.first_bad:
+        return (on[-1] if on else "the good end") + ", before it" * (not set(on) & set(finding.changes))
     lacking = [change for change in finding.changes if change not in on]
     beyond = [change for change in on if change not in finding.changes and change not in pinned]
     if not lacking and not beyond:
@@ -283,10 +334,11 @@ def purpose(trial: Trial | RunningTrial) -> str:
 def remarks(history: History, trial: Trial) -> str:
     """Why a trial does not count as it stands, in brackets."""
     found = [
+        one_line(re.sub(r"^([0-9a-f]{10})[0-9a-f]{30,}$", r"\1", trial.at), 50),
         trial.set_aside,
         "outdated" if history.is_outdated(trial) else "",
         "ran ahead" if trial.number in history.spare else "",
-        "all off again, to rule out luck or an outage" if purpose(trial) == "control" else "",
+        "all off again, to rule out luck or an outage" if purpose(trial) == "control" and not trial.at else "",
     ]
     found += (
         [one_line(trial.variant.partition("=")[2].partition(" #")[0], 50)]

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from kbisect.model.frames import format_frames, frames_at
+from kbisect.model.places import is_generated
 from kbisect.model.signature import gist, scrub
 from kbisect.model.trial import Frame, Status, Verdict
 
@@ -62,6 +63,6 @@ def _place(frames: list[Frame]) -> str:
     if not frames:
         return "an unknown place"
     frame = frames[-1]
-    if "/kbisect-scratch-" in frame.path:
+    if is_generated(frame.path):
         return "generated code"
     return scrub(f"{os.path.basename(frame.path)}:{frame.function} `{frame.source[:80]}`")

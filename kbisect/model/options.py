@@ -11,6 +11,7 @@ from kbisect.errors import UsageError
 
 ORACLES = ("calibrated", "kernelbench", "autokernel", "loose")
 PRECISIONS = ("tf32", "bf16", "fp16")
+BUNDLE_MEGABYTES = 50  # the most that one holds, unless told
 _MOST_CONFIGURATIONS = 100_000
 
 

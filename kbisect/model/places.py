@@ -10,6 +10,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent.parent
 DEMOS = PACKAGE / "demos"
+SCRATCH = "kbisect-scratch-"  # begins the name of a run's temporary folder
+CHECKOUTS = "checkouts"  # within that
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
 
 
@@ -48,6 +50,10 @@ def cache_folder(name: str) -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
+def is_generated(path: str) -> bool:
+    return SCRATCH in path and f"/{CHECKOUTS}/" not in path
+
+
 def is_user_file(path: str) -> bool:
     return is_local_file(path) and not path.startswith(_torch_folder())
 
@@ -65,7 +71,7 @@ def is_local_file(path: str) -> bool:
     if real.startswith(f"{DEMOS}{os.sep}"):
         return True
     installed = "/site-packages/" in real or "/dist-packages/" in real
-    generated = "/torchinductor_" in real or "/kbisect-scratch-" in real
+    generated = "/torchinductor_" in real or is_generated(real)
     return not (installed or generated or real.startswith(_STANDARD_LIBRARY) or is_kbisect_file(real))
 
 

@@ -28,7 +28,7 @@ class Outcome(StrEnum):
 
 @dataclass
 class Finding:
-    kind: str  # culprit, cure or cumulative
+    kind: str  # culprit, cure, cumulative or range
     changes: list[str]
     status: Status  # of the failure that these changes cause or cure
     detail: str
@@ -50,6 +50,11 @@ class Finding:
     configs: list[dict[str, Any]] = field(default_factory=list)  # of an autotuned Triton kernel: how each did
     like: list[str] | None = None  # an earlier finding's changes: the same kernels, failing alike at other sites
     only_covers: bool = False  # a cure with which the faulty decision of the compiler is still made
+    first_bad: str = ""  # in an ordered hunt, what the changes are: commit or value
+    commits: list[dict[str, str]] = field(default_factory=list)  # each one's hash, subject, author and date
+    stepped_round: list[str] = field(default_factory=list)  # of a range: why its other members gave no verdict
+    now: str | None = None  # against today's sources: fixed, fails or changed
+    rechecked: dict[str, Any] | None = None  # the trials behind that, and the detail of the one that failed
     shrunk: dict[str, Any] | None = None  # the smallest sizes and the smallest call that still fail
 
     def __post_init__(self) -> None:
@@ -71,6 +76,8 @@ class Result:
     location: Location | None = None  # with --locate
     first_divergence: FirstDivergence | None = None  # of `kbisect diff`
     divergence: Divergence | None = None
+    earlier_findings: list[Finding] = field(default_factory=list)  # from before an edit, and not found again
+    recheck: dict[str, Any] | None = None  # while a recheck is the last word: `complete`, `all_on` and `baseline`
     missing_tools: list[Finding] = field(default_factory=list)  # of a fuzz: failures that are no bugs
     evaluations: list[dict[str, Any]] = field(default_factory=list)  # of `kbisect eval`: a row for each solution
     sites: list[dict[str, Any]] = field(default_factory=list)  # from the shadow run, the worst first

@@ -22,3 +22,6 @@ class Script:
     status: Status = Status.PASS  # how it should fail
     detail: str = ""
     control: str | None = None  # a script like it, which must pass
+    marker: str = ""  # the part of a traceback that shows the failure, where that is an assertion
+    as_test: str = ""  # the same as a pytest file, where it reads better than a run of the script would
+    following: str = ""  # the lines of it that make it test an edited kernel, and not its copy

@@ -8,6 +8,7 @@ class Traits:
     """A workload that learns more declares a subclass. The fields are saved in the session under these names."""
 
     device: str = ""  # in words
+    baseline: str = "with no change on"  # likewise
     compiles: bool = False
     warms_up: bool = False  # trials gain from a template in which the compiler has run
     has_reference: bool = False  # trials are judged against saved tensors

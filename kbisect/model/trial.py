@@ -88,6 +88,7 @@ class Trial:
     clean: bool = True  # no warm-up and no shared cache stood behind it
     speculative: bool = False  # run ahead of the search; counts only once adopted
     variant: str = ""  # run otherwise than the hunt says, to answer a side question
+    at: str = ""  # the commit or value, in an ordered hunt
     instrumented: bool = False  # its time and its graphs say nothing about the workload's
     set_aside: str = ""  # why this result is no evidence, if it is none
     in_turn: bool | None = None  # it began after the trial before it had ended, as a proof asks. Unknown in format 1

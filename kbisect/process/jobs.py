@@ -72,6 +72,7 @@ class Job(ABC, Generic[R]):
     on: list[str] = field(default_factory=list)  # the ids of the changes
     environment: dict[str, str] = field(default_factory=dict)  # their variables
     subject: str = ""  # which model, where a workload has several
+    at: str = ""  # which commit or value, in an ordered hunt
     sizes: dict[str, int] = field(default_factory=dict)  # in the place of the hunt's own
     leaves: str = ""  # a file that it leaves in the scratch folder for later jobs
     needs: str = ""  # one that an earlier job left
@@ -202,10 +203,25 @@ class Interposed(Job[Verdict]):
         return worker.workload.interposed(self, worker)
 
 
-class LoadedWorkload(ABC):
-    """The child's half of a workload. A template loads it once, and each job inherits it."""
+class Preloaded(ABC):
+    """What a template loads once, and each job inherits."""
 
-    def adapt(self, worker: "Worker") -> None:  # noqa: B027
+    @abstractmethod
+    def for_job(self, worker: "Worker") -> "LoadedWorkload": ...
+
+    def warm_up(self, worker: "Worker") -> bool:
+        """Slow work for a template to do once. False for the usual: one small compile."""
+        return False
+
+
+class LoadedWorkload(Preloaded):
+    """The child's half of a workload."""
+
+    def for_job(self, worker: "Worker") -> "LoadedWorkload":
+        self.adapt(worker)
+        return self
+
+    def adapt(self, worker: "Worker") -> None:
         """Before each job."""
 
     @abstractmethod
@@ -213,10 +229,6 @@ class LoadedWorkload(ABC):
 
     @abstractmethod
     def trial(self, job: RunTrial, worker: "Worker") -> Verdict: ...
-
-    def warm_up(self, worker: "Worker") -> bool:
-        """Slow work for a template to do once. False for the usual: one small compile."""
-        return False
 
     def interposed(self, job: Interposed, worker: "Worker") -> Verdict:
         """Only for a workload with swaps."""
@@ -260,7 +272,7 @@ class Source(ABC):
         return {}
 
     @abstractmethod
-    def load(self, options: Options) -> LoadedWorkload:
+    def load(self, options: Options) -> Preloaded:
         """In the worker. Import the child's half here."""
 
 
@@ -295,7 +307,7 @@ class Order:
 class Worker:
     """A job's view of the process that it runs in."""
 
-    _loaded: ClassVar[LoadedWorkload | None] = None  # inherited from the template
+    _loaded: ClassVar[Preloaded | None] = None  # inherited from the template
 
     def __init__(self, order: Order, reporter: Reporter) -> None:
         self.order, self.reporter, self.job = order, reporter, order.job.value
@@ -304,14 +316,13 @@ class Worker:
         self.reference = self.scratch / self.job.reference
         self.was_loaded = Worker._loaded is not None
 
-    def load(self) -> LoadedWorkload:
+    def load(self) -> Preloaded:
         Worker._loaded = Worker._loaded or self.order.spec.source.value.load(self.order.spec.options)
         return Worker._loaded
 
     @functools.cached_property
     def workload(self) -> LoadedWorkload:
-        (workload := self.load()).adapt(self)
-        return workload
+        return self.load().for_job(self)
 
     def workload_as(self, kind: Callable[..., T]) -> T:
         """`kind` is a class, which may be abstract."""

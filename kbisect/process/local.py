@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from kbisect.errors import UsageError
+from kbisect.model.places import SCRATCH
 from kbisect.process.child.preparations import ImportLibraries, Load, Preparation, Prepared, WarmUp
 from kbisect.process.handle import Process
 from kbisect.process.jobs import Order, Spec
@@ -33,7 +34,7 @@ class LocalRunner(Runner):
         """`home` is a temporary folder to keep the scratch in. It is removed with it, however this process ends."""
         super().__init__(spec, *hooks)
         try:
-            self.scratch = Path(tempfile.mkdtemp(prefix="kbisect-scratch-", dir=home))
+            self.scratch = Path(tempfile.mkdtemp(prefix=SCRATCH, dir=home))
         except OSError as error:
             raise _no_scratch(error) from error
         self._home, self._cwd = home or self.scratch, cwd or spec.source.value.cwd

@@ -11,8 +11,6 @@ from kbisect.search.odds import Rate
 from kbisect.search.order import Order
 from kbisect.search.proof import prove
 
-# Below this rate a hunt takes thousands of trials. It is better to say so.
-_RAREST, _RUNS_BEFORE_GIVING_UP = 0.06, 40
 _MOST_EARLY_REPEATS = 5
 # If only half of a kernel's sites were wrong, this many would all fail in under 1% of hunts.
 _SITES_TO_SAMPLE = 7
@@ -25,7 +23,7 @@ def isolate(case: Case, order: Order, failing: int, is_open: Callable[[int], boo
     first = case.hits_at(failing)[0]
     if not failing:
         return Doubt("background", first.trial, len(case.hits_at(0)), len(case.runs(0)))
-    if rate.runs >= _RUNS_BEFORE_GIVING_UP and rate.hits < _RAREST * rate.runs:
+    if rate.is_too_rare:
         return Doubt("too_rare", first.trial, rate.hits, rate.runs)
 
     held, next_cut = narrow(case, order, failing, rate)

@@ -44,7 +44,7 @@ class Request(NamedTuple):
 
 @dataclass
 class Discovery:
-    kind: str  # culprit, cure, cumulative or unjudged
+    kind: str  # culprit, cure, cumulative, range or unjudged
     outcome: str
     changes: int
     witness: int
@@ -65,7 +65,7 @@ class Discovery:
 class Doubt(NamedTuple):
     """Something that the search saw and could not pin on any change."""
 
-    kind: str  # baseline_invalid, background, too_rare or unjudged
+    kind: str  # baseline_invalid, background, too_rare or unjudged; in an order, bad_end_invalid or older
     trial: int
     seen: int = 0
     runs: int = 0

@@ -25,6 +25,11 @@ _KERNEL_BOUNDARY_SLACK = 0.25
 PROOF_TRIALS = 5
 
 
+def most_telling_share(rate: float) -> float:
+    """The split that tells most: a half for a steady failure, falling to 1/e for a rare one."""
+    return 1 / math.e + (0.5 - 1 / math.e) * rate**2
+
+
 class Line:
     """The posterior over where the last needed change lies among the candidates. Cut n keeps the first n of them."""
 
@@ -51,8 +56,7 @@ class Line:
         return self._mass(cut) / self._mass(self.length)
 
     def best_cut(self, rate: float) -> int:
-        # The split that tells most: a half for a steady failure, falling to 1/e for a rare one.
-        aim = 1 / math.e + (0.5 - 1 / math.e) * rate**2
+        aim = most_telling_share(rate)
         above = min(bisect_left(range(self.length), aim, key=self.chance), self.length - 1)
         nearest = [cut for cut in (above - 1, above) if cut >= 0 and self.chance(cut) > 0]
         cut = min(nearest, key=lambda cut: abs(self.chance(cut) - aim))

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 _STEADY_PRIOR = 0.7
 _CLEARLY = 0.05
+# Below this rate a hunt takes thousands of trials. It is better to say so.
+_RAREST, _RUNS_BEFORE_GIVING_UP = 0.06, 40
 
 
 def _log_beta(a: float, b: float) -> float:
@@ -30,6 +32,10 @@ class Rate(NamedTuple):
     @property
     def mean(self) -> float:
         return (self.hits + 1) / (self.runs + 2) if self.flaky else 1.0
+
+    @property
+    def is_too_rare(self) -> bool:
+        return self.runs >= _RUNS_BEFORE_GIVING_UP and self.hits < _RAREST * self.runs
 
     def chance_of_misses(self, count: int) -> float:
         """The chance that a set which holds the cause passes `count` times running."""

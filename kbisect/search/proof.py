@@ -22,7 +22,7 @@ _MOST_DOUBT = 0.005
 # A flaky hunt starts only because its first trial happened to fail, which flatters the rate. So its bar is higher.
 _MOST_FLAKY_DOUBT = 0.0005
 # No model of the trials deserves more belief than this.
-_MOST_CONFIDENCE = 0.999
+MOST_CONFIDENCE = 0.999
 # Tries at a set that gives neither the hunted outcome nor a calm run, before its member is left unproven.
 _MOST_SPOILED_RUNS = 2
 _LEAST_RIVAL_ODDS = 4.0
@@ -32,6 +32,10 @@ _SECOND_CAUSE_ODDS = 300.0
 
 def hits_to_prove(case: Case, rate: Rate) -> int:
     return _FLAKY_HITS if rate.flaky else 1 if case.trusting else STEADY_HITS
+
+
+def most_doubt(rate: Rate) -> float:
+    return _MOST_FLAKY_DOUBT if rate.flaky else _MOST_DOUBT
 
 
 def confirm(case: Case, changes: int, rate: Rate, controls: Sequence[int] = ()) -> list[int]:
@@ -103,7 +107,7 @@ def prove(case: Case, order: Order, changes: int, origin: int, rate: Rate) -> Di
         if not member & unproven
     }
     doubt = sum(doubts.values())
-    if doubt > (_MOST_FLAKY_DOUBT if rate.flaky else _MOST_DOUBT) and (rate.flaky or not case.trusting):
+    if doubt > most_doubt(rate) and (rate.flaky or not case.trusting):
         weakest = max(doubts, key=doubts.__getitem__)
         if changes == weakest and not case.runs(origin ^ weakest):  # needed later anyway, and it lacks the member too
             raise case.need(origin ^ weakest, "rest", "Checking the remaining changes", 0.1, expected=3)
@@ -115,7 +119,7 @@ def prove(case: Case, order: Order, changes: int, origin: int, rate: Rate) -> Di
     one_off = [
         seen.trial for member in members for seen in case.calm_at(changes ^ member) or case.runs(changes ^ member)
     ]
-    confidence = None if unproven else min(1 / (1 + doubt), _MOST_CONFIDENCE)
+    confidence = None if unproven else min(1 / (1 + doubt), MOST_CONFIDENCE)
     observed = rate.hits / rate.runs
     return Discovery(
         "culprit", case.target, changes, hits[-1], sorted(hits + one_off), observed, confidence, unproven=unproven

@@ -9,6 +9,7 @@ from kbisect.session.migration import migrate_record
 from kbisect.session.policy import Baseline, Policy
 
 VERDICTS = ("good", "bad", "skip")
+RECHECK = "recheck"  # the variant of its trials
 _DECISIONS = ("mark", "pin", "focus")
 
 
@@ -30,6 +31,10 @@ class History:
     marks: dict[int, str] = field(default_factory=dict)
     pins: dict[str, str] = field(default_factory=dict)  # change id -> "on" or "off"
     focus: list[str] = field(default_factory=list)
+    earlier: dict[tuple[str, ...], dict[str, Any]] = field(
+        default_factory=dict
+    )  # findings, as they stood at an edit or a recheck
+    recheck_after: int | None = None  # the last trial before the latest recheck
     revision: int = 0  # grows whenever old trials may have taken a new meaning
 
     def under(self, policy: Policy) -> "History":
@@ -42,10 +47,14 @@ class History:
     def apply(self, record: dict[str, Any]) -> None:
         self.records.append(record := migrate_record(record))
         kind = record["type"]
+        for finding in record.get("findings", []):
+            self.earlier[finding["kind"], *sorted(finding["changes"])] = finding
         if kind == "trial":
             self._add(self.policy.judge(Trial.from_record(record), self.baseline))
         elif kind == "options":
             self.result = None
+        elif kind == "recheck":
+            self.recheck_after, self.result = record["after"], None
         elif kind == "adopt" and self.spare.pop(record["trial"], None):
             self.sequence.append(record["trial"])
         elif kind == "fingerprint":
@@ -56,7 +65,7 @@ class History:
             self.result = Result.from_json(record["result"])
         elif kind == "outdated":
             self.outdated, self.kept = set(record["fingerprints"]), set(record["kept"])
-            self.baseline = Baseline()
+            self.baseline, self.recheck_after = Baseline(), self._recheck_yet_to_run
             for trial in self.trials.values():
                 if not self.is_outdated(trial):
                     self.baseline.take_in(trial)
@@ -67,6 +76,13 @@ class History:
         elif kind == "undo" and self.decisions:
             self.decisions.pop()
             self._reconsider()
+
+    @property
+    def _recheck_yet_to_run(self) -> int | None:
+        """One that has run spoke of other sources."""
+        after = self.recheck_after
+        has_run = any(each.number > (after or 0) for each in self.side_trials.get(RECHECK, []))
+        return None if has_run else after
 
     def is_outdated(self, trial: Trial) -> bool:
         return trial.fingerprint in self.outdated

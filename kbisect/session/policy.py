@@ -80,7 +80,9 @@ class Policy:
     def _lost_compilation(self, trial: Trial, baseline: Baseline) -> Verdict | None:
         verdict = trial.verdict  # a side trial may be meant to compile nothing
         has_no_graph = (
-            (self.must_compile or baseline.compiles) and not trial.variant and not verdict.compile.get("graphs")
+            (self.must_compile or baseline.compiles)
+            and trial.variant in ("", "recheck")
+            and not verdict.compile.get("graphs")
         )
         reasons = verdict.compile.get("fallbacks") or ["no graph was compiled"] * has_no_graph
         if self.allow_fallback or not reasons:

@@ -72,7 +72,7 @@ class KbisectApp(App[None]):
         self._show_current()
 
     def on_start_screen_picked(self, picked: StartScreen.Picked) -> None:
-        self._open(picked.choice)
+        self._open(picked.choice, **picked.options)
 
     def on_finding_actions_wants_control(self, _: FindingActions.WantsControl) -> None:
         if self.live:
@@ -87,10 +87,12 @@ class KbisectApp(App[None]):
             self.screen.trials.focus()
             self.screen.redraw()
 
-    def _open(self, choice: Path | str | list[str]) -> None:
+    def _open(self, choice: Path | str | list[str], **options: str) -> None:
         try:
             if isinstance(choice, list):
-                session = hunts.start_session(hunts.typed_workload(choice, self.store), self._options, self.store)
+                session = hunts.start_session(
+                    hunts.typed_workload(choice, self.store), self._options | options, self.store
+                )
             elif isinstance(choice, str):
                 session = hunts.start_session(hunts.demo_workload(choice), self._options, self.store)
             else:

@@ -57,9 +57,11 @@ TRIALS = [
 FINDING = [
     Key("d", "diff", "Diff", "Show where the finding, or the chosen trial, first goes wrong", in_footer=True),
     Key("o", "open_editor", "Open", "Open the failing frame, or the kernel, in $EDITOR"),
-    Key("R", "recheck", "Re-run", "Re-run the finding against the sources as they are now"),
+    Key("R", "recheck", "Recheck", "Recheck the findings against the sources as they are now"),
+    Key("W", "watch", "Watch", "Recheck on each save, or stop that"),
     Key("y", "copy", "Copy", "Copy the finding"),
     Key("E", "export", "Export", "Export the finding's repro and the session's report"),
+    Key("B", "bundle", "Bundle", "Write a bundle for a colleague"),
 ]
 ZOOM = Key("z", "zoom", "Zoom", "Fill the screen with this pane, or go back")
 VIEW = [
@@ -86,6 +88,7 @@ HEAT_MAP = [
 ]
 START = [
     Key("c", "command", "Command", "Hunt in a command or a hunt file of your own", in_footer=True),
+    Key("h", "history", "History", "Find the commit or the value at which a command broke", in_footer=True),
     Key("r", "rename", "Rename", "Rename the session", in_footer=True),
     Key("d", "delete", "Delete", "Delete the session, after a question", in_footer=True),
 ]

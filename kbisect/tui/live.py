@@ -12,8 +12,9 @@ from kbisect.engine.controls import Controls
 from kbisect.engine.events import Event, Finished, Halted, Note, Output, Planned, Preparing, RunningTrial, Started
 from kbisect.engine.loop import Engine
 from kbisect.errors import UsageError
-from kbisect.model.result import Finding
+from kbisect.model.result import Finding, Result
 from kbisect.model.trial import Trial
+from kbisect.rechecking import SECONDS_BETWEEN_LOOKS, SaveWatcher
 from kbisect.search.model import Plan
 from kbisect.session.logs import read_log
 from kbisect.session.session import Session
@@ -28,11 +29,12 @@ class LiveHunt:
         self.session = session
         self.plan: Plan | None = None
         self.result = session.history.result
-        self.findings: list[Finding] = self.result.failures if self.result else []  # kept through an edit, to re-run
+        self.findings: list[Finding] = _in_view(self.result) if self.result else []
+        self.watcher: SaveWatcher | None = None
         self.preparing = ""
         self.halted = ""
         self.fault: BaseException | None = None
-        self.messages: deque[Note | Finished] = deque()
+        self.messages: deque[Note] = deque()
         self.version = 0  # grows with everything but output
         self.output_version = 0
         self.is_running_elsewhere = session.is_running_elsewhere
@@ -71,6 +73,17 @@ class LiveHunt:
     def usual_seconds(self) -> float | None:
         recent = list(self.session.history.trials.values())[-_RECENT_TRIALS:]
         return median(trial.seconds for trial in recent) if recent else None
+
+    def watch(self) -> None:
+        """Recheck on each save, until `watcher` is taken away."""
+        watcher = self.watcher = SaveWatcher(self.session)
+
+        def look() -> None:
+            while not self._closing.wait(SECONDS_BETWEEN_LOOKS) and self.watcher is watcher:
+                if self.controls and watcher.has_saved():
+                    self.controls.recheck()
+
+        threading.Thread(target=look, daemon=True).start()
 
     def output(self, trial: int | None) -> bytes:
         if trial in self._output:
@@ -117,15 +130,17 @@ class LiveHunt:
                 self.halted = "" if text else self.halted
             case Planned(plan, result):
                 self.plan, self.result = plan, result
-                if result.failures or not (self.session.history.outdated and plan.request):
-                    self.findings = result.failures
+                self.findings = _in_view(result)
             case Started(started):
                 self._output[started.number], self.halted = bytearray(), ""
             case Finished(trial):
                 self._output.pop(trial.number, None)
-                self.messages.append(event)
             case Note():
                 self.messages.append(event)
             case Halted(message):
                 self.halted = message
         self.version += 1
+
+
+def _in_view(result: Result) -> list[Finding]:
+    return result.failures + result.earlier_findings

@@ -61,24 +61,24 @@ def comparison_page(session: Session, first: Trial, second: Trial, palette: Pale
 
 def result_page(result: Result, palette: Palette) -> Text:
     lacking = [f"Lacks a tool, no bug: {', '.join(finding.changes)}" for finding in result.missing_tools]
-    findings = [finding_page(finding, palette) for finding in result.findings]
+    findings = [finding_page(finding, palette, is_brief=bool(result.recheck)) for finding in result.findings]
     return _joined(
         *findings or [Text.assemble((wording.headline(result), "bold"))],
         descent_page(result.location, palette) if result.location else Text(),
         *(Text(printable(line)) for line in ["\n".join(wording.diagnosis(result)), *lacking, result.reason]),
+        Text("\n".join(["Found before an edit:", *wording.earlier_lines(result)] if result.earlier_findings else [])),
     )
 
 
-def finding_page(finding: Finding, palette: Palette) -> Text:
-    style = palette.standing("cure" if finding.kind == "cure" else "culprit")
+def finding_page(finding: Finding, palette: Palette, is_brief: bool = False) -> Text:
+    style = palette.standing("cure" if finding.kind == "cure" or finding.now == "fixed" else "culprit")
+    facts = wording.finding_facts(finding)[: 1 if is_brief else None]
     lines = [Text.assemble((wording.finding_title(finding), "bold"))]
     lines += [
         Text.assemble((f"  {one_line(short_flag_name(change))}", style)) for change in finding.changes[:_MOST_CHANGES]
     ]
     lines += [Text(f"  and {len(finding.changes) - _MOST_CHANGES} more")] if finding.changes[_MOST_CHANGES:] else []
-    return Text("\n").join(
-        lines + [Text(one_line(fact, 1000)) for fact in wording.finding_facts(finding) + finding.lines]
-    )
+    return Text("\n").join(lines + [Text(one_line(fact, 1000)) for fact in facts + finding.lines])
 
 
 def descent_page(location: Location, palette: Palette) -> Text:

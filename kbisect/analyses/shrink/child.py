@@ -3,6 +3,7 @@
 import math
 
 from kbisect.analyses.shrink.capture import Capture, Captured
+from kbisect.analyses.shrink.plain_repro import plain_scripts
 from kbisect.analyses.shrink.repro import call_scripts, script_call_scripts
 from kbisect.analyses.shrink.reshaping import vary
 from kbisect.execution.swapping import Swapping
@@ -44,11 +45,12 @@ def step(worker: Worker, variation: Variation) -> Verdict:
 
 def scripts(worker: Worker, variation: Variation, signature: str, framing: Framing) -> list[Script]:
     loaded, captured = worker.workload_as(Swapping), _varied(worker, variation)
+    plain = list(plain_scripts(captured.call, loaded.criteria, signature, framing, is_script=not loaded.hunt_file))
+    stem = worker.scratch / "tensors"
     if not loaded.hunt_file:
         whole = _varied(worker, Variation((), ()))
-        stem = worker.scratch / "tensors"
-        return script_call_scripts([captured, whole], loaded.criteria, loaded.script, stem, signature, framing)
-    return call_scripts(captured, loaded.criteria, loaded.hunt_file, worker.scratch / "tensors", signature, framing)
+        return plain + script_call_scripts([captured, whole], loaded.criteria, loaded.script, stem, signature, framing)
+    return plain + call_scripts(captured, loaded.criteria, loaded.hunt_file, stem, signature, framing)
 
 
 def _varied(worker: Worker, variation: Variation) -> Captured:

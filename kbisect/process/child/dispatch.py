@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kbisect import wire
-from kbisect.errors import OwnTrouble, UsageError
+from kbisect.errors import OwnTrouble, UnjudgeableError, UsageError
 from kbisect.instrument.compiler import CompileWatch, share_toolchain
 from kbisect.instrument.errors import chain_of
 from kbisect.instrument.imports import packages_since
@@ -55,6 +55,8 @@ def perform(channel: socket.socket) -> bool:
     except OwnTrouble as trouble:
         traceback.print_exc()
         done.trouble = str(trouble)
+    except UnjudgeableError as error:
+        done.error, done.refusal = Verdict(Status.INVALID, str(error), "invalid: not prepared"), str(error)
     except BaseException as error:
         done.error, done.refusal = verdict_of(chain_of(error)), str(error) if isinstance(error, UsageError) else ""
         if job.reply_type() is Verdict:

@@ -12,6 +12,7 @@ from kbisect.engine.controls import Controls
 from kbisect.errors import UsageError
 from kbisect.export import wording
 from kbisect.export.files import unused_path, write_export
+from kbisect.model.options import BUNDLE_MEGABYTES
 from kbisect.model.result import Finding
 from kbisect.model.trial import Trial
 from kbisect.session.session import Session
@@ -63,9 +64,16 @@ class FindingActions(BaseScreen):
         self.show_diff(self.live.session.ids(usual_set(self.live.planner.view, self.chosen_finding())))
 
     def action_recheck(self) -> None:
-        if (finding := self._finding()) and (controls := self.steer()):
-            controls.recheck(finding)
-            self.tell("Re-running the finding against the sources as they are now.")
+        if controls := self.steer():
+            controls.recheck()
+
+    def action_watch(self) -> None:
+        if self.live.watcher:
+            self.live.watcher = None
+        elif controls := self.steer():
+            with self.telling_errors():
+                self.live.watch()
+                controls.recheck()
 
     def action_copy(self) -> None:
         if finding := self._finding():
@@ -97,6 +105,23 @@ class FindingActions(BaseScreen):
             )
         except UsageError as error:
             self.tell(str(error), warning=True)
+
+    def action_bundle(self) -> None:
+        self.tell("Writing the bundle, and running its repro...")
+        threading.Thread(target=self._bundle, daemon=True).start()
+
+    def _bundle(self) -> None:
+        from kbisect.export.bundle import write_bundle  # late, for the sake of the first frame
+
+        try:
+            session = Session(self.live.session.folder)
+            made = write_bundle(session, unused_path(Path(f"{session.name}.zip")), [], BUNDLE_MEGABYTES)
+        except UsageError as error:
+            self.tell(str(error), warning=True)
+            return
+        own = [name.removeprefix("project/") for name in made.files if name.startswith("project/")]
+        verdict = "fails, as it should" if made.reproduces else "does not show the failure"
+        self.tell(f"Wrote {made.path}, with {', '.join(own)}. Its repro {verdict}.", warning=not made.reproduces)
 
     def _finding(self) -> Finding | None:
         if (finding := self.chosen_finding()) is None:

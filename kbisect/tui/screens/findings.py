@@ -28,9 +28,11 @@ class FindingRows(Rows):
 
     def row(self, index: int, width: int, palette: Palette) -> Text:
         finding = self.findings[index]
-        style = palette.standing("cure" if finding.kind == "cure" else "culprit")
+        style = palette.standing("cure" if finding.kind == "cure" or finding.now == "fixed" else "culprit")
         changes = wording.one_line(name_some([short_flag_name(change) for change in finding.changes]))
-        return Text.assemble((f"{finding.kind:<11}", style), (f"{finding.status.words:<15}", palette.dim), changes)
+        return Text.assemble(
+            (f"{finding.now or finding.kind:<11}", style), (f"{finding.status.words:<15}", palette.dim), changes
+        )
 
 
 class ProofRows(Rows):
@@ -91,12 +93,11 @@ class FindingsScreen(FindingActions):
     def _show(self) -> None:
         session, result = self.live.session, self.live.result
         self.query(Header).refresh()
-        # After an edit the search has no findings, but the old ones are still what the user wants to re-run.
         self.rows.findings = self.live.findings
         self.rows.styles.height = min(6, max(1, len(self.rows.findings))) + 2
         self.rows.set_count(len(self.rows.findings))
         finding = self.chosen_finding()
-        self.rows.border_subtitle = "from before the last edit" if finding and result and not result.failures else ""
+        self.rows.border_subtitle = "from before the last edit" if result and finding in result.earlier_findings else ""
         reason = Text(wording.printable(result.reason if result else ""))
         self.page.show(
             Text("\n").join([pages.finding_page(finding, Palette.of(self.app)), reason]) if finding else reason

@@ -5,7 +5,7 @@ from textual.app import ComposeResult
 from textual.containers import Grid
 from textual.widgets import Footer
 
-from kbisect.engine.events import Finished, Note, RunningTrial
+from kbisect.engine.events import RunningTrial
 from kbisect.export.wording import one_line, printable
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.result import Finding, Outcome
@@ -91,7 +91,7 @@ class HuntView(FindingActions):
     @property
     def _shows_result(self) -> bool:
         result, item = self.live.result, self.trials.item
-        by_hand = item is not None and item.purpose in ("by hand", "recheck")
+        by_hand = item is not None and item.purpose == "by hand"
         ended = result is not None and result.outcome != Outcome.STOPPED and not self.live.running
         return ended and self.trials.following and not self.trials.has_focus and not by_hand
 
@@ -137,15 +137,7 @@ class HuntView(FindingActions):
         elif seen != self._seen:
             self._draw_output()
         while live.messages:
-            match live.messages.popleft():
-                case Note(text):
-                    self.tell(text)
-                case Finished(trial) if trial.purpose == "recheck" and not trial.set_aside:
-                    status = trial.verdict.status
-                    self.tell(
-                        f"Trial {trial.number}, the finding again: {status.words}. {trial.verdict.detail}",
-                        warning=status.failed,
-                    )
+            self.tell(live.messages.popleft().text)
 
     def _take_in(self) -> None:
         session, state = self.session, self.session.state

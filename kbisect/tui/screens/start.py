@@ -56,8 +56,9 @@ class StartScreen(BaseScreen):
     BINDINGS: ClassVar[list[BindingType]] = keys.bindings(KEYS)
 
     class Picked(Message):
-        def __init__(self, choice: Path | str | list[str]) -> None:
+        def __init__(self, choice: Path | str | list[str], **options: str) -> None:
             super().__init__()
+            self.options = options
             self.choice = choice  # a session's folder, a demo's name, or a command
 
     def __init__(self, store: Store) -> None:
@@ -101,12 +102,19 @@ class StartScreen(BaseScreen):
         else:
             self.post_message(self.Picked(item if isinstance(item, str) else item.folder))
 
-    def action_command(self) -> None:
+    def action_history(self) -> None:
+        def go_on(typed: str | None) -> None:
+            if typed:
+                self.action_command(**{"commits" if ".." in typed and "," not in typed else "along": typed.strip()})
+
+        self.app.push_screen(Ask("Commits as GOOD..BAD, or values for {value} as a,b,c"), go_on)
+
+    def action_command(self, **options: str) -> None:
         def start(command: str | None) -> None:
             self._command = command or self._command
             try:
                 if words := shlex.split(command or ""):
-                    self.post_message(self.Picked(words))
+                    self.post_message(self.Picked(words, **options))
             except ValueError as error:
                 self.tell(f"That cannot be split into words: {error}.", warning=True)
 

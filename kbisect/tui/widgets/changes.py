@@ -23,6 +23,10 @@ _HEADINGS = {
     "solution": "Solutions",
     "cuda": "CUDA kernels",
     "mutant": "Mutants",
+    "commit": "Commits, the oldest first",
+    "base": "Older commits that they descend from",
+    "today": "Today",
+    "value": "Values",
 }
 
 
@@ -117,6 +121,7 @@ class ChangesPane(Rows):
         room = width - len(text) - len(values) - len(error) - 1
         # The end of a long name is what tells it from its neighbours.
         label = node.label if len(node.label) <= room else "…" + node.label[-max(1, room - 1) :]
+        label = one_line(node.label, max(2, room)) if change.kind in ("commit", "base") else label
         text.append(label, style if standing == "culprit" else "").append(f" {values}", palette.dim)
         if standing and standing not in ("suspect", "cleared") and len(text + error) + len(standing) + 2 < width:
             text.append(f" {standing}", style)
@@ -152,6 +157,8 @@ class ChangesPane(Rows):
 def _label(change: ChangeInfo) -> str:
     if change.kind == "replace":
         return one_line(change.target or "the whole model")
+    if change.kind in ("commit", "base"):
+        return one_line(f"{change.id[:7]} {change.value}")
     if change.kind == "mutant":
         return one_line(change.id.removeprefix(f"{change.kernel}@"))
     unnamed_flag = change.kind == "flag" and change.id.startswith(f"{change.target}=")

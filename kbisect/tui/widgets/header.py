@@ -75,13 +75,17 @@ class Header(Widget):
             words = f"Running trial {running[0].number} ({running[0].purpose}). The search waits after it."
         else:
             words = f"Paused. Next: {plan.activity[:1].lower()}{plan.activity[1:]}"
-        return Text(one_line(words)), Text()
+        return Text(one_line(words)), Text.assemble(("watching for saves" * bool(live.watcher), palette.accent))
 
     def _progress(self, palette: Palette) -> tuple[Text, Text]:
         live, plan = self.live, self.live.plan
         done = len(live.session.history.trials)
         parts = [wording.count(done, "trial")]
-        if plan and plan.request and not (live.result and live.result.outcome == Outcome.FOUND):
+        if (
+            plan
+            and plan.request
+            and not (live.result and (live.result.outcome == Outcome.FOUND or live.result.recheck))
+        ):
             parts = [wording.count(plan.suspects.bit_count(), "suspect"), f"trials {done} of ~{done + plan.expected}"]
             if usual := live.usual_seconds:
                 parts.append(f"~{duration(usual * plan.expected)} left")
@@ -91,6 +95,8 @@ class Header(Widget):
 
 def _what_next(live: LiveHunt) -> str:
     assert live.result is not None
+    if live.result.recheck:
+        return ""
     if live.result.findings:
         return ". Press f for the proof, d to see where it goes wrong."
     if live.result.location:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from kbisect.demos import find_demo
-from kbisect.engine.parts import Rerun, Workload, only
+from kbisect.engine.parts import Rerun, Workload, gone, only
 from kbisect.engine.repros import ReproContext
 from kbisect.engine.view import JournalView
 from kbisect.errors import UsageError
@@ -18,7 +18,7 @@ from kbisect.model.options import Options
 from kbisect.model.places import DEMOS
 from kbisect.model.scripts import Framing, Script
 from kbisect.model.trial import Status
-from kbisect.process.jobs import Job, LoadedWorkload, RunTrial, Worker
+from kbisect.process.jobs import Job, Preloaded, RunTrial, Worker
 from kbisect.session.store import Store, is_session
 
 # Plain PyTorch has one tolerance for all outputs. It is put this far under the error seen, and over the oracle's limit.
@@ -46,7 +46,7 @@ class _DeclaredHunt(Workload):
     def folder(self) -> Path:
         return self.files[0].parent
 
-    def load(self, options: Options) -> LoadedWorkload:
+    def load(self, options: Options) -> Preloaded:
         from kbisect.execution.importing import load_hunt
 
         hunt = load_hunt(self.files[0])
@@ -117,7 +117,15 @@ class HuntFile(_DeclaredHunt):
             if path.is_file():
                 cwd = os.path.normpath(path.parent / os.path.relpath(self.cwd or self.folder, self.folder))
                 return replace(self, path=str(path), cwd=cwd if os.path.isdir(cwd) else str(path.parent))
-        raise UsageError(f"The hunt file {self.path} is gone. Put it back to go on; `kbisect show` works without it.")
+        raise gone(f"The hunt file {self.path}")
+
+    def bundled(self, root: Path, project: str) -> Self:
+        way = os.path.join(os.pardir, os.path.basename(project), os.path.relpath(self.path, root))
+        return replace(self.moved(root, project), from_sessions=way)
+
+    def found_at(self, path: Path, sessions: Path) -> Self:
+        there = HuntFile.at(path / Path(self.path).name if path.is_dir() else path, Store(sessions))
+        return replace(self.moved(self.folder, there.folder), path=there.path, from_sessions=there.from_sessions)
 
 
 @dataclass(frozen=True, kw_only=True)

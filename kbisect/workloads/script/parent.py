@@ -15,7 +15,7 @@ from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options, option, require_count
 from kbisect.model.result import Result
 from kbisect.model.trial import Verdict
-from kbisect.process.jobs import LoadedWorkload, RunTrial, Worker
+from kbisect.process.jobs import Preloaded, RunTrial, Worker
 from kbisect.process.messages import Note
 from kbisect.search.model import Plan, Request
 from kbisect.workloads.script import writes
@@ -87,7 +87,7 @@ class Command(Workload):
             except ValueError as error:
                 raise UsageError(f"--arg {argument!r} cannot be split into words: {error}.") from None
 
-    def load(self, options: Options) -> LoadedWorkload:
+    def load(self, options: Options) -> Preloaded:
         from kbisect.workloads.script.child import LoadedCommand
 
         return LoadedCommand(

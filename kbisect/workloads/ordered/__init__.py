@@ -1,0 +1,1 @@
+"""A command or a hunt file, run at each of some commits or values."""

@@ -1,0 +1,134 @@
+"""A folder for each commit or value, built once. It lies in the scratch folder, and so goes when kbisect does."""
+
+import fcntl
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from kbisect import wire
+from kbisect.errors import UnjudgeableError, UsageError, name_some
+from kbisect.model.places import CHECKOUTS
+from kbisect.workloads.ordered import repository
+from kbisect.workloads.ordered.course import WORK_TREE, Course
+from kbisect.workloads.ordered.repository import git
+
+_MOST_UNTRACKED_BYTES = 100 << 20
+_BUILD_DIR, _OWN_PATH = "KBISECT_BUILD_DIR", "KBISECT_OWN_PYTHONPATH"
+
+
+class Checkout:
+    def __init__(self, course: Course, value: str, scratch: Path, cwd: str, note: Callable[[str], object]) -> None:
+        self.course, self.value, self._cwd, self._note = course, value, cwd, note
+        state = [(name, self._status(name)) for name in self._todays_files] if value == WORK_TREE else value
+        self._home = scratch.resolve() / CHECKOUTS / hashlib.sha256(ascii(state).encode()).hexdigest()[:12]
+        self.folder = self._home / (os.path.basename(course.repository) or "build")
+
+    def filled(self, text: str, quote: Callable[[str], str] = str) -> str:
+        return quote(self.value).join(
+            each.replace("{build_dir}", quote(str(self.folder))) for each in text.split("{value}")
+        )
+
+    def counterpart(self, path: str) -> str:
+        """The checkout's own, if it has one. `path` is absolute."""
+        inside = self.course.inside(path)
+        return str(self.folder / inside) if inside is not None and (self.folder / inside).exists() else path
+
+    def enter(self, named: list[str]) -> None:
+        """Make it if need be, and move this process into it. `named` are files that it must have."""
+        if os.environ.get(_BUILD_DIR) == str(self.folder):  # the probe in a command's process
+            return
+        os.environ.update({"KBISECT_VALUE": self.value, _BUILD_DIR: str(self.folder)})
+        self._home.mkdir(parents=True, exist_ok=True)
+        with open(self._home / ".making", "w") as making:
+            fcntl.flock(making, fcntl.LOCK_EX)
+            if not (record := self._home / ".made").exists():
+                failure = self._make(named)
+                record.write_bytes(wire.pack((failure, self._listing())))
+            failure, files = wire.unpack(record.read_bytes(), tuple[str, list[str]])
+            if failure:
+                raise UnjudgeableError(failure)
+            self._tidy(files)
+        self._move_in()
+
+    def _make(self, named: list[str]) -> str:
+        """Returns why it cannot be run, if it cannot."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir()
+        if root := self.course.repository:
+            try:
+                if self.value == WORK_TREE:
+                    git(root, "clone", "--quiet", "--shared", "--no-checkout", ".", str(self.folder))
+                    self._copy(repository.tracked(root))
+                else:
+                    _check_out(Path(root), self.value, self.folder)
+            except UsageError as error:
+                return str(error)
+            self._copy([str(inside) for path in named if (inside := self.course.inside(path))] + self._carried())
+        self._move_in()
+        command = self.filled(self.course.build, shlex.quote)
+        status = subprocess.call(command, shell=True, env=repository.without_pointers()) if command else 0
+        return f"--build exited with status {status}" if status else ""
+
+    @property
+    def _todays_files(self) -> list[str]:
+        return repository.tracked(self.course.repository) + repository.untracked(self.course.repository)
+
+    def _status(self, name: str) -> tuple[int, int]:
+        with suppress(OSError):
+            status = os.lstat(os.path.join(self.course.repository, name))
+            return status.st_size, status.st_mtime_ns
+        return 0, 0
+
+    def _carried(self) -> list[str]:
+        """A test or its data may never have been committed."""
+        sizes = sorted((self._status(name)[0], name) for name in repository.untracked(self.course.repository))
+        room = _MOST_UNTRACKED_BYTES
+        names = [name for size, name in sizes if (room := room - size) >= 0]
+        if left := [name for _, name in sizes[len(names) :]]:
+            self._note(f"The checkouts lack {name_some(left)}: untracked files are copied up to 100 MB in all.")
+        return names
+
+    def _copy(self, names: list[str]) -> None:
+        """Those that it lacks."""
+        for name in names:
+            source, target = Path(self.course.repository, name), self.folder / name
+            is_own = target.parent.resolve().is_relative_to(self.folder)  # a link may lead back to the user's tree
+            if is_own and (source.is_file() or source.is_symlink()) and not os.path.lexists(target):
+                with suppress(FileExistsError, NotADirectoryError):  # this commit has a file where that folder is
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy2(source, target, follow_symlinks=False)
+
+    def _listing(self) -> list[str]:
+        return [os.path.join(folder, name) for folder, _, names in os.walk(self.folder) for name in names]
+
+    def _tidy(self, files: list[str]) -> None:
+        """Or a script would resume from what an earlier trial saved, at this commit and not at the next."""
+        in_use = os.open(self._home / ".in-use", os.O_CREAT | os.O_RDWR)  # held until this process ends
+        with suppress(BlockingIOError):
+            fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for path in set(self._listing()).difference(files):
+                os.remove(path)
+        fcntl.flock(in_use, fcntl.LOCK_SH)
+
+    def _move_in(self) -> None:
+        if not self.course.repository:
+            return
+        if own := os.environ.setdefault(_OWN_PATH, os.environ.get("PYTHONPATH", "")):
+            entries = (os.path.normpath(os.path.join(self._cwd, each)) for each in own.split(os.pathsep))
+            os.environ["PYTHONPATH"] = os.pathsep.join(map(self.counterpart, entries))
+        (cwd := self.folder / (self.course.inside(self._cwd) or "")).mkdir(parents=True, exist_ok=True)
+        os.chdir(cwd)
+
+
+def _check_out(source: Path, commit: str, target: Path) -> None:
+    """A clone that borrows the source's objects. A `git worktree` would write to the source."""
+    git(source, "clone", "--quiet", "--shared", "--no-checkout", ".", str(target))
+    git(target, "checkout", "--quiet", "--detach", commit)
+    for path, pinned in repository.submodules(target).items():
+        if (source / path / ".git").exists():
+            _check_out(source / path, pinned, target / path)

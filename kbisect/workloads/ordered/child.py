@@ -1,0 +1,95 @@
+"""The workload at one commit or value. Each job loads it anew, since no two of them need have the same source."""
+
+import dataclasses
+import importlib
+import os
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from kbisect.execution.importing import load_hunt
+from kbisect.model.options import Options
+from kbisect.model.trial import Status, Verdict
+from kbisect.process.jobs import LoadedWorkload, Preloaded, RunTrial, Worker
+from kbisect.process.messages import Note
+from kbisect.workloads.ordered.checkouts import Checkout
+from kbisect.workloads.ordered.course import Course
+from kbisect.workloads.script.child import LoadedCommand
+
+
+@dataclass
+class OrderedCommand(Preloaded):
+    course: Course
+    cwd: str
+    command: LoadedCommand
+
+    def warm_up(self, worker: Worker) -> bool:
+        return self.command.warm_up(worker)
+
+    def for_job(self, worker: Worker) -> LoadedWorkload:
+        command, has_torch = self.command, "torch" in sys.modules
+        checkout = _entered(self.course, self.cwd, worker, [os.path.join(self.cwd, word) for word in command.argv])
+        argv = [
+            checkout.counterpart(word) if os.path.isabs(word) else word for word in map(checkout.filled, command.argv)
+        ]
+        if os.sep in argv[0] and not os.path.exists(argv[0]):  # such as the Python of an ignored environment
+            argv[0] = os.path.join(self.cwd, argv[0])
+        if has_torch:  # as in the probe, within the command's process
+            _match_calls_by_shape()
+        reset = command.reset and checkout.filled(command.reset, shlex.quote)
+        return _CommandAt(**vars(dataclasses.replace(command, argv=argv, reset=reset)))
+
+
+class _CommandAt(LoadedCommand):
+    @property
+    def _has_given_changes(self) -> bool:
+        return True  # so its own swaps and flags stay as they are
+
+    def trial(self, job: RunTrial, worker: Worker) -> Verdict:
+        verdict = super().trial(job, worker)
+        is_compared = worker.order.spec.traits.value.has_reference and not job.onlooker
+        if is_compared and verdict.status == Status.PASS and not verdict.compared:
+            return Verdict(Status.INVALID, "it made no call like one of the good end's", "invalid: other calls")
+        return verdict
+
+
+@dataclass
+class OrderedHunt(Preloaded):
+    course: Course
+    cwd: str
+    path: str
+    options: Options
+
+    def __post_init__(self) -> None:
+        if not self.course.build:  # which may make another torch
+            importlib.import_module("kbisect.workloads.ordered.hunt_at")
+
+    def warm_up(self, worker: Worker) -> bool:
+        return bool(self.course.build)
+
+    def for_job(self, worker: Worker) -> LoadedWorkload:
+        job, checkout = worker.job, _entered(self.course, self.cwd, worker, [self.path])
+        hunt = load_hunt(path := Path(checkout.counterpart(self.path)))
+        from kbisect.workloads.ordered.hunt_at import HuntAt
+
+        _match_calls_by_shape()
+        worker.was_loaded = job.at in ("", job.subject)  # or else a baseline to time it against is another version
+        return HuntAt(hunt, path, self.options).for_job(worker)
+
+
+def _entered(course: Course, cwd: str, worker: Worker, named: list[str]) -> Checkout:
+    value, before = worker.job.at or worker.job.subject or course.good, os.environ.get("PYTHONPATH", "")
+    checkout = Checkout(course, value, worker.scratch, cwd, lambda text: worker.reporter.send(Note(text)))
+    checkout.enter(named)
+    # This interpreter has read the variable already.
+    entries = zip(before.split(os.pathsep), os.environ.get("PYTHONPATH", "").split(os.pathsep), strict=False)
+    moved = {os.path.normpath(os.path.join(cwd, old)): new for old, new in entries if before and old != new}
+    sys.path[:] = [moved.get(entry, entry) for entry in sys.path]
+    return checkout
+
+
+def _match_calls_by_shape() -> None:
+    from kbisect.execution.lockstep import Lockstep
+
+    Lockstep.spans_versions = True
