@@ -1,5 +1,6 @@
 """Asking a session for a diff, for the command line, the app and Python alike."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -40,7 +41,9 @@ def diff(
 def as_a_diff(result: Result) -> Result:
     """With the outcome of the diff, and not that of the search."""
     if not (divergence := result.divergence) or not divergence["complete"]:
-        return replace(result, outcome=Outcome.STOPPED, reason=f"Go on with `kbisect diff {result.session}`.")
+        return replace(
+            result, outcome=Outcome.STOPPED, reason=f"Go on with `kbisect diff {shlex.quote(result.session)}`."
+        )
     if not divergence["compared"]:
         return replace(result, outcome=Outcome.INCONCLUSIVE, reason=divergence["remarks"][0])
     is_found = result.first_divergence or divergence["not_finite"]
@@ -53,7 +56,9 @@ def _chosen(engine: Engine, trial: int | None, only: list[str] | None, finding: 
         raise UsageError("Give one of --trial, --only and --finding.")
     if trial is not None:
         if trial not in session.history.trials:
-            raise UsageError(f"{session.name} has no trial {trial}. `kbisect show {session.name} --trials` lists them.")
+            raise UsageError(
+                f"{session.name} has no trial {trial}. `kbisect show {shlex.quote(session.name)} --trials` lists them."
+            )
         return session.ids(session.history.trials[trial].on)
     if only is not None:
         ids, known = (
@@ -65,7 +70,9 @@ def _chosen(engine: Engine, trial: int | None, only: list[str] | None, finding: 
         return ids
     result = hunts.current_result(session)
     if finding is not None and not 1 <= finding <= len(result.failures):
-        raise UsageError(f"{session.name} has no finding {finding}. `kbisect show {session.name}` prints what it has.")
+        raise UsageError(
+            f"{session.name} has no finding {finding}. `kbisect show {shlex.quote(session.name)}` prints what it has."
+        )
     if finding is None and result.divergence and not is_done(result):
         return result.divergence["changes"]
     standing = (each for each in result.failures if each.now != "fixed")

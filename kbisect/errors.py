@@ -1,6 +1,7 @@
 """Errors that are shown as a message, without a traceback."""
 
 import difflib
+import shlex
 from collections.abc import Iterable
 
 
@@ -32,3 +33,7 @@ def name_some(ids: list[str], most: int = 6) -> str:
 
 class UnjudgeableError(UsageError):
     """In a worker: this trial says nothing, and its verdict is `invalid`."""
+
+
+def resume_command(session: object, *options: str) -> str:
+    return f"`{shlex.join(['kbisect', 'resume', str(session), *options])}`"

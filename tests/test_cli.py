@@ -77,3 +77,10 @@ def test_the_wheel_runs_outside_the_checkout(project):
         wheel.extractall(project.folder / "site-packages")
     result = project.json("demo", PYTHONPATH=str(project.folder / "site-packages"))
     assert (result["exit"], result["outcome"]) == (0, "found")
+
+
+def test_a_reader_that_leaves_early_changes_no_exit_code(project):
+    for words in (["show", ROOT / "sessions/example", "--trials"], ["run", "--help"], ["sessions", "--json"]):
+        process = project.start(*words)
+        process.stdout.close()
+        assert (process.wait(), process.stderr.read()) == (0, "")

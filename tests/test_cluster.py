@@ -17,6 +17,7 @@ HUNT = """
     import helpers.kernels
     MARKS = {marks!r}
     def relu(module, x):
+        assert "OMP_NUM_THREADS" not in os.environ
         print("ran on", os.environ["NODE"], "from", helpers.kernels.__file__, "as", len(helpers.kernels.__file__))
         open(os.path.join(MARKS, os.environ["NODE"]), "w").close()
         # The second node stays in its trial until it is killed. The first waits for that, or it could finish alone.

@@ -242,3 +242,28 @@ def test_a_flag_is_made_to_arrive_or_said_not_to_have(project):
     assert project.json("run", *flag, "env", "PYTHONPATH=.", "python", "work.py")["outcome"] == "found"
     lost = project.json("run", *flag, "python", "-E", "work.py")
     assert (lost["outcome"], "knobs.fast=True never arrived" in lost["reason"]) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize("given", [[], ["--flag=dynamo.assume_static_by_default=true"]])
+def test_a_flag_under_an_alias_is_discovered_and_held(project, given):
+    script = """
+        import torch
+        torch.compiler.config.assume_static_by_default = False
+        assert torch._dynamo.config.assume_static_by_default
+    """
+    result = project.json("run", "--repeat=1", *given, "--", "python", project.write("run.py", script))
+    name = (
+        "torch._dynamo.config.assume_static_by_default=True"
+        if given
+        else "torch.compiler.config.assume_static_by_default=False"
+    )
+    assert [(each["kind"], each["changes"]) for each in result["findings"]] == [
+        ("cure" if given else "culprit", [name])
+    ]
+
+
+def test_a_number_in_quotes_is_a_number_even_where_the_default_is_none(project):
+    project.write("flags.json", '{"cpp.simdlen": "1", "max_fusion_size": "8", "cpp.inject_relu_bug_TESTING_ONLY": "1"}')
+    project.hunt("hunt = kbisect.Hunt(test=lambda: False, changes=toggles(1))")
+    project.run("run", "hunt.py", "--flags-from=flags.json", "--max-trials=1")
+    assert [change.value for change in project.session().state.changes[1:]] == ["1", "8", "'1'"]

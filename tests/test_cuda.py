@@ -5,7 +5,7 @@ import torch
 from support import ROOT
 
 from kbisect import CudaKernel, Launch
-from kbisect.analyses.sanitize.child import first_fault
+from kbisect.analyses.sanitize.child import first_fault, verdict_on
 from kbisect.process.gpus import visible_gpus
 from kbisect.workloads.cuda.mutants import mutants_of
 from kbisect.workloads.cuda.scores import fewest_suites
@@ -63,7 +63,7 @@ def test_headers_templates_and_the_types_of_arguments(tmp_path, monkeypatch):
         )
 
     first = kernel(3).binary
-    assert first.parameters == {"n::k<half, 64>": ["__half*", "long"]}
+    assert first.parameters == {"n::k<half, 64>": ["__half*", "long long"]}
     kernel(3).check_launches(torch.ones(2).half())
     for args, dtype, message in [((), "half", "takes 2"), ((0.5,), "half", "is a long"), ((3,), "float", "float32")]:
         with pytest.raises(TypeError, match=message):
@@ -165,9 +165,62 @@ def test_the_fewest_suites_are_not_the_greedy_ones():
             "========= Error: Race reported between Write access at void k<float>(T1 *)+0x90 in /a b/k.cu:12\n",
             "Race",
         ),
+        *(
+            (
+                f"========= {word}: Race reported between Read access at void k<float>(T1 *)+0x9 in /a b/k.cu:12\n",
+                "Race",
+            )
+            for word in ("Warning", "WARNING", "ERROR")
+        ),
     ],
 )
 def test_the_sanitizer_names_a_kernel_and_a_line(output, error):
     fault = first_fault(f"========= COMPUTE-SANITIZER\n{output}=========     by thread (3,0,0)\n")
     assert (fault["kernel"], fault["file"], fault["line"]) == ("void k<float>(T1 *)", "/a b/k.cu", 12)
     assert fault["error"].startswith(error)
+
+
+@pytest.mark.parametrize(
+    ("said", "code", "status"),
+    [
+        ("", 0, "pass"),
+        ("========= Error: process didn't terminate successfully", 0, "invalid"),
+        ("========= Target application returned an error", 0, "invalid"),
+        ("", 1, "invalid"),
+    ],
+)
+def test_the_sanitizer_is_not_clean_when_its_target_died(said, code, status):
+    assert verdict_on(f"{said}\n========= ERROR SUMMARY: 0 errors\n", code, "memcheck").status == status
+
+
+HEADERS = {
+    "cuda/std/cmath cuda/std/limits cuda/std/cstdint": "*x = cuda::std::numeric_limits<int64_t>::max() + INFINITY;",
+    "cooperative_groups.h cooperative_groups/reduce.h": "cooperative_groups::this_thread_block().sync();",
+    "cuda_pipeline.h": "__shared__ float s; __pipeline_memcpy_async(&s, x, 4); __pipeline_commit();",
+    "cub/block/block_reduce.cuh": "using R = cub::BlockReduce<float, 32>; "
+    "__shared__ R::TempStorage s; *x = R(s).Sum(*x);",
+    "cub/cub.cuh": "using R = cub::WarpReduce<float>; __shared__ R::TempStorage s; *x = R(s).Sum(*x);",
+    "mma.h": "using namespace nvcuda::wmma; fragment<accumulator, 16, 16, 16, float> c; fill_fragment(c, 0.f);",
+    "math.h limits.h stdint.h": "constexpr float low = -INFINITY, no = NAN; "
+    "*x = low + no + M_LOG2E * UINT_MAX + INT64_MAX;",
+    "cstdint cfloat": "std::uint32_t n = UINT32_MAX; std::size_t m = 2; "
+    "*x = n * m * FLT_EPSILON + DBL_MIN + LLONG_MIN;",
+    "cmath limits type_traits algorithm": "static_assert(std::is_same_v<std::int64_t, int64_t>); constexpr float y = "
+    "-INFINITY; *x = std::max(std::exp(*x) + y, std::numeric_limits<float>::lowest());",
+}
+
+
+def compiled(folder, text):
+    (folder / "k.cu").write_text(text)
+    return CudaKernel(folder / "k.cu", "k", lambda x, y: Launch(1, 32, (y,)), torch.neg).binary
+
+
+@pytest.mark.parametrize("headers", HEADERS)
+def test_what_nvcc_compiles(tmp_path, headers):
+    includes = "".join(f"#include <{name}>\n" for name in headers.split())
+    assert compiled(tmp_path, f"{includes}__global__ void k(float* x) {{ {HEADERS[headers]} }}").cubin
+
+
+def test_a_compilers_log_ends_with_its_last_word(tmp_path):
+    with pytest.raises(Exception, match=r'detected in the compilation of ".*k.cu".\Z'):
+        compiled(tmp_path, "__global__ void k(float* x) { nonesuch; }")

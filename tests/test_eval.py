@@ -1,9 +1,11 @@
 """`kbisect eval`, and the hunts that use its suites and timing."""
 
 import json
+import re
 import sqlite3
 from contextlib import closing
 
+import pytest
 from support import culprits, wait_until
 
 from kbisect.workloads.kernelbench.rocprof import read_database
@@ -89,7 +91,9 @@ def test_a_folder_is_a_resumable_session(project):
     assert (nan["has_nan"], nan["max_diff"]) == (True, None)
     assert (fragile["accuracy_pass"], fragile["suites"][-1]["status"]) == (True, "warning")
     assert (broken["status"], "defines no get_inputs" in broken["error"]) == ("invalid", True)
-    assert "2 of 8 solutions right" in project.run("show").stdout
+    shown = project.run("show").stdout
+    assert "2 of 8 solutions right" in shown and "fast_0 25%" in shown and "1 compile error" in shown
+    assert "level_1_problem_7_sample_0" in first["stderr"] and not re.search("found:|exact|1 on", first["stderr"])
 
 
 def test_a_missing_file_replaces_an_earlier_result(project):
@@ -182,19 +186,99 @@ def test_a_slowdown_is_bisected_even_through_the_environment(project):
     assert not any(trial.speculative for trial in project.trials())
 
 
-def test_reads_a_rocprof_database_made_to_the_documented_schema(tmp_path):
-    columns = "name, duration, grid_x, grid_y, grid_z, workgroup_x, workgroup_y, workgroup_z, lds_size, scratch_size"
+@pytest.mark.parametrize(("lds", "vgpr"), [("lds_size", "vgpr_count"), ("lds_block_size", "arch_vgpr_count")])
+def test_reads_a_rocprof_database_made_to_the_documented_schema(tmp_path, lds, vgpr):
+    columns = f"name, duration, grid_x, grid_y, grid_z, workgroup_x, workgroup_y, workgroup_z, {lds}, scratch_size"
     launches = [("fused", 2_000_000, 4096, 1, 1, 32, 1, 1, 65536, 16)] * 5 + [
         ("at::native::fill", 9, 64, 1, 1, 64, 1, 1, 0, 0)
     ]
     with closing(sqlite3.connect(tmp_path / "x_results.db")) as database, database:
         database.execute(f"CREATE TABLE dispatches ({columns})")
-        database.execute("CREATE VIEW kernels AS SELECT * FROM dispatches")
+        database.execute(f"CREATE VIEW kernels AS SELECT *, 96 AS {vgpr} FROM dispatches")
         database.executemany(f"INSERT INTO dispatches VALUES ({', '.join('?' * 10)})", launches)
     report = read_database(tmp_path / "x_results.db", runs=5, call_ms=10)
     (kernel,), (metrics,) = report["kernels"], report["rocprof_metrics"]
-    assert (kernel["grid"], kernel["calls"], kernel["registers"]) == ([128, 1, 1], 1, None)
+    assert (kernel["grid"], kernel["calls"], kernel["registers"]) == ([128, 1, 1], 1, 96)
     assert (metrics["kernel_name"], metrics["duration_ms"], metrics["l2_cache_hit_rate"]) == ("fused", 2, None)
-    assert metrics["raw_metrics"]["lds_size"] == 65536
+    assert metrics["raw_metrics"][lds] == 65536
     for words in ("small blocks", "heavy shared memory", "spill", "80% of the time is spent on the host"):
         assert any(words in hint for hint in report["hints"])
+
+
+DERIVING = """
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.norm = nn.Linear(8, 8), nn.BatchNorm1d(8).eval()
+            nn.init.xavier_normal_(self.linear.weight)
+        def forward(self, x): return self.norm(self.linear(x)).sum(1)
+    def get_inputs(): return [torch.rand(16, 8)]
+"""
+DERIVED = """
+    class ModelNew(nn.Module):
+        def __init__(self):
+            super().__init__()
+            linear, norm = nn.Linear(8, 8), nn.BatchNorm1d(8).eval()
+            nn.init.xavier_normal_(linear.weight)
+            scale = ({gain} / (norm.running_var + norm.eps).sqrt()).detach()
+            shift = ((linear.bias - norm.running_mean) * scale + norm.bias).detach()
+            {}
+        def forward(self, x): return {}
+"""
+DERIVATIONS = {
+    "summed": (
+        "self.register_buffer('w', scale @ linear.weight.detach()); self.b = float(shift.sum())",
+        "x @ self.w + self.b",
+    ),
+    "transposed": (
+        "self.w, self.norm, self.b = nn.Parameter(linear.weight.T.contiguous()), norm, linear.bias",
+        "self.norm(x @ self.w + self.b).sum(1)",
+    ),
+    "beside": (
+        "self.linear, self.norm, self.w = linear, norm, linear.weight.detach().T.clone()",
+        "self.norm(x @ self.w + self.linear.bias).sum(1)",
+    ),
+    "folded": (
+        "self.linear = linear; linear.weight.data *= scale[:, None]; linear.bias.data = shift",
+        "self.linear(x).sum(1)",
+    ),
+}
+
+
+def test_a_solution_may_derive_its_weights_but_not_ignore_one(project):
+    project.write("p.py", DERIVING)
+    for name, parts in DERIVATIONS.items():
+        project.write(f"run/right_{name}.py", DERIVED.format(*parts, gain="norm.weight"))
+    for name in ("summed", "folded"):
+        project.write(f"run/wrong_{name}.py", DERIVED.format(*DERIVATIONS[name], gain=1))
+    rows = project.json("eval", "--problem", "p.py", "--code", "run", "-j2")["evaluations"]
+    suites = [{suite["suite"]: suite["status"] for suite in row["suites"]} for row in rows]
+    assert [each.get("random parameters") for each in suites] == ["pass"] * 4 + ["wrong_result"] * 2, rows
+    assert [row["accuracy_pass"] for row in rows] == [True] * 4 + [False] * 2
+
+
+def test_inputs_are_cast_and_the_json_can_be_hipkittens(project):
+    project.write(
+        "1_Add.py",
+        "class Model(nn.Module):\n    def forward(self, x, y, n): return x + y + n\n"
+        "def get_inputs(): return [torch.rand(99).half(), torch.rand(99).double(), torch.arange(99)]",
+    )
+    code = "class ModelNew(nn.Module):\n    def forward(self, x, y, n):\n"
+    code += (
+        "        assert (x.dtype, y.dtype, n.dtype) == (torch.{0}, torch.{0}, torch.int64)\n        return x + y + n"
+    )
+    for dtype, options in (("half", []), ("bfloat16", ["--oracle=kernelbench", "--precision=bf16"]), ("float", [])):
+        project.write("c.py", code.format(dtype))
+        row = project.json("eval", "--problem=1_Add.py", "--code=c.py", "--profile", "--format=hipkittens", *options)
+        assert row["accuracy_pass"] and ("in float32" in str(row["notes"])) == (dtype == "float"), row
+    assert (row["problem"], row["rocprof_metrics"]["kernel_name"]) == ("1_Add", "aten::add")
+    assert {"duration_ms", "l2_cache_hit_rate", "mfma_utilization_pct", "optimization_hints", "raw_metrics"} < set(
+        row["rocprof_metrics"]
+    )
+
+
+def test_a_time_limit_ends_the_trials_in_flight(project):
+    project.write("p.py", PROBLEM)
+    project.write("run/a.py", solution("time.sleep(1000)"))
+    result = project.json("eval", "--problem", "p.py", "--code", "run", "--time-limit", 4)
+    assert (result["outcome"], result["evaluations"]) == ("stopped", [])

@@ -47,7 +47,8 @@ KERNELS = {
     "flash_attention": "Q, K, V, causal=True, sm_scale=None: F.scaled_dot_product_attention(Q, K, V, is_causal=causal)",
     "fused_mlp": "x, g, u, d, activation='silu': (getattr(F, activation)(x @ g.T) * (x @ u.T)) @ d.T",
     "cross_entropy": "logits, targets: -logits.log_softmax(-1).gather(1, targets[:, None]).mean()",
-    "rotary_embedding": "x, c, s: torch.view_as_real(x.view(torch.cfloat) * (c + 1j * s)).flatten(-2)",
+    "rotary_embedding": "x, c, s: torch.view_as_real(torch.einsum('bhnd,nd->bhnd', x.view(torch.cfloat), c + 1j * s))"
+    ".flatten(-2)",
     "reduce": "x, dim=-1: x.flip(dim).sum(dim)",
 }
 OPTIONS = ["--model=model.py", "--class-name=Net", "--input-shape=2,12", "--dtype=float32"]
@@ -166,3 +167,34 @@ def test_in_a_half_type_one_norm_is_not_taken_for_another(project):
     write_kernel(project, "rmsnorm", 1, "x, weight, eps: F.rms_norm(x, weight.shape, weight, eps)")
     result = project.json("verify", *OPTIONS, "--dtype=bfloat16", "--input-shape=4,768")
     assert (result["outcome"], [row["change"] for row in result["sites"]]) == ("no_failure", ["rmsnorm_1@1"])
+
+
+ROTARY_MODELS = """
+    import torch, transformers
+    from torch import nn
+
+    def apply_rotary_emb(xq, xk, freqs_cis):  # of [batch, length, heads, width]
+        turn = lambda x: torch.view_as_complex(x.unflatten(-1, (-1, 2))) * freqs_cis[None, : x.shape[1], None]
+        return tuple(torch.view_as_real(turn(x)).flatten(3) for x in (xq, xk))
+
+    class Own(nn.Linear):
+        def __init__(self): super().__init__(24, 24)
+        def forward(self, x):
+            q = super().forward(x).unflatten(-1, (3, 8))
+            return apply_rotary_emb(q, q[:, :, :2] * 2, torch.polar(torch.ones(9, 4), torch.arange(36.0).view(9, 4)))
+
+    def Llama():
+        sizes = dict(vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+        return transformers.LlamaModel(transformers.LlamaConfig(use_cache=False, **sizes))
+"""
+
+
+@pytest.mark.parametrize(("model", "shape"), [("Own", "2,5,24"), ("Llama", "2,5")])
+def test_a_rotary_kernel_gets_autokernels_own_shapes_and_options(project, model, shape):
+    project.write("model.py", ROTARY_MODELS)
+    write_kernel(project, "rotary_embedding", 1)
+    words = ["--model=model.py", f"--class-name={model}", f"--input-shape={shape}", "--dtype=float32"]
+    done = project.run("verify", *words, "--warmup", 1, "--json", "out.json", "--timed", 2, "--repeat=1")
+    report = json.loads((project.folder / "out.json").read_text())
+    assert (done.returncode, done.stdout[:10], report["verification"]["correctness"]) == (0, "No failure", "PASS")
+    assert report["summary"]["kernels_replaced"] == 1 and report["summary"]["end_to_end_speedup"] > 0

@@ -37,6 +37,12 @@ class Slot:
         return options == {bool} if options else isinstance(self.get(), bool)
 
     @property
+    def takes_text(self) -> bool:
+        """Unless it is declared as something else, which is all that is known of one whose default is None."""
+        declared = getattr(self.entry, "value_type", None)
+        return not (set(typing.get_args(declared) or [declared]) - {type(None)} <= {int, float})
+
+    @property
     def identity(self) -> tuple[Any, str]:
         """The same for two names of one flag."""
         alias = getattr(self.entry, "alias", None)

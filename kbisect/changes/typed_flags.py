@@ -23,7 +23,7 @@ def flags_of(assignment: str) -> list[Flag]:
         return [flag for key, value in table.items() for flag in flags_of(f"{name}.{key}={value!r}")]
     name = _qualified(name)
     slot = resolve(name)
-    return [Flag(name, parse_flag_value(name, text, slot.get(), slot.is_boolean))]
+    return [Flag(name, parse_flag_value(name, text, slot.get(), slot.is_boolean, slot.takes_text))]
 
 
 def split_dicts(changes: list[Change]) -> list[Change]:

@@ -1,5 +1,6 @@
 """The commands that read saved sessions, or add a verdict to one."""
 
+import shlex
 from datetime import datetime
 from typing import Annotated
 
@@ -9,7 +10,7 @@ from typer import Argument, Option
 
 from kbisect.cli.options import Json, Sessions
 from kbisect.cli.printing import print_json, print_result, print_table, print_trial, say
-from kbisect.errors import UsageError
+from kbisect.errors import UsageError, resume_command
 from kbisect.export.listing import Listing, list_sessions
 from kbisect.export.wording import age, one_line
 from kbisect.hunts import current_result
@@ -86,12 +87,14 @@ def mark(
         if json:
             print_json(current_result(opened).to_json())
         else:
-            say(f"Trial {trial} is marked {verdict}. Go on with `kbisect resume {opened.name}`.")
+            say(f"Trial {trial} is marked {verdict}. Go on with {resume_command(opened.name)}.")
 
 
 def _show_trial(session: Session, number: int, as_json: bool) -> None:
     if (trial := session.history.trials.get(number)) is None:
-        raise UsageError(f"{session.name} has no trial {number}. `kbisect show {session.name} --trials` lists them.")
+        raise UsageError(
+            f"{session.name} has no trial {number}. `kbisect show {shlex.quote(session.name)} --trials` lists them."
+        )
     output = read_log(session.log_path(number)).decode(errors="backslashreplace")
     if as_json:
         print_json({"schema_version": SCHEMA_VERSION, **_trial_json(session, trial), "output": output})

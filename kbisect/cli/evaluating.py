@@ -30,10 +30,18 @@ def eval(
     ] = None,
     profile: Annotated[bool, Option("--profile", help="List the kernels that ran, with hints.")] = False,
     dtype: Annotated[str | None, Option(help="Cast the inputs, and so the models, to this type.")] = None,
+    format: Annotated[str, Option(metavar="kbisect|hipkittens", help="The shape of the JSON.")] = "kbisect",
+    backend: Annotated[str, Option(metavar="hip|triton", help="Only noted, with --format hipkittens.")] = "hip",
     name: Name = None,
     tui: Tui = False,
 ) -> None:
     """Judge and time KernelBench solutions. Exit 0: right and as fast; 1: right but slower; 2: anything else."""
+    if format not in ("kbisect", "hipkittens"):
+        raise UsageError(f"--format is kbisect or hipkittens, not {format!r}.")
+
+    def shaped(row: dict[str, Any]) -> dict[str, Any]:
+        return _as_hipkittens(row, backend) if format == "hipkittens" else row
+
     if output and output.resolve() in (problem.resolve(), code.resolve()):
         raise UsageError(f"--output would overwrite {output}. Name another file.")
     try:
@@ -41,16 +49,8 @@ def eval(
         result = conduct_quietly(session, shared, tui)
     except UsageError as error:
         # A result left from an earlier run must not pass for this one's.
-        _save(
-            output,
-            {
-                "problem": str(problem),
-                "code_path": str(code),
-                "compile_success": False,
-                "accuracy_pass": False,
-                "error": str(error),
-            },
-        )
+        failed = {"compile_success": False, "accuracy_pass": False, "error": str(error)}
+        _save(output, shaped({"problem": str(problem), "code_path": str(code), **failed}))
         raise
     document = result.to_json()
     if not code.is_dir() and result.evaluations:
@@ -61,14 +61,36 @@ def eval(
             "code_path": str(code),
         }
         document["notes"] += result.notes
-    _save(output, document)
+    saved = (
+        document | {"evaluations": list(map(shaped, document["evaluations"]))}
+        if "evaluations" in document
+        else shaped(document)
+    )
+    _save(output, saved)
     if shared.json:
-        print_json({"schema_version": SCHEMA_VERSION, **document})
+        print_json({"schema_version": SCHEMA_VERSION, **saved})
     elif code.is_dir() or not result.evaluations:
         print_result(result, as_json=False)
     else:
         _print_one(document)
     raise Exit(result.exit_code if result.evaluations else 2)
+
+
+def _as_hipkittens(row: dict[str, Any], backend: str) -> dict[str, Any]:
+    """What was not measured is 0 there, and the metrics are those of the kernel that takes longest."""
+    zeros = {name: row.get(name) or 0.0 for name in ("ref_time_ms", "new_time_ms", "speedup")}
+    shaped = row | zeros | {"problem": Path(row["problem"]).stem, "backend": backend}
+    shaped["perf_analysis"] = row.get("perf_analysis") or ""
+    if kernel := next(iter(row.get("kernels", [])), None):
+        shaped["rocprof_metrics"] = {
+            "kernel_name": kernel["name"],
+            "duration_ms": kernel["time_ms"],
+            "l2_cache_hit_rate": 0,
+            "mfma_utilization_pct": 0,
+            "optimization_hints": row["hints"],
+            "raw_metrics": row["rocprof_metrics"][0]["raw_metrics"] if row.get("rocprof_metrics") else kernel,
+        }
+    return shaped
 
 
 def _save(path: Path | None, document: dict[str, Any]) -> None:

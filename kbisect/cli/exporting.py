@@ -59,7 +59,9 @@ def repro(
     opened = Session(Store(sessions).find(session))
     result = current_result(opened)
     if finding > len(result.failures):
-        raise UsageError(f"{opened.name} has no finding {finding}. `kbisect show {opened.name}` prints what it has.")
+        raise UsageError(
+            f"{opened.name} has no finding {finding}. `kbisect show {shlex.quote(opened.name)}` prints what it has."
+        )
     chosen, is_report = result.failures[finding - 1], format == "markdown"
     name = f"test_{re.sub(r'[^A-Za-z0-9]', '_', opened.name)}" if pytest else f"{opened.name}-repro"
     path = output or unused_path(Path(f"{name}.{'md' if is_report else 'py'}"))

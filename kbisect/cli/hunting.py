@@ -241,7 +241,7 @@ def conduct_quietly(session: Session, shared: Shared, in_app: bool) -> Result:
         progress = Progress(session, shared.verbose or session.state.options.manual)
         try:
             result = hunts.hunt_to_the_end(session, progress, lambda trial: ask_verdict(session, trial))
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):  # such as by `timeout`
             if session.folder.exists():
                 print_result(current_result(Session(session.folder)), shared.json)
             raise

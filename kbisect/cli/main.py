@@ -1,13 +1,14 @@
 """The `kbisect` command."""
 
 import gc
-import os
+import io
 import signal
 import sys
 import traceback
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import kbisect
 from kbisect.cli import (
@@ -29,8 +30,29 @@ from kbisect.model.result import SCHEMA_VERSION
 # By default the collector takes a third of the time that a long session needs to open.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
+
+def _without_types(parameters: list[Any]) -> list[Any]:
+    """Some versions of Typer show a type beside each switch."""
+    for switch in (each for each in parameters if getattr(each, "is_flag", False)):
+        switch.display_type_rich = lambda ctx: None
+    return parameters
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types(super().get_params(ctx))
+
+
 app = typer.Typer(
-    no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Group,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 for panel, commands in {
@@ -41,7 +63,7 @@ for panel, commands in {
     "Get started": (hunting.demo, starting.init, starting.doctor),
 }.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(command)
+        app.command(cls=_Command, rich_help_panel=panel)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -59,8 +81,22 @@ def _about(
     """Find the custom kernel or torch.compile flag that broke a PyTorch model."""
 
 
+class _Pipe(io.FileIO):
+    """A reader such as `head` may leave early. The command goes on, and its exit code keeps its meaning."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) and stream is getattr(sys, f"__{name}__") and not stream.isatty():
+            pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+            setattr(sys, name, io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=True))
     # Exiting through the stack stops the workers at once and leaves the session's result up to date.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
@@ -75,9 +111,6 @@ def main() -> None:
         _fail(str(error), error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
     except Exception as error:
         traceback.print_exc()
         _fail(f"This is a fault in kbisect ({error!r}). The trials recorded so far are safe.", KbisectError.exit_code)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 import textwrap
 from pathlib import Path
@@ -78,7 +79,7 @@ def print_result(result: Result, as_json: bool, folder: Path | None = None) -> N
         for title, text in wording.location_listings(location).items():
             say(f"\n{title}:\n", (textwrap.indent(text, "    "), "green"))
         if location["complete"]:
-            say(f"\n`kbisect repro {result.session} --format markdown` writes a repro and a bug report.")
+            say(f"\n`kbisect repro {shlex.quote(result.session)} --format markdown` writes a repro and a bug report.")
     if result.divergence:
         say()
         print_divergence(result, folder)
@@ -162,10 +163,12 @@ def _print_evaluations(result: Result) -> None:
             Text(one_line(Path(row["code_path"]).name)),
             Text(row["status"].replace("_", " "), style),
             *numbers,
-            Text(one_line(remark, 80)),
+            Text(one_line(remark, 120)),
         )
     print_table(table)
     say((wording.headline(result), "bold"), (f"  (session {result.session})", "dim"))
+    for line in wording.score_lines(result):
+        say(line)
     if result.outcome == Outcome.STOPPED:
         say(result.reason)
 
@@ -178,8 +181,11 @@ def print_table(table: Table) -> None:
 def print_trial(session: Session, trial: Trial, error: bool = False) -> None:
     status = trial.verdict.status
     style = "dim" if trial.set_aside else "green" if status == Status.PASS else "red" if status.failed else "yellow"
+    what = f"{wording.purpose(trial):<10}" + ("" if trial.at else f"{trial.on.bit_count():>5} on")
+    if trial.on.bit_count() == 1 and (change := session.state.changes[trial.on.bit_length() - 1]).kind == "solution":
+        what = f"{one_line(change.id, 60):<40}"
     say(
-        (f"{trial.number:>4}  {wording.purpose(trial):<10}{trial.on.bit_count():>5} on  ", "dim"),
+        (f"{trial.number:>4}  {what}  ", "dim"),
         (f"{status.words:<15}", style),
         (f"{wording.duration(trial.seconds):>6}  ", "dim"),
         wording.remarks(session.history, trial) + one_line(trial.verdict.detail, 100),
@@ -206,7 +212,11 @@ class Progress:
             case Finished(trial):
                 print_trial(self.session, trial, error=True)
             case Planned(plan, result):
-                if plan.request and len(result.findings) > self._findings and not (result.validation or result.recheck):
+                if (
+                    plan.request
+                    and len(result.findings) > self._findings
+                    and not (result.validation or result.recheck or result.evaluations)
+                ):
                     say(("found: ", "bold"), name_some(result.findings[-1].changes), error=True)
                 self.result, self._findings = result, len(result.findings)
                 for line in wording.location_lines(result.location)[:3] if plan.request and result.location else []:
@@ -226,7 +236,10 @@ def ask_verdict(session: Session, trial: Trial) -> str | None:
         print(f"Is trial {trial.number} good, bad or to be skipped? [g/b/s] ", end="", file=sys.stderr, flush=True)
         answer = sys.stdin.readline() if sys.stdin else ""
         if not answer:
-            say(f"\nAnswer with `kbisect mark {session.name} {trial.number} good|bad|skip`, then resume.", error=True)
+            say(
+                f"\nAnswer with `kbisect mark {shlex.quote(session.name)} {trial.number} good|bad|skip`, then resume.",
+                error=True,
+            )
             return None
         for verdict in ("good", "bad", "skip"):
             if answer.strip() and verdict.startswith(answer.strip().lower()):

@@ -62,7 +62,10 @@ def _write_starter(path: Path, json: bool) -> None:
         raise UsageError(f"{path} exists, and was left as it is. Name another file: `kbisect init FILE`.") from None
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
-    say(f"Wrote {path}. Try it with `kbisect tui {path}`, then put in your own model and changes.", error=json)
+    say(
+        f"Wrote {path}. Try it with `kbisect tui {shlex.quote(str(path))}`, then put in your own model and changes.",
+        error=json,
+    )
     if json:
         print_json({"schema_version": SCHEMA_VERSION, "files": [str(path)]})
 

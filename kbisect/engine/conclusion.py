@@ -9,7 +9,7 @@ from kbisect.engine.parts import Part
 from kbisect.engine.planning import SessionPlanner
 from kbisect.engine.rechecks import Recheck
 from kbisect.engine.view import JobNeeded, JournalView
-from kbisect.errors import name_some
+from kbisect.errors import name_some, resume_command
 from kbisect.model.changes import settings_as_lines
 from kbisect.model.result import Finding, Outcome, Result
 from kbisect.search.model import Discovery, Doubt, Plan
@@ -78,7 +78,7 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
     if result.compared == 0 and not result.findings:
         result.reason = f"{result.reason} {_NOTHING_COMPARED}".strip()
     if plan.request or any(not part.is_optional for part, _ in needs):
-        result.reason = f"The search has not ended. Go on with `kbisect resume {session.name}`. {result.reason}".strip()
+        result.reason = f"The search has not ended. Go on with {resume_command(session.name)}. {result.reason}".strip()
     elif result.findings or (result.location and result.location["name"] and not view.problem.cure):
         result.outcome = Outcome.FOUND
     elif plan.baseline_failure is not None:
@@ -147,7 +147,7 @@ def _baseline_failure(view: JournalView, trial: int, is_located: bool) -> str:
         return f"{sentence} Give an earlier one, or mend what keeps it from running."
     if not (verdict.compile.get("compiles") or view.traits.compiles):
         return sentence
-    locate = f" `kbisect resume {view.session.name} --locate` names the part of the compiler that is at fault."
+    locate = f" {resume_command(view.session.name, '--locate')} names the part of the compiler that is at fault."
     return f"{sentence}{locate * (not is_located)} `kbisect run --cure` looks for flags that make it pass."
 
 

@@ -51,7 +51,7 @@ class Engine:
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._between_jobs: deque[Callable[[], None]] = deque()
         self._may_interrupt = True
-        self._stopping = self._reviewed = self._must_plan = False
+        self._stopping = self._reviewed = self._must_plan = self._ends_on_time = False
         self._wanted: list[Request] = []
         self._need: JobNeeded | None = None  # of a workload or an analysis
         self._next_look = self._next_conclusion = 0.0
@@ -61,8 +61,12 @@ class Engine:
     @property
     def is_out_of_budget(self) -> bool:
         options = self.session.state.options
-        out_of_time = options.time_limit is not None and time.monotonic() - self._began > options.time_limit
-        return out_of_time or (options.max_trials is not None and self.scheduler.started >= options.max_trials)
+        return self._is_out_of_time or (options.max_trials is not None and self.scheduler.started >= options.max_trials)
+
+    @property
+    def _is_out_of_time(self) -> bool:
+        limit = self.session.state.options.time_limit
+        return limit is not None and time.monotonic() - self._began > limit
 
     def post(self, command: Callable[[], None]) -> None:
         self._commands.put(command)
@@ -84,7 +88,7 @@ class Engine:
 
     def run(self) -> Result:
         """Search until the end, the trial budget, a verdict that only a person can give, or `stop`."""
-        self.searching = True
+        self.searching = self._ends_on_time = True
         with suppress(_StopError):
             while self._turn():
                 pass
@@ -175,7 +179,7 @@ class Engine:
     def _take_commands(self) -> None:
         while not self._commands.empty():
             self._obey(self._commands.get())
-        if self._stopping:
+        if self._stopping or (self._ends_on_time and self._is_out_of_time):
             raise _StopError
 
     def _while_waiting(self) -> None:

@@ -77,6 +77,10 @@ class Workload(Source, Part):
     def rerun(self, changes: list[str]) -> Rerun: ...
 
     @property
+    def usual_jobs(self) -> int:
+        return 1
+
+    @property
     def unseen_sources(self) -> list[Path]:
         """The user's files that a recheck runs, although no fingerprint holds them."""
         return []

@@ -7,6 +7,7 @@ from typing import Any
 from kbisect import wire
 from kbisect.engine.planning import SessionPlanner
 from kbisect.engine.view import JobNeeded
+from kbisect.errors import resume_command
 from kbisect.model.result import Finding, Outcome, Result
 from kbisect.model.trial import Status, Trial
 from kbisect.search.model import Request
@@ -120,7 +121,7 @@ class Recheck:
         states = {each.now for each in result.findings} | {_now_of(all_on)}
         result.reason = ""
         if self._needs:
-            result.outcome, result.reason = Outcome.STOPPED, f"Go on with `kbisect resume {result.session}`."
+            result.outcome, result.reason = Outcome.STOPPED, f"Go on with {resume_command(result.session)}."
         elif states == {"fixed"}:
             result.outcome = Outcome.NO_FAILURE
         else:
@@ -128,7 +129,7 @@ class Recheck:
             if baseline and baseline["status"] != Status.PASS:
                 result.reason = f"It fails {view.traits.baseline} too: {baseline['detail']}"
             elif "fails" not in {each.now for each in result.findings}:
-                result.reason = f"`kbisect resume {result.session}` searches today's sources."
+                result.reason = f"{resume_command(result.session)} searches today's sources."
 
     def _outcome(self, on: int, wanted: int) -> dict[str, Any] | None:
         if (runs := self._runs(on, wanted, None)) is None:

@@ -7,11 +7,11 @@ from typing import Any
 
 from kbisect.engine.events import Event, Finished, RunningTrial, Started
 from kbisect.engine.planning import SessionPlanner
-from kbisect.engine.references import prepare_reference
+from kbisect.engine.references import lacks_reference, prepare_reference
 from kbisect.engine.view import KILLED
-from kbisect.engine.workers import Workers
+from kbisect.engine.workers import Steps, Workers
 from kbisect.model.trial import Status, Trial, Verdict
-from kbisect.process.gpus import visible_gpus
+from kbisect.process.gpus import gpus_variable, visible_gpus
 from kbisect.process.jobs import Job, JobState
 from kbisect.process.messages import Output
 from kbisect.process.task import Limit, Task
@@ -20,7 +20,6 @@ from kbisect.session.logs import LogWriter
 
 CANCELLED = "cancelled: no longer needed"
 _LOSSES_TO_BLAME_THE_TRIAL = 3
-_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 class Scheduler:
@@ -28,11 +27,14 @@ class Scheduler:
         self.workers, self.session, self._planner, self._emit = workers, workers.session, planner, emit
         self.running: list[RunningTrial] = []
         self.started = 0
+        self._held: list[RunningTrial] = []  # until their references are there
+        self._preparing: dict[str, tuple[Steps[Task[Any] | None], Task[Any] | None]] = {}
         self._logs: dict[int, LogWriter] = {}
         self._losses: Counter[tuple[int, str]] = Counter()
         self._last_number = max(self.session.history.trials, default=0)
         options = self.session.state.options
-        is_shared_out = ((options.jobs or 1) > 1 or options.gpus_per_trial) and not options.ray
+        self._usual_jobs = planner.workload.usual_jobs
+        is_shared_out = ((options.jobs or self._usual_jobs) > 1 or options.gpus_per_trial) and not options.ray
         self._gpus = visible_gpus() if is_shared_out else []
 
     @property
@@ -42,27 +44,58 @@ class Scheduler:
             return 1
         if options.ray:
             return min(options.jobs or slots, slots)
-        jobs = options.jobs or 1
+        jobs = options.jobs or self._usual_jobs
         return max(1, min(jobs, len(self._gpus) // options.gpus_per_trial)) if options.gpus_per_trial else jobs
 
     def limit(self, job: Job[Any], on: int) -> Limit:
         return self._planner.workload.limit(self.workers.view, job, self.workers.timeouts.limit(job, on))
 
     def launch(self, request: Request, job: Job[Any] | None = None, speculative: bool = False) -> None:
-        runner, job = self.workers.load(), self._planner.job_for(request, job)
+        self.workers.load()
+        job = self._planner.job_for(request, job)
         if (most := self.session.state.options.max_trials) is not None:
             job = job.cut_to(most - self.started)
         task = Task(job, self.limit(job, request.on), clean=request.clean)
-        if failed := prepare_reference(self.workers, job, [each.task.job for each in self.running]):
-            self._add(request, replace(failed, job=job, clean=True, progress={}), speculative)
-            self.running[-1].task.on_output(
-                (failed.verdict.traceback if failed.verdict else "").encode(errors="replace")
+        failed, others = None, [each.task.job for each in self.running]
+        if lacks_reference(self.workers, job):
+            steps = prepare_reference(
+                self.workers, job, others + [job] * (self.jobs > 1 and not self._must_run_alone(request))
             )
+            if job.subject and not job.at and self.jobs > 1 and not self.session.state.options.ray:
+                self._add(request, task, speculative)
+                self._held.append(self.running[-1])
+                self._preparing.setdefault(job.reference, (steps, None))
+                return
+            failed = self.workers.finish(steps)
+        self._add(request, task, speculative)
+        self._start(self.running[-1], failed)
+        self.workers.status("")
+
+    def _must_run_alone(self, request: Request) -> bool:
+        return self.workers.timeouts.must_run_alone(request.on)
+
+    def _start(self, trial: RunningTrial, failed: Task[Any] | None) -> None:
+        """Or end it as its reference has."""
+        if failed:
+            trial.task.on_output((failed.verdict.traceback if failed.verdict else "").encode(errors="replace"))
+            trial.task = replace(failed, job=trial.task.job, clean=True, progress={})
         else:
-            self._assign_gpu(task)
-            self._add(request, task, speculative)
-            runner.start(task)
-            self.workers.status("")
+            self._assign_gpu(trial.task)
+            self.workers.load().start(trial.task)
+
+    def _advance_references(self) -> None:
+        """Where each trial has a model of its own, their references are computed side by side."""
+        for name, (steps, task) in list(self._preparing.items()):
+            if task and not task.ended:
+                continue
+            try:
+                self._preparing[name] = steps, (task := next(steps))
+                self.workers.load().start(task)
+            except StopIteration as end:
+                del self._preparing[name]
+                for trial in [each for each in self._held if each.task.job.reference == name]:
+                    self._held.remove(trial)
+                    self._start(trial, end.value)
 
     def record_discovery(self) -> None:
         if self.workers.discovery:
@@ -75,11 +108,15 @@ class Scheduler:
 
     def cancel(self, trial: RunningTrial, by_hand: bool = False) -> None:
         trial.killed = by_hand
-        if self.workers.runner:
+        if trial in self._held:
+            self._held.remove(trial)
+            trial.task.cancelled = trial.task.ended = True
+        elif self.workers.runner:
             self.workers.runner.cancel(trial.task)
 
     def collect(self) -> bool:
         """Record the trials that have ended. True if there were any."""
+        self._advance_references()
         ended = [each for each in self.running if each.task.ended]
         for running in ended:
             self._remove(running)
@@ -97,6 +134,7 @@ class Scheduler:
 
     def abandon(self) -> None:
         """The workers are going away, and what they were running with them."""
+        self._held, self._preparing = [], {}
         for running in list(self.running):
             self._remove(running)
 
@@ -162,8 +200,9 @@ class Scheduler:
         )
 
     def _assign_gpu(self, task: Task[Any]) -> None:
-        is_chosen = ":" in self.workers.view.traits.device.split(" ")[0] or _GPUS in task.job.environment
+        variable = gpus_variable()
+        is_chosen = ":" in self.workers.view.traits.device.split(" ")[0] or variable in task.job.environment
         if len(self._gpus) > 1 and not is_chosen:
-            busy = Counter(",".join(other.task.variables.get(_GPUS, "") for other in self.running).split(","))
+            busy = Counter(",".join(other.task.variables.get(variable, "") for other in self.running).split(","))
             count = self.session.state.options.gpus_per_trial or 1
-            task.variables[_GPUS] = ",".join(sorted(self._gpus, key=busy.__getitem__)[:count])
+            task.variables[variable] = ",".join(sorted(self._gpus, key=busy.__getitem__)[:count])

@@ -1,10 +1,10 @@
 """What must be in place before a trial can run: workers, and the list of changes."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from kbisect import wire
 from kbisect.engine import timeouts
@@ -14,7 +14,7 @@ from kbisect.engine.fingerprints import WORKERS, Fingerprinter, digest
 from kbisect.engine.parts import Workload
 from kbisect.engine.planning import SessionPlanner
 from kbisect.engine.rechecks import as_recorded
-from kbisect.errors import KbisectError, UsageError, did_you_mean, name_some
+from kbisect.errors import KbisectError, UsageError, did_you_mean, name_some, resume_command
 from kbisect.model import secrets
 from kbisect.model.frames import blamed_frame
 from kbisect.model.trial import Status, Verdict
@@ -27,6 +27,7 @@ from kbisect.session.logs import HEAD_BYTES, LogWriter
 from kbisect.session.session import Session
 
 R = TypeVar("R")
+Steps = Generator[Task[Any], None, R]  # each task has ended by the time that the next is asked for
 
 _TRIES_WHEN_LOST = 3
 
@@ -130,6 +131,19 @@ class Workers:
             self.note(f"Changed since trial {last}: {name_some(list(changed))}. Earlier results {fate}.")
 
     def run(self, job: Job[R], limit: Limit, refusal_is_fatal: bool = True, kept: bytearray | None = None) -> Task[R]:
+        return self.finish(self.attempts(job, limit, refusal_is_fatal, kept))
+
+    def finish(self, steps: Steps[R]) -> R:
+        while True:
+            try:
+                task = next(steps)
+            except StopIteration as end:
+                return cast(R, end.value)
+            self.load().run(task)
+
+    def attempts(
+        self, job: Job[R], limit: Limit, refusal_is_fatal: bool = True, kept: bytearray | None = None
+    ) -> Steps[Task[R]]:
         """A job that trials have to wait for. The end of its output is left in `kept`."""
 
         def output(data: bytes) -> None:
@@ -139,7 +153,7 @@ class Workers:
                 del kept[:-HEAD_BYTES]
 
         for _ in range(_TRIES_WHEN_LOST):
-            task = self.load().run(Task(job, limit, output, clean=kept is not None))
+            yield (task := Task(job, limit, output, clean=kept is not None))
             self.check(task)
             if refusal_is_fatal and task.refusal:
                 frame = blamed_frame(task.verdict.frames) if task.verdict else None
@@ -155,7 +169,7 @@ class Workers:
             return
         words = f"kbisect could not save or compare a result, which is no fault of the workload: {task.trouble}."
         if not task.job.subject:
-            raise UsageError(f"{words} `kbisect resume {self.session.name}` tries again.")
+            raise UsageError(f"{words} {resume_command(self.session.name)} tries again.")
         task.verdict = Verdict(Status.INVALID, words, "invalid: own trouble")  # the other models can still be judged
 
     def status(self, text: str) -> None:

@@ -92,6 +92,13 @@ def earlier_lines(result: Result) -> list[str]:
     ]
 
 
+def score_lines(result: Result) -> list[str]:
+    if not (result.evaluations and result.scores):
+        return []
+    counts = ", ".join(f"{number} {Status(status).words}" for status, number in result.scores["counts"].items())
+    return [counts, "  ".join(f"fast_{p} {share:.0%}" for p, share in result.scores["fast_p"].items())]
+
+
 def recheck_fact(finding: Finding) -> str:
     about = finding.rechecked or {}
     trials = f"trial{'s' * bool(about['trials'][1:])} {_runs(about['trials'])}"
@@ -124,7 +131,14 @@ def diagnosis(result: Result) -> list[str]:
         f"On in every run, since it cannot be turned off: {row['change']}: {row['why']}."
         for row in result.stuck[:_MOST_HIDDEN]
     ]
-    return lines + gate_lines(result) + verification_lines(result) + kernel_lines(result) + site_remarks(result)
+    return (
+        lines
+        + score_lines(result)
+        + gate_lines(result)
+        + verification_lines(result)
+        + kernel_lines(result)
+        + site_remarks(result)
+    )
 
 
 def location_lines(location: Location) -> list[str]:

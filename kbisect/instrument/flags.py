@@ -16,7 +16,7 @@ from .compiler import around_each_compile
 from .hooks import after_import
 from .steering.caches import NO_GRAPH_CACHES
 
-CONFIGS = ("torch._inductor.config", "torch._dynamo.config", "torch._functorch.config")
+CONFIGS = ("torch._inductor.config", "torch._dynamo.config", "torch._functorch.config", "torch.compiler.config")
 _NOT_THE_SCRIPTS = {*NO_GRAPH_CACHES, "TORCHINDUCTOR_CACHE_DIR"}
 _NOTHING = object()
 
@@ -73,12 +73,26 @@ class FlagOverrides:
                 continue
             name = f"{owner}:{key}"
             self._report("arrived", name=name)
-            if config_entries(module):
-                usual = self._defaults.get(name, getattr(module, key))
-                if (value := self._overruled(name, usual)) is not _NOTHING or name in self._defaults:
-                    set_flag(module, key, usual if value is _NOTHING else value)
+            if key in config_entries(module) and (real := _real_name(module, key)) != name:
+                self._rename(name, real)
+            elif config_entries(module):
+                self._enforce(module, key)
             elif name in self.held:
                 _hold_attribute(module, key, self.held[name])
+
+    def _enforce(self, config: Any, key: str) -> None:
+        name = f"{config.__name__}:{key}"
+        usual = self._defaults.get(name, getattr(config, key))
+        if (value := self._overruled(name, usual)) is not _NOTHING or name in self._defaults:
+            set_flag(config, key, usual if value is _NOTHING else value)
+
+    def _rename(self, alias: str, real: str) -> None:
+        """A ruling holds under both of a flag's names. Its own module is not imported early for that."""
+        self.dropped += [real] * (alias in self.dropped)
+        for rulings in (self.held, self.entries):
+            rulings.update({real: rulings[alias]} if alias in rulings else {})
+        owner, _, key = real.partition(":")
+        after_import(owner, lambda config: self._enforce(config, key))
 
     def _read_environment(self, config: Any) -> None:
         """A flag that a variable has set is told by loading the config module again without the variables."""
@@ -119,7 +133,7 @@ class FlagOverrides:
         for key, value in changes.items():
             if key in config._config:
                 self._saw(config, key, value)
-            if (ruled := self._overruled(f"{config.__name__}:{key}", value)) is not _NOTHING:
+            if (ruled := self._overruled(_real_name(config, key), value)) is not _NOTHING:
                 allowed[key] = ruled
         return allowed
 
@@ -186,6 +200,11 @@ class FlagOverrides:
             owner, _, key = name.partition(":")
             if config := sys.modules.get(owner):
                 set_flag(config, key, self._overruled(name, getattr(config, key)))
+
+
+def _real_name(config: Any, key: str) -> str:
+    alias = getattr(config._config.get(key), "alias", None)
+    return ":".join(alias.rsplit(".", 1)) if alias else f"{config.__name__}:{key}"
 
 
 def _is_called_by_the_script() -> bool:

@@ -30,7 +30,7 @@ def parse_value(text: str) -> Any:
     return text
 
 
-def parse_flag_value(name: str, text: str, default: Any, is_boolean: bool) -> Any:
+def parse_flag_value(name: str, text: str, default: Any, is_boolean: bool, takes_text: bool = True) -> Any:
     """Like `parse_value`, in the type that the flag has."""
     value = parse_value(text)
     if is_boolean and value is not None:
@@ -40,9 +40,9 @@ def parse_flag_value(name: str, text: str, default: Any, is_boolean: bool) -> An
         return _BOOLEANS[word]
     if isinstance(default, str) and isinstance(value, int | float) and not isinstance(value, bool):
         return text.strip()
-    if type(default) in (int, float):
+    if type(default) in (int, float) or not takes_text:
         value = parse_value(value) if isinstance(value, str) else value  # a number in quotes
         if isinstance(value, str):
-            raise UsageError(f"{name} is a number, such as {default}, not {text!r}.")
+            raise UsageError(f"{name} is a number, such as {default or 1}, not {text!r}.")
         return int(value) if type(default) is int and isinstance(value, float) and value.is_integer() else value
     return value

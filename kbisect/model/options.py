@@ -72,7 +72,7 @@ class Options:
     ray: str | None = option(None, "Run the trials on this Ray cluster.", "ADDRESS")
     memory_limit: int | None = option(None, "Such as 8G. A trial over it is out of memory.", "SIZE", in_repro=True)
     max_trials: int | None = option(None, "Stop after N more trials.", "N")
-    time_limit: float | None = option(None, "Start no trial after this long.", "SECONDS")
+    time_limit: float | None = option(None, "Stop after this long, giving up the trials in flight.", "SECONDS")
     allow_fallback: bool = option(False, "Let a pass count although some of it ran eagerly.", in_repro=True)
     repeat: int = option(3, "Passes of all-on that mean no failure. Default: 3.", "N")
     device: str | None = option(None, "Such as cpu or cuda. Overrides the hunt's.", in_repro=True)

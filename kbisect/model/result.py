@@ -80,6 +80,7 @@ class Result:
     recheck: dict[str, Any] | None = None  # while a recheck is the last word: `complete`, `all_on` and `baseline`
     missing_tools: list[Finding] = field(default_factory=list)  # of a fuzz: failures that are no bugs
     evaluations: list[dict[str, Any]] = field(default_factory=list)  # of `kbisect eval`: a row for each solution
+    scores: dict[str, Any] | None = None  # of those rows: `counts` by status, and `fast_p`
     sites: list[dict[str, Any]] = field(default_factory=list)  # from the shadow run, the worst first
     first_bad_call: dict[str, Any] | None = None
     hidden_sites: list[str] = field(default_factory=list)  # wrong by themselves, though the model's output passes

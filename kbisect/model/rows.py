@@ -140,6 +140,7 @@ class Report(TypedDict, total=False):
     has_nan: bool
     has_inf: bool
     compile_success: bool
+    inputs_type: str
     notes: list[str]
     # Timing and profiling
     speedup: float

@@ -30,6 +30,10 @@ def first_line(text: str) -> str:
 def gist(message: str) -> str:
     """The line that tells a message from others. A build log opens alike for every fault, so it is its first error."""
     opening, *rest = str(secrets.hidden(message)).strip().splitlines() or [""]
+    # A message that opens with a place and quotes its source, as Triton's do, goes on after the caret.
+    carets = [place for place, line in enumerate(rest) if set(line.strip()) == {"^"}]
+    if opening.rstrip().endswith(":") and carets and not any(map(_COMPILER_ERROR.search, rest[: carets[-1]])):
+        return f"{opening.strip()} {first_line(chr(10).join(rest[carets[-1] + 1 :])) or rest[carets[-1] - 1].strip()}"
     if re.search(r"compil|build", opening, re.IGNORECASE):
         for line in rest:
             if found := _COMPILER_ERROR.search(line):

@@ -20,7 +20,7 @@ _BUDGET_SECONDS = 5.0
 _DEVIATIONS = 2.6
 
 
-def timer_of(call: Callable[[], object]) -> Timer:
+def timer_of(call: Callable[[], object], warm_up: int | None = None) -> Timer:
     """A turn is the median of a few calls. Each starts with a cold L2, and ends when the whole device is idle."""
     on_gpu = torch.cuda.is_initialized()
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size if on_gpu else 0
@@ -42,7 +42,10 @@ def timer_of(call: Callable[[], object]) -> Timer:
             times.append(once())
         return times
 
-    calls(_WARM_UP_CALLS, _WARM_UP_SECONDS, 10 * _MOST_CALLS_A_TURN)
+    if warm_up is None:
+        calls(_WARM_UP_CALLS, _WARM_UP_SECONDS, 10 * _MOST_CALLS_A_TURN)
+    else:
+        calls(warm_up, 0, 0)
     return lambda: statistics.median(calls(1, _TURN_SECONDS, _MOST_CALLS_A_TURN))
 
 
@@ -73,14 +76,14 @@ class Timings:
         return ratios[outside], ratios[-1 - outside]
 
 
-def race(before: Timer, after: Timer, threshold: float) -> Timings:
+def race(before: Timer, after: Timer, threshold: float, rounds: int | None = None) -> Timings:
     """In turns, so that drift hits both alike, until it is clear on which side of `threshold` the ratio lies."""
     result, start = Timings([], []), time.monotonic()
-    while len(result.before) < _MOST_ROUNDS:
+    while len(result.before) < (rounds or _MOST_ROUNDS):
         turns = [(before, result.before), (after, result.after)]
         for timer, times in turns[:: -1 if len(result.before) % 2 else 1]:
             times.append(timer())
-        if len(result.before) >= _LEAST_ROUNDS:
+        if len(result.before) >= _LEAST_ROUNDS and not rounds:
             low, high = result.bounds
             if not low <= threshold <= high or time.monotonic() - start > _BUDGET_SECONDS:
                 break
@@ -89,5 +92,5 @@ def race(before: Timer, after: Timer, threshold: float) -> Timings:
 
 def _spread(times: list[float]) -> float:
     """The interquartile range."""
-    low, _, high = statistics.quantiles(times, n=4)
+    low, _, high = statistics.quantiles(times, n=4) if times[1:] else [0.0] * 3
     return high - low

@@ -136,6 +136,8 @@ class RunTrial(Job[Verdict]):
     parts: list[str] | None = None  # compile these modules, and not the whole
     binds_pieces: bool = True  # or only call the patch functions
     is_timed: bool = False
+    warm_up: int | None = None  # calls before it is timed
+    rounds: int | None = None  # of timing, in the place of as many as it takes
     measures: bool = False  # report the absolute errors
     counts_steps: bool = False
     keeps_step: bool = False  # with a reference, although the workload has none as a rule

@@ -24,6 +24,7 @@ _TRIES_WHEN_INVALID = 2
 # The user says that the bad end fails. Twelve runs miss a failure of one in three in under 1% of hunts.
 _RUNS_FOR_EACH_REPEAT = 4
 _SETTLED = 0.05
+_MOST_DOUBT = 0.002  # every pass on the way down is one that may have been luck
 _BACKGROUND_ODDS = 4.0
 # After so many skips in the way, what lies between them is taken to be broken too.
 _MOST_SKIPS = 16
@@ -134,11 +135,16 @@ class _Bisection:
         levels = self.levels if self.rate.flaky else {0: self.levels[0]}
         weighed = [(Rate(self.rate.hits, 0).chance_of_misses(count), mask) for count, mask in levels.items()]
 
+        heaviest = max(weight for weight, _ in weighed)
+        weighed = [(weight, mask) for weight, mask in weighed if weight > 1e-6 * heaviest]
+
         def mass(place: int) -> float:
             return sum(weight * (mask & self.order.reach[place]).bit_count() for weight, mask in weighed)
 
         total, least = mass(self.bad), _SETTLED if self.rate.flaky else 0.0
-        chances = {place: mass(place) / total for place in members(sum(levels.values())) if place != self.bad}
+        chances = {
+            place: mass(place) / total for place in members(sum(mask for _, mask in weighed)) if place != self.bad
+        }
         return {place: chance for place, chance in chances.items() if chance > least}
 
     def _next_probe(self, chances: dict[int, float]) -> int | None:
@@ -153,7 +159,7 @@ class _Bisection:
                 return telling
             distance, between = min(abs(index - skip) for skip in skips), skips[0] < index < skips[-1]
             share = (0.25 if len(skips) < _MOST_SKIPS else 0.0) if between else 1.0
-            return telling * share * distance / (distance + 2 ** min(len(skips), _MOST_SKIPS))
+            return telling * share * distance / (distance + (1 << min(len(skips), _MOST_SKIPS)))
 
         best = max(range(len(places)), key=worth, default=None)
         return places[best] if best is not None and worth(best) else None
@@ -173,7 +179,7 @@ class _Bisection:
         inside, controls = mask_of(span), sorted(edges, key=self.passes.count) or [GOOD]
         hits = confirm(case, 1 << self.bad, self.rate, [_on(controls[0])])
         doubt = self._doubt(inside, 0, [])
-        if doubt > most_doubt(self.rate) and not case.trusting:
+        if doubt > min(_MOST_DOUBT, most_doubt(self.rate)) and not case.trusting:
             after = {edge: self._doubt(inside, 0, [edge]) for edge in [*controls, GOOD]}
             after |= {} if self.rate.flaky else {self.bad: self._doubt(inside, 1, [])}
             # One that has stopped giving verdicts must not be asked for without end.

@@ -1,5 +1,6 @@
 """One session folder, open to read or to write."""
 
+import shlex
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -8,7 +9,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from kbisect.bits import mask_of, members
-from kbisect.errors import UsageError
+from kbisect.errors import UsageError, resume_command
 from kbisect.model.options import Options
 from kbisect.session import journal
 from kbisect.session.history import VERDICTS, History
@@ -98,7 +99,9 @@ class Session:
         if verdict not in VERDICTS:
             raise UsageError(f"A verdict is good, bad or skip, not {verdict!r}.")
         if trial not in self.history.trials:
-            raise UsageError(f"{self.name} has no trial {trial}. `kbisect show {self.name} --trials` lists them.")
+            raise UsageError(
+                f"{self.name} has no trial {trial}. `kbisect show {shlex.quote(self.name)} --trials` lists them."
+            )
         self.record("mark", trial=trial, verdict=verdict)
 
     def save_state(self) -> None:
@@ -161,7 +164,7 @@ class Session:
         except BlockingIOError:
             raise SessionBusyError(
                 f"The session {self.name} is in use by another kbisect. Stop that one first, or follow it with "
-                f"`kbisect tui {self.folder}`."
+                f"`kbisect tui {shlex.quote(str(self.folder))}`."
             ) from None
         except OSError as error:
             raise self._cannot_write(error) from error
@@ -186,12 +189,12 @@ class Session:
 
     def _damage(self, problem: str) -> str:
         return (
-            f"{self._journal} {problem}. Nothing was changed. `kbisect resume {self.folder} --salvage` goes on with "
+            f"{self._journal} {problem}. Nothing was changed. {resume_command(self.folder, '--salvage')} goes on with "
             "every record that is whole."
         )
 
     def _cannot_write(self, error: OSError) -> UsageError:
         return UsageError(
             f"Cannot write to {self.folder}: {error.strerror}. The trials recorded so far are safe; mend that and run "
-            f"`kbisect resume {self.folder}`."
+            f"{resume_command(self.folder)}."
         )

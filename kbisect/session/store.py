@@ -7,7 +7,7 @@ import tempfile
 from itertools import count
 from pathlib import Path
 
-from kbisect.errors import UsageError, did_you_mean
+from kbisect.errors import UsageError, did_you_mean, resume_command
 from kbisect.session.journal import JOURNAL_FILE, is_locked
 from kbisect.session.session import Session, SessionBusyError
 from kbisect.session.state import STATE_FILE, State, sync_folder, write_state
@@ -102,7 +102,7 @@ class Store:
         if not _is_plain_name(name):
             raise UsageError(f"{name!r} cannot name a session. Use a short name with no slash and no leading dot.")
         if os.path.lexists(self.root / name):
-            raise UsageError(f"{self.root / name} exists. Go on with `kbisect resume {name}`, or choose another name.")
+            raise UsageError(f"{self.root / name} exists. Go on with {resume_command(name)}, or choose another name.")
 
     def _check_idle(self, folder: Path) -> None:
         if is_locked(folder / JOURNAL_FILE):

@@ -34,7 +34,7 @@ def test_a_failure_of_one_in_three_is_traced_or_not_at_all():
     ("broken", "answer", "most"),
     [
         (range(300, 650), ("culprit", [700]), 32),
-        (range(701, 990), ("culprit", [700]), 32),
+        (range(701, 990), ("culprit", [700]), 40),
         (range(698, 703), ("range", list(range(698, 704))), 30),
         (range(600, 800), ("range", list(range(600, 801))), 60),
     ],

@@ -11,7 +11,8 @@ from kbisect.model.trial import Status, Verdict
 from kbisect.process.jobs import RunTrial, Worker
 
 _FAULT = re.compile(
-    r"^=+ (?:Error: )?(?P<error>Invalid [^\n]*|Race reported between \w+ access|Misaligned[^\n]*|Barrier error[^\n]*)"
+    r"^=+ (?:(?i:Error|Warning): )?"
+    r"(?P<error>Invalid [^\n]*|Race reported between \w+ access|Misaligned[^\n]*|Barrier error[^\n]*)"
     r"(?:\n=+ +| )at (?:0x\w+ in )?(?P<kernel>[^\n]+?)(?:\+0x\w+)?(?: in (?P<file>[^\n]+?):(?P<line>\d+))?$",
     re.MULTILINE,
 )
@@ -40,12 +41,18 @@ def sanitize(worker: Worker) -> Verdict:
         command = command[: None if check == "memcheck" else -1] + worker.standalone(RunTrial())
         run = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         print(output := run.stdout.decode(errors="replace"))
-        if fault := first_fault(output):
-            place = f" ({os.path.basename(fault['file'])}:{fault['line']})" if fault["file"] else ""
-            return Verdict(
-                Status.CRASH, f"{fault['error']} in {fault['kernel']}{place}", report=fault | {"tool": check}
-            )
-        if not re.search(r"SUMMARY: 0 ", output):
-            said = re.search(r"^=+ (?:Error: )?(?!COMPUTE-SANITIZER)(\S.*)", output, re.MULTILINE)
-            return Verdict(Status.INVALID, f"compute-sanitizer could not tell: {said[1] if said else 'see its log'}")
+        if (verdict := verdict_on(output, run.returncode, check)).status != Status.PASS:
+            break
+    return verdict
+
+
+def verdict_on(output: str, status: int, check: str) -> Verdict:
+    if fault := first_fault(output):
+        place = f" ({os.path.basename(fault['file'])}:{fault['line']})" if fault["file"] else ""
+        return Verdict(Status.CRASH, f"{fault['error']} in {fault['kernel']}{place}", report=fault | {"tool": check})
+    # It counts no error in a target that has died, however early.
+    said = re.search(r"^=+ (?:Error: )?(?!COMPUTE-SANITIZER|\w+ SUMMARY: 0 )(\S.*)", output, re.MULTILINE)
+    if said or status or not re.search(r"SUMMARY: 0 ", output):
+        why = said[1] if said else f"its target exited with status {status}" if status else "see its log"
+        return Verdict(Status.INVALID, f"compute-sanitizer could not tell: {why}")
     return Verdict(Status.PASS, "compute-sanitizer saw no illegal access and no race in shared memory")

@@ -31,7 +31,8 @@ def die_with(parent: int) -> None:
 
 def child_ids() -> set[int]:
     try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if hasattr(os, "waitid"):  # macOS has it from Python 3.13
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return set()  # the usual case, without a walk over every process on the machine
     return {child.pid for child in psutil.Process().children()}

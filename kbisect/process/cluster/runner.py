@@ -22,7 +22,7 @@ from kbisect.process.runner import Runner
 from kbisect.process.task import Task
 from kbisect.wire import Tagged
 
-_FORWARDED = ("TORCH", "PYTORCH_", "TRITON_", "NVIDIA_TF32_", "CUBLAS_", "CUDA_LAUNCH_")
+_FORWARDED = ("TORCH", "PYTORCH_", "TRITON_", "NVIDIA_TF32_", "CUBLAS_", "CUDA_LAUNCH_", "OMP_", "MKL_NUM_")
 _SECONDS_A_POLL = 0.05
 # A node that goes down takes its trial first, and that looks like a crash. So a death counts once the node outlives it.
 _SECONDS_TO_OUTLIVE = 3.0

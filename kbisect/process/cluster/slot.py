@@ -36,6 +36,7 @@ class Slot:
         self._task: Task[Any] | None = None
         self._is_cancelled = self._is_closing = False
         self._pending_output = 0
+        os.environ.pop("OMP_NUM_THREADS", None)  # Ray's own setting, which would change how sums are rounded
         os.environ.update(setup.environment)
         shipped = [self._path(entry) for entry in setup.search_path if self._path(entry) != entry]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*shipped, os.environ.get("PYTHONPATH")]))

@@ -146,8 +146,14 @@ def _cross_entropy(
 
 
 def _rotate_pairs(kernel: Kernel, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    shape = (*x.shape[:-1], x.shape[-1] // 2)
-    return kernel(x.contiguous(), *(each.to(x.dtype).expand(shape).contiguous() for each in (cos, sin))).to(x.dtype)
+    """AutoKernel's take x as [batch, heads, length, width], and one table of [length, width / 2] for all of those."""
+    cos, sin = (each.to(x.dtype)[(None,) * (x.dim() - each.dim())] for each in (cos, sin))
+    shared = [axis for axis in range(x.dim() - 1) if cos.shape[axis] == 1]
+    order = [*shared, *(axis for axis in range(x.dim()) if axis not in shared)]
+    moved, tables = x.permute(order), [each.reshape(-1, x.shape[-1] // 2).contiguous() for each in (cos, sin)]
+    batch = moved.shape[0] if shared[1:] else 1
+    turned = kernel(moved.reshape(batch, -1, len(tables[0]), x.shape[-1]).contiguous(), *tables)
+    return turned.reshape(moved.shape).permute([order.index(axis) for axis in range(x.dim())]).to(x.dtype)
 
 
 def _rotate_halves(kernel: Kernel, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

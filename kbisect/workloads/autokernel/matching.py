@@ -153,7 +153,7 @@ def _rotary_functions(model: torch.nn.Module) -> list[str]:
         f"{home}.{name}"
         for home in homes
         for name, value in vars(sys.modules.get(home, object)).items()
-        if _ROTARY_NAME.search(name) and inspect.isfunction(value)
+        if _ROTARY_NAME.search(name) and callable(value) and not isinstance(value, type)  # `kernels` makes it a module
     ]
 
 

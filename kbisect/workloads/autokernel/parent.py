@@ -6,7 +6,7 @@ from typing import Any
 
 from kbisect.engine.parts import Rerun, Workload, only
 from kbisect.engine.view import JobNeeded, JournalView
-from kbisect.model.options import Options
+from kbisect.model.options import Options, option
 from kbisect.model.result import Result, correctness
 from kbisect.model.trial import Status, Verdict
 from kbisect.process.jobs import Job, LoadedWorkload, RunTrial
@@ -26,6 +26,8 @@ class TimeModel(RunTrial):
 class Workspace(Workload):
     path: str
     model: ModelSpec
+    warmup: int | None = option(None)
+    timed: int | None = option(None)
 
     kind = "workspace"
     traits_type = WorkspaceTraits
@@ -64,6 +66,7 @@ class Workspace(Workload):
         verdict = view.worst_at(view.allowed) if view.allowed else None
         result.verification = {
             **correctness(verdict or Verdict(Status.INVALID, "no kernel has been tried")),
+            **{name: bool(verdict and verdict.report.get(name)) for name in ("has_nan", "has_inf")},
             **dict.fromkeys(("end_to_end_speedup", "ref_time_ms", "new_time_ms")),
             "kernels": traits.kernels,
             "unmatched": [kernel["name"] for kernel in traits.kernels if not kernel["sites"]],
@@ -72,7 +75,9 @@ class Workspace(Workload):
         if verdict and verdict.status == Status.PASS and not plan.request and plan.baseline_failure is None:
             request = Request(view.allowed, "speed", variant="speed")
             times = view.require(
-                JobNeeded(request, TimeModel(), "Timing the model with and without them")
+                JobNeeded(
+                    request, TimeModel(warm_up=self.warmup, rounds=self.timed), "Timing the model with and without them"
+                )
             ).verdict.report
             result.verification |= {"end_to_end_speedup": times.get("speedup")}
             result.verification |= {name: times.get(name) for name in ("ref_time_ms", "new_time_ms")}

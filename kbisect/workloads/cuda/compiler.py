@@ -7,6 +7,7 @@ import os
 import re
 import tempfile
 import time
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,8 +20,15 @@ from kbisect.model.places import cache_folder
 
 _PRELUDE = Path(__file__).with_name("prelude.cuh")
 _HOST_HEADERS = (
-    "math.h cmath float.h cfloat limits.h climits stdint.h cstdint stddef.h cstddef stdio.h cstdio stdlib.h cstdlib "
-    "assert.h cassert cuda.h cuda_runtime.h device_launch_parameters.h"
+    "math.h float.h cfloat limits.h climits stdint.h cstdint stddef.h cstddef stdio.h cstdio stdlib.h cstdlib "
+    "assert.h cassert cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h string.h iostream"
+)
+# These are libcu++'s, under their usual names.
+_STANDARD_HEADERS = "algorithm array cmath cstring limits tuple type_traits utility"
+# NVRTC refuses CUB's umbrella header, for its host code. These are the parts that a kernel can call.
+_CUB = (
+    "block_discontinuity block_exchange block_histogram block_load block_merge_sort block_radix_sort block_reduce "
+    "block_scan block_store warp_load warp_reduce warp_scan warp_store"
 )
 _LOCAL_INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 _KEPT_SECONDS = 30 * 86400
@@ -79,7 +87,7 @@ def compile_source(text: str, path: Path, entries: tuple[str, ...], arch: str, o
     except Exception as error:
         if "NVRTC_ERROR" not in str(error):
             raise
-        log = str(error).partition("compilation log:")[2].strip() or str(error)
+        log = str(error).partition("compilation log:")[2].replace("\\x00", "").strip("\0 \n") or str(error)
         raise CudaCompileError(f"{path.name} does not compile:\n{log}") from None
     names = {key: os.fsdecode(value) for key, value in made.symbol_mapping.items()}
     binary = Binary(
@@ -108,10 +116,18 @@ def _folder() -> Path:
 def _include_path() -> list[str]:
     from cuda import pathfinder
 
-    (stand_ins := _folder() / "include").mkdir(exist_ok=True)
-    for name in _HOST_HEADERS.split():
-        (stand_ins / name).touch()
-    found = [pathfinder.find_nvidia_header_directory(library) for library in ("cudart", "cccl")]
+    texts = dict.fromkeys(_HOST_HEADERS.split(), "")
+    for name in _STANDARD_HEADERS.split():
+        texts[name] = f"#include <cuda/std/{name}>\nnamespace std {{ using namespace ::cuda::std; }}\n"
+    texts["cub/cub.cuh"] = "".join(f"#include <cub/{name.partition('_')[0]}/{name}.cuh>\n" for name in _CUB.split())
+    (stand_ins := _folder() / f"include-{zlib.crc32(repr(texts).encode())}").joinpath("cub").mkdir(
+        parents=True, exist_ok=True
+    )
+    for name in (name for name in texts if not (stand_ins / name).exists()):
+        with tempfile.NamedTemporaryFile("w", dir=stand_ins, delete=False) as draft:
+            draft.write(texts[name])
+        os.replace(draft.name, stand_ins / name)  # another job may be reading it
+    found = [pathfinder.find_nvidia_header_directory(library) for library in ("cudart", "cccl", "nvcc")]
     return [str(stand_ins), *filter(None, found)]
 
 

@@ -26,21 +26,22 @@ class Timeable(LoadedWorkload):
 @dataclass(kw_only=True)
 class ServeTimes(Job[None]):
     descriptor: int
+    warm_up: int | None
 
     def perform(self, worker: Worker) -> None:
         with suppress(EOFError, ConnectionError), socket.socket(fileno=self.descriptor) as channel:
             wire.receive(channel, bool)
-            timer = timer_of(worker.workload_as(Timeable).untouched())
+            timer = timer_of(worker.workload_as(Timeable).untouched(), self.warm_up)
             while True:
                 wire.send(channel, timer())
                 wire.receive(channel, bool)
 
 
 class BaselineTimer:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, warm_up: int | None) -> None:
         """Make it before any change is applied."""
         self._channel, theirs = socket.socketpair()
-        job, ambient = ServeTimes(descriptor=theirs.fileno()), worker.order.ambient
+        job, ambient = ServeTimes(descriptor=theirs.fileno(), warm_up=warm_up), worker.order.ambient
         if ambient or not worker.was_loaded:
             environment = {name: value for name, value in (os.environ | ambient).items() if value is not None}
             subprocess.Popen(worker.standalone(job), env=environment, pass_fds=[theirs.fileno()])

@@ -156,7 +156,9 @@ class LoadedHunt(Timeable, Swapping):
 
     def trial(self, job: RunTrial, worker: Worker) -> Verdict:
         hunt, reporter = self.hunt, worker.reporter
-        baseline = BaselineTimer(worker) if job.is_timed or (hunt.slower_than and job.parts is None) else None
+        baseline = (
+            BaselineTimer(worker, job.warm_up) if job.is_timed or (hunt.slower_than and job.parts is None) else None
+        )
         compiles = hunt.compiles and job.parts != []
         eager, left_off = self._judge_draws_eagerly(job, worker) if compiles else (Verdict(Status.PASS), set())
         if eager.status != Status.PASS:
@@ -169,7 +171,7 @@ class LoadedHunt(Timeable, Swapping):
         def finish(verdict: Verdict, run: Run) -> Verdict:
             if baseline and verdict.status == Status.PASS:
                 with applied.patches():
-                    verdict = self._race(verdict, baseline, run, reporter)
+                    verdict = self._race(verdict, baseline, run, reporter, job)
             return dataclasses.replace(verdict, idle=applied.idle)
 
         if not hunt.test:
@@ -364,12 +366,12 @@ class LoadedHunt(Timeable, Swapping):
 
         return run
 
-    def _race(self, verdict: Verdict, baseline: BaselineTimer, run: Run, reporter: Reporter) -> Verdict:
+    def _race(self, verdict: Verdict, baseline: BaselineTimer, run: Run, reporter: Reporter, job: RunTrial) -> Verdict:
         limit = self.hunt.slower_than or 1.0
         reporter.phase("run")
         reporter.sampling = False
         try:
-            times = race(baseline.timer(), timer_of(run), limit)
+            times = race(baseline.timer(), timer_of(run, job.warm_up), limit, job.rounds)
         except BaselineDiedError:
             return Verdict(
                 Status.INVALID, "the untouched workload that it was timed against died", "invalid: no baseline"

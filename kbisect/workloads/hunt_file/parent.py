@@ -12,7 +12,7 @@ from kbisect.demos import find_demo
 from kbisect.engine.parts import Rerun, Workload, gone, only
 from kbisect.engine.repros import ReproContext
 from kbisect.engine.view import JournalView
-from kbisect.errors import UsageError
+from kbisect.errors import UsageError, resume_command
 from kbisect.model import spread
 from kbisect.model.options import Options
 from kbisect.model.places import DEMOS
@@ -100,7 +100,7 @@ class HuntFile(_DeclaredHunt):
     def at(cls, path: str | os.PathLike[str], store: Store) -> Self:
         file = Path(path).expanduser().absolute()
         if is_session(file):
-            raise UsageError(f"{path} is a session, not a hunt file. Go on with `kbisect resume {path}`.")
+            raise UsageError(f"{path} is a session, not a hunt file. Go on with {resume_command(path)}.")
         if not file.is_file():
             problem = "is a folder" if file.is_dir() else "does not exist"
             raise UsageError(f"The hunt file {path} {problem}. Check the path, or write one with `kbisect init`.")

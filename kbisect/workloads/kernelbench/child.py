@@ -1,7 +1,6 @@
 """KernelBench solutions as a workload. Each is a change; a trial with it on swaps `Model` for its `ModelNew`."""
 
 import copy
-import fcntl
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,29 +23,29 @@ from kbisect.oracle.suites import GIVEN, Suite, randomise_parameters
 from kbisect.process.jobs import Calibrate, Calibration, Description, Job, LoadedWorkload, RunTrial, Worker
 from kbisect.wire import Tagged
 from kbisect.workloads.kernelbench import profiling
-from kbisect.workloads.kernelbench.problems import Problem, WeightMap, choose_mode, copy_weights, match_weights
+from kbisect.workloads.kernelbench.problems import Problem, choose_mode
+from kbisect.workloads.kernelbench.sharing import DeviceShare
+from kbisect.workloads.kernelbench.subjects import IN_FLOAT32
+from kbisect.workloads.kernelbench.weights import Substitution, WeightMap, copy_weights, match_weights
 
 _SECONDS_BY_DEFAULT = 600.0
 
 
 @dataclass
 class Solution(ModelInstance):
-    """`model` is `ModelNew`, with the weights of `original`."""
+    """`model` is `ModelNew`, with the reference's weights."""
 
-    original: Any = None
-    rebuild: Any = None
+    # Another, since a right solution may derive something from its weights as it is built, or on its first call.
+    with_random_parameters: Any = None
     weights: WeightMap = field(default_factory=WeightMap)
     _usual: Any = None
 
     def _reset(self, suite: Suite) -> None:
         self.model = self._usual = self._usual or self.model
-        if not suite.randomises_parameters:
+        if suite.randomises_parameters:
+            self.model = self.with_random_parameters
+        else:
             super()._reset(suite)
-            return
-        # A new one, since a right solution may have derived something from its weights on its first call.
-        randomised, self.model = copy.deepcopy(self.original), self.rebuild()
-        randomise_parameters(randomised)
-        copy_weights(randomised, self.model, self.weights)
 
 
 @dataclass(kw_only=True)
@@ -55,7 +54,8 @@ class Repeat(Job[None]):
 
     def perform(self, worker: Worker) -> None:
         loaded = worker.workload_as(LoadedSolutions)
-        solution = loaded.solution(*loaded.untouched(self), self)
+        problem = loaded.problem(self)
+        solution = loaded.solution(problem, loaded.untouched(problem), loaded.kind_of(problem, self))
         run = plain_call(solution, solution.model)
         for _ in range(profiling.RUNS):
             run()
@@ -65,7 +65,7 @@ class Repeat(Job[None]):
 class LoadedSolutions(LoadedWorkload):
     def __init__(self, solutions: dict[str, list[str]], options: Options, profiles: bool) -> None:
         self.solutions, self.options, self.profiles = solutions, options, profiles
-        self._lock: int | None = None
+        self._share: DeviceShare | None = None
         self.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
 
     def describe(self, worker: Worker) -> Description:
@@ -79,11 +79,11 @@ class LoadedSolutions(LoadedWorkload):
         return Description(changes, Tagged(traits), sorted({path for pair in self.solutions.values() for path in pair}))
 
     def reference(self, worker: Worker) -> str:
-        self._judge(worker).record(self._reference(worker)[1])
+        self._judge(worker).record(self._reference(worker))
         return self.device
 
     def calibrate(self, job: Calibrate, worker: Worker) -> Calibration:
-        return self._judge(worker).calibrate(self._reference(worker)[1], job.whole, job.flip)
+        return self._judge(worker).calibrate(self._reference(worker), job.whole, job.flip)
 
     def trial(self, job: RunTrial, worker: Worker) -> Verdict:
         report: Report = {"compile_success": False, "notes": []}
@@ -105,16 +105,22 @@ class LoadedSolutions(LoadedWorkload):
 
     def _evaluate(self, worker: Worker, judge: Judge, report: Report) -> Verdict:
         job, reporter = worker.job, worker.reporter
-        problem, reference = self._reference(worker)
-        reporter.phase("build")
         if len(job.on) != 1:
-            return self._against_itself(reference, judge, worker)
+            return self._against_itself(self._reference(worker), judge, worker)
         os.environ["TORCH_EXTENSIONS_DIR"] = str(worker.folder / "extensions")  # solutions reuse each other's names
         if torch.version.hip and self.device != "cpu":
             os.environ.setdefault(
                 "PYTORCH_ROCM_ARCH", torch.cuda.get_device_properties(self.device).gcnArchName.partition(":")[0]
             )
-        solution = self.solution(problem, reference, job)
+        if self.device == "cpu":  # where a build would disturb another's timing
+            self._sharing(worker).share("build")
+        reporter.phase("build")
+        kind = self.kind_of(problem := self.problem(job), job)
+        self._sharing(worker).share("reference")
+        reference = self.untouched(problem)
+        reporter.phase("build")
+        report["inputs_type"] = str(problem.dtype).removeprefix("torch.")
+        solution = self.solution(problem, reference, kind)
         report |= {"compile_success": True, "notes": solution.weights.notes}
         if solution.weights.left_over:
             judge.skipped["random parameters"] = "not all weights could be carried over"
@@ -149,7 +155,7 @@ class LoadedSolutions(LoadedWorkload):
         )
 
     def _time(self, reference: ModelInstance, solution: Solution, worker: Worker) -> Report:
-        self._share_device(worker, fcntl.LOCK_EX, "run")
+        self._sharing(worker).have_alone("run")
         worker.reporter.sampling = False
         run = plain_call(solution, solution.model)
         race = timing.race(timing.timer_of(plain_call(reference, reference.model)), timing.timer_of(run), threshold=1.0)
@@ -157,52 +163,51 @@ class LoadedSolutions(LoadedWorkload):
         if self.profiles:
             report |= profiling.profile(run, report["new_time_ms"], worker, Repeat())
         worker.reporter.sampling = True
-        self._share_device(worker, fcntl.LOCK_SH, "run")
+        self._sharing(worker).share("run")
         return report
 
-    def untouched(self, job: Job[Any]) -> tuple[Problem, ModelInstance]:
-        dtype = as_dtype(self.options.dtype, "--dtype")
-        problem = Problem(Path(job.subject), self.device, dtype, self.options.seed or 0)
+    def problem(self, job: Job[Any]) -> Problem:
+        path, options = job.subject.removesuffix(IN_FLOAT32), self.options
+        as_kernelbench = options.oracle == "kernelbench" and options.precision in ("fp16", "bf16") and options.precision
+        is_single = path != job.subject or options.oracle == "kernelbench"
+        dtype = as_dtype(options.dtype or as_kernelbench or ("float32" if is_single else None), "--dtype")
+        return Problem(Path(path), self.device, dtype, options.seed or 0)
+
+    def kind_of(self, problem: Problem, job: Job[Any]) -> Any:
+        return problem.load_solution(Path(self.solutions[job.on[0]][1]))
+
+    def untouched(self, problem: Problem) -> ModelInstance:
         instance = ModelInstance.build(problem.hunt(), ())
-        instance.inputs_are_new = True
         floats = [tensor.dtype for tensor in instance.input_tensors if tensor.is_floating_point()]
-        problem.dtype = dtype or next(iter(floats), None)
+        problem.dtype = problem.dtype or next(iter(floats), None)
+        if len(set(floats)) > 1:
+            instance = ModelInstance.build(problem.hunt(), ())
+        instance.inputs_are_new = True
         choose_mode(instance.model.to(dtype=problem.dtype), like=instance.model)
-        return problem, instance
+        return instance
 
-    def _reference(self, worker: Worker) -> tuple[Problem, ModelInstance]:
-        self._share_device(worker, fcntl.LOCK_SH, "reference")
-        return self.untouched(worker.job)
-
-    def solution(self, problem: Problem, reference: ModelInstance, job: Job[Any]) -> Solution:
-        kind = problem.load_solution(Path(self.solutions[job.on[0]][1]))
-
+    def solution(self, problem: Problem, reference: ModelInstance, kind: Any) -> Solution:
         def build() -> torch.nn.Module:
             model = problem.build(kind).to(device=self.device, dtype=problem.dtype)
             choose_mode(model, like=reference.model)
             return model
 
-        model = build()
-        weights = match_weights(reference.model, model)
+        randomise_parameters(randomised := copy.deepcopy(reference.model))
+        model, substitution = build(), Substitution(reference.model, randomised)
+        with substitution.applied():
+            other = build()
+        weights = match_weights(reference.model, model, substitution.derived(model, other), substitution.sources)
         copy_weights(reference.model, model, weights)
-        solution = Solution(
-            reference.hunt,
-            (),
-            model,
-            reference.args,
-            inputs_are_new=True,
-            original=copy.deepcopy(reference.model),
-            rebuild=build,
-            weights=weights,
+        copy_weights(randomised, other, weights)
+        args, reference.args = reference.args, ()
+        return Solution(
+            reference.hunt, (), model, args, inputs_are_new=True, with_random_parameters=other, weights=weights
         )
-        reference.args = ()
-        return solution
 
-    def _share_device(self, worker: Worker, how: int, then: str) -> None:
-        """Jobs on one device build and judge side by side, and each is timed alone. Its clock stops as it waits."""
-        if self._lock is None:
-            name = os.environ.get("CUDA_VISIBLE_DEVICES", "") if self.device != "cpu" else ""
-            self._lock = os.open(worker.scratch / f"device-{name.replace('/', '-')}.lock", os.O_CREAT | os.O_RDWR)
-        worker.reporter.phase("waiting")
-        fcntl.flock(self._lock, how)
-        worker.reporter.phase(then)
+    def _reference(self, worker: Worker) -> ModelInstance:
+        self._sharing(worker).share("reference")
+        return self.untouched(self.problem(worker.job))
+
+    def _sharing(self, worker: Worker) -> DeviceShare:
+        self._share = self._share or DeviceShare(worker, self.device)
+        return self._share

@@ -1,24 +1,27 @@
 """KernelBench solutions in a session: pairing them with their problems, and a row of results for each."""
 
-import re
+from collections import Counter
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self, cast
 
+import psutil
+
 from kbisect.bits import members, singles
 from kbisect.engine.parts import Rerun, Workload
-from kbisect.engine.view import JournalView
+from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.errors import UsageError
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options, option
 from kbisect.model.result import Result
 from kbisect.model.trial import Status, Trial
-from kbisect.process.jobs import Job, LoadedWorkload
-from kbisect.search.model import Plan
+from kbisect.process.gpus import usable_cores, visible_gpus
+from kbisect.process.jobs import Job, LoadedWorkload, RunTrial
+from kbisect.search.model import Plan, Request
 from kbisect.search.replay import Replay
+from kbisect.workloads.kernelbench.subjects import IN_FLOAT32, RUN_FILE, in_natural_order, problem_of
 
-_RUN_FILE = re.compile(r"level_(\d+)_problem_(\d+)_sample_\d+")
 _MEASURES = (
     "max_diff",
     "mean_diff",
@@ -30,6 +33,9 @@ _MEASURES = (
     "peak_device_bytes",
 )
 _LONGEST_ERROR = 8000
+_THRESHOLDS = (0, 0.5, 0.8, 1, 1.5, 2)
+_OWN_TYPE = "It fails on inputs of the problem's own type."
+_BYTES_A_BUILD = 6 << 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,14 +54,14 @@ class Solutions(Workload):
             if not path.exists():
                 raise UsageError(f"{flag} names {path}, which does not exist.")
         problem, code = problem.absolute(), code.absolute()
-        files = sorted(code.rglob("*.py"), key=_in_natural_order) if code.is_dir() else [code]
+        files = sorted(code.rglob("*.py"), key=in_natural_order) if code.is_dir() else [code]
         problems = sorted(problem.rglob("*.py")) if problem.is_dir() else [problem]
         if code.is_dir():
-            files = [file for file in files if _RUN_FILE.match(file.name) or b"ModelNew" in file.read_bytes()]
+            files = [file for file in files if RUN_FILE.match(file.name) or b"ModelNew" in file.read_bytes()]
         if not files:
             raise UsageError(f"{code} holds no solution: no .py file there defines ModelNew.")
-        pairs = [(_problem_of(file, problems, problem) if problem.is_dir() else problem, file) for file in files]
-        pairs.sort(key=lambda pair: _in_natural_order(pair[0]))
+        pairs = [(problem_of(file, problems, problem) if problem.is_dir() else problem, file) for file in files]
+        pairs.sort(key=lambda pair: in_natural_order(pair[0]))
         root = code if code.is_dir() else code.parent
         solutions = {str(file.relative_to(root)): [str(its_problem), str(file)] for its_problem, file in pairs}
         return cls(path=str(code), solutions=solutions, cwd=str(Path.cwd()))
@@ -68,6 +74,12 @@ class Solutions(Workload):
     @property
     def files(self) -> list[Path]:
         return [Path(path) for path in dict.fromkeys([self.path, *chain(*self.solutions.values())])]
+
+    @property
+    def usual_jobs(self) -> int:
+        """On a GPU, building takes most of the time, and on the host's cores."""
+        cores, room = usable_cores(), psutil.virtual_memory().available // _BYTES_A_BUILD
+        return max(1, min(cores * 7 // 8, room)) if len(self.solutions) > 1 and visible_gpus() else 1
 
     def load(self, options: Options) -> LoadedWorkload:
         from kbisect.workloads.kernelbench.child import LoadedSolutions
@@ -82,33 +94,43 @@ class Solutions(Workload):
         return Replay(singles(view.allowed))
 
     def amend(self, view: JournalView, job: Job[Any]) -> None:
-        job.subject = self.solutions[job.on[-1] if job.on else next(iter(self.solutions))][0]
+        job.subject = job.subject or self.solutions[job.on[-1] if job.on else next(iter(self.solutions))][0]
 
     def explain(self, view: JournalView, plan: Plan, result: Result) -> None:
         latest = {seen.on: view.session.history.trials[seen.trial] for seen in view.observations}
         changes, places = view.session.state.changes, members(view.present)
-        result.evaluations = [_row(changes[place], latest[1 << place]) for place in places if 1 << place in latest]
+        needs = []
+        for place in (place for place in places if 1 << place in latest):
+            result.evaluations.append(_row(changes[place], latest[1 << place]))
+            try:
+                if again := self._in_float32(view, changes[place], latest[1 << place]):
+                    result.evaluations[-1] = row = _row(changes[place], again)
+                    row["notes"] = [*row["notes"], f"It was judged in float32, as KernelBench does. {_OWN_TYPE}"]
+                    result.findings = [each for each in result.findings if each.changes != [changes[place].id]]
+            except JobNeeded as need:
+                needs.append(need)
+        result.scores = _scores(result.evaluations)
+        if needs and not plan.request:
+            raise needs[0]
+
+    def _in_float32(self, view: JournalView, solution: ChangeInfo, trial: Trial) -> Trial | None:
+        """A solution written for KernelBench may never have met the problem's own type. Only one that passes counts."""
+        options, verdict = view.session.state.options, trial.verdict
+        is_refused = verdict.status in (Status.EXCEPTION, Status.COMPILE_ERROR)
+        if not is_refused or options.dtype or verdict.report.get("inputs_type") in (None, "None", "float32"):
+            return None
+        request = Request(trial.on, "float32", variant="float32")
+        again = view.require(JobNeeded(request, RunTrial(subject=solution.target + IN_FLOAT32), "Trying it in float32"))
+        return again if again.verdict.status == Status.PASS else None
 
 
-def _in_natural_order(path: Path) -> list[str]:
-    return [part.zfill(12) for part in re.split(r"(\d+)", str(path))]
-
-
-def _problem_of(solution: Path, problems: list[Path], folder: Path) -> Path:
-    if run := _RUN_FILE.match(solution.name):
-        level, number = map(int, run.groups())
-        found = [path for path in problems if re.match(rf"0*{number}(_|\.py$)", path.name)]
-        levelled = [path for path in found if re.fullmatch(r"level_?\d+", path.parent.name)]
-        found = [path for path in found if path not in levelled or re.fullmatch(rf"level_?{level}", path.parent.name)]
-    else:
-        found = [path for path in problems if solution.stem == path.stem or solution.stem.startswith(f"{path.stem}_")]
-        found = [path for path in found if len(path.stem) == max(len(each.stem) for each in found)]
-    if len(found) != 1:
-        many = f"matches both {found[0]} and {found[1]}" if found else f"matches no problem in {folder}"
-        raise UsageError(
-            f"{solution.name} {many}. Name it level_L_problem_P_sample_S_kernel.py, or after its problem's file."
-        )
-    return found[0]
+def _scores(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """KernelBench's fast_p: the share of all that are right, and more than p times as fast as the reference."""
+    speedups = [row["speedup"] or 0 for row in rows if row["accuracy_pass"]]
+    return {
+        "counts": dict(Counter(Status(row["status"]).value for row in rows).most_common()),
+        "fast_p": {f"{p:g}": sum(each > p for each in speedups) / len(rows) for p in _THRESHOLDS if rows},
+    }
 
 
 def _row(solution: ChangeInfo, trial: Trial) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def _launch(row: dict[str, Any]) -> Launch:
         row["duration"] / 1e6,
         grid,
         block,
-        row.get("lds_size"),
-        row.get("vgpr_count"),
+        row.get("lds_size", row.get("lds_block_size")),
+        row.get("vgpr_count", row.get("arch_vgpr_count")),
         row.get("scratch_size"),
     )

@@ -1,0 +1,43 @@
+"""What differs between machines and between other people's tools."""
+
+import os
+import re
+import shlex
+
+from kbisect.model.signature import gist
+from kbisect.process import gpus
+from kbisect.process.child import reaping
+
+
+def test_amd_cards_are_counted(tmp_path, monkeypatch):
+    for node, gpu in enumerate((0, 4242, 4243, 4244)):
+        (tmp_path / str(node)).mkdir()
+        (tmp_path / f"{node}/gpu_id").write_text(f"{gpu}\n")
+    monkeypatch.setattr(gpus, "AMD_NODES", tmp_path)
+    monkeypatch.setattr(os, "environ", {"PATH": ""})
+    assert gpus.visible_gpus() == ["0", "1", "2"]
+    os.environ["ROCR_VISIBLE_DEVICES"] = "1,2"
+    assert gpus.visible_gpus() == ["0", "1"]
+    os.environ["HIP_VISIBLE_DEVICES"] = "1"
+    assert (gpus.visible_gpus(), gpus.gpus_variable()) == (["1"], "HIP_VISIBLE_DEVICES")
+
+
+def test_children_are_found_without_waitid(monkeypatch):
+    before = reaping.child_ids()
+    monkeypatch.delattr(os, "waitid")
+    assert reaping.child_ids() == before
+
+
+def test_tritons_message_follows_its_caret():
+    message = "at 17:8:\n    x = tl.load(p)\n    y = tl.tanh(x)\n        ^\nAttributeError('no tanh')"
+    assert gist(message) == "at 17:8: AttributeError('no tanh')"
+
+
+def test_help_shows_no_type_beside_a_switch(scripted):
+    assert not [words for words in ([], ["run"], ["repro"]) if "bool" in scripted.run(*words, "--help").stdout.lower()]
+
+
+def test_a_hint_can_be_pasted(scripted):
+    scripted.hunt("changes = toggles(4)\ndef trial(on): return 't1' not in on")
+    reason = scripted.json("run", "hunt.py", "--name", "my $hunt", "--max-trials=1")["reason"]
+    assert scripted.json(*shlex.split(re.search("`kbisect (.*)`", reason)[1]))["outcome"] == "found"
