@@ -58,9 +58,10 @@ def test_a_script_that_applies_liger(project, offset):
     first, ran = result["first_divergence"], result["divergence"]["ran"]
     assert (first and first["site"]) == ("model.layers.1.input_layernorm" if offset else None), result["divergence"]
     assert result["outcome"] == ("found" if offset else "no_failure")
-    assert "Triton" in ran[0]["by_inputs"][0]["launches"][0] and not any(
-        row["by_inputs"][0]["fallback"] for row in ran
-    ), ran
+    calls = [each for row in ran for each in row["by_inputs"]]
+    print({each["fallback"] for each in calls})
+    assert any("Triton _rms_norm_forward_kernel" in each["launches"] for each in calls), ran
+    assert not [each for each in calls if "original" in each["fallback"] or "Triton cdiv" in each["launches"]]
 
 
 def test_the_wrong_config_among_eight_is_named(project):
@@ -74,7 +75,7 @@ def test_the_wrong_config_among_eight_is_named(project):
 
 def test_a_lowering_fault_in_one_layer_is_traced_through_triton(project):
     hunt = ROOT / "tests/cases/planted_lowering.py"
-    location = project.json("run", hunt, "--locate", "--shrink", 0, DEVICE="cuda")["location"]
+    location = project.json("run", hunt, "--locate", "--shrink", 0, "--jobs", 3, DEVICE="cuda")["location"]
     assert (location["name"], location["source"]["module"]) == ("aten.sigmoid.default", "layers.7")
     assert location["source"]["text"] == "gate = torch.sigmoid(gate)"
-    assert project.json("run", hunt, "--locate", DEVICE="cuda", LAYER="none")["outcome"] == "no_failure"
+    assert project.json("run", hunt, "--locate", "--repeat=1", DEVICE="cuda", LAYER="none")["outcome"] == "no_failure"

@@ -15,7 +15,8 @@ Timer = Callable[[], float]  # seconds for one call
 _WARM_UP_CALLS, _WARM_UP_SECONDS = 3, 0.05
 _TURN_SECONDS, _MOST_CALLS_A_TURN = 0.01, 25
 _LEAST_ROUNDS, _MOST_ROUNDS = 9, 61
-_BUDGET_SECONDS = 5.0
+_BUDGET_SECONDS, _LONG_CALL_SECONDS = 5.0, 0.25
+_PLAIN_ROUNDS, _PLAIN_FACTOR = 3, 4.0  # so far from the threshold, a slow thing needs no more rounds
 # Of the sign test on the rounds' ratios.
 _DEVIATIONS = 2.6
 
@@ -43,7 +44,9 @@ def timer_of(call: Callable[[], object], warm_up: int | None = None) -> Timer:
         return times
 
     if warm_up is None:
-        calls(_WARM_UP_CALLS, _WARM_UP_SECONDS, 10 * _MOST_CALLS_A_TURN)
+        once()  # which may compile
+        if once() < _LONG_CALL_SECONDS:
+            calls(_WARM_UP_CALLS - 2, _WARM_UP_SECONDS, 10 * _MOST_CALLS_A_TURN)
     else:
         calls(warm_up, 0, 0)
     return lambda: statistics.median(calls(1, _TURN_SECONDS, _MOST_CALLS_A_TURN))
@@ -83,10 +86,14 @@ def race(before: Timer, after: Timer, threshold: float, rounds: int | None = Non
         turns = [(before, result.before), (after, result.after)]
         for timer, times in turns[:: -1 if len(result.before) % 2 else 1]:
             times.append(timer())
-        if len(result.before) >= _LEAST_ROUNDS and not rounds:
-            low, high = result.bounds
-            if not low <= threshold <= high or time.monotonic() - start > _BUDGET_SECONDS:
-                break
+        low, high = result.bounds
+        is_late, is_plain = time.monotonic() - start > _BUDGET_SECONDS, low > _PLAIN_FACTOR * threshold
+        if (
+            len(result.before) >= (_PLAIN_ROUNDS if is_late and is_plain else _LEAST_ROUNDS)
+            and not rounds
+            and (is_late or not low <= threshold <= high)
+        ):
+            break
     return result
 
 

@@ -1,5 +1,6 @@
 """What each swap really ran: its calls, their types and shapes, the kernels it launched, and any silent fallback."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -51,7 +52,7 @@ class _Watch:
     """The Python frames of one call, but not those of the modules and swaps that it calls in turn."""
 
     def __init__(self, row: CallRow, original: Function) -> None:
-        self._row, self._original = row, bare(original)
+        self._row, self._original = row, inspect.unwrap(bare(original))  # a decorator's code is shared
         self._depth = 0  # within other modules
         self._caught = self._home = ""
         self._has_fallen_back = False
@@ -101,5 +102,5 @@ def _package(frame: FrameType) -> str:
 def _launched(callee: Any) -> str:
     if isinstance(callee, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return "" if str(callee).startswith(("aten.", "prim")) else f"torch.ops.{callee}"
-    is_triton = type(callee).__module__.startswith("triton.runtime.")
+    is_triton = type(callee).__module__.startswith("triton.runtime.") and hasattr(callee, "run")
     return f"Triton {name}" if is_triton and (name := getattr(getattr(callee, "fn", None), "__name__", "")) else ""

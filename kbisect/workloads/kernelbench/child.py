@@ -68,6 +68,10 @@ class LoadedSolutions(LoadedWorkload):
         self._share: DeviceShare | None = None
         self.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
 
+    def adapt(self, worker: Worker) -> None:
+        if self.device != "cpu":  # the host's cores are busy building, and threads that wait for one spin
+            torch.set_num_threads(min(2, torch.get_num_threads()))
+
     def describe(self, worker: Worker) -> Description:
         as_dtype(self.options.dtype, "--dtype")
         changes = [
@@ -87,7 +91,12 @@ class LoadedSolutions(LoadedWorkload):
 
     def trial(self, job: RunTrial, worker: Worker) -> Verdict:
         report: Report = {"compile_success": False, "notes": []}
-        judge = replace(self._judge(worker), enter=worker.reporter.phase)
+
+        def enter(phase: str) -> None:
+            """Between two runs, another job may have the device to itself."""
+            self._sharing(worker).share(phase) if phase == "run" else worker.reporter.phase(phase)
+
+        judge = replace(self._judge(worker), enter=enter)
         try:
             verdict = self._evaluate(worker, judge, report)
         except (Exception, SystemExit) as error:

@@ -5,6 +5,8 @@ import os
 import time
 from contextlib import suppress
 
+import torch
+
 from kbisect.process.jobs import Worker
 
 _SIDE_BY_SIDE = 4  # on a GPU, whose memory they share
@@ -27,6 +29,8 @@ class DeviceShare:
         self._take(fcntl.LOCK_EX, then)
 
     def _take(self, how: int, then: str) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         self._reporter.phase("waiting")
         fcntl.flock(self._use, fcntl.LOCK_UN)
         while self._seats:
