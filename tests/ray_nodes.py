@@ -16,7 +16,8 @@ cluster, nodes = Cluster(), {}
 small = {"num_cpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1", "include_dashboard": False}
 for name in ("first", "second", "unlike"):
     variables = {"NODE": name} | ({"ATEN_CPU_CAPABILITY": "default"} if name == "unlike" else {})
-    nodes[name] = cluster.add_node(env_vars=variables, **small)
+    client = {} if nodes else {"ray_client_server_port": 10001}
+    nodes[name] = cluster.add_node(env_vars=variables, **small, **client)
 print("ready", os.getpid(), cluster.address, flush=True)
 for line in sys.stdin:
     cluster.remove_node(nodes[line.strip()], allow_graceful=False)

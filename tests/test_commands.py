@@ -143,7 +143,8 @@ def test_discovers_each_way_to_set_a_flag_and_can_turn_each_off(project):
     assert sorted(discovery["changes"]) == sorted([INDUCTOR + each for each in inductor] + others)
     assert discovery["output"].endswith("True True True 3 False {'mine': {}} {'epilogue_fusion': False} 7\n")
     assert baseline["output"].endswith("False False False 8 True {} {} 64\n")
-    assert baseline["compile"] == {"compiles": 1, "graphs": 1, "breaks": 0, "fallbacks": []}
+    assert baseline["compile"].items() >= {"compiles": 1, "graphs": 1, "breaks": 0}.items()
+    assert baseline["compile"]["fallbacks"] == []
 
 
 TWO_RANKS = """

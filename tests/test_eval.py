@@ -8,6 +8,9 @@ from contextlib import closing
 import pytest
 from support import culprits, wait_until
 
+from kbisect import hunts
+from kbisect.session.store import Store
+from kbisect.workloads.kernelbench.parent import Solutions
 from kbisect.workloads.kernelbench.rocprof import read_database
 
 PROBLEM = """
@@ -282,3 +285,12 @@ def test_a_time_limit_ends_the_trials_in_flight(project):
     project.write("run/a.py", solution("time.sleep(1000)"))
     result = project.json("eval", "--problem", "p.py", "--code", "run", "--time-limit", 4)
     assert (result["outcome"], result["evaluations"]) == ("stopped", [])
+
+
+def test_a_call_that_hangs_does_not_get_the_time_of_a_build(project, monkeypatch):
+    monkeypatch.setattr("kbisect.workloads.kernelbench.parent._SECONDS_A_CALL", 3)
+    project.write("run/hangs.py", solution("time.sleep(1000)"))
+    project.write("run/slow_to_build.py", solution() + "\n    time.sleep(4)")
+    workload = Solutions.at(project.write("p.py", PROBLEM), project.folder / "run")
+    hangs, slow = hunts.hunt_to_the_end(hunts.start_session(workload, {}, Store()), lambda _: None).evaluations
+    assert (hangs["status"], "3 s" in hangs["error"], slow["accuracy_pass"]) == ("timeout", True, True)

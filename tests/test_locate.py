@@ -55,7 +55,7 @@ def test_a_public_miscompile_is_named_and_reproduced(project, name):
     stage, _, decision, line = named(result)
     assert (result["outcome"], stage) == ("found", case.stage)
     assert any(each in decision.lower() for each in case.blame)
-    assert case.line in line
+    assert case.line in line if case.line else line is None
     repro = project.json("repro", "--format", "markdown", "-o", "bug.md")
     assert (repro["reproduces"], repro["needs"], repro["files"]) == (True, "torch alone", ["bug.md", "bug.py"])
     script, report = ((project.folder / file).read_text() for file in ("bug.py", "bug.md"))

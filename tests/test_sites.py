@@ -104,7 +104,7 @@ def test_a_tail_mask_shrinks_resumes_and_gives_a_repro_without_the_model(project
     assert {len(trials) for trials in steps} == {1}
     assert project.json("repro", "-o", "out/repro.py")["needs"] == "torch and the kernel's own file"
     (project.folder / "hunt.py").unlink()
-    assert "Wrong: output" in project.run_alone("out/repro.py").stderr
+    assert "not close" in project.run_alone("out/repro.py").stderr
     edit(kernel, "value=0.0", "value=-torch.inf")
     assert project.run_alone("out/repro.py").returncode == 0
 
@@ -115,7 +115,7 @@ def test_a_pair_is_narrowed_to_the_call_with_a_transposed_input(project):
     assert shrunk["change"] == "layernorm@blocks.8.norm1"
     assert "Only with a transposed input: a contiguous copy passes." in shrunk["facts"]
     assert project.json("repro", "-o", "repro.py")["reproduces"]
-    assert "Wrong: output" in project.run_alone("repro.py").stderr
+    assert "not close" in project.run_alone("repro.py").stderr
 
 
 def test_a_gradient_a_crash_and_an_exception_each_get_their_repro(project):

@@ -76,7 +76,7 @@ class Process:
         self._fallback: Verdict | None = None  # stands if the process dies in checks that only warn
         self._overdue: float | None = None
         self._compiled_until = 0.0
-        self._progressed = 0.0
+        self._progressed = self._stretch_began = 0.0
         self._excess: tuple[int, int] | None = None  # the memory in use, and its limit
         self._next_look = 1.0  # a look reads all of /proc, and a short trial needs none
         os.set_blocking(output, False)
@@ -120,11 +120,12 @@ class Process:
             late = task.loading_seconds > limit.loading
         else:
             task.seconds += seconds
-            if limit.compiling and task.seconds > self._next_look:
+            if (limit.compiling or limit.stretch) and task.seconds > self._next_look:
                 self._next_look = task.seconds + 1
                 if self._is_compiling():
+                    self._stretch_began = task.seconds
                     self._compiled_until = min(task.seconds - self._progressed, limit.compiling)
-            late = task.seconds - self._progressed > limit.seconds + self._compiled_until
+            late = self._is_stuck or task.seconds - self._progressed > limit.seconds + self._compiled_until
         if most_memory and task.phase != "load" and (used := self._memory()) > most_memory:
             self._excess = (used, most_memory)
         if (late or self._excess) and self.pid and not self.done:
@@ -142,6 +143,10 @@ class Process:
             self._kill()
             self.task.lost = self.task.ended = True
         self._close()
+
+    @property
+    def _is_stuck(self) -> bool:
+        return self.task.phase == "run" and 0 < self.task.limit.stretch < self.task.seconds - self._stretch_began
 
     def _memory(self) -> int:
         """Resident and not backed by a file, with that of all its descendants."""
@@ -200,7 +205,7 @@ class Process:
     def _handle(self, message: Said | Done[Any]) -> None:
         match message:
             case Phase(name) if self._overdue is None:
-                self.task.phase = name
+                self.task.phase, self._stretch_began = name, self.task.seconds
             case Stack(places):
                 self._stack = places
             case Progress(key) if self._overdue is None:
@@ -269,7 +274,7 @@ class Process:
             return deaths.over_memory_limit(*self._excess, self._last_frames())
         phase, limit = self.task.phase, self.task.limit
         seconds = limit.loading if phase in ("load", "compare") else limit.seconds + self._compiled_until
-        return deaths.timed_out(seconds, phase, self._last_frames())
+        return deaths.timed_out(limit.stretch if self._is_stuck else seconds, phase, self._last_frames())
 
     def _last_frames(self) -> list[Frame]:
         with suppress(OSError):

@@ -16,6 +16,7 @@ class Limit:
     seconds: float  # from the end of loading
     loading: float
     compiling: float = 0.0  # more time, granted only while a compiler is at work
+    stretch: float = 0.0  # if not 0, the most that one run of the user's code may take, compiling aside
 
 
 @dataclass(eq=False)

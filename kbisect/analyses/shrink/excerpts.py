@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import importlib.util
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,7 @@ class Excerpt(NamedTuple):
 
 def excerpt(file: str, wanted: set[str]) -> Excerpt:
     """Raises where that would lean on another file of the user's, or on what the file does as it runs."""
-    text = Path(file).read_text()
+    text = importlib.util.decode_source(Path(file).read_bytes())
     statements, lines = ast.parse(text).body, text.split("\n")
     names, waiting, taken, imports = set[str](), set(wanted), set[int](), []
     while waiting:

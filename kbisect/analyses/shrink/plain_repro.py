@@ -28,7 +28,7 @@ from kbisect.oracle.rules import Calibrated, Criteria, Fixed
 _MOST_LITERALS = 64
 _TAKEN = {"module", "expected", "actual", "cotangent", "leaves", "torch", "sys"}
 _FOLLOWING = """\
-# Once {name} has been edited, its kernel is tested, and not the copy above.
+# The above is a copy, so this runs without {name}. Once that file has been edited, its own kernel is tested.
 source = Path({file!r})
 if source.exists() and zlib.crc32(source.read_bytes()) != {checksum}:
     sys.path.insert(0, str(source.parent))
@@ -48,7 +48,7 @@ def plain_scripts(
     if not is_user_file(file := inspect.unwrap(kernel).__code__.co_filename):
         return
     for is_literal in (False, True):
-        with suppress(InexpressibleError, OSError, UnicodeError):
+        with suppress(Exception):  # it runs the user's constructors, and another kind of script will do
             yield _Writer(call, file, is_literal).script(criteria, signature, framing, is_script)
 
 
@@ -123,7 +123,7 @@ class _Writer(Source):
             "\n".join([*framing.before_call, *lines]),
         ]
         is_importable = not (is_script or any(vars(framing).values())) and Path(self.file).stem.isidentifier()
-        needs = "torch and the kernel's own file, of which it holds a copy"
+        needs = "torch and the kernel's own file"
         as_test = self._test(imports - set(copy.imports) | {"import torch"}, lines) if is_importable else ""
         return Script("\n\n\n".join(parts) + "\n", needs, marker="assert_close(", as_test=as_test, following=following)
 

@@ -164,7 +164,7 @@ class LoadedSolutions(LoadedWorkload):
         )
 
     def _time(self, reference: ModelInstance, solution: Solution, worker: Worker) -> Report:
-        self._sharing(worker).have_alone("run")
+        self._sharing(worker).have_alone("timing")
         worker.reporter.sampling = False
         run = plain_call(solution, solution.model)
         race = timing.race(timing.timer_of(plain_call(reference, reference.model)), timing.timer_of(run), threshold=1.0)

@@ -1,7 +1,7 @@
 """KernelBench solutions in a session: pairing them with their problems, and a row of results for each."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self, cast
@@ -18,6 +18,7 @@ from kbisect.model.result import Result
 from kbisect.model.trial import Status, Trial
 from kbisect.process.gpus import usable_cores, visible_gpus
 from kbisect.process.jobs import Job, LoadedWorkload, RunTrial
+from kbisect.process.task import Limit
 from kbisect.search.model import Plan, Request
 from kbisect.search.replay import Replay
 from kbisect.workloads.kernelbench.subjects import IN_FLOAT32, RUN_FILE, in_natural_order, problem_of
@@ -35,6 +36,8 @@ _MEASURES = (
 _LONGEST_ERROR = 8000
 _THRESHOLDS = (0, 0.5, 0.8, 1, 1.5, 2)
 _OWN_TYPE = "It fails on inputs of the problem's own type."
+# No other solution can be timed while one hangs on the device, so it does not get the time of a build.
+_SECONDS_A_CALL = 60.0
 _BYTES_A_BUILD = 6 << 30
 
 
@@ -93,6 +96,9 @@ class Solutions(Workload):
     def planner(self, view: JournalView) -> Replay:
         return Replay(singles(view.allowed))
 
+    def limit(self, view: JournalView, job: Job[Any], usual: Limit) -> Limit:
+        return usual if view.session.state.options.timeout else replace(usual, stretch=_SECONDS_A_CALL)
+
     def amend(self, view: JournalView, job: Job[Any]) -> None:
         job.subject = job.subject or self.solutions[job.on[-1] if job.on else next(iter(self.solutions))][0]
 
@@ -144,7 +150,7 @@ def _row(solution: ChangeInfo, trial: Trial) -> dict[str, Any]:
         "code_path": solution.value,
         "status": Status.SLOW if is_right and report.get("speedup", 1) < 1 else verdict.status,
         # One that crashed or hung left no report, but its phase tells how far it came.
-        "compile_success": report.get("compile_success", trial.phase in ("run", "compare")),
+        "compile_success": report.get("compile_success", trial.phase in ("run", "timing", "compare")),
         "accuracy_pass": is_right,
         "has_nan": report.get("has_nan", False),
         "has_inf": report.get("has_inf", False),
