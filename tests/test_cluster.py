@@ -46,8 +46,8 @@ class Cluster:
         self._enter = ["nsenter", "--target", pid, "--net", *["--user", "--preserve-credentials"] * ("--user" in words)]
         self._environment = owner.environment
 
-    def start(self, command, *arguments):
-        words = [*self._enter, *COMMAND, command, "--json", f"--ray={self.address}", *arguments]
+    def start(self, command, *arguments, address=None):
+        words = [*self._enter, *COMMAND, command, "--json", f"--ray={address or self.address}", *arguments]
         return subprocess.Popen(words, env=self._environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
     def kill(self, node):
@@ -77,7 +77,7 @@ def test_a_folder_a_fuzz_and_a_hunt_that_loses_a_node(project, cluster, tmp_path
     )
     for name, body in {"a": "x.clamp(min=0)", "b": "x.abs()", "c": "x * (x > 0)"}.items():
         project.write(f"run/{name}.py", f"class ModelNew(nn.Module):\n    forward = lambda _, x: {body}")
-    rows = result_of(cluster.start("eval", "--problem=p.py", "--code=run"))["evaluations"]
+    rows = result_of(cluster.start("eval", "--problem=p.py", "--code=run", address="ray://127.0.0.1:10001"))["evaluations"]
     assert [(row["accuracy_pass"], row["problem"]) for row in rows] == [
         (right, str(project.folder / "p.py")) for right in (True, False, True)
     ]

@@ -51,11 +51,12 @@ def hunt_of(project, name):
 def test_a_public_miscompile_is_named_and_reproduced(project, name):
     case = CASES[name]
     hunt_of(project, name)
-    result = (project.anew() if case.needs_graph_caches else project).json("run", "hunt.py", "--locate", "--shrink", 8)
+    shrink = ["--shrink=8"] * (case.stage == "inductor")  # an earlier stage gets its line from the smallest graph
+    result = (project.anew() if case.needs_graph_caches else project).json("run", "hunt.py", "--locate", *shrink)
     stage, _, decision, line = named(result)
     assert (result["outcome"], stage) == ("found", case.stage)
     assert any(each in decision.lower() for each in case.blame)
-    assert case.line in line if case.line else line is None
+    assert case.line in line
     repro = project.json("repro", "--format", "markdown", "-o", "bug.md")
     assert (repro["reproduces"], repro["needs"], repro["files"]) == (True, "torch alone", ["bug.md", "bug.py"])
     script, report = ((project.folder / file).read_text() for file in ("bug.py", "bug.md"))

@@ -41,3 +41,10 @@ def test_a_hint_can_be_pasted(scripted):
     scripted.hunt("changes = toggles(4)\ndef trial(on): return 't1' not in on")
     reason = scripted.json("run", "hunt.py", "--name", "my $hunt", "--max-trials=1")["reason"]
     assert scripted.json(*shlex.split(re.search("`kbisect (.*)`", reason)[1]))["outcome"] == "found"
+
+
+def test_a_missing_option_is_said_to_be_missing(scripted):
+    """Typer before 0.18 lets it through, with Click 8.3 or newer."""
+    for words in (["eval"], ["run"], ["mark", "a"]):
+        done = scripted.run(*words)
+        assert (done.returncode, "Missing" in done.stderr) == (2, True)
