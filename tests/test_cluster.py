@@ -37,6 +37,7 @@ class Cluster:
         owner.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = (
             "0"  # or it looks for a route out, to learn its address
         )
+        owner.environment["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # with it, the ray:// server's forks die now and then
         bare = {name: value for name, value in owner.environment.items() if name != "PYTHONPATH"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.process = subprocess.Popen(
@@ -56,6 +57,7 @@ class Cluster:
 
 def result_of(process):
     output, errors = process.communicate(timeout=PATIENCE)
+    assert output.startswith("{"), output + errors
     assert '"error": "' not in output[:60], errors
     return json.loads(output)
 
@@ -77,7 +79,9 @@ def test_a_folder_a_fuzz_and_a_hunt_that_loses_a_node(project, cluster, tmp_path
     )
     for name, body in {"a": "x.clamp(min=0)", "b": "x.abs()", "c": "x * (x > 0)"}.items():
         project.write(f"run/{name}.py", f"class ModelNew(nn.Module):\n    forward = lambda _, x: {body}")
-    rows = result_of(cluster.start("eval", "--problem=p.py", "--code=run", address="ray://127.0.0.1:10001"))["evaluations"]
+    rows = result_of(cluster.start("eval", "--problem=p.py", "--code=run", address="ray://127.0.0.1:10001"))[
+        "evaluations"
+    ]
     assert [(row["accuracy_pass"], row["problem"]) for row in rows] == [
         (right, str(project.folder / "p.py")) for right in (True, False, True)
     ]

@@ -51,7 +51,8 @@ def hunt_of(project, name):
 def test_a_public_miscompile_is_named_and_reproduced(project, name):
     case = CASES[name]
     hunt_of(project, name)
-    shrink = ["--shrink=8"] * (case.stage == "inductor")  # an earlier stage gets its line from the smallest graph
+    # An earlier stage gets its line from the smallest graph, and a NaN among the inputs takes steps to single out.
+    shrink = ["--shrink=8"] * (case.stage == "inductor" and name != "projection")
     result = (project.anew() if case.needs_graph_caches else project).json("run", "hunt.py", "--locate", *shrink)
     stage, _, decision, line = named(result)
     assert (result["outcome"], stage) == ("found", case.stage)
@@ -64,6 +65,13 @@ def test_a_public_miscompile_is_named_and_reproduced(project, name):
     assert str(project.folder) not in script + report
     assert decision in report.partition("\n")[0]
     assert "## Workaround" in report
+
+
+def test_a_repro_whose_values_are_not_yet_made_up_brings_their_file(project):
+    hunt_of(project, "projection")
+    project.json("run", "hunt.py", "--locate", "--shrink=1")
+    repro = project.json("repro", "-o", "bug.py")
+    assert (repro["reproduces"], repro["needs"], repro["files"]) == (True, "torch alone", ["bug.py", "bug.tensors.pt"])
 
 
 @pytest.mark.parametrize(

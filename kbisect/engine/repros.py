@@ -8,7 +8,7 @@ from kbisect.model.changes import settings_as_lines
 from kbisect.model.result import Finding
 from kbisect.model.scripts import Framing
 from kbisect.model.trial import Status
-from kbisect.process.jobs import Job, JobState
+from kbisect.process.jobs import ComputeReference, Job, JobState
 from kbisect.process.local import LocalRunner
 from kbisect.process.task import Task
 from kbisect.search.model import Plan
@@ -26,6 +26,8 @@ class ReproContext:
 
     def run(self, job: Job[R], on: int) -> JobState[R]:
         limit = self._limit if job.is_trial else timeouts.preparation_limit(None)
+        if job.reads_reference and self.view.traits.has_reference and not self.runner.has(job.reference):
+            self.run(ComputeReference(subject=job.subject, sizes=job.sizes), 0)
         job = self.view.with_changes(job, on)
         return job.trials(self.runner.run(Task(job, limit)))[0][1]
 

@@ -41,7 +41,7 @@ def test_it_is_mended():
 
 
 def heading(finding: Finding, closing: str) -> str:
-    lines = [*printable(finding_text(finding)).splitlines(), "", closing]
+    lines = [*printable(finding_text(finding)).splitlines(), "", *textwrap.wrap(closing, 116)]
     # Not in the first two lines, where Python would take a "coding:" in a name for the file's own.
     wrapped = [part for line in lines for part in textwrap.wrap(line, 116, subsequent_indent="    ") or [""]]
     return "#!/usr/bin/env python\n#\n" + "".join(f"# {line}".rstrip() + "\n" for line in wrapped) + "\n"

@@ -47,7 +47,8 @@ def connect(address: str) -> tuple[Any, bool]:
             socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_CONNECT).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        reason = lines[-1 if lines[0].endswith(":") else 0].rstrip(".")  # a colon announces the server's traceback
         raise UsageError(f"Cannot reach Ray at {address}: {reason}. Is it up? `--ray off` runs here instead.") from None
     return ray, True
 
