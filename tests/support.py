@@ -15,6 +15,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+import jsonschema
 import psutil
 import pytest
 
@@ -32,6 +33,8 @@ def toggles(count):
 """
 ALONE = "import runpy, sys; sys.modules['kbisect'] = None; runpy.run_path(sys.argv.pop(), run_name='__main__')"
 PATIENCE = 240
+RESULT = jsonschema.Draft202012Validator(json.loads((ROOT / "docs/result.schema.json").read_text()))
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *ROOT.glob("skills/*/SKILL.md")]
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests share the cores, and a spinning thread starves the others
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preloaded"])
@@ -113,6 +116,8 @@ class Project:
     def json(self, command, *arguments, **keywords):
         done = self.run(command, "--json", *arguments, **keywords)
         document = json.loads(done.stdout, parse_constant=lambda word: 1 / 0)
+        if "findings" in document:
+            RESULT.validate(document)
         return document | {"exit": done.returncode, "stderr": done.stderr}
 
     def start(self, *arguments):

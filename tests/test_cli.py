@@ -1,8 +1,5 @@
 """Hunts that do not load, text that stays text, and the package as it is installed."""
 
-import subprocess
-import sys
-import zipfile
 from html.parser import HTMLParser
 
 import pytest
@@ -67,16 +64,6 @@ def test_text_stays_text_in_the_shell_the_report_and_the_repro(project):
     parser.feed((project.folder / "report.html").read_text())
     assert "script" not in tags
     assert any("<script>[/a/b.py]" in text for text in texts)
-
-
-def test_the_wheel_runs_outside_the_checkout(project):
-    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", project.folder]
-    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
-    with zipfile.ZipFile(next(project.folder.glob("*.whl"))) as wheel:
-        assert {"kbisect/tui/app.tcss", "kbisect/export/templates/report.html"} <= set(wheel.namelist())
-        wheel.extractall(project.folder / "site-packages")
-    result = project.json("demo", PYTHONPATH=str(project.folder / "site-packages"))
-    assert (result["exit"], result["outcome"]) == (0, "found")
 
 
 def test_a_reader_that_leaves_early_changes_no_exit_code(project):

@@ -71,6 +71,37 @@ def test_a_site_that_the_output_hides_is_a_finding_but_a_harmless_write_is_not(p
     assert project.json("repro", "-o", "repro.py")["reproduces"]
 
 
+def test_a_kernel_that_was_plainly_right_so_far_is_still_caught_at_a_later_site(project):
+    project.hunt("""
+        def model():
+            net = nn.Sequential(*(nn.LayerNorm(16) for _ in range(12)))
+            for place, norm in enumerate(net): norm.place = place
+            return net
+        calls = []
+        def norm(module, x):
+            variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
+            y = (x - mean) * (variance + module.eps).rsqrt()
+            calls.append(module.place)
+            if module.place == 1 and calls.count(1) == 1: y = y + 1  # a second try would pass
+            if module.place == 3: x.zero_()
+            if module.place == 5: y = torch.cat([y[:, :-1], torch.empty(4, 1)], 1)
+            if module.place == 7: raise KeyError("no")
+            if module.place == 9: module.weight.data.add_(1)
+            return y
+        hunt = kbisect.Hunt(model, lambda: torch.randn(4, 16), [kbisect.Replace(nn.LayerNorm, norm)])
+    """)
+    sites = project.json("run", "hunt.py", "--max-trials=3")["sites"]
+    odd = {row["change"]: row["signature"].partition(" in ")[0] for row in sites if row["signature"]}
+    assert len(sites) == 12
+    assert odd.pop("norm@5").startswith("wrong_result")
+    assert odd == {
+        "norm@1": "wrong_result: values",
+        "norm@3": "wrong_result: side effect",
+        "norm@7": "exception: KeyError",
+        "norm@9": "invalid: no reference",  # the original gives another result from then on
+    }
+
+
 def test_the_search_goes_on_when_the_shadow_run_crashes(project):
     project.hunt("""
         def dies_in_the_shadow(module, x):

@@ -75,9 +75,9 @@ def show(
 
 
 def mark(
-    session: Annotated[str, Argument(metavar="SESSION")],
-    trial: Annotated[int, Argument(metavar="TRIAL")],
-    verdict: Annotated[str, Argument(metavar="good|bad|skip")],
+    session: Annotated[str, Argument(metavar="SESSION", help="A name or a path.")],
+    trial: Annotated[int, Argument(metavar="TRIAL", help="Its number.")],
+    verdict: Annotated[str, Argument(metavar="good|bad|skip", help="With skip it counts as neither.")],
     json: Json = False,
     sessions: Sessions = None,
 ) -> None:

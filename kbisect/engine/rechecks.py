@@ -61,6 +61,8 @@ class Recheck:
         result.findings = [
             current.get(key, each) for key, each in (known | current).items() if key in current or each in earlier
         ]
+        if result.divergence and not result.divergence["trials"]:  # it was of the sources as they were
+            result.divergence = None
         self._conclude()
         return next(iter(self._needs), None)
 

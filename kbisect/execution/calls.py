@@ -27,6 +27,10 @@ from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.tape import Following, Recorded
 
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+# A call that stays within this share of the least limits is right whatever a calibration would say, and gets none.
+PLAIN_MARGIN = 0.5
+
 
 @dataclass
 class _CallInstance(ModelInstance):
@@ -75,7 +79,7 @@ class Call:
         module = args[0] if args and isinstance(args[0], torch.nn.Module) else None
         call = cls(original, replacement, module, args[module is not None :], kwargs)
         call.backward = has_backward and torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors.values())
-        if torch.is_autocast_enabled(call.device_type):
+        if any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)) and torch.is_autocast_enabled(call.device_type):
             call.autocast = torch.get_autocast_dtype(call.device_type)
         return call
 
@@ -125,7 +129,10 @@ class Call:
                         passes.flip(recorded, sign)
                 return
 
-    def judge(self, criteria: Criteria, enter: Enter = lambda _: None, must_be_finite: bool = False) -> Verdict:
+    def judge(
+        self, criteria: Criteria, enter: Enter = lambda _: None, must_be_finite: bool = False, earlier: Any = None
+    ) -> Verdict:
+        """`earlier` is an output that the replacement has already given for this call. It must be right too."""
         enter("reference")
         try:
             recorded = self.expected(criteria)
@@ -146,8 +153,13 @@ class Call:
         unshared = frozenset(recorded.observed.outputs.keys() ^ observed.outputs.keys())
         if self.backward and unshared - self.left_out and recorded.observed.outputs.keys() & observed.outputs.keys():
             return replace(self, left_out=self.left_out | unshared).judge(criteria, enter, must_be_finite)
-        if recorded.judge(observed, replace(criteria, explains=False)).margin == 0:
-            return Verdict(Status.PASS, margin=0.0)
+        if earlier is not None and not recorded.tape.events and "output" in observed.results:
+            observed.results["output"] = earlier
+        rough = recorded.judge(observed, replace(criteria, explains=False, at_its_least=needs_calibration))
+        if rough.margin == 0 or (
+            rough.status == Status.PASS and (rough.margin or 0) <= PLAIN_MARGIN and not observed.draws
+        ):
+            return Verdict(Status.PASS, margin=rough.margin)
         if recorded.observed.draws:
             if drawn := self.judge_draws(enter):
                 return drawn
@@ -206,18 +218,18 @@ class Call:
         """The arguments anew. Afterwards the module and the random generators are as they were."""
         # These first, since a Parameter would copy itself.
         loose = [each for each in (*self.args, *self.kwargs.values()) if isinstance(each, torch.Tensor)]
-        known: dict[int, Any] = dict(zip(map(id, loose), map_aliased(_argument, loose), strict=True))
+        known: dict[int, Any] = dict(zip(map(id, loose), map_aliased(copied_argument, loose), strict=True))
         modules = [
             each for each in (self.module, *self.args, *self.kwargs.values()) if isinstance(each, torch.nn.Module)
         ]
         known |= {id(part): part for module in modules for part in module.modules()}
-        instance = self._subject(*deep_copy((self.args, self.kwargs), _argument, known))
+        instance = self._subject(*deep_copy((self.args, self.kwargs), copied_argument, known))
         with ExitStack() as stack:
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
             stack.callback(set_generators, generator_states())
             for module in modules:
-                stack.enter_context(_left_as_it_was(module))
+                stack.enter_context(left_as_it_was(module))
             stack.enter_context(torch.autocast(instance.device_type, enabled=False))
             if self.backward:  # out of the reach of a checkpoint round the caller
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
@@ -235,12 +247,12 @@ def _noting_roots(roots: Leaves, function: Callable[..., Any], /, *args: Any, **
     return output
 
 
-def _argument(tensor: torch.Tensor) -> torch.Tensor:
+def copied_argument(tensor: torch.Tensor) -> torch.Tensor:
     return exact_copy(tensor).requires_grad_(tensor.requires_grad)
 
 
 @contextmanager
-def _left_as_it_was(module: torch.nn.Module) -> Iterator[None]:
+def left_as_it_was(module: torch.nn.Module) -> Iterator[None]:
     tables: list[dict[str, Any]] = [
         table for part in module.modules() for table in (vars(part), part._parameters, part._buffers)
     ]

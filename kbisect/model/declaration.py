@@ -14,7 +14,7 @@ from kbisect.model.changes import Change, Replace
 
 @dataclass(frozen=True)
 class Hunt:
-    """See docs/hunts.md for each keyword."""
+    """A workload, the changes made to it, and how it is judged. See docs/hunts.md for each keyword."""
 
     model: Callable[..., Any] | None = None
     inputs: Callable[..., Any] | None = None

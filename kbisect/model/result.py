@@ -15,6 +15,8 @@ SCHEMA_VERSION = 1
 
 
 class Outcome(StrEnum):
+    """How a hunt ended. Only `no_failure` says that nothing is wrong."""
+
     FOUND = "found"
     NO_FAILURE = "no_failure"
     BASELINE_FAILS = "baseline_fails"
@@ -28,23 +30,25 @@ class Outcome(StrEnum):
 
 @dataclass
 class Finding:
+    """A smallest set of changes that makes the workload fail, or that makes it pass."""
+
     kind: str  # culprit, cure, cumulative or range
-    changes: list[str]
+    changes: list[str]  # their ids
     status: Status  # of the failure that these changes cause or cure
-    detail: str
-    failure_rate: float | None
-    confidence: float | None
-    proof: list[int]
-    signature: str = ""
+    detail: str  # the failure, in a sentence
+    failure_rate: float | None  # the share of its runs that failed
+    confidence: float | None  # that every member is needed; null where trials did not prove it
+    proof: list[int]  # the numbers of the trials that show it
+    signature: str = ""  # equal for two failures of one kind
     witness: int | None = None  # a trial that shows the failure
     kernel_wide: list[str] = field(default_factory=list)  # kernels that failed at every site tried
-    hidden_by: list[str] = field(default_factory=list)
+    hidden_by: list[str] = field(default_factory=list)  # changes with which it no longer shows
     unproven: list[str] = field(default_factory=list)  # members without which it failed otherwise, or was invalid
     variants: list[dict[str, Any]] = field(default_factory=list)  # other ways it fails with more changes on
     phase: str = ""  # in which the witness failed
     lines: list[str] = field(default_factory=list)  # for a cure: Python to paste
     minimal: bool = True  # False for an exact configuration that was only run, not searched
-    contributors: list[dict[str, Any]] = field(default_factory=list)
+    contributors: list[dict[str, Any]] = field(default_factory=list)  # of a cumulative one: the largest
     sanitizer: dict[str, Any] | None = None  # with --sanitize: what compute-sanitizer said
     made_at: dict[str, str] = field(default_factory=dict)  # for each swap of a script: the file and line that made it
     configs: list[dict[str, Any]] = field(default_factory=list)  # of an autotuned Triton kernel: how each did
@@ -63,26 +67,28 @@ class Finding:
 
 @dataclass
 class Result:
-    session: str
-    outcome: Outcome
-    trials: int
-    findings: list[Finding] = field(default_factory=list)
-    reason: str = ""
-    never_ran: list[str] = field(default_factory=list)
-    pinned: list[str] = field(default_factory=list)
-    excluded: list[str] = field(default_factory=list)
+    """What a hunt found. `to_json()` gives what `--json` prints."""
+
+    session: str  # its name
+    outcome: Outcome  # read this first
+    trials: int  # runs of the workload
+    findings: list[Finding] = field(default_factory=list)  # one for each distinct failure
+    reason: str = ""  # why there is no answer, if there is none
+    never_ran: list[str] = field(default_factory=list)  # changes that were on but were never reached
+    pinned: list[str] = field(default_factory=list)  # on in every trial
+    excluded: list[str] = field(default_factory=list)  # on in none
     stage: str | None = None  # with --cure: eager, aot_eager or inductor
     submodule: str | None = None  # with --cure: the smallest that fails when it alone is compiled; "" is the model
     location: Location | None = None  # with --locate
     first_divergence: FirstDivergence | None = None  # of `kbisect diff`
-    divergence: Divergence | None = None
+    divergence: Divergence | None = None  # its errors by module and by step
     earlier_findings: list[Finding] = field(default_factory=list)  # from before an edit, and not found again
     recheck: dict[str, Any] | None = None  # while a recheck is the last word: `complete`, `all_on` and `baseline`
     missing_tools: list[Finding] = field(default_factory=list)  # of a fuzz: failures that are no bugs
     evaluations: list[dict[str, Any]] = field(default_factory=list)  # of `kbisect eval`: a row for each solution
     scores: dict[str, Any] | None = None  # of those rows: `counts` by status, and `fast_p`
     sites: list[dict[str, Any]] = field(default_factory=list)  # from the shadow run, the worst first
-    first_bad_call: dict[str, Any] | None = None
+    first_bad_call: dict[str, Any] | None = None  # the earliest of those that is wrong
     hidden_sites: list[str] = field(default_factory=list)  # wrong by themselves, though the model's output passes
     diagnosis: list[dict[str, Any]] = field(default_factory=list)  # with --diagnose: each kernel alone
     verification: dict[str, Any] | None = None  # of `kbisect verify`
@@ -91,8 +97,8 @@ class Result:
     steps: int | None = None  # after which each trial of a script was ended
     stuck: list[dict[str, Any]] = field(default_factory=list)  # swaps that could not be turned off, and why
     compared: int | None = None  # how many tensors a trial held against the reference's
-    notes: list[str] = field(default_factory=list)
-    schema_version: int = SCHEMA_VERSION
+    notes: list[str] = field(default_factory=list)  # what was assumed, or could not be judged
+    schema_version: int = SCHEMA_VERSION  # keys are only ever added
 
     def __post_init__(self) -> None:
         self.outcome = Outcome(self.outcome)

@@ -15,6 +15,8 @@ OTHER_DRAWS = "invalid: other random numbers"
 
 
 class Status(StrEnum):
+    """How a trial ended. `invalid` is neither a pass nor a failure."""
+
     PASS = "pass"
     WRONG_RESULT = "wrong_result"
     WRONG_GRADIENT = "wrong_gradient"

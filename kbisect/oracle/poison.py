@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+_LIBC = ctypes.CDLL(None)
 _M_PERTURB = -6
 # glibc fills with the complement of the low byte, and 0 would turn it off.
 _FILL_WITH_ONES = 0x100
@@ -30,7 +31,7 @@ def poisoned_allocations(expected_bytes: int) -> Iterator[None]:
 
 def _perturb(value: int) -> None:
     with suppress(AttributeError):  # not glibc
-        ctypes.CDLL(None).mallopt(_M_PERTURB, value)
+        _LIBC.mallopt(_M_PERTURB, value)
 
 
 def _poison_cuda_cache(expected_bytes: int) -> None:

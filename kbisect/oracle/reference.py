@@ -264,6 +264,7 @@ class Reference:
         if not criteria.is_calibrated:
             return criteria.fixed_rule(leaf)
         noise = Noise(*self._noise[name]) if name in self._noise and not criteria.by_dtype else None
+        noise = Noise(0.0, 0.0) if criteria.at_its_least else noise
         return Calibrated(tolerance.allowance(leaf, noise, self.observed.narrowest, criteria.precision, criteria.slack))
 
     def alike(self, name: str, leaf: Any) -> Any:

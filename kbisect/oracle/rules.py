@@ -51,6 +51,7 @@ class Criteria:
     rtol: float | None = None
     precision: str | None = None  # allow this much error: tf32, bf16 or fp16
     by_dtype: bool = False  # ignore the calibration
+    at_its_least: bool = False  # as if the reference were exact. No calibration gives narrower limits
     slack: float = 1.0
     explains: bool = True  # saying where a tensor is wrong takes longer than seeing that it is
     inputs_may_stay: bool = False  # a rewrite need not repeat the reference's writes to its inputs and buffers

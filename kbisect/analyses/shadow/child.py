@@ -10,13 +10,19 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from kbisect.analyses.shadow.autotune import judge_configs
 from kbisect.changes.applying import Function
-from kbisect.execution.calls import Call
+from kbisect.execution.calls import PLAIN_MARGIN, Call
+from kbisect.execution.screening import screen
 from kbisect.execution.swapping import Swapping
+from kbisect.instrument.errors import chain_of
+from kbisect.model.failures import verdict_of
 from kbisect.model.rows import SiteRow
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
 from kbisect.oracle.choices import intercepting
+from kbisect.oracle.leaves import flatten
 from kbisect.oracle.tape import PartedError
 from kbisect.process.jobs import Worker
 from kbisect.process.messages import Progress
@@ -34,7 +40,7 @@ class StopRun(PartedError):
 class Shadow:
     """The model goes on with the original's results, so that one wrong site does not make the next look wrong."""
 
-    follows_replacement = False
+    follows_replacement, screens = False, True
 
     slack = _SLACK
 
@@ -47,6 +53,7 @@ class Shadow:
         self._first_bad: Verdict | None = None
         self._alike: dict[object, int] = defaultdict(int)
         self._swept: set[str] = set()  # the kernels whose autotuning configs have been judged
+        self._plain: set[str] = set()  # those whose latest call was plainly right, so that the next is screened
         self._calls = 0
         self._is_judging = self._has_begun = False
 
@@ -70,7 +77,8 @@ class Shadow:
                 self._meet(change_id, self._call(original, replacement, args, kwargs))
             finally:
                 self._is_judging = False
-            self.reporter.phase("run")
+            if self.reporter.current_phase != "run":
+                self.reporter.phase("run")
             return (replacement if self.follows_replacement else original)(*args, **kwargs)
 
         return site
@@ -86,10 +94,10 @@ class Shadow:
         row = self._rows.setdefault(
             change_id, with_outcome(SiteRow(change=change_id, calls=0, status=""), Verdict(Status.INVALID))
         )
-        if _is_settled(row) or not self._is_due(change_id, call, row["calls"]):
+        if _is_settled(row) or not self._is_due(change_id, call, shapes := shapes_of(call), row["calls"]):
             return
         row["calls"] += 1
-        this = row | {"call": self._calls, "inputs": shapes_of(call)}
+        this = row | {"call": self._calls, "inputs": shapes}
         verdict = self._judge(call, this.copy())
         if _badness(this := with_outcome(this, verdict)) >= _badness(row):
             row = self._rows[change_id] = this
@@ -107,17 +115,28 @@ class Shadow:
             self.reporter.phase(phase)
             self.report(row, is_running=phase == "run")
 
-        return call.judge(self.criteria, enter)
+        kernel, margin, output = row["change"].partition("@")[0], None, None
+        if kernel in self._plain:
+            try:
+                margin, output = screen(call, self.criteria, lambda: self.report(row, is_running=True))
+            except Exception as error:
+                return verdict_of(chain_of(error))
+        if margin is not None:
+            return Verdict(Status.PASS, margin=margin)
+        verdict = call.judge(self.criteria, enter, earlier=output)
+        is_plain = verdict.status == Status.PASS and verdict.margin is not None and verdict.margin <= PLAIN_MARGIN
+        (self._plain.add if is_plain and self.screens else self._plain.discard)(kernel)
+        return verdict
 
     def report(self, row: SiteRow, is_running: bool = False, key: str = "") -> None:
         self.reporter.send(
             Progress(key or row["change"], Verdict(Status.PASS, sites=[row]), "the replacement" * is_running)
         )
 
-    def _is_due(self, change_id: str, call: Call, judged: int) -> bool:
+    def _is_due(self, change_id: str, call: Call, shapes: object, judged: int) -> bool:
         if call.module is None:
             return judged < _MOST_CALLS
-        likeness = (change_id, id(call.module), str(shapes_of(call)))
+        likeness = (change_id, id(call.module), str(shapes))
         self._alike[likeness] += 1
         return judged < _MOST_CALLS and self._alike[likeness] <= _MOST_ALIKE_CALLS_OF_A_MODULE
 
@@ -132,7 +151,8 @@ def with_outcome(row: SiteRow, verdict: Verdict) -> SiteRow:
 
 
 def shapes_of(call: Call) -> dict[str, list[int]]:
-    return {name: list(tensor.shape) for name, tensor in call.tensors.items() if name.startswith("input")}
+    inputs = flatten(call.args, "input") | flatten(call.kwargs, "input")
+    return {name: list(leaf.shape) for name, leaf in inputs.items() if isinstance(leaf, torch.Tensor)}
 
 
 def _is_settled(row: SiteRow) -> bool:

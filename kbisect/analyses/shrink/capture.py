@@ -37,7 +37,7 @@ class Captured:
 class Capture(Shadow):
     """The model goes on with the replacement's results, since a site may fail only on what another has made."""
 
-    follows_replacement, slack = True, 1.0
+    follows_replacement, screens, slack = True, False, 1.0
     is_in_script = False
     path: Path
     wanted: Status

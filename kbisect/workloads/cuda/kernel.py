@@ -29,7 +29,7 @@ _ARCH_WITHOUT_A_GPU = "sm_90"
 
 @dataclass(frozen=True, eq=False)
 class CudaKernel:
-    """See docs/cuda.md."""
+    """A raw CUDA kernel, its launch, and the PyTorch function that it must agree with. See docs/cuda.md."""
 
     source: str | os.PathLike[str]  # the text, or a file
     entry: str | Sequence[str]
