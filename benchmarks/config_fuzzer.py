@@ -1,10 +1,10 @@
-"""Wall time to isolate `silent-pair` among 128 flags: kbisect beside the reducer of torch's ConfigFuzzer.
+"""Wall time to isolate a silent pair among 128 flags: kbisect beside the reducer of torch's ConfigFuzzer.
 
 Both start in a new interpreter, and get the same flags in the same order and the same comparison. Their caches are in
 the same state: each has compiled another model, and so has its precompiled header, but none of this model's code.
 With --cold, the caches are empty.
 
-python -m benchmarks.config_fuzzer [--seeds N]
+python -m benchmarks.config_fuzzer [--seeds N] [--jobs N...] [--case silent-pair-distilgpt2]
 """
 
 import argparse
@@ -21,11 +21,12 @@ from pathlib import Path
 
 from benchmarks.compile_cases import CASES, FOLDING, among_others
 
+MODELS = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
 HUNT = """
 import kbisect
 from benchmarks.compile_cases import CASES
 
-model, inputs, _ = CASES["silent-pair"]
+model, inputs, _ = CASES[{case!r}]
 changes = [kbisect.Flag(f"inductor.{{name}}", value) for name, value in {flags!r}.items()]
 hunt = kbisect.Hunt(model, inputs, changes, compile=True, atol=1e-3, rtol=1e-3)
 """
@@ -37,11 +38,11 @@ if __name__ == "__main__":
 """
 
 
-def reduce_with_config_fuzzer(flags, seed):
+def reduce_with_config_fuzzer(case, flags, seed):
     import torch
     from torch._inductor import config, fuzzer
 
-    model, inputs, _ = CASES["silent-pair"]
+    model, inputs, _ = CASES[case]
     trials = []
 
     def factory():
@@ -59,7 +60,7 @@ def reduce_with_config_fuzzer(flags, seed):
 
 
 def timed(command, caches):
-    environment = os.environ | {"TMPDIR": str(caches), "XDG_CACHE_HOME": str(caches)}
+    environment = os.environ | {"TMPDIR": str(caches), "XDG_CACHE_HOME": str(caches), "HF_HOME": MODELS}
     start = time.perf_counter()
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     return time.perf_counter() - start, json.loads(done.stdout or "null")
@@ -72,28 +73,32 @@ def prime(caches):
     timed([sys.executable, hunt], caches)
 
 
-def compare(seed, caches, primed):
+def compare(case, seed, jobs, caches, primed):
     flags = list(among_others(FOLDING, 126).items())
     random.Random(seed).shuffle(flags)
     shutil.rmtree(caches)
     shutil.copytree(primed, caches)
-    (hunt := caches / "hunt.py").write_text(HUNT.format(flags=dict(flags)))
-    ours, result = timed([sys.executable, "-m", "kbisect", "run", hunt, "--json", "--sessions", caches], caches)
-    theirs, peer = timed([sys.executable, "-m", __spec__.name, "--reduce", json.dumps([dict(flags), seed])], caches)
-    found = sorted(
-        change.partition("=")[0].rpartition(".")[2] for finding in result["findings"] for change in finding["changes"]
-    )
-    print(
-        f"seed {seed}: kbisect {ours:.0f} s, {result['trials']} trials, exact: {found == sorted(FOLDING)}; "
-        f"ConfigFuzzer {theirs:.0f} s, {peer['trials']} trials, exact: {peer['found'] == sorted(FOLDING)}",
-        flush=True,
-    )
-    return ours, theirs
+    (hunt := caches / "hunt.py").write_text(HUNT.format(case=case, flags=dict(flags)))
+    times = []
+    for count in jobs:
+        command = [sys.executable, "-m", "kbisect", "run", hunt, "--json", "--sessions", caches, f"--jobs={count}"]
+        seconds, result = timed(command, caches)
+        changes = [change for finding in result["findings"] for change in finding["changes"]]
+        is_exact = sorted(change.partition("=")[0].rpartition(".")[2] for change in changes) == sorted(FOLDING)
+        print(f"seed {seed}: kbisect, {count} jobs: {seconds:.0f} s, {result['trials']} trials, exact: {is_exact}")
+        times.append(seconds)
+    command = [sys.executable, "-m", __spec__.name, "--reduce", json.dumps([case, dict(flags), seed])]
+    seconds, peer = timed(command, caches)
+    is_exact = peer["found"] == sorted(FOLDING)
+    print(f"seed {seed}: ConfigFuzzer: {seconds:.0f} s, {peer['trials']} trials, exact: {is_exact}", flush=True)
+    return [*times, seconds]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--case", default="silent-pair")
     parser.add_argument("--cold", action="store_true")
     parser.add_argument("--reduce", help=argparse.SUPPRESS)
     given = parser.parse_args()
@@ -105,6 +110,7 @@ if __name__ == "__main__":
             if not given.cold:
                 prime(caches)
             primed = shutil.copytree(caches, Path(scratch, "primed"))
-            times = [compare(seed, caches, primed) for seed in range(given.seeds)]
-        ours, theirs = map(sum, zip(*times, strict=True))
-        print(f"kbisect takes {ours / theirs:.2f} of ConfigFuzzer's time")
+            times = [compare(given.case, seed, given.jobs, caches, primed) for seed in range(given.seeds)]
+        *ours, theirs = map(sum, zip(*times, strict=True))
+        for count, seconds in zip(given.jobs, ours, strict=True):
+            print(f"with {count} jobs, kbisect takes {seconds / theirs:.2f} of ConfigFuzzer's time")

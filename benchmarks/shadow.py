@@ -4,7 +4,6 @@ python -m benchmarks.shadow [sites] [large]
 """
 
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -30,7 +29,7 @@ class Block(nn.Module):
 
 def model():
     blocks = nn.Sequential(*(Block() for _ in range({count})))
-    blocks[-7].norm.correction = 32
+    blocks[-7].norm.correction = {correction}
     return blocks
 
 hunt = kbisect.Hunt(model, lambda: torch.randn(8, 64), [kbisect.Replace(nn.LayerNorm, norm)])
@@ -66,19 +65,16 @@ def hunt(folder, text, *options):
 
 def sites(folder):
     for count in (200, 2000, 20000):
-        text = SITES.format(count=count)
+        result = hunt(folder, SITES.format(count=count, correction=32), "--max-trials=3")[1]
+        assert result["first_bad_call"]["change"] == f"norm@{count - 7}.norm"
+        seconds = {each.purpose: each.seconds for each in Session(folder / result["session"]).history.trials.values()}
+        shadow, all_on = seconds["shadow"], seconds["all"]
+        print(f"{count} sites: the shadow run takes {shadow:.1f} s, {shadow / all_on:.1f} all-on trials", flush=True)
+    for correction, outcome in ((32, "found"), (0, "no_failure")):
+        text = SITES.format(count=2000, correction=correction)
         (whole, result), (without, plain) = hunt(folder, text), hunt(folder, text, "--no-shadow")
-        assert [[each["changes"] for each in both["findings"]] for both in (result, plain)] == [
-            [[f"norm@{count - 7}.norm"]]
-        ] * 2
-        trials = Session(folder / result["session"]).history.trials.values()
-        shadow = next(trial.seconds for trial in trials if trial.purpose == "shadow")
-        all_on = statistics.median(trial.seconds for trial in trials if trial.purpose == "all")
-        print(
-            f"{count} sites: the shadow run takes {shadow:.1f} s, {shadow / all_on:.1f} times an all-on trial; "
-            f"the hunt {whole:.0f} s, {whole / without:.2f} times one without it",
-            flush=True,
-        )
+        assert result["outcome"] == plain["outcome"] == outcome
+        print(f"2000 sites, {outcome}: {whole:.0f} s, {whole / without:.2f} times a hunt with --no-shadow", flush=True)
 
 
 def large(folder):

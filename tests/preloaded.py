@@ -49,7 +49,7 @@ def command():
 
 
 def start_keeper(words, env, cwd, stdout, pass_fds, **others):
-    if env != dict(os.environ):  # an Env change needs a new interpreter
+    if env != templates.HUGE_PAGES | dict(os.environ):  # an Env change needs a new interpreter
         return subprocess.Popen(words, env=env, cwd=cwd, stdout=stdout, pass_fds=pass_fds, **others)
     if pid := os.fork():
         return psutil.Process(pid)

@@ -21,6 +21,7 @@ import pytest
 
 from kbisect.cli import main as cli
 from kbisect.process.gpus import visible_gpus
+from kbisect.process.templates import HUGE_PAGES
 from kbisect.session.session import Session
 
 ROOT = Path(__file__).parent.parent
@@ -36,6 +37,7 @@ PATIENCE = 240
 RESULT = jsonschema.Draft202012Validator(json.loads((ROOT / "docs/result.schema.json").read_text()))
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *ROOT.glob("skills/*/SKILL.md")]
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests share the cores, and a spinning thread starves the others
+os.environ.update(HUGE_PAGES)  # for the forks too
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preloaded"])
 

@@ -69,7 +69,7 @@ def test_a_public_miscompile_is_named_and_reproduced(project, name):
 
 def test_a_repro_whose_values_are_not_yet_made_up_brings_their_file(project):
     hunt_of(project, "projection")
-    project.json("run", "hunt.py", "--locate", "--shrink=1")
+    project.json("run", "hunt.py", "--locate", "--shrink=8")
     repro = project.json("repro", "-o", "bug.py")
     assert (repro["reproduces"], repro["needs"], repro["files"]) == (True, "torch alone", ["bug.py", "bug.tensors.pt"])
 

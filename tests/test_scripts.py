@@ -191,8 +191,17 @@ def test_a_swap_that_cannot_be_turned_off_is_said_to_be(project):
     assert (result["outcome"], [row["change"] for row in result["stuck"]]) == ("inconclusive", ["Packed@0"])
 
 
-def test_batches_that_no_seed_reaches_blame_nothing(project):
-    script(project, WRONG_NORM, "import os; train(odd(build()), batch=lambda: torch.ones(8, 16) * os.getpid() % 7)")
+@pytest.mark.parametrize("alike", [0, 4], ids=["at once", "after the first baseline"])
+def test_batches_that_no_seed_reaches_blame_nothing(project, alike):
+    script(
+        project,
+        WRONG_NORM,
+        f"""
+        with open("runs", "a") as runs: count = runs.tell() + runs.write(".")
+        shift = count * (count > {alike} and not (0 < {alike} and count > 13 and count % 2))  # then some pass by luck
+        train(odd(build()), batch=lambda: torch.ones(8, 16) * (1 + shift))
+        """,
+    )
     result = hunt(project)
     assert (result["outcome"], "batches differ from run to run" in result["reason"]) == ("inconclusive", True)
 

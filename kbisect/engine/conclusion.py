@@ -12,12 +12,14 @@ from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.errors import name_some, resume_command
 from kbisect.model.changes import settings_as_lines
 from kbisect.model.result import Finding, Outcome, Result
+from kbisect.model.trial import UNSTABLE_REFERENCE, Status
 from kbisect.search.model import Discovery, Doubt, Plan
 
 _LACKS_A_TOOL = re.compile(
     r"ModuleNotFoundError|No module named|TritonMissing|working triton|not compiled with|no NVIDIA driver|not installed"
     r"|(?:FileNotFoundError|command not found).*'[\w+-]+'$|NVTX functions|InvalidCxxCompiler|No CUDA GPUs"
 )
+_COMPARED = (Status.WRONG_RESULT, Status.WRONG_GRADIENT, Status.INVALID)
 _NOTHING_COMPARED = "Nothing could be compared: no tensor was found in the result. Pick some with outputs=."
 
 
@@ -34,9 +36,12 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
             needs.append((part, need))
 
     findings, caveats = [], [_doubt(view, doubt) for doubt in plan.doubts]
+    unstable = _why_unstable(view)
     for found in plan.discoveries:
         objection = ""
-        if found.kind == "unjudged":
+        if found.kind != "cure" and unstable and view.verdict_of(found.witness).status in _COMPARED:
+            objection = unstable
+        elif found.kind == "unjudged":
             why = view.verdict_of(found.witness).detail
             objection = f"{name_some(session.ids(found.changes))} could not be judged: {why}"
         for analysis in planner.analyses:
@@ -91,6 +96,12 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
     recheck, first = Recheck(planner, result), needs[0][1] if needs else None
     own = recheck.explain(has_search_ended=not plan.request)
     return result, (own or first) if result.recheck else (first or own)
+
+
+def _why_unstable(view: JournalView) -> str:
+    """The first baseline may repeat the reference by luck. If a later one does not, a difference proves nothing."""
+    unjudged = (view.verdict_of(seen.trial) for seen in view.observations if not (seen.on or seen.judged))
+    return next((verdict.detail for verdict in unjudged if verdict.signature == UNSTABLE_REFERENCE), "")
 
 
 def _finding(view: JournalView, plan: Plan, found: Discovery) -> Finding:

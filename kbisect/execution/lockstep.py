@@ -20,7 +20,7 @@ from kbisect.model.places import DEMOS, PACKAGE
 from kbisect.model.rows import Steps
 from kbisect.oracle.choices import Choice, intercepting, listening
 from kbisect.oracle.float64 import Float64Mode, widen, widened_for_a_call
-from kbisect.oracle.leaves import Leaves, checksum, dense, leaf_name, leaves_with_paths, map_tensors
+from kbisect.oracle.leaves import Leaves, dense, leaf_name, leaves_with_paths, map_tensors
 from kbisect.oracle.observed import GRADIENT, Observed, generator_hash, gradient_of, narrowest
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, Calibrating, Pass, Tape
@@ -39,7 +39,6 @@ class Lockstep:
     run: Pass = field(default_factory=lambda: Pass(Tape()))
     aside: Scope = nullcontext  # is held while the oracle works
     whole: bool = False  # in float64, widen all weights before a call
-    notes_batches: bool = False  # keep checksums of each call's inputs
     counts: Steps = field(default_factory=lambda: Steps(calls=0, backwards=0, updates=0))
     matching: Matching = field(default_factory=Matching)
     watching: Callable[["Lockstep"], AbstractContextManager[Any]] = nullcontext  # an onlooker's
@@ -156,12 +155,11 @@ class Lockstep:
             inputs = _tensors((args, kwargs), "input")
             site = _likeness(model, inputs) if self.spans_versions else site
             self._types |= {leaf.dtype for leaf in inputs.values() if leaf.is_floating_point()}
-            batch = {name: checksum(leaf) for name, leaf in inputs.items()} if self.notes_batches else {}
             tokens = {name: leaf for name, leaf in inputs.items() if _is_discrete(leaf)}
             given = {name: leaf.clone() for name, leaf in tokens.items()}
             reference = self.run.ahead(CALL, site)
             expected = reference.whole_leaves if reference and self.run.is_led else {}
-            self._check_batch(batch, reference)
+            batch = self._batch(inputs, reference)
             # A token that was sampled otherwise is judged here, and does not make all that follows differ.
             forced = {
                 id(leaf): expected[name].to(leaf, copy=True)
@@ -183,8 +181,9 @@ class Lockstep:
         narrow = {id(leaf): types[name] for name, leaf in outputs.items() if name in types}
         return map_tensors(lambda tensor: tensor.to(narrow.get(id(tensor), tensor.dtype)), output)
 
-    def _check_batch(self, batch: dict[str, str], reference: Reference | None) -> None:
-        pass
+    def _batch(self, inputs: Leaves, reference: Reference | None) -> dict[str, str]:
+        """What to keep of a call's inputs."""
+        return {}
 
     def _call_in_float64(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]

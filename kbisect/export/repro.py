@@ -104,7 +104,12 @@ def _without_following(script: Script) -> Script:
     if not script.following:
         return script
     text = script.text.replace(f"{script.following}\n\n\n", "")
-    for line, use in (("import ast", "ast."), ("import zlib", "zlib."), ("from pathlib import Path", "Path(")):
+    for line, use in (
+        ("import ast", "ast."),
+        ("import re", " re."),
+        ("import zlib", "zlib."),
+        ("from pathlib import Path", "Path("),
+    ):
         text = text if use in text else text.replace(f"{line}\n", "", 1)
     return replace(script, text=text)
 

@@ -11,6 +11,7 @@ from kbisect.model.rows import CompileStats, GraphReport, Mismatch, Report, Site
 
 # What a right replacement may well do, so long as the model does not mind: write to an input, or return another type.
 SIDE_EFFECT = "wrong_result: side effect"
+UNSTABLE_REFERENCE = "invalid: unstable reference"  # a run with no change on did not repeat it
 OTHER_DRAWS = "invalid: other random numbers"
 
 

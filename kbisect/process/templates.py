@@ -16,6 +16,8 @@ from kbisect.process.messages import Notice, Output
 from kbisect.process.task import Limit, Task
 
 _SECONDS_TO_CLEAN_UP = 10
+# A new process spends half its time on large tensors in page faults. This moves no allocation, so it hides no fault.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 class TemplateTree:
@@ -36,7 +38,7 @@ class TemplateTree:
         try:
             self._keeper = subprocess.Popen(
                 python_calling("kbisect.process.child.keeper", *arguments),
-                env=ambient | environment,
+                env=HUGE_PAGES | ambient | environment,
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=their_output,

@@ -101,8 +101,8 @@ class Case:
         if not any(seen.on in hit_sets for seen in above):
             return Rate(len(hits), 0, suspicious=any(map(self.is_calm, above)))
         pooled = Rate(len(hits), sum(self.is_calm(seen) or seen.on in hit_sets for seen in above))
-        own_hits = len(self.hits_at(changes))
-        own = Rate(own_hits, sum(seen.judged for seen in self.runs(changes)) - own_hits)
+        own_misses = sum(seen.judged and seen.outcome != self.target for seen in self.runs(changes))
+        own = Rate(len(self.hits_at(changes)), own_misses)
         # Larger sets may hold a second cause. Do not let them speak for a set that plainly fails less often.
         return own if own.is_clearly_below(pooled) else pooled
 

@@ -32,9 +32,15 @@ _FOLLOWING = """\
 source = Path({file!r})
 if source.exists() and zlib.crc32(source.read_bytes()) != {checksum}:
     sys.path.insert(0, str(source.parent))
-    kept = [each for each in ast.parse(source.read_bytes()).body if {is_kept}]
+    kept = [
+        each
+        for each in ast.parse(source.read_bytes()).body
+        if {is_kept}
+    ]
     exec(compile(ast.Module(kept, []), source, "exec"))"""
-_DECLARES_NO_HUNT = '"kbisect" not in ast.unparse(each) and "__main__" not in ast.unparse(each)'
+_DECLARES_NO_HUNT = (
+    'isinstance(each, ast.FunctionDef) or not re.search(r"^hunt\\b|kbisect|__main__", ast.unparse(each))'
+)
 _ONLY_DEFINES = "isinstance(each, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef) or {names}"
 
 
@@ -115,7 +121,7 @@ class _Writer(Source):
             checksum=zlib.crc32(Path(self.file).read_bytes()),
             is_kept=_ONLY_DEFINES.format(names=wanted) if is_script else _DECLARES_NO_HUNT,
         )
-        own = {"import ast", "import sys", "import zlib", "from pathlib import Path"}
+        own = {"import ast", *["import re"] * (not is_script), "import sys", "import zlib", "from pathlib import Path"}
         parts = [
             _imports(imports | own, framing),
             *copy.definitions,

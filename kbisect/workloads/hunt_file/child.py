@@ -37,7 +37,7 @@ from kbisect.model.changes import Flag, Patch, Patcher, Replace
 from kbisect.model.declaration import Hunt
 from kbisect.model.options import Options
 from kbisect.model.scripts import Framing
-from kbisect.model.trial import Status, Verdict
+from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
 from kbisect.oracle.leaves import flatten
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.suites import GIVEN
@@ -315,7 +315,7 @@ class LoadedHunt(Timeable, Swapping):
                 verdict = dataclasses.replace(failure, report=verdict.report)
         if verdict.status != Status.PASS and is_reference_again:
             reason = f"The reference disagrees with itself from run to run: {verdict.detail}"
-            return Verdict(Status.INVALID, reason, "invalid: unstable reference", mismatch=verdict.mismatch)
+            return Verdict(Status.INVALID, reason, UNSTABLE_REFERENCE, mismatch=verdict.mismatch)
         if verdict.status.failed and unlike:
             verdict.detail += f". The changes also altered {unlike} before the call"
         if verdict.status == Status.PASS and judge.uses_suites:

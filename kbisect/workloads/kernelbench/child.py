@@ -17,7 +17,7 @@ from kbisect.model.failures import verdict_of
 from kbisect.model.options import Options
 from kbisect.model.rows import Report
 from kbisect.model.traits import Traits
-from kbisect.model.trial import Status, Verdict
+from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
 from kbisect.oracle import timing
 from kbisect.oracle.suites import GIVEN, Suite, randomise_parameters
 from kbisect.process.jobs import Calibrate, Calibration, Description, Job, LoadedWorkload, RunTrial, Worker
@@ -160,7 +160,7 @@ class LoadedSolutions(LoadedWorkload):
         return Verdict(
             Status.INVALID,
             f"The reference disagrees with itself from run to run: {verdict.detail}",
-            "invalid: unstable reference",
+            UNSTABLE_REFERENCE,
         )
 
     def _time(self, reference: ModelInstance, solution: Solution, worker: Worker) -> Report:

@@ -28,7 +28,7 @@ from kbisect.execution.random_swaps import RandomSwaps
 from kbisect.execution.swapping import Swapping
 from kbisect.instrument.flags import set_flag
 from kbisect.instrument.hooks import after_import
-from kbisect.model.trial import Status, Verdict
+from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.tape import BACKWARD, Calibrating, Flipping, Judging, PartedError, Recording, Tape
 from kbisect.process.jobs import Calibrate, ComputeReference, Interposed, Interposition, RunTrial, Worker
@@ -184,7 +184,7 @@ class Probe:
             verdict = run.concluded(verdict)
             if verdict.status.failed and self.is_reference_again:
                 reason = f"The script disagrees with itself from run to run: {verdict.detail}"
-                verdict = Verdict(Status.INVALID, reason, "invalid: unstable reference")
+                verdict = Verdict(Status.INVALID, reason, UNSTABLE_REFERENCE)
             if verdict.status.failed and (test := os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]):
                 verdict.detail, verdict.signature = f"{test}: {verdict.detail}", f"{verdict.signature} in {test}"
         verdict = self._interposition.verdict if self._interposition else verdict

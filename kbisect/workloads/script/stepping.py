@@ -15,7 +15,8 @@ import torch
 
 from kbisect.changes.swaps import is_wrapper
 from kbisect.execution.lockstep import Lockstep
-from kbisect.model.trial import Status, Verdict
+from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
+from kbisect.oracle.leaves import Leaves, checksum
 from kbisect.oracle.observed import generator_hash
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.tape import CALL, Judging
@@ -32,6 +33,7 @@ class ScriptSteps(Lockstep):
     models: Callable[[], list[torch.nn.Module]]
     after_step: Callable[[int], None]
     guarded: Callable[[], Any]  # a context round all that can end the run
+    notes_batches: bool = False  # keep checksums of each call's inputs
     must_repeat: bool = False  # this is the reference again, so its batches must be the same
     has_begun: bool = False
     has_drawn: bool = False
@@ -128,13 +130,15 @@ class ScriptSteps(Lockstep):
                 super()._update()
                 self.after_step(self.counts["updates"])
 
-    def _check_batch(self, batch: dict[str, str], reference: Reference | None) -> None:
+    def _batch(self, inputs: Leaves, reference: Reference | None) -> dict[str, str]:
+        batch = {name: checksum(leaf) for name, leaf in inputs.items()} if self.notes_batches else {}
         if self.must_repeat and reference and reference.observed.batch != batch and isinstance(self.run, Judging):
             reason = (
                 f"The script's batches differ from run to run in spite of seeding, first at step {self.run.step}. Seed "
                 "whatever orders or makes its data, or judge it by --metric or --no-compare."
             )
-            self.run.part(Verdict(Status.INVALID, reason, "invalid: other batches"))
+            self.run.part(Verdict(Status.INVALID, reason, UNSTABLE_REFERENCE))
+        return batch
 
 
 def _is_loading_data() -> bool:
