@@ -76,11 +76,11 @@ def prime(caches):
 def compare(case, seed, jobs, caches, primed):
     flags = list(among_others(FOLDING, 126).items())
     random.Random(seed).shuffle(flags)
-    shutil.rmtree(caches)
-    shutil.copytree(primed, caches)
-    (hunt := caches / "hunt.py").write_text(HUNT.format(case=case, flags=dict(flags)))
     times = []
     for count in jobs:
+        shutil.rmtree(caches)
+        shutil.copytree(primed, caches)
+        (hunt := caches / "hunt.py").write_text(HUNT.format(case=case, flags=dict(flags)))
         command = [sys.executable, "-m", "kbisect", "run", hunt, "--json", "--sessions", caches, f"--jobs={count}"]
         seconds, result = timed(command, caches)
         changes = [change for finding in result["findings"] for change in finding["changes"]]
