@@ -4,7 +4,7 @@ Both start in a new interpreter, and get the same flags in the same order and th
 the same state: each has compiled another model, and so has its precompiled header, but none of this model's code.
 With --cold, the caches are empty.
 
-python -m benchmarks.config_fuzzer [--seeds N] [--jobs N...] [--case silent-pair-distilgpt2]
+python -m benchmarks.config_fuzzer [--seeds N] [--jobs N...] [--case silent-pair-granite]
 """
 
 import argparse
@@ -21,7 +21,6 @@ from pathlib import Path
 
 from benchmarks.compile_cases import CASES, FOLDING, among_others
 
-MODELS = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
 HUNT = """
 import kbisect
 from benchmarks.compile_cases import CASES
@@ -60,7 +59,7 @@ def reduce_with_config_fuzzer(case, flags, seed):
 
 
 def timed(command, caches):
-    environment = os.environ | {"TMPDIR": str(caches), "XDG_CACHE_HOME": str(caches), "HF_HOME": MODELS}
+    environment = os.environ | {"TMPDIR": str(caches), "XDG_CACHE_HOME": str(caches)}
     start = time.perf_counter()
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     return time.perf_counter() - start, json.loads(done.stdout or "null")
