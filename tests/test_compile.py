@@ -82,3 +82,16 @@ def test_flags_that_the_failing_trial_read_are_searched_first(project):
 def test_a_build_log_is_known_by_its_first_error(log, expected):
     message = f"C++ compile error\n\nCommand:\ng++ /tmp/x.cpp -Werror=all\n\nOutput:\n{log}\nx.cpp:99:1: error: later"
     assert scrub(gist(message)) == expected
+
+
+def test_a_build_that_is_killed_leaves_nothing_for_a_later_trial_to_load(project):
+    project.hunt("""
+        def test():
+            from torch._inductor import cpp_builder
+            script = 'echo half > "$1"' + "; kill -9 $$" * bool(ON)
+            try: cpp_builder.run_compile_cmd(f"sh -c '{script}' -o kernel-{len(ON)}.so", os.getcwd())
+            except Exception: return False
+        hunt = kbisect.Hunt(test=test, changes=toggles(1))
+    """)
+    assert project.json("run", "hunt.py")["outcome"] == "found"
+    assert [path.name for path in project.folder.glob("kernel-*")] == ["kernel-0.so"]

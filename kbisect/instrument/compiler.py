@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -33,8 +34,30 @@ def share_toolchain(folder: str) -> None:
 
         module.VecISA.check_build = check_build
 
+    after_import("torch._inductor.cpp_builder", build_atomically)
     after_import("torch._inductor.codecache", move_headers)
     after_import("torch._inductor.cpu_vec_isa", remember_probes)
+
+
+def build_atomically(builder: Any) -> None:
+    """Inductor trusts any file that exists, so a trial killed in mid-build would make later ones fail."""
+    run = getattr(builder, "_run_compile_cmd", None)
+    if run is None:
+        return
+
+    def _run_compile_cmd(cmd_line: str, cwd: str) -> None:
+        words = shlex.split(cmd_line)
+        if "-o" not in words[:-1]:
+            run(cmd_line, cwd)
+            return
+        place = words.index("-o") + 1
+        folder, name = os.path.split(os.path.join(cwd, words[place]))
+        words[place] = draft = os.path.join(folder, f"draft-{os.getpid()}-{name}")
+        run(shlex.join(words), cwd)
+        if os.path.exists(draft):
+            os.replace(draft, os.path.join(folder, name))
+
+    builder._run_compile_cmd = _run_compile_cmd
 
 
 def around_each_compile(before: Callable[[], None], after: Callable[[], None]) -> None:
