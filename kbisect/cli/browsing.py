@@ -12,7 +12,7 @@ from kbisect.cli.options import Json, Sessions
 from kbisect.cli.printing import print_json, print_result, print_table, print_trial, say
 from kbisect.errors import UsageError, resume_command
 from kbisect.export.listing import Listing, list_sessions
-from kbisect.export.wording import age, one_line
+from kbisect.export.text import age, one_line
 from kbisect.hunts import current_result
 from kbisect.model.result import SCHEMA_VERSION
 from kbisect.model.trial import Trial

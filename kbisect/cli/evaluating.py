@@ -13,7 +13,7 @@ from kbisect.cli.options import Name, Shared, Tui, with_shared
 from kbisect.cli.printing import print_json, print_result, print_table, say
 from kbisect.errors import UsageError
 from kbisect.export.files import write_export
-from kbisect.export.wording import one_line
+from kbisect.export.text import one_line
 from kbisect.model.result import SCHEMA_VERSION
 from kbisect.workloads.kernelbench.parent import Solutions
 

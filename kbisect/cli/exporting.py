@@ -14,7 +14,7 @@ from kbisect.errors import UsageError, name_some
 from kbisect.export.bug_report import bug_report
 from kbisect.export.files import unused_path, write_export
 from kbisect.export.repro import refuse_to_overwrite_sources, write_repro
-from kbisect.export.wording import count, one_line
+from kbisect.export.text import count, one_line
 from kbisect.hunts import current_result
 from kbisect.model.options import BUNDLE_MEGABYTES
 from kbisect.model.result import SCHEMA_VERSION

@@ -16,8 +16,9 @@ from kbisect.engine.events import Event, Finished, Note, Output, Planned, Prepar
 from kbisect.errors import name_some
 from kbisect.export import divergence as diff_wording
 from kbisect.export import wording
+from kbisect.export.finding_wording import finding_facts, finding_title, location_lines, location_listings, shrunk_facts
 from kbisect.export.gate_wording import gate_lines
-from kbisect.export.wording import one_line, printable
+from kbisect.export.text import duration, one_line, printable
 from kbisect.model.result import Outcome, Result, strict_json
 from kbisect.model.trial import Status, Trial
 from kbisect.session.session import Session
@@ -54,12 +55,12 @@ def print_result(result: Result, as_json: bool, folder: Path | None = None) -> N
         say(line)
     for finding in (finding for finding in result.findings if result.recheck or not finding.like):
         say()
-        say((wording.finding_title(finding), "bold green" if finding.now == "fixed" else "bold"))
+        say((finding_title(finding), "bold green" if finding.now == "fixed" else "bold"))
         for change in finding.changes[:_MOST_LISTED]:
             say((f"    {one_line(change)}", "bold cyan"))
         if finding.changes[_MOST_LISTED:]:
             say(f"    and {len(finding.changes) - _MOST_LISTED} more")
-        for fact in wording.finding_facts(finding)[: 1 if result.recheck else None]:
+        for fact in finding_facts(finding)[: 1 if result.recheck else None]:
             say(f"  {fact}")
         for place, other in enumerate(
             each for each in result.findings if each.like == finding.changes and not result.recheck
@@ -74,9 +75,9 @@ def print_result(result: Result, as_json: bool, folder: Path | None = None) -> N
         say(("\nFound before an edit:", "bold"), *(f"\n  {line}" for line in wording.earlier_lines(result)))
     if location := result.location:
         say(("\nInside the compiler: ", "bold"), one_line(location["detail"]))
-        for line in wording.location_lines(location):
+        for line in location_lines(location):
             say((f"  {line}", "bold cyan" if line.startswith("decision") else ""))
-        for title, text in wording.location_listings(location).items():
+        for title, text in location_listings(location).items():
             say(f"\n{title}:\n", (textwrap.indent(text, "    "), "green"))
         if location["complete"]:
             say(f"\n`kbisect repro {shlex.quote(result.session)} --format markdown` writes a repro and a bug report.")
@@ -187,7 +188,7 @@ def print_trial(session: Session, trial: Trial, error: bool = False) -> None:
     say(
         (f"{trial.number:>4}  {what}  ", "dim"),
         (f"{status.words:<15}", style),
-        (f"{wording.duration(trial.seconds):>6}  ", "dim"),
+        (f"{duration(trial.seconds):>6}  ", "dim"),
         wording.remarks(session.history, trial) + one_line(trial.verdict.detail, 100),
         error=error,
     )
@@ -219,12 +220,12 @@ class Progress:
                 ):
                     say(("found: ", "bold"), name_some(result.findings[-1].changes), error=True)
                 self.result, self._findings = result, len(result.findings)
-                for line in wording.location_lines(result.location)[:3] if plan.request and result.location else []:
+                for line in location_lines(result.location)[:3] if plan.request and result.location else []:
                     if line not in self._said and not line.endswith(("...", " left")):
                         self._said.add(line)
                         say((f"      {line}", "bold"), error=True)
                 for finding in result.findings if plan.request else []:
-                    for fact in wording.shrunk_facts(finding.shrunk or {})[:1]:
+                    for fact in shrunk_facts(finding.shrunk or {})[:1]:
                         if fact not in self._said:
                             self._said.add(fact)
                             say((f"      {fact}", "dim"), error=True)

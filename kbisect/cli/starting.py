@@ -18,7 +18,7 @@ from kbisect import hunts
 from kbisect.cli.options import Json, Sessions
 from kbisect.cli.printing import print_json, say
 from kbisect.errors import UsageError
-from kbisect.export.wording import count, one_line
+from kbisect.export.text import count, one_line
 from kbisect.model.places import DEMOS
 from kbisect.model.result import SCHEMA_VERSION
 from kbisect.model.signature import first_line

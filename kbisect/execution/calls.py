@@ -20,12 +20,13 @@ from kbisect.model.declaration import Hunt
 from kbisect.model.failures import verdict_of
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
 from kbisect.oracle.draws import Draw, judge_draws
+from kbisect.oracle.following import Following
 from kbisect.oracle.layouts import deep_copy, exact_copy, map_aliased
 from kbisect.oracle.leaves import Leaves, flatten
 from kbisect.oracle.observed import GRADIENT, Observed, generator_states, is_inexact
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Criteria
-from kbisect.oracle.tape import Following, Recorded
+from kbisect.oracle.tape import Recorded
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 # A call that stays within this share of the least limits is right whatever a calibration would say, and gets none.

@@ -20,10 +20,11 @@ from kbisect.model.places import DEMOS, PACKAGE
 from kbisect.model.rows import Steps
 from kbisect.oracle.choices import Choice, intercepting, listening
 from kbisect.oracle.float64 import Float64Mode, widen, widened_for_a_call
+from kbisect.oracle.following import Calibrating, Pass
 from kbisect.oracle.leaves import Leaves, dense, leaf_name, leaves_with_paths, map_tensors
 from kbisect.oracle.observed import GRADIENT, Observed, generator_hash, gradient_of, narrowest
 from kbisect.oracle.reference import Reference
-from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, Calibrating, Pass, Tape
+from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, Tape
 from kbisect.oracle.untraced import untraced
 from kbisect.oracle.weights import Matching, Weights, print_of
 

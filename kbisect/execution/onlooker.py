@@ -6,9 +6,10 @@ from typing import Any, Protocol, cast
 
 from kbisect.changes.applying import Interposer
 from kbisect.execution.lockstep import Lockstep
+from kbisect.oracle.following import Judging
 from kbisect.oracle.observed import Observed
 from kbisect.oracle.rules import Criteria
-from kbisect.oracle.tape import Judging, Recorded, Tape
+from kbisect.oracle.tape import Recorded, Tape
 from kbisect.process.jobs import Worker
 
 

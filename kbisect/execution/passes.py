@@ -15,10 +15,11 @@ from kbisect.execution.observing import Call, Enter, observe, observe_in_float64
 from kbisect.execution.onlooker import Onlooker
 from kbisect.execution.trouble import own_work
 from kbisect.model.trial import Status, Verdict
+from kbisect.oracle.following import Calibrating, Flipping, Judging, PartedError, Pass, Recording
 from kbisect.oracle.leaves import map_tensors
 from kbisect.oracle.observed import GRADIENT, Observed, gradient_of
 from kbisect.oracle.rules import Criteria
-from kbisect.oracle.tape import Calibrating, Flipping, Judging, PartedError, Pass, Recorded, Recording, Tape
+from kbisect.oracle.tape import Recorded, Tape
 from kbisect.oracle.weights import Matching, print_of
 
 # Inputs past this size are calibrated on the first rows of their batch.

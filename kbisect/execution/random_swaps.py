@@ -15,7 +15,7 @@ from kbisect.changes.applying import Function
 from kbisect.execution.calls import Call
 from kbisect.execution.lockstep import Lockstep
 from kbisect.model.trial import Status
-from kbisect.oracle.tape import Judging
+from kbisect.oracle.following import Judging
 from kbisect.process.reporter import Reporter
 
 

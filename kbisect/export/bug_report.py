@@ -6,8 +6,9 @@ import re
 from typing import Any
 
 import kbisect
-from kbisect.export import wording
+from kbisect.export.finding_wording import finding_facts, finding_title, location_lines
 from kbisect.export.repro import Repro
+from kbisect.export.text import one_line, printable
 from kbisect.model.location import Location
 from kbisect.model.result import Finding
 from kbisect.session.session import Session
@@ -25,7 +26,7 @@ def bug_report(session: Session, finding: Finding, repro: Repro, location: Locat
     parts = [
         f"# {_title(finding, location)}",
         "\n".join(f"- {_inline(change)}" for change in finding.changes),
-        _block("\n".join([*wording.finding_facts(finding), *finding.lines]), "text"),
+        _block("\n".join([*finding_facts(finding), *finding.lines]), "text"),
         *(_located(location) if location else []),
         "## To reproduce",
         f"It needs {repro.needs}.{attached}",
@@ -53,7 +54,7 @@ def versions(session: Session) -> str:
 
 def _title(finding: Finding, location: Location | None) -> str:
     if not (location and location["name"]):
-        return wording.finding_title(finding)
+        return finding_title(finding)
     return f"torch.compile: {finding.status.words} from {_inline(location['name'])} ({location['kind']})"
 
 
@@ -63,7 +64,7 @@ def _located(location: Location) -> list[str]:
         return named | {"source": source and source | {"file": os.path.basename(source["file"])}}
 
     location = without_folder(location) | {"with": list(map(without_folder, location["with"])), "proof": []}
-    parts = ["## Where in the compiler", _block("\n".join(wording.location_lines(location)), "text")]
+    parts = ["## Where in the compiler", _block("\n".join(location_lines(location)), "text")]
     if lines := location["workaround"]:
         parts += [
             "## Workaround",
@@ -79,8 +80,8 @@ def _fence(text: str, least: int) -> str:
 
 def _inline(text: str) -> str:
     fence, space = _fence(text, 1), " " * ("`" in text)
-    return f"{fence}{space}{wording.one_line(text)}{space}{fence}"
+    return f"{fence}{space}{one_line(text)}{space}{fence}"
 
 
 def _block(text: str, language: str) -> str:
-    return f"{_fence(text, 3)}{language}\n{wording.printable(text).strip()}\n{_fence(text, 3)}"
+    return f"{_fence(text, 3)}{language}\n{printable(text).strip()}\n{_fence(text, 3)}"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from kbisect.errors import name_some
-from kbisect.export.wording import count
+from kbisect.export.text import count
 from kbisect.model.divergence import (
     BEYOND_MEASURE,
     PASSES,

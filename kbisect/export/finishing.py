@@ -8,7 +8,8 @@ import textwrap
 import tokenize
 from collections.abc import Callable
 
-from kbisect.export.wording import finding_text, printable
+from kbisect.export.finding_wording import finding_text
+from kbisect.export.text import printable
 from kbisect.model.result import Finding
 from kbisect.model.scripts import Script
 from kbisect.model.trial import Status

@@ -4,7 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import kbisect
 from kbisect import hunts
-from kbisect.export import divergence, pictures, wording
+from kbisect.export import divergence, finding_wording, pictures, text, wording
 from kbisect.export.pairs import pair_matrix
 from kbisect.export.strip import StripPainter
 from kbisect.hunts import current_result
@@ -20,7 +20,7 @@ def render_report(session: Session) -> str:
         loader=PackageLoader("kbisect.export"),
         autoescape=True,
         undefined=StrictUndefined,
-        finalize=lambda value: wording.printable(value) if type(value) is str else value,
+        finalize=lambda value: text.printable(value) if type(value) is str else value,
         trim_blocks=True,
         lstrip_blocks=True,
     )
@@ -36,6 +36,8 @@ def render_report(session: Session) -> str:
         strip=StripPainter(session.present, _STRIP_WIDTH).paint,
         most_ids=_MOST_IDS_A_TRIAL,
         wording=wording,
+        finding_wording=finding_wording,
+        plain=text,
         diff=divergence,
         pictures=pictures,
         version=kbisect.__version__,

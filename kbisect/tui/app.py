@@ -15,7 +15,7 @@ from textual.screen import Screen
 
 from kbisect import hunts
 from kbisect.errors import UsageError
-from kbisect.export.wording import printable
+from kbisect.export.text import printable
 from kbisect.model.result import Result
 from kbisect.session.session import Session
 from kbisect.session.store import Store

@@ -11,7 +11,8 @@ from rich.text import Text
 
 from kbisect.engine.events import RunningTrial
 from kbisect.export import wording
-from kbisect.export.wording import one_line, printable
+from kbisect.export.finding_wording import finding_facts, finding_title, location_lines, location_listings
+from kbisect.export.text import count, duration, one_line, printable
 from kbisect.model.changes import short_flag_name
 from kbisect.model.location import Location
 from kbisect.model.result import Finding, Result
@@ -72,8 +73,8 @@ def result_page(result: Result, palette: Palette) -> Text:
 
 def finding_page(finding: Finding, palette: Palette, is_brief: bool = False) -> Text:
     style = palette.standing("cure" if finding.kind == "cure" or finding.now == "fixed" else "culprit")
-    facts = wording.finding_facts(finding)[: 1 if is_brief else None]
-    lines = [Text.assemble((wording.finding_title(finding), "bold"))]
+    facts = finding_facts(finding)[: 1 if is_brief else None]
+    lines = [Text.assemble((finding_title(finding), "bold"))]
     lines += [
         Text.assemble((f"  {one_line(short_flag_name(change))}", style)) for change in finding.changes[:_MOST_CHANGES]
     ]
@@ -87,11 +88,11 @@ def descent_page(location: Location, palette: Palette) -> Text:
         text.highlight_regex(r"^\w[\w ]{7}  (?=\S)", Style(color="default", bold=False) + palette.dim)
         return text
 
-    return Text("\n").join(map(row, wording.location_lines(location)))
+    return Text("\n").join(map(row, location_lines(location)))
 
 
 def location_page(location: Location, palette: Palette) -> Text:
-    listings = wording.location_listings(location).items()
+    listings = location_listings(location).items()
     return _joined(
         Text(one_line(location["detail"], 1000)),
         descent_page(location, palette),
@@ -131,8 +132,8 @@ def _summary(session: Session, trial: Trial, palette: Palette) -> Text:
         else []
     )
     if compiled := trial.verdict.compile:
-        facts.append(f"{wording.count(compiled['graphs'], 'graph')}, {wording.count(compiled['breaks'], 'break')}")
-    facts += [wording.duration(trial.seconds), wording.remarks(session.history, trial).strip()]
+        facts.append(f"{count(compiled['graphs'], 'graph')}, {count(compiled['breaks'], 'break')}")
+    facts += [duration(trial.seconds), wording.remarks(session.history, trial).strip()]
     return Text.assemble(
         (f"{glyph} {trial.verdict.status.words}", style), (f"  {' · '.join(filter(None, facts))}", palette.dim)
     )
@@ -190,9 +191,7 @@ def _traceback(verdict: Verdict, palette: Palette, unfolded: bool) -> Text:
     if others and not unfolded:
         libraries = ", ".join(dict.fromkeys(name for name, _ in groupby(others, lambda frame: _library(frame.path))))
         lines.append(
-            Text.assemble(
-                (one_line(f"▸ {wording.count(len(others), 'frame')} in {libraries} (T unfolds)"), palette.dim)
-            )
+            Text.assemble((one_line(f"▸ {count(len(others), 'frame')} in {libraries} (T unfolds)"), palette.dim))
         )
         lines += [_frame(others[0], palette)] if not own else []
     # The rest of a long message, such as a compiler's log.

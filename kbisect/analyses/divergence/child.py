@@ -16,9 +16,10 @@ from kbisect.analyses.divergence.parts import Calibrator, Part, Recorder
 from kbisect.execution.lockstep import Lockstep
 from kbisect.model.divergence import Trace
 from kbisect.model.trial import Status, Verdict
+from kbisect.oracle.following import Calibrating, Judging, Recording
 from kbisect.oracle.observed import Observed
 from kbisect.oracle.rules import Criteria
-from kbisect.oracle.tape import Calibrating, Judging, Recorded, Recording, Tape
+from kbisect.oracle.tape import Recorded, Tape
 from kbisect.process.jobs import Worker
 from kbisect.process.messages import Progress
 

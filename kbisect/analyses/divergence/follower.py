@@ -19,10 +19,11 @@ from kbisect.analyses.divergence.tokens import Tokens, note_tokens, texts_of
 from kbisect.execution.lockstep import Lockstep
 from kbisect.model.divergence import BACKWARD, BEYOND_MEASURE, FORWARD, OUTSIDE, UPDATE, FirstDivergence, Trace
 from kbisect.oracle import tape as tapes
+from kbisect.oracle.following import PartedError
 from kbisect.oracle.observed import GRADIENT, Observed
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Criteria
-from kbisect.oracle.tape import PartedError, Recorded
+from kbisect.oracle.tape import Recorded
 
 
 class Follower(Part):

@@ -9,10 +9,11 @@ from kbisect.model import divergence
 from kbisect.model.divergence import BEYOND_MEASURE, StepRow
 from kbisect.model.trial import OTHER_DRAWS, Status, Verdict
 from kbisect.oracle import tape
+from kbisect.oracle.following import Judging
 from kbisect.oracle.observed import Observed
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Criteria
-from kbisect.oracle.tape import Event, Judging, Tape
+from kbisect.oracle.tape import Event, Tape
 
 _MOST_POINTS = 512
 LOSS = "the loss"

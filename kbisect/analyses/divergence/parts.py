@@ -12,10 +12,11 @@ from kbisect.analyses.divergence.store import ModuleStore
 from kbisect.analyses.divergence.tokens import note_tokens
 from kbisect.execution.lockstep import Lockstep
 from kbisect.model.divergence import BACKWARD, FORWARD
+from kbisect.oracle.following import Calibrating, PartedError
 from kbisect.oracle.observed import Observed, is_inexact
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.suites import SECOND_CALL
-from kbisect.oracle.tape import Calibrating, Event, PartedError
+from kbisect.oracle.tape import Event
 from kbisect.oracle.tolerance import measure_noise
 
 

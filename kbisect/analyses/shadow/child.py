@@ -22,8 +22,8 @@ from kbisect.model.failures import verdict_of
 from kbisect.model.rows import SiteRow
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
 from kbisect.oracle.choices import intercepting
+from kbisect.oracle.following import PartedError
 from kbisect.oracle.leaves import flatten
-from kbisect.oracle.tape import PartedError
 from kbisect.process.jobs import Worker
 from kbisect.process.messages import Progress
 

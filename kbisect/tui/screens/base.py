@@ -7,7 +7,7 @@ from typing import ClassVar
 from textual.screen import Screen
 
 from kbisect.errors import UsageError
-from kbisect.export.wording import printable
+from kbisect.export.text import printable
 from kbisect.tui.keys import Key
 
 

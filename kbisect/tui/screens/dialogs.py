@@ -10,7 +10,7 @@ from textual.containers import Vertical
 from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
-from kbisect.export.wording import one_line
+from kbisect.export.text import one_line
 
 
 class Ask(ModalScreen[str | None]):

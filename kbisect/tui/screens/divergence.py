@@ -11,7 +11,7 @@ from textual.widgets import Footer, Static
 
 from kbisect import diffing
 from kbisect.export import divergence as words
-from kbisect.export.wording import one_line
+from kbisect.export.text import one_line
 from kbisect.model.divergence import Divergence, FirstDivergence, ModuleRow, Texts
 from kbisect.tui import keys
 from kbisect.tui.live import LiveHunt

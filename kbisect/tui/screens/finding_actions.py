@@ -10,8 +10,9 @@ from kbisect import diffing
 from kbisect.analyses.divergence.parent import usual_set
 from kbisect.engine.controls import Controls
 from kbisect.errors import UsageError
-from kbisect.export import wording
 from kbisect.export.files import unused_path, write_export
+from kbisect.export.finding_wording import finding_text
+from kbisect.export.text import printable
 from kbisect.model.options import BUNDLE_MEGABYTES
 from kbisect.model.result import Finding
 from kbisect.model.trial import Trial
@@ -77,7 +78,7 @@ class FindingActions(BaseScreen):
 
     def action_copy(self) -> None:
         if finding := self._finding():
-            self.app.copy_to_clipboard(wording.printable(wording.finding_text(finding)))
+            self.app.copy_to_clipboard(printable(finding_text(finding)))
             self.tell("Copied the finding.")
 
     def action_export(self) -> None:

@@ -9,7 +9,8 @@ from textual.message import Message
 from textual.widgets import Footer
 
 from kbisect.errors import name_some
-from kbisect.export import wording
+from kbisect.export.finding_wording import part_in_proof
+from kbisect.export.text import one_line, printable
 from kbisect.model.changes import short_flag_name
 from kbisect.model.result import Finding
 from kbisect.model.trial import Trial
@@ -29,7 +30,7 @@ class FindingRows(Rows):
     def row(self, index: int, width: int, palette: Palette) -> Text:
         finding = self.findings[index]
         style = palette.standing("cure" if finding.kind == "cure" or finding.now == "fixed" else "culprit")
-        changes = wording.one_line(name_some([short_flag_name(change) for change in finding.changes]))
+        changes = one_line(name_some([short_flag_name(change) for change in finding.changes]))
         return Text.assemble(
             (f"{finding.now or finding.kind:<11}", style), (f"{finding.status.words:<15}", palette.dim), changes
         )
@@ -44,7 +45,7 @@ class ProofRows(Rows):
         return Text.assemble(
             (f"{trial.number:>4} ", palette.dim),
             (f"{glyph} {trial.verdict.status.words:<15}", style),
-            wording.one_line(part),
+            one_line(part),
         )
 
 
@@ -98,13 +99,13 @@ class FindingsScreen(FindingActions):
         self.rows.set_count(len(self.rows.findings))
         finding = self.chosen_finding()
         self.rows.border_subtitle = "from before the last edit" if result and finding in result.earlier_findings else ""
-        reason = Text(wording.printable(result.reason if result else ""))
+        reason = Text(printable(result.reason if result else ""))
         self.page.show(
             Text("\n").join([pages.finding_page(finding, Palette.of(self.app)), reason]) if finding else reason
         )
         trials = [session.history.trials[number] for number in finding.proof] if finding else []
         pinned = result.pinned if result else []
         self.proof.steps = [
-            (trial, wording.part_in_proof(finding, session.ids(trial.on), pinned)) for trial in trials if finding
+            (trial, part_in_proof(finding, session.ids(trial.on), pinned)) for trial in trials if finding
         ]
         self.proof.set_count(len(trials))

@@ -6,7 +6,7 @@ from textual.containers import Grid
 from textual.widgets import Footer
 
 from kbisect.engine.events import RunningTrial
-from kbisect.export.wording import one_line, printable
+from kbisect.export.text import one_line, printable
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.result import Finding, Outcome
 from kbisect.model.trial import Trial

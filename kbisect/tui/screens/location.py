@@ -8,7 +8,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.widgets import Footer
 
-from kbisect.export.wording import printable
+from kbisect.export.text import printable
 from kbisect.model.result import Finding
 from kbisect.model.trial import Trial
 from kbisect.tui import keys, pages

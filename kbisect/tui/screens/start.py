@@ -11,9 +11,8 @@ from textual.message import Message
 from textual.widgets import Footer, Static
 
 from kbisect.demos import DEMOS
-from kbisect.export import wording
 from kbisect.export.listing import Listing, list_sessions
-from kbisect.export.wording import one_line, printable
+from kbisect.export.text import age, count, one_line, printable
 from kbisect.session.store import Store
 from kbisect.tui import keys, pages
 from kbisect.tui.palette import Palette
@@ -46,7 +45,7 @@ class Choices(Rows):
         return Text.assemble(
             (f"{one_line(item.name, names):<{names}}  ", "bold"),
             (f"{item.state.replace('_', ' '):<15}", styles.get(item.state, palette.warning)),
-            (f"{wording.age(item.changed):<15}{wording.count(item.trials, 'trial'):>10}  ", palette.dim),
+            (f"{age(item.changed):<15}{count(item.trials, 'trial'):>10}  ", palette.dim),
             one_line(item.summary),
         )
 
@@ -138,7 +137,7 @@ class StartScreen(BaseScreen):
                 self._list()
 
         if listing := self._session():
-            question = f"Delete {listing.name} and its {wording.count(listing.trials, 'trial')}? This cannot be undone."
+            question = f"Delete {listing.name} and its {count(listing.trials, 'trial')}? This cannot be undone."
             self.app.push_screen(Confirm(question), delete)
 
     def _session(self) -> Listing | None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from rich.text import Text
 from textual.binding import Binding, BindingType
 
-from kbisect.export.wording import one_line
+from kbisect.export.text import one_line
 from kbisect.model.changes import ChangeInfo, short_flag_name
 from kbisect.tui.pages import site_error
 from kbisect.tui.palette import MIXED, OFF, ON, STANDINGS, Palette

@@ -7,7 +7,7 @@ from textual.widget import Widget
 
 from kbisect.engine.events import RunningTrial
 from kbisect.export import wording
-from kbisect.export.wording import duration, one_line
+from kbisect.export.text import count, duration, one_line
 from kbisect.model.result import Outcome
 from kbisect.tui.live import LiveHunt
 from kbisect.tui.palette import Palette
@@ -80,13 +80,13 @@ class Header(Widget):
     def _progress(self, palette: Palette) -> tuple[Text, Text]:
         live, plan = self.live, self.live.plan
         done = len(live.session.history.trials)
-        parts = [wording.count(done, "trial")]
+        parts = [count(done, "trial")]
         if (
             plan
             and plan.request
             and not (live.result and (live.result.outcome == Outcome.FOUND or live.result.recheck))
         ):
-            parts = [wording.count(plan.suspects.bit_count(), "suspect"), f"trials {done} of ~{done + plan.expected}"]
+            parts = [count(plan.suspects.bit_count(), "suspect"), f"trials {done} of ~{done + plan.expected}"]
             if usual := live.usual_seconds:
                 parts.append(f"~{duration(usual * plan.expected)} left")
         running = live.running

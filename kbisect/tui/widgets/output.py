@@ -8,7 +8,7 @@ from textual.binding import Binding, BindingType
 from textual.geometry import Size
 from textual.strip import Strip
 
-from kbisect.export.wording import printable
+from kbisect.export.text import printable
 from kbisect.tui.widgets.rows import TextLines
 
 _LONGEST_LINE = 4000

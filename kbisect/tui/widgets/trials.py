@@ -5,6 +5,7 @@ from rich.text import Text
 from kbisect.engine.events import RunningTrial
 from kbisect.export import wording
 from kbisect.export.strip import StripPainter
+from kbisect.export.text import duration, one_line
 from kbisect.model.trial import Status, Trial
 from kbisect.session.session import Session
 from kbisect.tui.palette import Palette
@@ -65,7 +66,7 @@ class TrialsPane(Rows):
         number = f"{item.number:>{len(str(self._items[-1].number)) + 1}}{'◆' if item.number == self.compared else ' '}"
         text = Text.assemble((number, palette.dim), (f"{glyph} {words:<{_STATUS_WIDTH}}", style))
         if width >= _WIDE:
-            text.append(f"{wording.purpose(item):<9}{wording.duration(seconds):>6} ", palette.dim)
+            text.append(f"{wording.purpose(item):<9}{duration(seconds):>6} ", palette.dim)
         text.append(f"{item.on.bit_count():>{len(str(self._present.bit_count())) + 1}} ", palette.dim)
         room = width - len(text) - 1
         strip = self._paint(item.on, room * 2 // 3 if width >= _VERY_WIDE else room)
@@ -73,7 +74,7 @@ class TrialsPane(Rows):
         strip.highlight_regex("·+", palette.dim)
         text.append(strip)
         if isinstance(item, Trial) and width - len(text) > 12:
-            text.append("  " + wording.one_line(wording.remarks(history, item) + item.verdict.detail), palette.dim)
+            text.append("  " + one_line(wording.remarks(history, item) + item.verdict.detail), palette.dim)
         return text
 
     def _paint(self, on: int, width: int) -> Text:

@@ -1,11 +1,10 @@
 """The jobs that a loaded hunt file can do."""
 
-import copy
 import dataclasses
 import importlib
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,46 +17,32 @@ from kbisect.changes.configs import resolve
 from kbisect.changes.gathering import gather
 from kbisect.errors import UsageError, name_some
 from kbisect.execution.instance import (
-    ModelInstance,
     as_dtype,
     autocast_of,
     build_model,
     device_in_words,
     seed_everything,
 )
-from kbisect.execution.judging import Judge, warnings_in
-from kbisect.execution.lockstep import Lockstep
-from kbisect.execution.observing import observe, plain_call, wait_for_device
-from kbisect.execution.onlooker import nested, onlooker_of
+from kbisect.execution.judging import Judge
+from kbisect.execution.observing import plain_call
 from kbisect.execution.programs import run_program
-from kbisect.execution.random_swaps import RandomSwaps
 from kbisect.execution.swapping import Swapping
-from kbisect.model import spread
-from kbisect.model.changes import Flag, Patch, Patcher, Replace
+from kbisect.model.changes import Flag, Patcher, Replace
 from kbisect.model.declaration import Hunt
 from kbisect.model.options import Options
 from kbisect.model.scripts import Framing
-from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
+from kbisect.model.trial import Verdict
+from kbisect.oracle.following import PartedError
 from kbisect.oracle.leaves import flatten
 from kbisect.oracle.rules import Criteria
-from kbisect.oracle.suites import GIVEN
-from kbisect.oracle.tape import BACKWARD, PartedError
-from kbisect.oracle.timing import race, timer_of
 from kbisect.process.jobs import Calibrate, Calibration, Description, Interposed, RunTrial, Worker
 from kbisect.process.messages import Note
-from kbisect.process.reporter import Reporter
 from kbisect.wire import Tagged
 from kbisect.workloads.hunt_file import compiling
-from kbisect.workloads.hunt_file.answers import as_output, verdict_of_answer
-from kbisect.workloads.hunt_file.baseline_timer import BaselineDiedError, BaselineTimer, Timeable
+from kbisect.workloads.hunt_file.baseline_timer import Timeable
+from kbisect.workloads.hunt_file.building import Builder, Run
 from kbisect.workloads.hunt_file.repro import model_script
-
-Run = Callable[[], object]
-
-
-class _TestInstance(ModelInstance):
-    def seed_call(self) -> None:
-        seed_everything(self.hunt.seed)
+from kbisect.workloads.hunt_file.trial import HuntTrial
 
 
 class LoadedHunt(Timeable, Swapping):
@@ -81,6 +66,10 @@ class LoadedHunt(Timeable, Swapping):
             importlib.import_module("torch.fx.experimental.symbolic_shapes")  # or each backward would
         seed_everything(hunt.seed)
         self.shared = (hunt.setup(),) if hunt.setup else ()
+
+    @property
+    def _build(self) -> Builder:
+        return Builder(self.hunt, self.shared, self.options)
 
     @property
     def criteria(self) -> Criteria:
@@ -112,7 +101,7 @@ class LoadedHunt(Timeable, Swapping):
         has_sites = any(isinstance(change, Replace) for change in hunt.changes)
         model = build_model(hunt, self.shared) if has_sites or (cures and hunt.model) else None
         if hunt.model and any(isinstance(change, Patcher) for change in hunt.changes):
-            model = ModelInstance.build(hunt, self.shared).model  # on its device, which a patcher may go by
+            model = self._build.model_instance().model  # on its device, which a patcher may go by
         backend = hunt.compile.get("backend", "inductor") if isinstance(hunt.compile, dict) else "inductor"
         traits = dataclasses.replace(
             self.traits,
@@ -144,49 +133,19 @@ class LoadedHunt(Timeable, Swapping):
         return Description(infos, Tagged(traits), list(map(str, watched)))
 
     def reference(self, worker: Worker) -> str:
-        instance, judge = self._untouched_instance(worker.reporter), self._judge(worker)
+        instance, judge = self._build.untouched_instance(worker.reporter), self._build.judge(worker)
         judge.enter = lambda phase: worker.reporter.phase(phase if phase == "compare" else "reference")
         judge.record(instance)
         return "cuda" if torch.cuda.is_initialized() else instance.device_type
 
     def calibrate(self, job: Calibrate, worker: Worker) -> Calibration:
         with suppress(PartedError):  # an onlooker has seen enough
-            return self._judge(worker).calibrate(self._untouched_instance(worker.reporter), job.whole, job.flip)
+            build = self._build
+            return build.judge(worker).calibrate(build.untouched_instance(worker.reporter), job.whole, job.flip)
         return Calibration()
 
     def trial(self, job: RunTrial, worker: Worker) -> Verdict:
-        hunt, reporter = self.hunt, worker.reporter
-        baseline = (
-            BaselineTimer(worker, job.warm_up) if job.is_timed or (hunt.slower_than and job.parts is None) else None
-        )
-        compiles = hunt.compiles and job.parts != []
-        eager, left_off = self._judge_draws_eagerly(job, worker) if compiles else (Verdict(Status.PASS), set())
-        if eager.status != Status.PASS:
-            return eager
-        applied = AppliedChanges(hunt.changes, [change for change in job.on if change not in left_off])
-        applied.binds_pieces = job.binds_pieces
-        compiling.report_compile_phases(reporter)
-        reporter.phase("build")
-
-        def finish(verdict: Verdict, run: Run) -> Verdict:
-            if baseline and verdict.status == Status.PASS:
-                with applied.patches():
-                    verdict = self._race(verdict, baseline, run, reporter, job)
-            return dataclasses.replace(verdict, idle=applied.idle)
-
-        if not hunt.test:
-            verdict = self._try_model(job, applied, worker, finish)
-            for warning in warnings_in(verdict.suites):
-                reporter.send(Note(warning))
-            return verdict
-        is_followed = job.keeps_step and worker.reference.exists()
-        verdict = finish(*(self._follow_test if is_followed else self._try_test)(job, applied, worker))
-        if hunt.compiles and not job.on and verdict.status == Status.PASS and not compiling.has_made_a_graph():
-            reporter.send(Note("Dynamo made no graph of the test, so nothing that Inductor does is being tried."))
-        if verdict.values and job.sizes:
-            verdict = spread.not_finite(verdict) or Verdict(Status.INVALID, "there is no baseline at these sizes")
-            verdict.values = None
-        return verdict
+        return HuntTrial(self._build, job, worker).run()
 
     def interposed(self, job: Interposed, worker: Worker) -> Verdict:
         hunt, interposition = self.hunt, job.interposition(worker)
@@ -194,7 +153,7 @@ class LoadedHunt(Timeable, Swapping):
         worker.reporter.phase("build")
         applied.apply_before_build(has_model=hunt.model is not None)
         with applied.patches():
-            instance = self._test_instance(False) if hunt.test else ModelInstance.build(hunt, self.shared)
+            instance = self._build.eager_instance()
         if hunt.model:
             applied.apply_to(instance.model)
         interposition.model, autocast = instance.model, partial(autocast_of, hunt, instance.device_type)
@@ -213,181 +172,6 @@ class LoadedHunt(Timeable, Swapping):
 
     def untouched(self) -> Run:
         if self.hunt.test:
-            return self.prepared_test(self.hunt.compile)
-        instance = ModelInstance.build(self.hunt, self.shared)
-        return plain_call(instance, self._compiled(instance.model))
-
-    def _compiled(self, model: Any) -> Any:
-        if self.hunt.compiles and self.hunt.generate is not None:  # generate calls the model itself
-            compiling.compile_parts(model, [""], self.hunt.compile)
-            return model
-        return compiling.compiled(model, self.hunt.compile)
-
-    def _judge(self, worker: Worker) -> Judge:
-        uses_suites = self.options.suites or self.options.strict
-        judge = Judge.of(worker.reference, self.options, self.hunt.atol, self.hunt.rtol, uses_suites)
-        judge.note = lambda text: worker.reporter.send(Note(text))
-        judge.onlooker = onlooker_of(worker)
-        return judge
-
-    def _untouched_instance(self, reporter: Reporter) -> ModelInstance:
-        reporter.phase("build")
-        instance = self._test_instance(False) if self.hunt.test else ModelInstance.build(self.hunt, self.shared)
-        reporter.phase("reference")
-        return instance
-
-    def _test_instance(self, compile_with: bool | dict[str, Any]) -> ModelInstance:
-        test = self.prepared_test(compile_with)
-        return _TestInstance(self.hunt, self.shared, lambda: as_output(test()))
-
-    def _trial_judge(self, applied: AppliedChanges, worker: Worker, compiles: bool) -> tuple[Judge, RandomSwaps | None]:
-        """Before any change is applied."""
-        judge, reporter = self._judge(worker), worker.reporter
-        judge.enter, judge.scope, judge.lifted = reporter.phase, applied.patches, partial(applied.lifted, False)
-        if compiles and judge.given.observed.draws:
-            _draw_as_eager_does()
-        swaps = None
-        if judge.given.observed.draws and not compiles:
-            has_backward = self.hunt.judges_gradients or judge.given.tape.has(BACKWARD)
-            swaps = RandomSwaps(lambda: judge.running, reporter, has_backward)
-        applied.around = nested(
-            judge.onlooker.around if judge.onlooker and not compiles else None, swaps.around if swaps else None
-        )
-        return judge, swaps
-
-    def _judge_draws_eagerly(self, job: RunTrial, worker: Worker) -> tuple[Verdict, set[str]]:
-        """No swap can be judged inside a graph. Returns those that must stay out of it, since they draw otherwise."""
-        others = {change.id for change in self.hunt.changes if not isinstance(change, Replace | Patch | Patcher)}
-        applied = AppliedChanges(self.hunt.changes, [each for each in job.on if each not in others])
-        if others.issuperset(job.on) or not (worker.reference.exists() and self._judge(worker).given.observed.draws):
-            return Verdict(Status.PASS), set()
-        judge, swaps = self._trial_judge(applied, worker, compiles=False)
-        judge.onlooker = None
-        applied.apply_before_build(has_model=not self.hunt.test)
-        with applied.patches():
-            shared = copy.deepcopy(self.shared)
-            instance = self._test_instance(False) if self.hunt.test else ModelInstance.build(self.hunt, shared)
-        applied.apply_to(None if self.hunt.test else instance.model)
-        verdict = judge.judge_given(instance, instance.model)[0]
-        return (verdict, swaps.found) if swaps and swaps.found else (Verdict(Status.PASS), set())
-
-    def _follow_test(self, job: RunTrial, applied: AppliedChanges, worker: Worker) -> tuple[Verdict, Run]:
-        compile_with = False if job.parts == [] else self.hunt.compile
-        judge, _ = self._trial_judge(applied, worker, compile_with is not False)
-        applied.apply_before_build(has_model=False)
-        instance = self._test_instance(compile_with)
-        return judge.judge_given(instance, instance.model)[0], instance.model
-
-    def _try_model(
-        self, job: RunTrial, applied: AppliedChanges, worker: Worker, finish: Callable[[Verdict, Run], Verdict]
-    ) -> Verdict:
-        hunt, reporter = self.hunt, worker.reporter
-        judge, _ = self._trial_judge(applied, worker, hunt.compiles and job.parts != [])
-        applied.apply_before_build()
-        with applied.patches():
-            if self.options.fuzz is not None and job.on:
-                reporter.phase("reference")  # a flag can break eager too, and that is another kind of bug
-                eager = ModelInstance.build(hunt, copy.deepcopy(self.shared))
-                observe(eager, eager.model)
-                reporter.phase("build")
-            instance = ModelInstance.build(hunt, self.shared)
-        applied.apply_to(instance.model)
-        if job.parts is not None:
-            compiling.compile_parts(instance.model, job.parts, hunt.compile)
-        call = instance.model if job.parts is not None else self._compiled(instance.model)
-        is_reference_again = not job.on and (job.parts == [] or not hunt.compiles)
-        # Calibration cannot tell rounding from a difference between two runs, and would make room for both.
-        judge.criteria = dataclasses.replace(judge.criteria, by_dtype=is_reference_again)
-        verdict, observed = judge.judge_given(instance, call)
-        if job.measures and observed:
-            verdict.report = judge.given.absolute_errors(observed)
-        before = judge.given.observed.before.items() if observed else ()
-        unlike = next((name for name, value in before if observed and observed.before.get(name) != value), None)
-        del observed
-        if unlike and not applied.may_alter_the_build:
-            reason = (
-                f"{unlike} differs from the reference's before the call. Seed whatever makes it, or make it in setup=."
-            )
-            return Verdict(Status.INVALID, reason, "invalid: unseeded build")
-        if verdict.status == Status.PASS and not (is_reference_again and judge.uses_suites):
-            reporter.restart_clock()
-            if failure := judge.judge_others(instance, lambda: call, advisory=False):
-                verdict = dataclasses.replace(failure, report=verdict.report)
-        if verdict.status != Status.PASS and is_reference_again:
-            reason = f"The reference disagrees with itself from run to run: {verdict.detail}"
-            return Verdict(Status.INVALID, reason, UNSTABLE_REFERENCE, mismatch=verdict.mismatch)
-        if verdict.status.failed and unlike:
-            verdict.detail += f". The changes also altered {unlike} before the call"
-        if verdict.status == Status.PASS and judge.uses_suites:
-            instance.load(GIVEN)
-        verdict = finish(verdict, plain_call(instance, call))
-        if is_reference_again:
-            return verdict
-        return judge.judge_advisory(verdict, instance, lambda: call, reporter, self.options.strict)
-
-    def _try_test(self, job: RunTrial, applied: AppliedChanges, worker: Worker) -> tuple[Verdict, Run]:
-        reporter, lockstep = worker.reporter, Lockstep()
-        applied.apply_before_build(has_model=False)
-        test = self.prepared_test(self.hunt.compile)
-
-        def outcome(run: Run, phase: str) -> Verdict:
-            reporter.phase(phase)
-            with applied.patches(), lockstep.steps(None, meets_calls=True) if job.counts_steps else nullcontext():
-                answer = run()
-                wait_for_device()
-            return dataclasses.replace(verdict_of_answer(answer), steps=lockstep.counts if job.counts_steps else {})
-
-        if self.options.fuzz is None:
-            return outcome(test, "run"), test
-        # A fuzz always compares with eager, and never with a baseline that was itself compiled.
-        _draw_as_eager_does()
-        if (eager := outcome(self.prepared_test(False), "reference")).status != Status.PASS:
-            return eager, test
-        verdict = outcome(test, "run")
-        if eager.values and verdict.values:
-            verdict = spread.not_finite(verdict) or spread.judge(
-                verdict, [eager.values] * 2, self.hunt.atol, self.hunt.rtol
-            )
-        return dataclasses.replace(verdict, values=None), test
-
-    def prepared_test(self, compile_with: bool | dict[str, Any]) -> Run:
-        hunt = self.hunt
-        assert hunt.test is not None
-        if hunt.device:
-            torch.set_default_device(hunt.device)
-        if dtype := as_dtype(hunt.dtype, "dtype="):
-            torch.set_default_dtype(dtype)
-        test = compiling.compiled(hunt.test, compile_with)
-        seed_everything(hunt.seed)
-
-        def run() -> object:
-            with autocast_of(hunt, torch.device(hunt.device or "cpu").type):
-                return test(*self.shared)
-
-        return run
-
-    def _race(self, verdict: Verdict, baseline: BaselineTimer, run: Run, reporter: Reporter, job: RunTrial) -> Verdict:
-        limit = self.hunt.slower_than or 1.0
-        reporter.phase("run")
-        reporter.sampling = False
-        try:
-            times = race(baseline.timer(), timer_of(run, job.warm_up), limit, job.rounds)
-        except BaselineDiedError:
-            return Verdict(
-                Status.INVALID, "the untouched workload that it was timed against died", "invalid: no baseline"
-            )
-        finally:
-            reporter.sampling = True
-        if not self.hunt.slower_than:
-            return dataclasses.replace(verdict, report=verdict.report | times.report)
-        low, high = times.bounds
-        detail = (
-            f"{times.ratio:.2f} times as long as with no change on ({low:.2f} to {high:.2f}); the limit is {limit:g}"
-        )
-        # Only when the whole interval is over the limit: a hunt must not chase noise.
-        status = Status.SLOW if low > limit else Status.PASS
-        return Verdict(status, detail, margin=times.ratio / limit, values=verdict.values)
-
-
-def _draw_as_eager_does() -> None:
-    resolve("torch._inductor.config.fallback_random").set(True)
+            return self._build.prepared_test(self.hunt.compile)
+        instance = self._build.model_instance()
+        return plain_call(instance, self._build.compiled(instance.model))

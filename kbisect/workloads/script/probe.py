@@ -29,8 +29,9 @@ from kbisect.execution.swapping import Swapping
 from kbisect.instrument.flags import set_flag
 from kbisect.instrument.hooks import after_import
 from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
+from kbisect.oracle.following import Calibrating, Flipping, Judging, PartedError, Recording
 from kbisect.oracle.rules import Criteria
-from kbisect.oracle.tape import BACKWARD, Calibrating, Flipping, Judging, PartedError, Recording, Tape
+from kbisect.oracle.tape import BACKWARD, Tape
 from kbisect.process.jobs import Calibrate, ComputeReference, Interposed, Interposition, RunTrial, Worker
 from kbisect.process.messages import Message, Note
 from kbisect.process.reporter import Reporter

@@ -16,10 +16,11 @@ import torch
 from kbisect.changes.swaps import is_wrapper
 from kbisect.execution.lockstep import Lockstep
 from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
+from kbisect.oracle.following import Judging
 from kbisect.oracle.leaves import Leaves, checksum
 from kbisect.oracle.observed import generator_hash
 from kbisect.oracle.reference import Reference
-from kbisect.oracle.tape import CALL, Judging
+from kbisect.oracle.tape import CALL
 from kbisect.oracle.untraced import untraced
 
 _DATA_LOADING = os.path.join(os.path.dirname(torch.__file__), "utils", "data")

@@ -1,0 +1,312 @@
+"""The ways to run along a tape: recording it, calibrating it, flipping its near-ties, and being judged by it."""
+
+import dataclasses
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+
+from kbisect.errors import name_some
+from kbisect.model.trial import OTHER_DRAWS, Status, Verdict
+from kbisect.oracle.choices import Choice
+from kbisect.oracle.observed import Observed
+from kbisect.oracle.reference import Reference
+from kbisect.oracle.rules import Criteria
+from kbisect.oracle.tape import BACKWARD, CALL, CHOICE, UPDATE, Event, Tape
+from kbisect.oracle.tolerance import FEW, chunk_pairs
+
+MOST_BYTES = 2 << 30  # of whole tensors. Past it, events are kept as samples
+_MOST_BYTES_OF_A_CHOICE = 128 << 20
+_MOST_AHEAD = 4096
+# Among thousands of tensors, some are unusually close to float64 by luck. An optimizer's state rounds too.
+_STEPS_POOLED, _CHOICES_POOLED = 5, 12
+_SLACK = {CHOICE: 2.0, CALL: 2.0, BACKWARD: 2.0, UPDATE: 4.0}
+
+
+class Pass:
+    """One run along a tape. This one does nothing."""
+
+    is_wide = False  # the run is in float64
+    is_led = True  # it goes on with the reference's tokens
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape, self.step = tape, 0
+
+    @property
+    def makes_choices(self) -> bool:
+        return self.tape.has(CHOICE)
+
+    def choose(self, choice: Choice, site: int) -> Any:
+        return choice.decide()
+
+    def ahead(self, kind: str, site: int) -> Reference | None:
+        """What the reference did at the event that is about to happen."""
+        return None
+
+    def meet(self, kind: str, site: int, observed: Observed) -> Reference | None:
+        """Returns the reference's side, if the run is to go on with that."""
+        return None
+
+    def is_at(self, kind: str) -> bool:
+        return False
+
+    def lose_step(self, unmatched: list[str]) -> None:
+        """These weights could not be given the reference's values."""
+
+
+class Recording(Pass):
+    def __init__(self, tape: Tape, criteria: Criteria) -> None:
+        super().__init__(tape)
+        self._is_own_rule = criteria.oracle == "calibrated"  # another tool's rule makes no allowance for a tie
+        self._room = min(MOST_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4) if tape.folder else MOST_BYTES
+        self._weights: Event | None = None
+        self.held_from: int | None = None  # the first step whose weights there was no room for
+
+    @property
+    def makes_choices(self) -> bool:
+        return self._is_own_rule
+
+    @property
+    def note(self) -> str:
+        return (
+            f"There was no room to keep the weights of each step, so from step {self.held_from} on every run holds "
+            "its weights still, and samples of its gradients are judged."
+        )
+
+    def choose(self, choice: Choice, site: int) -> Any:
+        size = sum(operand.nbytes for operand in choice.operands)
+        fits = size <= min(self._room, _MOST_BYTES_OF_A_CHOICE)
+        if not choice.only_moves_gradients or (fits and torch.is_grad_enabled() and choice.operands[0].requires_grad):
+            self._room -= size * fits
+            # Until it is calibrated, any ranking may hold a tie.
+            event = Event(CHOICE, site, self.step, _shapes(choice), fits, is_close=choice.kind == "ranking")
+            self.tape.append(event, _as_observed(choice) if fits else Observed({}))
+        return choice.decide()
+
+    def meet(self, kind: str, site: int, observed: Observed) -> Reference | None:
+        size = sum(leaf.nbytes for leaf in observed.leaves.values() if isinstance(leaf, torch.Tensor))
+        fits = size <= self._room or (kind == UPDATE and self._weights is None)
+        event = Event(kind, site, self.step, [], fits)
+        self._room -= size * fits
+        self.tape.append(event, observed if fits or kind != UPDATE else Observed({}))
+        if kind != UPDATE:
+            return None
+        if fits:
+            self._weights = event
+            return None
+        # Every run then goes on with the last weights that were kept, and so stays in step.
+        assert self._weights is not None
+        self.held_from = self.held_from or self.step + 1
+        return self.tape.reference(self._weights)
+
+
+class Following(Pass):
+    """Finds each of its events on the tape. It may well have more of them, or fewer."""
+
+    def __init__(self, tape: Tape, criteria: Criteria) -> None:
+        super().__init__(tape)
+        self.criteria, self._next = criteria, 0
+        self._has_missed_a_tie = False  # in this step: a close choice was made where it could not be followed
+        self._has_own_gradients = False
+
+    def use(self, event: Event, reference: Reference, observed: Observed) -> None:
+        pass
+
+    def deciding(self, event: Event, reference: Reference, choice: Choice) -> list[torch.Tensor] | None:
+        """Its own values, but the reference's wherever they are within rounding of them."""
+        taken = []
+        for (name, expected), own in zip(reference.observed.results.items(), choice.operands, strict=False):
+            rule = reference.rule(name, expected, dataclasses.replace(self.criteria, slack=1.0))
+            assert rule is not None
+            is_near = [
+                (rule.excess(got, wanted) <= 1) & got.isfinite() & wanted.isfinite()
+                for _, got, wanted in chunk_pairs(own, expected)
+            ]
+            taken.append(torch.where(torch.cat(is_near).view(own.shape), expected.to(own), own))
+        return taken or None
+
+    def choose(self, choice: Choice, site: int) -> Any:
+        shapes = _shapes(choice)
+        if event := next((each for each in self._ahead(CHOICE) if (each.site, each.shapes) == (site, shapes)), None):
+            self._pass(event)
+            reference = self.tape.reference(event)
+            if event.is_whole:
+                self.use(event, reference, _as_observed(choice))
+            else:
+                self._has_missed_a_tie |= event.is_close
+            return choice.decide(self.deciding(event, reference, choice))
+        # Other code may make the same choice, or another one on something of the same shape.
+        for event in [each for each in self._ahead(CHOICE, CALL) if each.shapes == shapes and each.is_whole][:4]:
+            reference = self.tape.reference(event)
+            taken = Following.deciding(self, event, reference, choice)
+            expected = next(iter(reference.observed.results.values()))
+            if taken and (taken[0] == expected.to(taken[0])).float().mean() > 0.9:
+                self._pass(event)
+                return choice.decide(taken)
+        return choice.decide()
+
+    def ahead(self, kind: str, site: int) -> Reference | None:
+        return self.tape.reference(event) if (event := self._find(kind, site)) else None
+
+    def meet(self, kind: str, site: int, observed: Observed) -> Reference | None:
+        if (event := self._find(kind, site)) is None:
+            return None
+        self._pass(event)
+        reference = self.tape.reference(event)
+        if kind != UPDATE or (event.is_whole and not self._has_own_gradients):
+            self.use(event, reference, self.marked(observed, event))
+        self._has_own_gradients |= kind == BACKWARD and not event.is_whole
+        if kind == UPDATE:
+            self._has_missed_a_tie = self._has_own_gradients = False
+            kept = (each for each in self.tape.events[event.number :: -1] if each.kind == UPDATE and each.is_whole)
+            return self.tape.reference(next(kept))
+        return reference if event.is_whole else None
+
+    def is_at(self, kind: str) -> bool:
+        later = (each for each in islice(self.tape.events, self._next, None) if each.kind != CHOICE)
+        return any(each.kind == kind for each in islice(later, 1))
+
+    def marked(self, observed: Observed, event: Event | None = None) -> Observed:
+        """With whether it has missed a tie, by the time of this event or else of its end."""
+        later = [] if event else self.tape.events[self._next :]
+        return dataclasses.replace(observed, missed_a_tie=self._has_missed_a_tie or any(e.is_close for e in later))
+
+    def _find(self, kind: str, site: int) -> Event | None:
+        return next((each for each in self._ahead(kind) if kind != CALL or each.site == site), None)
+
+    def _ahead(self, kind: str, *stops: str) -> Iterator[Event]:
+        for event in self.tape.events[self._next : None if kind in (BACKWARD, UPDATE) else self._next + _MOST_AHEAD]:
+            if event.kind == kind:
+                yield event
+            if event.kind in (UPDATE, *stops) or (event.kind == BACKWARD and kind != UPDATE):
+                return
+
+    def _pass(self, event: Event) -> None:
+        self._has_missed_a_tie |= any(each.is_close for each in self.tape.events[self._next : event.number])
+        self._next = event.number + 1
+
+
+class Calibrating(Following):
+    """The run in float64."""
+
+    is_wide = True
+
+    def __init__(self, tape: Tape, criteria: Criteria) -> None:
+        super().__init__(tape, criteria)
+        self._recent: dict[object, list[Any]] = defaultdict(list)
+        self.narrowest = torch.float64
+
+    def use(self, event: Event, reference: Reference, observed: Observed) -> None:
+        observed.narrowest = self.narrowest
+        reference.calibrate(observed)
+        recent = self._recent[event.kind, event.site, *event.shapes]
+        most = _CHOICES_POOLED if event.kind == CHOICE else _STEPS_POOLED
+        recent[:] = [*recent[1 - most :], (reference, reference.noise)]
+        # The first have few steps before them, so later ones count for them too.
+        for each, _ in recent if len(recent) < most else recent[-1:]:
+            each.pool([noise for _, noise in recent])
+
+    def deciding(self, event: Event, reference: Reference, choice: Choice) -> list[torch.Tensor] | None:
+        expected = [each.to(choice.operands[0].device) for each in reference.observed.results.values()]
+        if expected:
+            made = choice.outcome(*expected)
+            flips = (choice.outcome(*_pushed(choice, reference, expected, sign)) for sign in (1, -1))
+            event.is_close = any(not torch.equal(made, each) for each in flips)
+        return expected or None
+
+
+class Flipping(Following):
+    """A run of the reference in which near-ties go the other way. It shows how far a missed one reaches."""
+
+    def __init__(self, tape: Tape, criteria: Criteria, sign: int) -> None:
+        super().__init__(tape, criteria)
+        self.sign = sign
+
+    def use(self, event: Event, reference: Reference, observed: Observed) -> None:
+        if event.kind in (CALL, BACKWARD):
+            reference.allow_for(observed)
+
+    def deciding(self, event: Event, reference: Reference, choice: Choice) -> list[torch.Tensor] | None:
+        return _pushed(choice, reference, choice.operands, self.sign) if event.is_close else None
+
+
+class PartedError(BaseException):
+    """Ends a trial at its first wrong step, past any `except Exception` in the workload."""
+
+
+class Judging(Following):
+    def __init__(self, tape: Tape, criteria: Criteria) -> None:
+        super().__init__(tape, criteria)
+        self.margin, self.compared = 0.0, 0
+        self.failure: Verdict | None = None
+        self._doubt: Verdict | None = None
+
+    def use(self, event: Event, reference: Reference, observed: Observed) -> None:
+        if (verdict := self.verdict_on(event, reference, observed)) is None:
+            return
+        if verdict.status == Status.INVALID:
+            self._doubt = self._doubt or verdict
+        elif verdict.status.failed:
+            self.failure = verdict  # after a choice the run goes on: a wrong output says more than a wrong input
+        if (self.failure and event.kind != CHOICE) or verdict.signature == OTHER_DRAWS:
+            raise PartedError
+
+    def criteria_for(self, event: Event) -> Criteria:
+        return dataclasses.replace(self.criteria, slack=self.criteria.slack * _SLACK[event.kind])
+
+    def verdict_on(self, event: Event, reference: Reference, observed: Observed) -> Verdict | None:
+        """None where the event says nothing."""
+        is_telling = self.criteria.is_calibrated and not (self.failure or self._has_missed_a_tie)
+        if event.kind == CHOICE and (not is_telling or _is_few(reference)):
+            return None
+        if event.kind == BACKWARD and not reference.has_finite_gradients:
+            return None  # a loss scaler is about to skip this step
+        verdict = Reference.judge(*reference.essentials_of(observed), self.criteria_for(event))
+        self.margin = max(self.margin, verdict.margin or 0)
+        self.compared += (verdict.compared or 0) * (event.kind != CHOICE)
+        if verdict.status != Status.PASS and any(each.kind != CHOICE for each in self.tape.events):
+            verdict.detail = f"step {event.step}: {verdict.detail}"
+            verdict.mismatch["step"] = event.step
+        return verdict
+
+    def lose_step(self, unmatched: list[str]) -> None:
+        reason = (
+            f"Its first step is right, but a change leaves no weight like {name_some(unmatched)}, so later steps "
+            "cannot be kept in step with the reference. Judge one step, with backward=True."
+        )
+        self.part(Verdict(Status.INVALID, reason, "invalid: other weights"))
+
+    def part(self, verdict: Verdict) -> None:
+        self.failure = self.failure or verdict
+        raise PartedError
+
+    def concluded(self, last: Verdict) -> Verdict:
+        """`last` is the verdict on what the run returned."""
+        if last.status.failed and not self._doubt:
+            return last
+        passed = dataclasses.replace(last, margin=max(self.margin, last.margin or 0))
+        return dataclasses.replace(self.failure or self._doubt or passed, compared=self.compared + (last.compared or 0))
+
+
+def _is_few(reference: Reference) -> bool:
+    """As what is left of a distribution once it has been cut down."""
+    return any(int(((leaf != 0) & leaf.isfinite()).sum()) < FEW for leaf in reference.observed.results.values())
+
+
+def _shapes(choice: Choice) -> list[tuple[int, ...]]:
+    return [tuple(operand.shape) for operand in choice.operands]
+
+
+def _as_observed(choice: Choice) -> Observed:
+    names = (f"the input of {choice.name}", f"the second input of {choice.name}")
+    leaves = {name: operand.detach() for name, operand in zip(names, choice.operands, strict=False)}
+    return Observed(leaves, narrowest=choice.operands[0].dtype)
+
+
+def _pushed(choice: Choice, reference: Reference, operands: list[torch.Tensor], sign: int) -> list[torch.Tensor]:
+    noise, scale = reference.noise_of(next(iter(reference.observed.results), ""))
+    return [choice.pushed(operands[0].detach(), noise, scale, sign), *operands[1:]]
