@@ -35,6 +35,17 @@ class Granite(nn.Module):
         return self.model(tokens, use_cache=False).logits
 
 
+class DistilGpt2(nn.Module):
+    def __init__(self):
+        from transformers import AutoModelForCausalLM
+
+        super().__init__()
+        self.model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+
+    def forward(self, tokens):
+        return self.model(tokens, use_cache=False).logits
+
+
 class AttentionOverQueries(nn.Module):
     def forward(self, q, k, v):
         return ((q @ k.transpose(-2, -1)) / 4.0).softmax(dim=-2) @ v
@@ -53,6 +64,7 @@ CASES = {
     "silent-pair-granite": (Granite, lambda: (torch.randint(0, 64, (1, 8)),), FOLDING),
     "crashing-pair": (Scaled, lambda: (torch.randn(4, 16),), {"cpp_wrapper": True, "triton.debug_sync_graph": True}),
     "maskable": (Scaled, lambda: (torch.randn(4, 16),), {"selective_decompose": True}),
+    "maskable-distilgpt2": (DistilGpt2, lambda: (torch.randint(0, 50257, (1, 16)),), {"selective_decompose": True}),
     "cure-one": (
         AttentionOverQueries,
         lambda: tuple(torch.randn(2, 2, 8, 8) for _ in range(3)),

@@ -1,10 +1,10 @@
-"""Wall time to isolate a silent pair among 128 flags: kbisect beside the reducer of torch's ConfigFuzzer.
+"""Wall time to isolate a failure among 128 flags: kbisect beside the reducer of torch's ConfigFuzzer.
 
 Both start in a new interpreter, and get the same flags in the same order and the same comparison. Their caches are in
 the same state: each has compiled another model, and so has its precompiled header, but none of this model's code.
 With --cold, the caches are empty.
 
-python -m benchmarks.config_fuzzer [--seeds N] [--jobs N...] [--case silent-pair-granite]
+python -m benchmarks.config_fuzzer [--seeds N] [--jobs N...] [--case maskable-distilgpt2]
 """
 
 import argparse
@@ -19,8 +19,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.compile_cases import CASES, FOLDING, among_others
+from benchmarks.compile_cases import CASES, among_others
 
+MODELS = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
 HUNT = """
 import kbisect
 from benchmarks.compile_cases import CASES
@@ -59,7 +60,7 @@ def reduce_with_config_fuzzer(case, flags, seed):
 
 
 def timed(command, caches):
-    environment = os.environ | {"TMPDIR": str(caches), "XDG_CACHE_HOME": str(caches)}
+    environment = os.environ | {"TMPDIR": str(caches), "XDG_CACHE_HOME": str(caches), "HF_HOME": MODELS}
     start = time.perf_counter()
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     return time.perf_counter() - start, json.loads(done.stdout or "null")
@@ -73,7 +74,8 @@ def prime(caches):
 
 
 def compare(case, seed, jobs, caches, primed):
-    flags = list(among_others(FOLDING, 126).items())
+    truth = CASES[case][2]
+    flags = list(among_others(truth, 128 - len(truth)).items())
     random.Random(seed).shuffle(flags)
     times = []
     for count in jobs:
@@ -83,12 +85,12 @@ def compare(case, seed, jobs, caches, primed):
         command = [sys.executable, "-m", "kbisect", "run", hunt, "--json", "--sessions", caches, f"--jobs={count}"]
         seconds, result = timed(command, caches)
         changes = [change for finding in result["findings"] for change in finding["changes"]]
-        is_exact = sorted(change.partition("=")[0].rpartition(".")[2] for change in changes) == sorted(FOLDING)
+        is_exact = sorted(change.partition("=")[0].rpartition(".")[2] for change in changes) == sorted(truth)
         print(f"seed {seed}: kbisect, {count} jobs: {seconds:.0f} s, {result['trials']} trials, exact: {is_exact}")
         times.append(seconds)
     command = [sys.executable, "-m", __spec__.name, "--reduce", json.dumps([case, dict(flags), seed])]
     seconds, peer = timed(command, caches)
-    is_exact = peer["found"] == sorted(FOLDING)
+    is_exact = peer["found"] == sorted(truth)
     print(f"seed {seed}: ConfigFuzzer: {seconds:.0f} s, {peer['trials']} trials, exact: {is_exact}", flush=True)
     return [*times, seconds]
 

@@ -33,6 +33,23 @@ def test_a_cure_is_found_unaided_with_its_stage_and_submodule(project):
     assert not [path for path in home.rglob("*") if path.is_file()]
 
 
+@pytest.mark.parametrize(("at_import", "imports"), [("pass", 0), ("torch.rand(1)", 1)])
+def test_warm_trials_import_the_model_s_library_only_if_that_draws(project, at_import, imports):
+    project.write("site-packages/zoo.py", f"import torch; print('importing zoo'); {at_import}")
+    project.hunt("""
+        import os, sys
+        sys.path.append(os.path.abspath("site-packages"))
+        def model():
+            import zoo
+            return nn.Linear(4, 4)
+        hunt = kbisect.Hunt(model, lambda: torch.randn(4, 4), toggles(1), compile=True)
+    """)
+    project.run("run", "hunt.py", "--max-trials", 1)
+    (baseline,) = project.trials()
+    assert (baseline.verdict.status, baseline.clean) == ("pass", False)
+    assert project.run("show", "--trial", 1).stdout.count("importing zoo") == imports
+
+
 def test_a_pass_that_ran_eagerly_is_invalid(project):
     project.hunt("""
         def wrong_from_the_second_graph(graph, inputs, seen=[]):

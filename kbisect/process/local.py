@@ -45,6 +45,7 @@ class LocalRunner(Runner):
         self._serial = count()
         self._last_tick = time.monotonic()
         self._caches_in_use = False
+        self._libraries: list[str] = []  # a model may import its code only as it is built
 
     def start(self, task: Task[Any]) -> None:
         source = self.spec.source.value
@@ -78,6 +79,7 @@ class LocalRunner(Runner):
                 if process.done:
                     self.warms_up |= process.done.would_gain_from_warm_up  # the workload compiles by itself
                     self._caches_in_use |= process.done.used_caches
+                    self._libraries = process.done.libraries or self._libraries
                 process.task.clean &= not (shares_cache and self._caches_in_use)
 
     def has(self, name: str) -> bool:
@@ -168,8 +170,11 @@ class LocalRunner(Runner):
 
     def _warm(self, tree: TemplateTree, limit: Limit, is_for_a_script: bool) -> Process:
         doing = "Importing the script's libraries" if is_for_a_script else "Warming up the compiler"
-        warmed = self._prepare(tree, WarmUp(only_compiler=not is_for_a_script), limit, doing)
-        return warmed if warmed.is_template else tree.cold
+        for libraries in [self._libraries, []] if self._libraries and not is_for_a_script else [[]]:
+            job = WarmUp(only_compiler=not is_for_a_script, libraries=libraries)
+            if (warmed := self._prepare(tree, job, limit, doing)).is_template:
+                return warmed
+        return tree.cold
 
 
 def _no_scratch(error: OSError) -> UsageError:

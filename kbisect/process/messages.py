@@ -88,6 +88,7 @@ class Done(Message, Generic[R]):
     is_template: bool = False
     used_caches: bool = False
     would_gain_from_warm_up: bool = False
+    libraries: list[str] = []  # what a reference imported, and its template had not
 
 
 class Forked(Message):

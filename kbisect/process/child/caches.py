@@ -3,11 +3,14 @@
 import fcntl
 import importlib
 import os
+import pickle
+import random
 from pathlib import Path
 from typing import Any
 
 from kbisect.instrument.hooks import after_import
 from kbisect.instrument.steering.caches import NO_GRAPH_CACHES
+from kbisect.process.child.imports import import_ahead
 
 _FOLDERS = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
 
@@ -34,6 +37,20 @@ def warm_up() -> None:
         torch.compile(lambda x: layer(x).relu() + 1)(torch.ones(4, 4, device="cpu"))
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
+
+
+def import_without_drawing(libraries: list[str]) -> None:
+    """The reference imported them once it was seeded. If that draws random numbers, each trial must do the same."""
+    import numpy as np
+    import torch
+
+    def states() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()))
+
+    before = states()
+    import_ahead(libraries)
+    if states() != before:
+        raise RuntimeError("Importing the model's libraries draws random numbers.")
 
 
 def make_build_locks_die_with_their_holder() -> None:

@@ -21,7 +21,7 @@ from kbisect.model.rows import CompileStats
 from kbisect.model.trial import Status, Verdict
 from kbisect.process.child import caches, forking, imports
 from kbisect.process.child.preparations import Preparation, Prepared
-from kbisect.process.jobs import Order, RunTrial, Worker
+from kbisect.process.jobs import ComputeReference, Order, RunTrial, Worker
 from kbisect.process.messages import Decided, Done, Imported, Note
 from kbisect.process.reporter import ChannelReporter
 
@@ -50,6 +50,7 @@ def perform(channel: socket.socket) -> bool:
             lambda text: reporter.send(Note(text)),
         )
     done: Done[Any] = Done()
+    inherited = set(sys.modules)
     try:
         done.reply = job.perform(Worker(order, reporter))
     except OwnTrouble as trouble:
@@ -69,6 +70,8 @@ def perform(channel: socket.socket) -> bool:
         verdict.compile, verdict.reads = wire.convert(watch.summary(), CompileStats), sorted(watch.reads)
         on_cpu = "torch._inductor.config.cpp.simdlen" in watch.reads
         done.would_gain_from_warm_up = on_cpu and not forking.cuda_has_started()
+    if isinstance(job, ComputeReference):
+        done.libraries = [name for name in imports.installed_modules() if name not in inherited]
     reporter.send(Imported(modules=packages_since(_OWN_MODULES)))
     try:
         reporter.finish(done)

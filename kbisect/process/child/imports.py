@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
@@ -37,6 +38,14 @@ def watch_local_sources(report: Callable[[str], object]) -> None:
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
     ExtensionFileLoader.create_module = create_extension  # type: ignore[method-assign,assignment]
+
+
+def import_ahead(names: list[str]) -> None:
+    """One that fails is left to the trial that needs it."""
+    with warnings.catch_warnings(action="ignore"):
+        for name in names:
+            with suppress(Exception):
+                importlib.import_module(name)
 
 
 def installed_modules() -> list[str]:

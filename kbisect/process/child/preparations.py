@@ -1,10 +1,7 @@
 """The jobs that make a template: each does some slow work once, for all the jobs that are forked from it."""
 
-import importlib
 import os
-import warnings
 from abc import abstractmethod
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kbisect.process.child import caches, forking, imports
@@ -43,16 +40,16 @@ class ImportLibraries(Preparation):
 
     def prepare(self, worker: Worker) -> None:
         os.environ.update(self.variables)
-        with warnings.catch_warnings(action="ignore"):
-            for name in self.modules:
-                with suppress(Exception):
-                    importlib.import_module(name)
+        imports.import_ahead(self.modules)
 
 
 @dataclass(kw_only=True)
 class WarmUp(Preparation):
     only_compiler: bool
+    libraries: list[str] = field(default_factory=list)
 
     def prepare(self, worker: Worker) -> None:
+        if self.libraries:
+            caches.import_without_drawing(self.libraries)
         if self.only_compiler or not worker.load().warm_up(worker):
             caches.warm_up()

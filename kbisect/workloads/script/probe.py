@@ -2,14 +2,12 @@
 
 import atexit
 import dataclasses
-import importlib
 import multiprocessing
 import multiprocessing.util
 import os
 import random
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -32,6 +30,7 @@ from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
 from kbisect.oracle.following import Calibrating, Flipping, Judging, PartedError, Recording
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.tape import BACKWARD, Tape
+from kbisect.process.child.imports import import_ahead
 from kbisect.process.jobs import Calibrate, ComputeReference, Interposed, Interposition, RunTrial, Worker
 from kbisect.process.messages import Message, Note
 from kbisect.process.reporter import Reporter
@@ -204,10 +203,7 @@ class Probe:
 def warm_up(traits: CommandTraits) -> None:
     """In a template."""
     Probe.watch = SwapWatch(traits.watched)
-    with warnings.catch_warnings(action="ignore"):
-        for name in ["torch.fx.experimental.symbolic_shapes", *traits.libraries]:
-            with suppress(Exception):
-                importlib.import_module(name)
+    import_ahead(["torch.fx.experimental.symbolic_shapes", *traits.libraries])
 
 
 def _process_name() -> str:
