@@ -34,6 +34,7 @@ def toggles(count):
 """
 ALONE = "import runpy, sys; sys.modules['kbisect'] = None; runpy.run_path(sys.argv.pop(), run_name='__main__')"
 PATIENCE = 240
+LONGEST_COMMAND = 1200  # only against a hang: locating a fault in the compiler takes minutes on a busy machine
 RESULT = jsonschema.Draft202012Validator(json.loads((ROOT / "docs/result.schema.json").read_text()))
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *ROOT.glob("skills/*/SKILL.md")]
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests share the cores, and a spinning thread starves the others
@@ -98,7 +99,7 @@ class Project:
             input=stdin,
             capture_output=True,
             text=True,
-            timeout=2 * PATIENCE,
+            timeout=LONGEST_COMMAND,
         )
 
     def _forked(self, arguments, cwd, environment, stdin, function="command"):
@@ -111,7 +112,7 @@ class Project:
             process = FORKS.Process(target=exec, args=("import tests.preloaded; tests.preloaded.run(*given)", given))
             start_fork_server()
             process.start()
-            process.join(2 * PATIENCE)
+            process.join(LONGEST_COMMAND)
             assert process.exitcode is not None, "it never ended"
             return subprocess.CompletedProcess(arguments, process.exitcode, *map(Path.read_text, streams[1:]))
 
