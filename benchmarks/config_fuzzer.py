@@ -85,7 +85,8 @@ def compare(case, seed, jobs, caches, primed):
         command = [sys.executable, "-m", "kbisect", "run", hunt, "--json", "--sessions", caches, f"--jobs={count}"]
         seconds, result = timed(command, caches)
         changes = [change for finding in result["findings"] for change in finding["changes"]]
-        is_exact = sorted(change.partition("=")[0].rpartition(".")[2] for change in changes) == sorted(truth)
+        names = [change.partition("=")[0].removeprefix("torch._inductor.config.") for change in changes]
+        is_exact = sorted(names) == sorted(truth)
         print(f"seed {seed}: kbisect, {count} jobs: {seconds:.0f} s, {result['trials']} trials, exact: {is_exact}")
         times.append(seconds)
     command = [sys.executable, "-m", __spec__.name, "--reduce", json.dumps([case, dict(flags), seed])]
