@@ -170,11 +170,11 @@ class LocalRunner(Runner):
 
     def _warm(self, tree: TemplateTree, limit: Limit, is_for_a_script: bool) -> Process:
         doing = "Importing the script's libraries" if is_for_a_script else "Warming up the compiler"
-        for libraries in [self._libraries, []] if self._libraries and not is_for_a_script else [[]]:
-            job = WarmUp(only_compiler=not is_for_a_script, libraries=libraries)
-            if (warmed := self._prepare(tree, job, limit, doing)).is_template:
-                return warmed
-        return tree.cold
+        libraries = [] if is_for_a_script else self._libraries
+        warmed = self._prepare(tree, WarmUp(only_compiler=not is_for_a_script, libraries=libraries), limit, doing)
+        if libraries and not warmed.is_template:  # importing them may draw random numbers, or start threads
+            warmed = self._prepare(tree, WarmUp(only_compiler=True), limit, doing)
+        return warmed if warmed.is_template else tree.cold
 
 
 def _no_scratch(error: OSError) -> UsageError:

@@ -6,12 +6,7 @@ from typing import Any
 
 import torch
 
-from kbisect.execution.instance import (
-    ModelInstance,
-    as_dtype,
-    autocast_of,
-    seed_everything,
-)
+from kbisect.execution.instance import ModelInstance, as_dtype, autocast_of, seed_everything
 from kbisect.execution.judging import Judge
 from kbisect.execution.onlooker import onlooker_of
 from kbisect.model.declaration import Hunt

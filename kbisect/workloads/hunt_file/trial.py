@@ -8,9 +8,7 @@ from functools import partial
 
 from kbisect.changes.applying import AppliedChanges
 from kbisect.changes.configs import resolve
-from kbisect.execution.instance import (
-    ModelInstance,
-)
+from kbisect.execution.instance import ModelInstance
 from kbisect.execution.judging import Judge, warnings_in
 from kbisect.execution.lockstep import Lockstep
 from kbisect.execution.observing import observe, plain_call, wait_for_device
@@ -34,14 +32,14 @@ class HuntTrial:
     def __init__(self, build: Builder, job: RunTrial, worker: Worker) -> None:
         self.build, self.job, self.worker = build, job, worker
         self.hunt, self.options = build.hunt, build.options
+        self.compiles = self.hunt.compiles and job.parts != []
 
     def run(self) -> Verdict:
         job, worker, hunt, reporter = self.job, self.worker, self.hunt, self.worker.reporter
         baseline = (
             BaselineTimer(worker, job.warm_up) if job.is_timed or (hunt.slower_than and job.parts is None) else None
         )
-        compiles = hunt.compiles and job.parts != []
-        eager, left_off = self._judge_draws_eagerly() if compiles else (Verdict(Status.PASS), set())
+        eager, left_off = self._judge_draws_eagerly() if self.compiles else (Verdict(Status.PASS), set())
         if eager.status != Status.PASS:
             return eager
         applied = AppliedChanges(hunt.changes, [change for change in job.on if change not in left_off])
@@ -103,15 +101,14 @@ class HuntTrial:
         return (verdict, swaps.found) if swaps and swaps.found else (Verdict(Status.PASS), set())
 
     def _follow_test(self, applied: AppliedChanges) -> tuple[Verdict, Run]:
-        compile_with = False if self.job.parts == [] else self.hunt.compile
-        judge, _ = self._trial_judge(applied, compile_with is not False)
+        judge, _ = self._trial_judge(applied, self.compiles)
         applied.apply_before_build(has_model=False)
-        instance = self.build.test_instance(compile_with)
+        instance = self.build.test_instance(self.hunt.compile if self.compiles else False)
         return judge.judge_given(instance, instance.model)[0], instance.model
 
     def _try_model(self, applied: AppliedChanges, finish: Callable[[Verdict, Run], Verdict]) -> Verdict:
         job, hunt, reporter = self.job, self.hunt, self.worker.reporter
-        judge, _ = self._trial_judge(applied, hunt.compiles and job.parts != [])
+        judge, _ = self._trial_judge(applied, self.compiles)
         applied.apply_before_build()
         with applied.patches():
             if self.options.fuzz is not None and job.on:
@@ -124,7 +121,7 @@ class HuntTrial:
         if job.parts is not None:
             compiling.compile_parts(instance.model, job.parts, hunt.compile)
         call = instance.model if job.parts is not None else self.build.compiled(instance.model)
-        is_reference_again = not job.on and (job.parts == [] or not hunt.compiles)
+        is_reference_again = not job.on and not self.compiles
         # Calibration cannot tell rounding from a difference between two runs, and would make room for both.
         judge.criteria = dataclasses.replace(judge.criteria, by_dtype=is_reference_again)
         verdict, observed = judge.judge_given(instance, call)
