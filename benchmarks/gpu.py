@@ -1,6 +1,6 @@
-"""Every benchmark that needs an NVIDIA GPU: a hunt over a 7B Llama, a 6.4 GB input, and the mutants.
+"""Every benchmark that needs an NVIDIA GPU: hunts over two Llamas, a 6.4 GB input, and the mutants.
 
-python -m benchmarks.gpu [llama] [softmax] [mutants]
+python -m benchmarks.gpu [llama] [training] [softmax] [mutants]
 """
 
 import json
@@ -19,8 +19,8 @@ def get_inputs(): return [torch.rand(4096, 393216)]
 """
 
 
-def kbisect(folder, *arguments):
-    command = [sys.executable, "-m", "kbisect", *map(str, arguments), "--json", "--sessions", folder]
+def kbisect(folder, name, *arguments):
+    command = [sys.executable, "-m", "kbisect", name, "--json", "--sessions", folder, *map(str, arguments)]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
 
 
@@ -32,6 +32,14 @@ def llama(folder):
     start = time.perf_counter()
     first = kbisect(folder, "diff")["first_divergence"]
     print(f"its diff: {first['site']} in {time.perf_counter() - start:.0f} s, with loading", flush=True)
+
+
+def training(folder):
+    for words in ([], ["--mended"]):
+        start = time.perf_counter()
+        result = kbisect(folder, "run", "--", sys.executable, EXAMPLES / "train_liger_1b.py", *words)
+        found = [finding["changes"] for finding in result["findings"]] or result["outcome"]
+        print(f"a 1B script: {found} in {result['trials']} trials and {time.perf_counter() - start:.0f} s", flush=True)
 
 
 def softmax(folder):
@@ -48,6 +56,6 @@ def mutants(_):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for benchmark in (llama, softmax, mutants):
+        for benchmark in (llama, training, softmax, mutants):
             if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 benchmark(scratch)
