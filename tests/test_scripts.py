@@ -4,7 +4,10 @@ import os
 import shutil
 
 import pytest
+import torch
 from support import ROOT, by_change, culprits
+
+from kbisect.changes import twins
 
 NET = """
     import sys, types, torch, torch.nn.functional as F
@@ -302,3 +305,22 @@ def test_compare_holds_a_given_change_against_the_reference(project):
 
 def test_the_demo(project):
     assert culprits(project.json("demo", "script", "--shrink=0")) == [["fast_gelu@torch.nn.functional.gelu"]]
+
+
+def test_a_twin_draws_no_matrix_and_runs_on_the_weights_that_it_is_lent():
+    class Old(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            before, self.layer = torch.get_rng_state(), torch.nn.Linear(4, 4, bias=False)
+            self.has_drawn = not torch.equal(before, torch.get_rng_state())
+            self.scale = torch.nn.init.constant_(torch.nn.Parameter(torch.empty(1, 4)), 3)
+
+        def forward(self, x):
+            return self.layer(x) * self.scale
+
+    new, x = Old(), torch.randn(2, 4)
+    expected = new(x)
+    new.renamed = new._parameters.pop("scale")
+    twin = twins.built_anew(Old, (), {})
+    assert (new.has_drawn, twin.has_drawn) == (True, False)
+    assert torch.equal(twins.forward_of(twin, new, by_value=False)(new, x), expected)

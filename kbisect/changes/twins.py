@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from kbisect.oracle.weights import Matching, Weights, print_of
 
@@ -13,9 +14,18 @@ class NoTwinError(Exception):
     """The swap cannot be turned off. The message says why."""
 
 
+class _WithoutDrawingMatrices(TorchFunctionMode):
+    """A twin is lent all its weights. To draw its own would take seconds of each trial of a large model."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        filled = kwargs.get("tensor") if "generator" in kwargs else None  # as nn.init passes them on
+        return filled if isinstance(filled, nn.Parameter) and filled.dim() > 1 else func(*args, **kwargs)
+
+
 def built_anew(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
     try:
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), _WithoutDrawingMatrices():
             return kind(*args, **kwargs)  # type: ignore[no-any-return]
     except Exception as error:
         raise NoTwinError(f"{kind.__name__} cannot be built from the same arguments ({error!r})") from None
@@ -32,19 +42,19 @@ def forward_of(twin: nn.Module, module: nn.Module, by_value: bool) -> Callable[.
     shared = set(map(id, own.values()))
     wanted = {name: each for name, each in twin.named_parameters(remove_duplicate=False) if id(each) not in shared}
     matching, like = Matching(), next(iter(own.values()), None)
+
+    def sought(name: str, weight: torch.Tensor) -> torch.Tensor:
+        if not by_value and name in own and own[name].shape == weight.shape:
+            return own[name]
+        return weight if like is None else weight.to(like.dtype)
+
     with torch.no_grad():
-        prints = {name: print_of(each.to(like.dtype) if like is not None else each) for name, each in wanted.items()}
-        if not by_value:
-            prints = {
-                name: print_of(own[name]) if name in own and own[name].shape == each[0] else each
-                for name, each in prints.items()
-            }
-        matching.add(prints, own, after_backward=False)
+        matching.add({name: print_of(sought(name, each)) for name, each in wanted.items()}, own, after_backward=False)
     is_packed = any(type(each.data) is not torch.Tensor or not each.is_floating_point() for each in own.values())
     if matching.unmatched or (wanted and is_packed):
         raise NoTwinError(f"it has no weight like {(matching.unmatched or list(wanted))[0]}")
     if like is not None:
-        twin._apply(lambda tensor: tensor if id(tensor) in shared or tensor.is_meta else tensor.to(like.device))
+        twin._apply(lambda each: each if isinstance(each, nn.Parameter) or each.is_meta else each.to(like.device))
 
     def lend(module: nn.Module) -> None:
         twin.training = module.training
