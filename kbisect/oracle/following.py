@@ -63,7 +63,6 @@ class Recording(Pass):
         super().__init__(tape)
         self._is_own_rule = criteria.oracle == "calibrated"  # another tool's rule makes no allowance for a tie
         self._room = min(MOST_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4) if tape.folder else MOST_BYTES
-        self._weights: Event | None = None
         self.held_from: int | None = None  # the first step whose weights there was no room for
 
     @property
@@ -89,19 +88,15 @@ class Recording(Pass):
 
     def meet(self, kind: str, site: int, observed: Observed) -> Reference | None:
         size = sum(leaf.nbytes for leaf in observed.leaves.values() if isinstance(leaf, torch.Tensor))
-        fits = size <= self._room or (kind == UPDATE and self._weights is None)
+        fits = size <= self._room or (kind == UPDATE and not self.tape.has(UPDATE))
         event = Event(kind, site, self.step, [], fits)
         self._room -= size * fits
         self.tape.append(event, observed if fits or kind != UPDATE else Observed({}))
-        if kind != UPDATE:
-            return None
-        if fits:
-            self._weights = event
+        if fits or kind != UPDATE:
             return None
         # Every run then goes on with the last weights that were kept, and so stays in step.
-        assert self._weights is not None
         self.held_from = self.held_from or self.step + 1
-        return self.tape.reference(self._weights)
+        return self.tape.weights_at(event)
 
 
 class Following(Pass):
@@ -162,8 +157,7 @@ class Following(Pass):
         self._has_own_gradients |= kind == BACKWARD and not event.is_whole
         if kind == UPDATE:
             self._has_missed_a_tie = self._has_own_gradients = False
-            kept = (each for each in self.tape.events[event.number :: -1] if each.kind == UPDATE and each.is_whole)
-            return self.tape.reference(next(kept))
+            return self.tape.weights_at(event)
         return reference if event.is_whole else None
 
     def is_at(self, kind: str) -> bool:

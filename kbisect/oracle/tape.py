@@ -35,6 +35,7 @@ class Tape:
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder, self._kept = folder, list[Reference]()
+        self._weights: tuple[Event, Reference] | None = None
         is_there = folder is not None and self._index.exists()
         self.events = msgspec.msgpack.decode(self._index.read_bytes(), type=list[Event]) if is_there else []
 
@@ -54,6 +55,13 @@ class Tape:
 
     def reference(self, event: Event) -> Reference:
         return Reference.load(self.folder / str(event.number)) if self.folder else self._kept[event.number]
+
+    def weights_at(self, event: Event) -> Reference:
+        """The latest that were kept whole. They stay mapped, since a large model is given them after every step."""
+        kept = next(each for each in self.events[event.number :: -1] if each.kind == UPDATE and each.is_whole)
+        if self._weights is None or self._weights[0] is not kept:
+            self._weights = kept, self.reference(kept)
+        return self._weights[1]
 
     def save(self) -> None:
         if self.folder and self.events:
