@@ -132,6 +132,9 @@ class JournalView:
             idle=mask_of(self._places[change] for change in verdict.idle if change in self._places),
             family=verdict.family,
             in_turn=trial.in_turn,
+            may_follow=verdict.signature.replace(Status.WRONG_GRADIENT, Status.WRONG_RESULT, 1)
+            if verdict.status == Status.WRONG_GRADIENT
+            else "",
         )
 
     def _start_over(self) -> None:

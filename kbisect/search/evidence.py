@@ -29,7 +29,7 @@ class Need(Exception):
 
 class Evidence:
     def __init__(self, observations: Sequence[Observation]) -> None:
-        observations = _merge_restless_families(observations)
+        observations = _merge_later_signs(_merge_restless_families(observations))
         self.distrusts_warm = _warmth_changed_a_verdict(observations)
         self.all = [seen for seen in observations if seen.clean or not self.distrusts_warm]
         self.by_set: dict[int, list[Observation]] = {}
@@ -51,6 +51,21 @@ def _merge_restless_families(observations: Sequence[Observation]) -> Sequence[Ob
     if not restless:
         return observations
     return [seen._replace(outcome=seen.family) if seen.family in restless else seen for seen in observations]
+
+
+def _merge_later_signs(observations: Sequence[Observation]) -> Sequence[Observation]:
+    """A right change may hide the first sign of another's fault, as a fused loss hides the logits."""
+    later = {(seen.outcome, seen.may_follow, seen.on) for seen in observations if seen.may_follow}
+    wanted = {first for _, first, _ in later}
+    earlier = {(seen.outcome, seen.on) for seen in observations if seen.outcome in wanted}
+    merged = {
+        outcome: first
+        for outcome, first, on in later
+        if any(other == first and part not in (0, on) and within(part, on) for other, part in earlier)
+    }
+    if not merged:
+        return observations
+    return [seen._replace(outcome=merged[seen.outcome]) if seen.outcome in merged else seen for seen in observations]
 
 
 def _warmth_changed_a_verdict(observations: Sequence[Observation]) -> bool:

@@ -17,6 +17,7 @@ class Observation(NamedTuple):
     idle: int = 0  # on, but never ran
     family: str = ""
     in_turn: bool | None = True  # see `Request`. None in format 1, whose proofs did not alternate and still stand
+    may_follow: str = ""  # an outcome of which this may be a later sign, as a wrong gradient is of a wrong result
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Scheduling, retries, marks and conclusions, over scripted trials."""
 
+import pytest
 from support import culprits
 
 from kbisect import Status
@@ -62,6 +63,20 @@ def test_verdicts_by_hand_from_a_script(scripted):
         result = scripted.json("resume")
     assert culprits(result) == [["t2"]]
     assert result["trials"] <= 9
+
+
+@pytest.mark.parametrize(("wrong", "most_trials"), [([5], 13), (range(1, 9), 22)])
+def test_a_fused_loss_that_hides_the_logits_makes_no_second_hunt(scripted, wrong, most_trials):
+    scripted.hunt(f"""
+        changes = [ChangeInfo("loss", "toggle"), *(ChangeInfo(f"n{{i}}", "replace", kernel="n") for i in range(1, 9))]
+        def trial(on):
+            status = Status.WRONG_GRADIENT if "loss" in on else Status.WRONG_RESULT
+            return Verdict(status, "off", f"{{status}}: values") if on & {{f"n{{i}}" for i in {wrong}}} else True
+    """)
+    result = scripted.json("run", "hunt.py", "--no-shadow", "--shrink=0")
+    (finding,) = result["findings"]
+    assert (finding["changes"], finding["status"], finding["variants"]) == ([f"n{wrong[0]}"], "wrong_result", [])
+    assert (finding["kernel_wide"], result["trials"] <= most_trials) == (["n"] * (len(wrong) > 1), True)
 
 
 def test_a_set_that_only_changes_how_a_culprit_fails_is_a_remark_on_it(scripted):
