@@ -35,11 +35,16 @@ def llama(folder):
 
 
 def training(folder):
-    for words in ([], ["--mended"]):
+    script = [sys.executable, EXAMPLES / "train_liger_1b.py"]
+    for _ in range(2):  # the first leaves the bytecode and the kernels that a user's own run would have
         start = time.perf_counter()
-        result = kbisect(folder, "run", "--", sys.executable, EXAMPLES / "train_liger_1b.py", *words)
-        found = [finding["changes"] for finding in result["findings"]] or result["outcome"]
-        print(f"a 1B script: {found} in {result['trials']} trials and {time.perf_counter() - start:.0f} s", flush=True)
+        subprocess.run([*script, "--steps=10"], stdout=subprocess.DEVNULL, check=True)
+        alone = time.perf_counter() - start
+    start = time.perf_counter()
+    result = kbisect(folder, "run", "--shrink=0", "--", *script)
+    seconds, found = time.perf_counter() - start, [finding["changes"] for finding in result["findings"]]
+    print(f"a 1B script: {found} in {result['trials']} trials and {seconds:.0f} s", flush=True)
+    print(f"that is {seconds / alone:.1f} times the {alone:.0f} s of its first ten steps", flush=True)
 
 
 def softmax(folder):

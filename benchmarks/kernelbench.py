@@ -51,7 +51,8 @@ def main(checkout, solutions, level, arch, *problems):
             shutil.copy(Path(solutions, name), run)
         rows, own = timed("kbisect", len(files), ours, checkout, run)
         for problem, name in files.items():
-            print(f"  {problem}: {rows[name]['status']} {(rows[name]['error'] or '')[:400]!r}", flush=True)
+            row = rows[name]
+            print(f"  {problem}: {row['status']}, off by {row['max_diff']}. {(row['error'] or '')[:400]!r}", flush=True)
         results, peer = timed("KernelBench", len(files), theirs, checkout, run, level, arch, problems)
     for problem, name in files.items():
         if (result := results[problem][0])["correctness"] != rows[name]["accuracy_pass"]:
