@@ -260,6 +260,37 @@ def test_a_solution_may_derive_its_weights_but_not_ignore_one(project):
     assert [row["accuracy_pass"] for row in rows] == [True] * 4 + [False] * 2
 
 
+NORMED = """
+    class {name}(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.{norm}, self.frozen, self.drop = nn.BatchNorm1d(8){mode}, nn.BatchNorm1d(8).eval(), nn.Dropout()
+            self.register_buffer("{shift}", torch.arange(8.0))
+            self.register_buffer("scratch_of_{name}", torch.zeros(len("{name}")))
+        def forward(self, x):
+            y = self.drop(self.frozen(self.{norm}(x))) + self.{shift}
+            {last}
+            return y
+    def get_inputs(): return [torch.rand(64, 8)]
+"""
+
+
+def test_batch_norms_keep_their_mode_and_a_solution_may_write_to_buffers_of_its_own(project):
+    usual = {"name": "ModelNew", "norm": "norm", "mode": "", "shift": "shift", "last": "pass"}
+    project.write("p.py", NORMED.format(**usual | {"name": "Model"}))
+    solutions = {
+        "1_same": {},
+        "2_renamed": {"norm": "fused", "shift": "offset", "last": "self.scratch_of_ModelNew += 1"},
+        "3_ignores_the_batch": {"mode": ".eval()"},
+        "4_spoils_a_constant": {"shift": "offset", "last": "self.offset += 1"},
+    }
+    for name, parts in solutions.items():
+        project.write(f"run/{name}.py", NORMED.format(**usual | parts))
+    rows = project.json("eval", "--problem", "p.py", "--code", "run", "-j2")["evaluations"]
+    assert [row["accuracy_pass"] for row in rows] == [True, True, False, False], rows
+    assert rows[3]["error"] == "the call overwrote buffer offset"
+
+
 def test_inputs_are_cast_and_the_json_can_be_hipkittens(project):
     project.write(
         "1_Add.py",

@@ -171,7 +171,7 @@ class Reference:
                 Difference(math.inf, "structure", f"{name} is a tensor subclass, which may not have been computed yet")
             )
         for name in observed.overwritten:
-            if name not in reference.overwritten and (name not in reference.results or criteria.inputs_may_stay):
+            if self._must_stay(name, observed) and (name not in reference.results or criteria.inputs_may_stay):
                 results.append(Difference(math.inf, "overwrite", f"the call overwrote {name}"))
         gradients = self._differences(observed.gradients, reference.gradients, criteria, observed)
         margin = max((difference.margin for difference in results + gradients), default=0.0)
@@ -187,6 +187,14 @@ class Reference:
         if doubt := next((each.doubt for each in results + gradients if each.doubt), ""):
             return Verdict(Status.INVALID, doubt, "invalid: near-ties")
         return Verdict(Status.PASS, margin=margin)
+
+    def _must_stay(self, name: str, observed: Observed) -> bool:
+        """A buffer that the reference lacks is the trial's own, unless it is a constant one under another name."""
+        before, written = self.observed.before, self.observed.overwritten
+        if name in before or not name.startswith("buffer"):
+            return name not in written
+        alike = {other for other in before if other.startswith("buffer") and before[other] == observed.before[name]}
+        return bool(alike) and alike.isdisjoint(written)
 
     def absolute_errors(self, observed: Observed) -> Report:
         """Over all outputs. Null where they cannot be compared."""

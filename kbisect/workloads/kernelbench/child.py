@@ -186,13 +186,13 @@ class LoadedSolutions(LoadedWorkload):
         return problem.load_solution(Path(self.solutions[job.on[0]][1]))
 
     def untouched(self, problem: Problem) -> ModelInstance:
-        instance = ModelInstance.build(problem.hunt(), ())
+        instance = problem.instance()
         floats = [tensor.dtype for tensor in instance.input_tensors if tensor.is_floating_point()]
         problem.dtype = problem.dtype or next(iter(floats), None)
         if len(set(floats)) > 1:
-            instance = ModelInstance.build(problem.hunt(), ())
+            instance = problem.instance()
         instance.inputs_are_new = True
-        choose_mode(instance.model.to(dtype=problem.dtype), like=instance.model)
+        instance.model.to(dtype=problem.dtype)
         return instance
 
     def solution(self, problem: Problem, reference: ModelInstance, kind: Any) -> Solution:

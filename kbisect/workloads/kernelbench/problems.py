@@ -9,6 +9,7 @@ from torch import nn
 
 from kbisect.errors import UsageError
 from kbisect.execution.importing import import_file
+from kbisect.execution.instance import ModelInstance
 from kbisect.model.declaration import Hunt
 
 _ASSUMED = {"torch": torch, "nn": nn, "F": nn.functional}
@@ -23,10 +24,21 @@ class Problem:
                 raise UsageError(f"{path} defines no {name}. A problem needs Model, get_inputs and get_init_inputs.")
         self.dtype = dtype
 
-    def hunt(self) -> Hunt:
-        return Hunt(
-            lambda: self.build(self.module.Model), self._inputs, device=self.device, dtype=self.dtype, seed=self.seed
-        )
+    def instance(self) -> ModelInstance:
+        """The reference. A hunt would put it in eval mode, so each module gets back the mode that it was built in."""
+        modes: dict[nn.Module, bool] = {}
+
+        def model() -> nn.Module:
+            built = self.build(self.module.Model)
+            choose_mode(built, like=built)
+            modes.update((module, module.training) for module in built.modules())
+            return built
+
+        hunt = Hunt(model, self._inputs, device=self.device, dtype=self.dtype, seed=self.seed)
+        instance = ModelInstance.build(hunt, ())
+        for module, is_training in modes.items():
+            module.training = is_training
+        return instance
 
     def build(self, kind: Any) -> nn.Module:
         torch.manual_seed(self.seed)
