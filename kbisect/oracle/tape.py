@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 import msgspec
+import torch
 
 from kbisect.oracle.observed import Observed
 from kbisect.oracle.reference import Reference
@@ -17,6 +18,7 @@ from kbisect.oracle.reference import Reference
 CHOICE, CALL, BACKWARD, UPDATE = "choice", "call", "backward", "update"
 TAPE = "tape"  # its folder, within the reference's
 _SAMPLE = 1 << 14
+_ROOM_TO_SPARE = 8  # weights stay on the GPU only where it has this many times their size free
 
 
 @dataclass
@@ -57,11 +59,17 @@ class Tape:
         return Reference.load(self.folder / str(event.number)) if self.folder else self._kept[event.number]
 
     def weights_at(self, event: Event) -> Reference:
-        """The latest that were kept whole. They stay mapped, since a large model is given them after every step."""
+        """The latest that were kept whole. A large model is given the same ones after every step."""
         kept = next(each for each in self.events[event.number :: -1] if each.kind == UPDATE and each.is_whole)
         if self._weights is None or self._weights[0] is not kept:
             self._weights = kept, self.reference(kept)
-        return self._weights[1]
+        weights = self._weights[1]
+        if kept is not event and torch.cuda.is_initialized():
+            on_host = {name: each for name, each in weights.observed.results.items() if each.is_cpu}
+            # A whole step has run by now, so what is free is not the workload's.
+            if _ROOM_TO_SPARE * sum(each.nbytes for each in on_host.values()) < torch.cuda.mem_get_info()[0]:
+                weights.observed.results |= {name: each.cuda() for name, each in on_host.items()}
+        return weights
 
     def save(self) -> None:
         if self.folder and self.events:
