@@ -75,6 +75,13 @@ class Verdict:
         if self.status != Status.PASS:
             self.signature = self.signature or self.status.value
 
+    def of_the_reference_again(self, subject: str = "reference") -> "Verdict":
+        """What it means when the run had no change on: nothing can be judged against such a reference."""
+        if self.status == Status.PASS:
+            return self
+        reason = f"The {subject} disagrees with itself from run to run: {self.detail}"
+        return Verdict(Status.INVALID, reason, UNSTABLE_REFERENCE, mismatch=self.mismatch)
+
 
 @dataclass
 class Trial:

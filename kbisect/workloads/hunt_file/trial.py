@@ -16,7 +16,7 @@ from kbisect.execution.onlooker import nested
 from kbisect.execution.random_swaps import RandomSwaps
 from kbisect.model import spread
 from kbisect.model.changes import Patch, Patcher, Replace
-from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
+from kbisect.model.trial import Status, Verdict
 from kbisect.oracle.suites import GIVEN
 from kbisect.oracle.tape import BACKWARD
 from kbisect.oracle.timing import race, timer_of
@@ -140,8 +140,7 @@ class HuntTrial:
             if failure := judge.judge_others(instance, lambda: call, advisory=False):
                 verdict = dataclasses.replace(failure, report=verdict.report)
         if verdict.status != Status.PASS and is_reference_again:
-            reason = f"The reference disagrees with itself from run to run: {verdict.detail}"
-            return Verdict(Status.INVALID, reason, UNSTABLE_REFERENCE, mismatch=verdict.mismatch)
+            return verdict.of_the_reference_again()
         if verdict.status.failed and unlike:
             verdict.detail += f". The changes also altered {unlike} before the call"
         if verdict.status == Status.PASS and judge.uses_suites:

@@ -17,7 +17,7 @@ from kbisect.model.failures import verdict_of
 from kbisect.model.options import Options
 from kbisect.model.rows import Report
 from kbisect.model.traits import Traits
-from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
+from kbisect.model.trial import Status, Verdict
 from kbisect.oracle import timing
 from kbisect.oracle.suites import GIVEN, Suite, randomise_parameters
 from kbisect.process.jobs import Calibrate, Calibration, Description, Job, LoadedWorkload, RunTrial, Worker
@@ -154,14 +154,7 @@ class LoadedSolutions(LoadedWorkload):
         if worker.job.on:
             return Verdict(Status.INVALID, "solutions are judged one at a time", "invalid: several solutions")
         judge.criteria = replace(judge.criteria, by_dtype=True)
-        verdict, _ = judge.judge_given(reference, reference.model)
-        if verdict.status == Status.PASS:
-            return verdict
-        return Verdict(
-            Status.INVALID,
-            f"The reference disagrees with itself from run to run: {verdict.detail}",
-            UNSTABLE_REFERENCE,
-        )
+        return judge.judge_given(reference, reference.model)[0].of_the_reference_again()
 
     def _time(self, reference: ModelInstance, solution: Solution, worker: Worker) -> Report:
         self._sharing(worker).have_alone("timing")

@@ -26,7 +26,7 @@ from kbisect.execution.random_swaps import RandomSwaps
 from kbisect.execution.swapping import Swapping
 from kbisect.instrument.flags import set_flag
 from kbisect.instrument.hooks import after_import
-from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
+from kbisect.model.trial import Status, Verdict
 from kbisect.oracle.following import Calibrating, Flipping, Judging, PartedError, Recording
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.tape import BACKWARD, Tape
@@ -183,8 +183,7 @@ class Probe:
         if isinstance(run, Judging):
             verdict = run.concluded(verdict)
             if verdict.status.failed and self.is_reference_again:
-                reason = f"The script disagrees with itself from run to run: {verdict.detail}"
-                verdict = Verdict(Status.INVALID, reason, UNSTABLE_REFERENCE)
+                verdict = verdict.of_the_reference_again("script")
             if verdict.status.failed and (test := os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]):
                 verdict.detail, verdict.signature = f"{test}: {verdict.detail}", f"{verdict.signature} in {test}"
         verdict = self._interposition.verdict if self._interposition else verdict
