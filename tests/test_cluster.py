@@ -73,6 +73,7 @@ def cluster(project):
             owner.kill_strays()
 
 
+@pytest.mark.slow
 def test_a_folder_a_fuzz_and_a_hunt_that_loses_a_node(project, cluster, tmp_path_factory):
     project.write(
         "p.py", "class Model(nn.Module):\n    forward = lambda _, x: x.relu()\nget_inputs = lambda: [torch.randn(9)]"

@@ -114,6 +114,7 @@ def test_flags_reach_child_processes_and_hold_against_the_script(project):
     assert project.json("show", "--trial", 1)["output"] == "8 True True ['b', 'own']\n"
 
 
+@pytest.mark.slow
 def test_discovers_each_way_to_set_a_flag_and_can_turn_each_off(project):
     project.write(
         "train.py",
@@ -246,6 +247,7 @@ def test_a_flag_is_made_to_arrive_or_said_not_to_have(project):
 
 
 @pytest.mark.parametrize("given", [[], ["--flag=dynamo.assume_static_by_default=true"]])
+@pytest.mark.slow
 def test_a_flag_under_an_alias_is_discovered_and_held(project, given):
     script = """
         import torch

@@ -12,6 +12,7 @@ CASE = """
 """
 
 
+@pytest.mark.slow
 def test_a_cure_is_found_unaided_with_its_stage_and_submodule(project):
     project.hunt(
         CASE.format(name="cure-one")

@@ -52,6 +52,7 @@ def test_a_page_can_be_followed(project, page):
     follow(project, page)
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_tutorial_outside_the_checkout(project, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder]

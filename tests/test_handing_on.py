@@ -71,6 +71,7 @@ def test_the_starters_repro_reads_as_a_person_would_write_it(project):
     assert "1 passed" in run(project, *pytest_words).stdout
 
 
+@pytest.mark.slow
 async def test_a_bundle_works_after_the_folder_is_deleted(project):
     project.environment["MY_TOKEN"] = secret = "hf_0123456789abcdef"
     project.write("work/kernels.py", f"{KERNELS}\nTOKEN = {secret!r}")

@@ -48,6 +48,7 @@ def hunt_of(project, name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_public_miscompile_is_named_and_reproduced(project, name):
     case = CASES[name]
     hunt_of(project, name)
@@ -67,6 +68,7 @@ def test_a_public_miscompile_is_named_and_reproduced(project, name):
     assert "## Workaround" in report
 
 
+@pytest.mark.slow
 def test_a_repro_whose_values_are_not_yet_made_up_brings_their_file(project):
     hunt_of(project, "projection")
     project.json("run", "hunt.py", "--locate", "--shrink=8")
@@ -84,6 +86,7 @@ def test_a_compiler_that_dies_is_followed_to_the_decision(project, fault, status
     assert (named(result), result["location"]["status"]) == (TANH, status)
 
 
+@pytest.mark.slow
 def test_a_scripts_culprit_is_located_with_its_flag_on(project):
     fault = "x = lowering.mul(x, 2) if config.max_fusion_size == 9 else x"
     ending = """
@@ -126,6 +129,7 @@ def test_a_missing_guard_shows_on_a_later_call(project):
     assert named(result)[:2] == ("dynamo", "guard")
 
 
+@pytest.mark.slow
 def test_a_stale_graph_cache_forbids_no_failure(project):
     shutil.copy(CASES_FOLDER / "compiler_bugs.py", project.folder)
     project.hunt("""
@@ -139,6 +143,7 @@ def test_a_stale_graph_cache_forbids_no_failure(project):
     assert named(project.json("resume", "--locate", "--shrink", 0))[:3] == ("aot", "cache", "AOTAutogradCache")
 
 
+@pytest.mark.slow
 def test_a_cure_that_only_hides_the_fault_says_so(project):
     project.write(
         "hunt.py", PLANTED.format(fault="x = x if config.cpp.simdlen == 1 else lowering.mul(x, 2)") + AS_A_HUNT
@@ -161,6 +166,7 @@ def test_static_shapes_are_among_the_cures(project):
     assert "dynamic" in cure["changes"][0]
 
 
+@pytest.mark.slow
 def test_a_fault_in_one_layer_of_twelve_is_traced_to_it(project):
     shutil.copy(CASES_FOLDER / "planted_lowering.py", project.folder)
     result = project.json("run", "planted_lowering.py", "--locate", "--shrink", 0)

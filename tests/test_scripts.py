@@ -77,6 +77,7 @@ FIRST_SHOWS = {
 
 
 @pytest.mark.parametrize("bug", LLAMA if os.environ.get("KBISECT_TEST_SEEDS") else ["rope"])
+@pytest.mark.slow
 def test_a_llama_script(project, bug):
     shutil.copy(ROOT / "tests/cases/train_llama.py", project.folder)
     result = project.json("run", "--", "python", "train_llama.py", bug)
@@ -165,6 +166,7 @@ def test_off_is_the_original_code(project, right, wrong, culprit):
     assert project.json("run", f"--only={culprit}", "--", "python", "train.py")["outcome"] == "found"
 
 
+@pytest.mark.slow
 def test_a_finding_resumes_shrinks_and_has_a_repro_that_passes_once_it_is_mended(project):
     path = script(project, WRONG_NORM, "train(odd(build()))")
     assert project.json("run", "--max-trials=3", "--", "python", "-u", "train.py")["outcome"] == "stopped"
@@ -246,6 +248,7 @@ def test_no_checkpoint_is_overwritten_and_no_tracker_is_told(project):
     assert [path.read_text() for path in kept] == ["mine"] * 5
 
 
+@pytest.mark.slow
 def test_two_ranks_under_torchrun(project):
     script(
         project,
@@ -276,6 +279,7 @@ def test_a_ranks_segfault_is_that_under_record(project):
     assert (result["findings"][0]["status"], "SIGSEGV" in result["findings"][0]["detail"]) == ("crash", True)
 
 
+@pytest.mark.slow
 def test_under_pytest_two_failing_tests_are_two_failures(project):
     project.write(
         "test_it.py",
@@ -297,12 +301,14 @@ def test_under_pytest_two_failing_tests_are_two_failures(project):
     assert found["A=1"]["signature"] != found["B=1"]["signature"]
 
 
+@pytest.mark.slow
 def test_compare_holds_a_given_change_against_the_reference(project):
     script(project, "import os", "F.silu = (lambda x: x.relu()) if 'FAST' in os.environ else F.silu", "train(build())")
     result = hunt(project, "--env=FAST=1", "--compare", "--only=FAST=1", command=["python", "-m", "train"])
     assert (culprits(result), result["steps"]) == ([["FAST=1"]], 10)
 
 
+@pytest.mark.slow
 def test_the_demo(project):
     assert culprits(project.json("demo", "script", "--shrink=0")) == [["fast_gelu@torch.nn.functional.gelu"]]
 

@@ -56,6 +56,7 @@ def test_comparing_nothing_is_no_pass(project):
     assert (result["outcome"], "Nothing could be compared" in result["reason"]) == ("inconclusive", True)
 
 
+@pytest.mark.slow
 def test_a_right_bf16_kernel_passes_200_steps(project):
     result = hunt(project, "hunt = training([kbisect.Replace(nn.RMSNorm, right_norm)], 200, dtype='bf16')")
     assert (result["outcome"], result["notes"], result["compared"]) == ("no_failure", [], 200 * 14)
