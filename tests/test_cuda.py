@@ -205,6 +205,12 @@ HEADERS = {
     "*x = low + no + M_LOG2E * UINT_MAX + INT64_MAX;",
     "cstdint cfloat": "std::uint32_t n = UINT32_MAX; std::size_t m = 2; "
     "*x = n * m * FLT_EPSILON + DBL_MIN + LLONG_MIN;",
+    "float.h cuda/std/limits": "using F = cuda::std::numeric_limits<float>; "
+    "using D = cuda::std::numeric_limits<double>; "
+    "static_assert(FLT_MAX == F::max() && FLT_MIN == F::min() && FLT_EPSILON == F::epsilon()); "
+    "static_assert(DBL_MAX == D::max() && DBL_MIN == D::min() && DBL_EPSILON == D::epsilon());",
+    "array cstring tuple utility": "std::array<float, 2> a{}; memcpy(&a, x, 8); "
+    "*x = std::get<0>(std::make_tuple(std::move(a[1])));",
     "cmath limits type_traits algorithm": "static_assert(std::is_same_v<std::int64_t, int64_t>); constexpr float y = "
     "-INFINITY; *x = std::max(std::exp(*x) + y, std::numeric_limits<float>::lowest());",
 }

@@ -119,6 +119,8 @@ def _include_path() -> list[str]:
     texts = dict.fromkeys(_HOST_HEADERS.split(), "")
     for name in _STANDARD_HEADERS.split():
         texts[name] = f"#include <cuda/std/{name}>\nnamespace std {{ using namespace ::cuda::std; }}\n"
+    old_name = texts["algorithm"].replace("/algorithm", "/__algorithm_")  # in CUDA 13.0 and earlier
+    texts["algorithm"] = f"#if __has_include(<cuda/std/algorithm>)\n{texts['algorithm']}#else\n{old_name}#endif\n"
     texts["cub/cub.cuh"] = "".join(f"#include <cub/{name.partition('_')[0]}/{name}.cuh>\n" for name in _CUB.split())
     (stand_ins := _folder() / f"include-{zlib.crc32(repr(texts).encode())}").joinpath("cub").mkdir(
         parents=True, exist_ok=True

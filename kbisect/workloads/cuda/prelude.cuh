@@ -19,6 +19,16 @@ using ::uint8_t, ::uint16_t, ::uint32_t, ::uint64_t, ::uintptr_t;
 #include <cuda/std/climits>
 #include <cuda/std/cstdint>
 
+// The libcu++ of CUDA 13.0 and earlier leaves these out.
+#ifndef FLT_EPSILON
+#define FLT_EPSILON 0x1p-23f
+#define FLT_MIN 0x1p-126f
+#define FLT_MAX 0x1.fffffep127f
+#define DBL_EPSILON 0x1p-52
+#define DBL_MIN 0x1p-1022
+#define DBL_MAX 0x1.fffffffffffffp1023
+#endif
+
 #define INFINITY __builtin_bit_cast(float, 0x7f800000)
 #define HUGE_VALF INFINITY
 #define HUGE_VAL ((double)INFINITY)
