@@ -25,10 +25,24 @@ _HOST_HEADERS = (
 )
 # These are libcu++'s, under their usual names.
 _STANDARD_HEADERS = "algorithm array cmath cstring limits tuple type_traits utility"
+# An older libcu++ lacks some, hides some under another name, and redefines NAN and INFINITY as no constants.
+_STANDARD_HEADER = """
+#if __has_include(<cuda/std/{name}>)
+#include <cuda/std/{name}>
+#elif __has_include(<cuda/std/__{name}_>)
+#include <cuda/std/__{name}_>
+#endif
+#undef NAN
+#undef INFINITY
+#define NAN KBISECT_NAN
+#define INFINITY KBISECT_INFINITY
+namespace std {{ using namespace ::cuda::std; }}
+"""
 # NVRTC refuses CUB's umbrella header, for its host code. These are the parts that a kernel can call.
+# The histogram is last: in CUDA 12, parts that follow it include Thrust's host code.
 _CUB = (
-    "block_discontinuity block_exchange block_histogram block_load block_merge_sort block_radix_sort block_reduce "
-    "block_scan block_store warp_load warp_reduce warp_scan warp_store"
+    "block_discontinuity block_exchange block_load block_merge_sort block_radix_sort block_reduce block_scan "
+    "block_store warp_load warp_reduce warp_scan warp_store block_histogram"
 )
 _LOCAL_INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 _KEPT_SECONDS = 30 * 86400
@@ -117,10 +131,7 @@ def _include_path() -> list[str]:
     from cuda import pathfinder
 
     texts = dict.fromkeys(_HOST_HEADERS.split(), "")
-    for name in _STANDARD_HEADERS.split():
-        texts[name] = f"#include <cuda/std/{name}>\nnamespace std {{ using namespace ::cuda::std; }}\n"
-    old_name = texts["algorithm"].replace("/algorithm", "/__algorithm_")  # in CUDA 13.0 and earlier
-    texts["algorithm"] = f"#if __has_include(<cuda/std/algorithm>)\n{texts['algorithm']}#else\n{old_name}#endif\n"
+    texts |= {name: _STANDARD_HEADER.format(name=name) for name in _STANDARD_HEADERS.split()}
     texts["cub/cub.cuh"] = "".join(f"#include <cub/{name.partition('_')[0]}/{name}.cuh>\n" for name in _CUB.split())
     (stand_ins := _folder() / f"include-{zlib.crc32(repr(texts).encode())}").joinpath("cub").mkdir(
         parents=True, exist_ok=True

@@ -29,10 +29,12 @@ using ::uint8_t, ::uint16_t, ::uint32_t, ::uint64_t, ::uintptr_t;
 #define DBL_MAX 0x1.fffffffffffffp1023
 #endif
 
-#define INFINITY __builtin_bit_cast(float, 0x7f800000)
+#define KBISECT_INFINITY __builtin_bit_cast(float, 0x7f800000)
+#define KBISECT_NAN __builtin_bit_cast(float, 0x7fc00000)
+#define INFINITY KBISECT_INFINITY
 #define HUGE_VALF INFINITY
 #define HUGE_VAL ((double)INFINITY)
-#define NAN __builtin_bit_cast(float, 0x7fc00000)
+#define NAN KBISECT_NAN
 #define M_E 2.7182818284590452354
 #define M_LOG2E 1.4426950408889634074
 #define M_LOG10E 0.43429448190325182765
