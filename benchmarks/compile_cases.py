@@ -91,7 +91,7 @@ def among_others(flags, count):
     others = [
         (name, not getattr(torch._inductor.config, name))
         for name, entry in entries
-        if entry.value_type is bool and not (entry.alias or entry.deprecated or name.startswith("_"))
+        if entry.value_type is bool and not (entry.alias or getattr(entry, "deprecated", False) or name.startswith("_"))
         if not any(word in name for word in _NOT_HARMLESS)
     ][:count]
     assert len(others) == count
