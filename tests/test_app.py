@@ -1,5 +1,6 @@
 """The app, by keyboard, over real hunts."""
 
+import pytest
 from driver import driving, example, new_session
 
 from kbisect.tui import keys
@@ -28,6 +29,7 @@ async def test_each_site_shows_its_error_and_the_finding_its_smallest_call(proje
         await user.see("first bad call, at kernel@2.1", "Each site by itself")
 
 
+@pytest.mark.slow
 async def test_from_a_finding_to_its_fix(project, monkeypatch):
     editor = project.write("my editor", '#!/bin/sh\necho "$@" > opened\nsed -i "s/== 5/== 55/" "$2"')
     editor.chmod(0o755)

@@ -67,6 +67,7 @@ def place(result):
     return first and (first["step"], first["pass"], first["site"])
 
 
+@pytest.mark.slow
 async def test_a_finding_is_followed_to_its_head_in_the_command_the_report_and_the_app(project):
     project.json("run", project.hunt(NET + ONE_HEAD), "--shrink=0")
     result = project.json("diff")

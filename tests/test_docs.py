@@ -47,7 +47,14 @@ def test_every_python_example_is_run_below():
     )
 
 
-@pytest.mark.parametrize("page", [page for page in TRANSCRIPTS if page != TUTORIAL], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * ("compile=True" in page.read_text()))
+        for page in TRANSCRIPTS
+        if page != TUTORIAL
+    ],
+)
 def test_a_page_can_be_followed(project, page):
     follow(project, page)
 

@@ -69,6 +69,7 @@ def test_a_right_solution_with_other_names_for_its_weights(project):
     assert (strict["exit"], strict["accuracy_pass"], "size 16 as 15" in strict["error"]) == (2, False, True)
 
 
+@pytest.mark.slow
 def test_a_folder_is_a_resumable_session(project):
     project.write("problems/level1/7_Norm.py", PROBLEM)
     project.write("problems/level2/7_Broken.py", "class Model: pass")
@@ -178,6 +179,7 @@ def test_says_so_where_float64_cannot_run(project):
     assert (culprits(result), "does not run in float64" in result["notes"][0]) == ([["t1"]], True)
 
 
+@pytest.mark.slow
 def test_a_slowdown_is_bisected_even_through_the_environment(project):
     # Twenty times the baseline against a limit of five, so that no load on the machine can decide it.
     project.hunt("""

@@ -59,6 +59,7 @@ def test_never_samples_a_flag_that_reaches_outside(sampling):
     assert not [name for name in names if any(word in name for word in ("remote", "upload", "TESTING_ONLY", "_dir_"))]
 
 
+@pytest.mark.slow
 def test_a_fuzz_tells_failures_apart_resumes_and_replays(project):
     project.write("knobs.py", CONFIG)
     project.hunt(HUNT)

@@ -17,7 +17,7 @@ def test_python_api_finds_the_starter_bug(project):
         kbisect.run("hunt.py", max_trial=3)
 
 
-@pytest.mark.parametrize("name", ["kernels", "compile"])
+@pytest.mark.parametrize("name", ["kernels", pytest.param("compile", marks=pytest.mark.slow)])
 def test_demos_name_their_culprits(project, name):
     result = project.json("demo", name)
     assert (result["exit"], result["outcome"]) == (0, "found")

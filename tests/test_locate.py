@@ -101,6 +101,7 @@ def test_a_scripts_culprit_is_located_with_its_flag_on(project):
     assert not any(trial.verdict.idle for trial in project.trials("train-1"))
 
 
+@pytest.mark.slow
 def test_a_custom_backend_is_kept_and_its_hang_has_a_stage(project):
     project.hunt("""
         def sleepy(graph, inputs): return lambda *args: time.sleep(600)

@@ -144,6 +144,7 @@ def history(repository):
     ]
 
 
+@pytest.mark.slow
 def test_a_silent_change_in_a_script_is_found_and_shown(project, history):
     assert culprits(hunt(project, history[0], "--compare", "--", "python", "train.py")) == [[history[2]]]
     first = project.json("diff")["first_divergence"]

@@ -10,6 +10,7 @@ from support import by_change, culprits, wait_until
 from kbisect.model.trial import Status
 
 
+@pytest.mark.slow
 def test_every_way_to_die_has_its_status_and_traceback(project):
     project.hunt("""
         def segfault(): ctypes.string_at(0)

@@ -132,6 +132,7 @@ EVERY_KIND = """
 """
 
 
+@pytest.mark.slow
 def test_each_kind_of_swap_is_listed_and_can_be_turned_off_and_nothing_else_is(project):
     lines = script(project, EVERY_KIND).read_text().splitlines()
     listed = project.json("init", "--", "python", "train.py")["changes"]
@@ -211,6 +212,7 @@ def test_batches_that_no_seed_reaches_blame_nothing(project, alike):
     assert (result["outcome"], "batches differ from run to run" in result["reason"]) == ("inconclusive", True)
 
 
+@pytest.mark.slow
 def test_a_script_that_only_compiles_is_compared_with_eager(project):
     script(
         project,

@@ -254,6 +254,7 @@ def test_a_size_at_which_the_test_fails_by_itself_is_not_the_smallest(project):
     assert project.json("run", "hunt.py")["findings"][0]["shrunk"]["sizes"] == {"n": 21}
 
 
+@pytest.mark.slow
 def test_a_hang_shrinks_and_its_repro_ends_by_itself(project):
     hunt = project.hunt("""
         def spins(module, x):

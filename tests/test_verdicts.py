@@ -39,7 +39,9 @@ def hunt(project, text, *options):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("name", ANSWERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("generation")) for name in ANSWERS]
+)
 def test_a_known_answer(project, name, seed):
     result = hunt(project, f"hunt = {name}()", f"--seed={seed}")
     expected = ("found", [[ANSWERS[name]]]) if ANSWERS[name] else ("no_failure", [])
