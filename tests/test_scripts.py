@@ -229,6 +229,32 @@ def test_a_script_that_only_compiles_is_compared_with_eager(project):
     assert hunt(project, "--no-compare", "--steps=2")["outcome"] == "no_failure"
 
 
+WRAPPED = {
+    "compiled": "model = torch.compile(model, backend='aot_eager')",
+    "compiled in place": "model.compile(backend='aot_eager')",
+    "a compiled part": "model[3] = torch.compile(model[3], backend='aot_eager')",
+    "a wrapper that forwards attributes": """
+        class Adapter(nn.Module):
+            def __init__(self, inner):
+                super().__init__()
+                self.inner = inner
+            def __getattr__(self, name):
+                return self._modules["inner"] if name == "inner" else getattr(self.inner, name)
+            def forward(self, x): return self.inner(x)
+        model = Adapter(model)
+    """,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", WRAPPED)
+def test_a_wrapped_model_gets_the_verdicts_of_a_bare_one(project, way):
+    script(project, WRONG_NORM, "model = build()", WRAPPED[way], "train(model)")
+    assert hunt(project, "--steps=2")["outcome"] == "no_failure"
+    script(project, WRONG_NORM, "model = odd(build())", WRAPPED[way], "train(model)")
+    assert culprits(hunt(project, "--steps=2")) == [["fast@inner.3" if "wrapper" in way else "fast@3"]]
+
+
 def test_no_checkpoint_is_overwritten_and_no_tracker_is_told(project):
     script(
         project,

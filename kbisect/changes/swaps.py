@@ -9,6 +9,7 @@ import importlib._bootstrap
 import math
 import random
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import MethodType, ModuleType
@@ -19,7 +20,6 @@ import numpy.random
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from kbisect.changes import twins
 from kbisect.changes.applying import Function
@@ -52,6 +52,7 @@ class Swap:
 
 @dataclass
 class _Birth:
+    module: weakref.ref[nn.Module]
     kind: type
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -65,7 +66,8 @@ class SwapWatch:
         self._only = only
         self._spaces: dict[int, Namespace] = {}
         self._homes: dict[int, str] = {}  # for each namespace, the module that it was found in
-        self._births = WeakIdKeyDictionary()
+        # By id. torch's weak dictionaries call a key's `__getattr__`, which fails in a wrapper that is half built.
+        self._births: dict[int, _Birth] = {}
         self._class_swaps: dict[type, tuple[type, Namespace, Any]] = {}
         self._replaced: dict[int, nn.Module] = {}  # by the id of what took its place
         self._put_here: dict[int, Any] = {}
@@ -99,10 +101,18 @@ class SwapWatch:
     @property
     def models(self) -> list[nn.Module]:
         """Those that are part of no other, but for torch's wrappers round them."""
-        built = [each for each in list(self._births.keys()) if "_modules" in vars(each) and not is_wrapper(each)]
+        built = [each for each, _ in self._living() if "_modules" in vars(each) and not is_wrapper(each)]
         parts = {id(part) for each in built for _, part in _children(each)}
-        parts |= {id(part) for each in built for part in self._births[each].children.values()}
+        parts |= {id(part) for each in built for part in self._births[id(each)].children.values()}
         return [each for each in built if id(each) not in parts]
+
+    def _note_birth(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Birth:
+        key = id(module)
+        self._births[key] = _Birth(weakref.ref(module, lambda _: self._births.pop(key)), type(module), args, kwargs)
+        return self._births[key]
+
+    def _living(self) -> list[tuple[nn.Module, _Birth]]:
+        return [(module, birth) for birth in self._births.copy().values() if (module := birth.module()) is not None]
 
     def _take(self, name: str, module: Any) -> None:
         package = name.partition(".")[0]
@@ -152,7 +162,7 @@ class SwapWatch:
         def new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
             module: Any = object.__new__(kind)
             if not torch.compiler.is_compiling() and not self._is_building_twin:
-                self._births[module] = _Birth(kind, args, kwargs)
+                self._note_birth(module, args, kwargs)
             return module
 
         def subclassed(kind: type, /, **keywords: Any) -> None:
@@ -161,8 +171,8 @@ class SwapWatch:
                 self._add(f"{kind.__module__}.{kind.__qualname__}", kind, "")
 
         def registered(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-            if not torch.compiler.is_compiling() and child is not None and parent in self._births:
-                self._births[parent].children.setdefault(name, child)
+            if not torch.compiler.is_compiling() and child is not None and id(parent) in self._births:
+                self._births[id(parent)].children.setdefault(name, child)
 
         nn.Module.__new__ = staticmethod(new)  # type: ignore[method-assign,assignment]
         nn.Module.__init_subclass__ = classmethod(subclassed)  # type: ignore[method-assign,assignment]
@@ -213,13 +223,13 @@ class SwapWatch:
                 )
                 if found and (self._homes[id(space.owner)] or binding.key != name_of(new)):
                     yield Binding(space.owner, binding.key, binding.old, new)
-        for module in list(self._births.keys()):
+        for module, _ in self._living():
             yield from (
                 Binding(vars(module), key, binding.old, new) for key, each in vars(module).items() if each is new
             )
 
     def _swapped_forward(self, site: str, module: nn.Module) -> Swap | None:
-        kind, birth = type(module), self._births.setdefault(module, _Birth(type(module), (), {}))
+        kind, birth = type(module), self._births.get(id(module)) or self._note_birth(module, (), {})
         own = vars(module).get("forward", ABSENT)
         if birth.examined and own is birth.examined[0] and (own is not ABSENT or kind.forward is birth.examined[1]):
             return None
@@ -301,7 +311,7 @@ class SwapWatch:
     def _note_replacements(self) -> None:
         self._replaced = {
             id(unwrapped(now)): first
-            for parent, birth in list(self._births.items())
+            for parent, birth in self._living()
             for name, first in birth.children.items()
             if (now := parent._modules.get(name)) is not None and unwrapped(now) is not first
         }
