@@ -44,6 +44,29 @@ AUTOTUNED = """
     with torch.no_grad():
         model(torch.randn(64, 256, device="cuda"))
 """
+COMPILED = """
+    import sys, torch, triton, triton.language as tl
+    from torch import nn
+
+    @triton.jit
+    def silu_kernel(x, y, n, slope):
+        at = tl.program_id(0) * 256 + tl.arange(0, 256)
+        value = tl.load(x + at, at < n)
+        tl.store(y + at, value * tl.sigmoid(slope * value), at < n)
+
+    def fast_silu(slope):
+        def forward(x):
+            silu_kernel[(triton.cdiv(x.numel(), 256),)](x, y := torch.empty_like(x), x.numel(), slope)
+            return y
+        return forward
+
+    model = nn.Sequential(nn.Linear(64, 128), nn.SiLU(), nn.Linear(128, 128), nn.SiLU(), nn.LayerNorm(128)).cuda()
+    model[1].forward, model[3].forward = fast_silu(1.0), fast_silu(float(sys.argv[1]))
+    model = torch.compile(model)
+    with torch.no_grad():
+        for _ in range(3):
+            model(torch.randn(32, 64, device="cuda"))
+"""
 
 
 @pytest.mark.parametrize("offset", [0, 0.2])
@@ -71,6 +94,14 @@ def test_the_wrong_config_among_eight_is_named(project):
     configs = result["findings"][0]["configs"]
     assert [row["config"].partition(",")[0] for row in configs if row["status"] != "pass"] == ["BLOCK=4096"]
     assert len(configs) == 8
+
+
+@pytest.mark.parametrize("slope", [1, 1.1])
+def test_a_script_that_compiles_its_model_around_triton_kernels(project, slope):
+    project.write("run.py", COMPILED)
+    result = project.json("run", "--shrink=0", "--repeat=1", "--", "python3", "run.py", slope)
+    assert culprits(result) == [["forward@3"]] * (slope != 1), result
+    assert (result["outcome"], result["reason"]) == ("no_failure" if slope == 1 else "found", ""), result
 
 
 def test_a_lowering_fault_in_one_layer_is_traced_through_triton(project):

@@ -1,9 +1,11 @@
 """A name that has been bound to something else, and can be bound back."""
 
 import inspect
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 ABSENT: Any = object()
 
@@ -50,4 +52,13 @@ def unbound_forward(module: Any, forward: Any) -> Any:
         return type(module).forward
     if isinstance(forward, MethodType) and forward.__self__ is module:
         return forward.__func__
-    return lambda _, *args, **kwargs: forward(*args, **kwargs)
+    return standing_for(lambda _, /, *args, **kwargs: forward(*args, **kwargs), forward)
+
+
+def standing_for(method: Any, function: Any) -> Callable[..., Any]:
+    """Marks a method that only calls `function`. Libraries read its signature."""
+    method.__wrapped__, method.__signature__ = function, inspect.signature(method)
+    with suppress(TypeError, ValueError):
+        first = inspect.Parameter("_", inspect.Parameter.POSITIONAL_ONLY)
+        method.__signature__ = inspect.Signature([first, *inspect.signature(function).parameters.values()])
+    return cast(Callable[..., Any], method)

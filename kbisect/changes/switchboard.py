@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from kbisect.changes.applying import Function, Interposer
-from kbisect.changes.swaps import Swap, SwapWatch
+from kbisect.changes.swap_watch import SwapWatch
+from kbisect.changes.swaps import Swap
 from kbisect.changes.watching import mark_ran, never_ran, start_watching, watched
 from kbisect.changes.wrappers import home_of, name_of
 

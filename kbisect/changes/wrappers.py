@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import torch
+from torch._library.custom_ops import CustomOpDef
+
 from kbisect.changes.bindings import Binding, plain_function
 from kbisect.model.places import is_user_file
 
@@ -13,11 +16,15 @@ _DEEPEST = 8
 
 
 def bare(value: Any) -> Any:
-    """The function in a method or a partial."""
+    """The code in a method or a partial, or in what torch makes of a kernel."""
     value = plain_function(value)
-    while isinstance(value, MethodType | functools.partial):
+    while isinstance(value, MethodType | functools.partial | functools.partialmethod):
+        if isinstance(owner := getattr(value, "__self__", None), torch.autograd.function.FunctionMeta):
+            return owner
         value = value.__func__ if isinstance(value, MethodType) else value.func
-    return value
+    if isinstance(value, CustomOpDef):
+        return value._init_fn
+    return getattr(value, "_torchdynamo_inline", value) if isinstance(value, torch.jit.ScriptFunction) else value
 
 
 def home_of(value: Any) -> tuple[str, str]:
@@ -25,6 +32,9 @@ def home_of(value: Any) -> tuple[str, str]:
     value = bare(value)
     if isinstance(value, FunctionType):
         return str(value.__globals__.get("__name__")).partition(".")[0], value.__code__.co_filename
+    if isinstance(value, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+        namespace = str(value).partition(".")[0]
+        return "torch" if namespace == "aten" else namespace, "<none>"
     owner = value if isinstance(value, type) or type(value).__module__ == "builtins" else type(value)
     name = getattr(owner, "__module__", None) or "torch"
     return name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None) or "<none>"
@@ -39,14 +49,29 @@ def name_of(value: Any) -> str:
     return str(getattr(bare(value), "__name__", type(bare(value)).__name__)).strip("<>")
 
 
-def inside(value: Any, stops: tuple[Any, ...] = ()) -> Any:
-    """What is left without libraries' wrappers. It goes no further than the user's own code, or any of `stops`."""
+def layers(value: Any, stops: tuple[Any, ...]) -> Iterator[Any]:
+    """From the outermost wrapper to what is `inside`."""
     for _ in range(_DEEPEST):
+        yield value
         inner = getattr(value, "__dict__", {}).get("__wrapped__", getattr(bare(value), "__wrapped__", None))
         if inner is None or is_users(value) or any(bare(value) is bare(stop) for stop in stops):
             break
         value = inner
-    return value
+
+
+def inside(value: Any, stops: tuple[Any, ...] = ()) -> Any:
+    """What is left without libraries' wrappers. It goes no further than the user's own code, or any of `stops`."""
+    return list(layers(value, stops))[-1]
+
+
+def switchable(forward: Any, usual: Any) -> tuple[Any, bool]:
+    """What a switch replaces in a module's `forward`, and whether the wrappers round that hand it the module."""
+    is_handed_it = False
+    for each in (found := list(layers(forward, (usual,)))):
+        if each is found[-1] or (isinstance(each, functools.partial) and "__wrapped__" not in vars(each)):
+            break  # a partial's arguments suit its own function only
+        is_handed_it |= isinstance(each, MethodType)
+    return each, is_handed_it and not isinstance(each, MethodType)
 
 
 def holders_of(wrapper: Any, inner: Any, depth: int = _DEEPEST) -> Iterator[Binding]:
@@ -64,8 +89,12 @@ def holders_of(wrapper: Any, inner: Any, depth: int = _DEEPEST) -> Iterator[Bind
 
 def is_other_code(new: Any, old: Any, owners_package: str) -> bool:
     """For a library's code: it is not the library's own, and does not go on to call what was there."""
-    new = inside(new, (old,))
-    if bare(new) is bare(old) or not (callable(bare(new)) and callable(bare(old))):
+    *_, inner = found = list(layers(new, (old,)))
+    if bare(inner) is bare(old) or not (callable(bare(inner)) and callable(bare(old))):
         return False
-    package = home_of(new)[0]
-    return is_users(new) or not (package in (owners_package, "kbisect") or any(holders_of(new, old)))
+    partials = [each for each in found if isinstance(each, functools.partial)]
+    given = [argument for each in partials for argument in (*each.args, *each.keywords.values())]
+    calls_it = any(holders_of(inner, old)) or any(bare(each) is bare(old) for each in given)
+    return is_users(inner) or not (
+        calls_it or home_of(inner)[0] in (owners_package, "kbisect", *sys.stdlib_module_names)
+    )

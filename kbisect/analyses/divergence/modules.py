@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from kbisect.changes.swaps import is_wrapper, unwrapped
+from kbisect.changes.births import is_wrapper, unwrapped
 from kbisect.execution.lockstep import Lockstep
 from kbisect.model.divergence import BACKWARD, FORWARD, OUTSIDE, row_key
 from kbisect.oracle.leaves import leaf_name, leaves_with_paths

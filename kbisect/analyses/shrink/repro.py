@@ -100,16 +100,16 @@ def script_call_scripts(
             call.calibrate(reference)
         source = Source({id(tensor): name for name, tensor in reversed(call.tensors.items())}, "", stands_in=True)
         with suppress(InexpressibleError):
-            if (
-                call.module is None
-                or not all(part.isidentifier() or part.isdigit() for part in what.split("."))
-                or what.partition(".")[0] in sys.modules
-            ):
+            parts = what.split(".")
+            if not all(part.isidentifier() or part.isdigit() for part in parts) or parts[0] in sys.modules:
                 path, bracket, key = what.partition("[")
                 source.imports.add("import pkgutil")
                 body = _body(
                     call, f"pkgutil.resolve_name({path!r}){bracket}{key}", source, reference, criteria, signature
                 )
+            elif call.module is None:
+                source.imports.add("from operator import attrgetter")
+                body = _body(call, f"attrgetter({what!r})(model)", source, reference, criteria, signature)
             else:
                 given = [
                     f"module = model.get_submodule({what if what != 'model' else ''!r})"

@@ -8,23 +8,27 @@ from pathlib import Path
 from typing import Any
 
 from kbisect.changes.swaps import Swap
-from kbisect.changes.wrappers import bare, home_of, inside, name_of
+from kbisect.changes.wrappers import bare, home_of, inside, is_users, name_of
 from kbisect.model.places import is_user_file
 from kbisect.workloads.script.events import FoundSwap
 
 
 def listed(swap: Swap, script: str) -> FoundSwap:
-    code = getattr(inspect.unwrap(bare(inside(swap.replacement))), "__code__", None)
+    kernel = bare(inside(swap.replacement))
+    written = inspect.unwrap(
+        getattr(kernel, "forward", kernel), stop=lambda each: not is_users(vars(each).get("__wrapped__"))
+    )
+    code = getattr(written, "__code__", None)
     return FoundSwap(
         swap.kernel,
         swap.what,
         getattr(bare(swap.original), "__qualname__", "") if swap.original else "",
-        name_of(swap.replacement),
+        name_of(kernel),
         [name for name in swap.watched if name],
         swap.is_single_call and not swap.why_stuck,
         swap.why_stuck,
         (code.co_filename, code.co_firstlineno) if code else None,
-        _made_at(swap.key, swap.kernel, home_of(inside(swap.replacement))[0], script),
+        _made_at(swap.key, swap.kernel, home_of(kernel)[0], script),
     )
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from kbisect import wire
-from kbisect.changes.swaps import SwapWatch
+from kbisect.changes.swap_watch import SwapWatch
 from kbisect.changes.switchboard import Switchboard
 from kbisect.changes.watching import watched
 from kbisect.errors import OwnTrouble
@@ -74,7 +74,7 @@ class Probe:
             must_repeat=self.is_reference_again,
             begin=self._begin,
             before_call=self.board.update,
-            models=lambda: watch.models,
+            models=lambda: watch.births.models,
             after_step=self._after_step,
             guarded=self._guarded,
         )

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from kbisect.changes.swaps import is_wrapper
+from kbisect.changes.births import is_wrapper
 from kbisect.execution.lockstep import Lockstep
 from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
 from kbisect.oracle.following import Judging

@@ -1,0 +1,140 @@
+"""What each module of a running script was built as: its class, its arguments, its children and its functions."""
+
+import inspect
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from kbisect.changes.bindings import plain_function
+from kbisect.oracle.untraced import untraced
+
+
+@dataclass
+class Birth:
+    module: weakref.ref[nn.Module]
+    kind: type
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    children: dict[str, nn.Module] = field(default_factory=dict)  # the first under each name
+    functions: dict[str, Any] = field(default_factory=dict)  # as its constructor left them
+    is_copy: bool = False  # so it has been through no constructor
+    examined: tuple[Any, Any] | None = None  # its forwards, as they were last left
+
+
+class Births:
+    def __init__(self) -> None:
+        # By id. torch's weak dictionaries call a key's `__getattr__`, which fails in a wrapper that is half built.
+        self._by_id: dict[int, Birth] = {}
+        self._is_paused = False
+        self._usual: dict[tuple[type, str], Any] = {}  # the function that a class's constructor always sets, or None
+        self._watch()
+
+    def of(self, module: nn.Module) -> Birth:
+        return self._by_id.get(id(module)) or self._note(module, (), {})
+
+    def function(self, module: nn.Module, name: str) -> Any:
+        """What the module was built with under this name, or None."""
+        kind, method = type(module), inspect.getattr_static(type(module), name, None)
+        inherited = method.__get__(module, kind) if method and inspect.isfunction(plain_function(method)) else None
+        birth = self.of(module)
+        return self._usual.get((kind, name), inherited) if birth.is_copy else birth.functions.get(name, inherited)
+
+    def living(self) -> list[tuple[nn.Module, Birth]]:
+        return [(module, birth) for birth in self._by_id.copy().values() if (module := birth.module()) is not None]
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    @property
+    def models(self) -> list[nn.Module]:
+        """Those that are part of no other, but for torch's wrappers round them."""
+        built = [each for each, _ in self.living() if "_modules" in vars(each) and not is_wrapper(each)]
+        parts = {id(part) for each in built for _, part in _children(each)}
+        parts |= {id(part) for each in built for part in self.of(each).children.values()}
+        return [each for each in built if id(each) not in parts]
+
+    def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Birth:
+        key = id(module)
+        self._by_id[key] = Birth(weakref.ref(module, lambda _: self._by_id.pop(key)), type(module), args, kwargs)
+        return self._by_id[key]
+
+    def _watch(self) -> None:
+        assign = nn.Module.__setattr__
+
+        def new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+            module: Any = object.__new__(kind)
+            if not torch.compiler.is_compiling() and not self._is_paused:
+                self._note(module, args, kwargs).is_copy = sys._getframe(1).f_globals.get("__name__") == "copyreg"
+            return module
+
+        @untraced
+        def assigned(module: nn.Module, name: str, value: Any) -> None:
+            assign(module, name, value)
+            is_noted = not torch.compiler.is_compiling() and is_function(value) and id(module) in self._by_id
+            if is_noted and _is_being_built(module):
+                self._by_id[id(module)].functions[name] = value
+                place = type(module), name
+                is_usual = self._usual.get(place, value) is value and getattr(value, "__self__", None) is not module
+                self._usual[place] = value if is_usual else None
+
+        def registered(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+            if not torch.compiler.is_compiling() and child is not None and id(parent) in self._by_id:
+                self._by_id[id(parent)].children.setdefault(name, child)
+
+        nn.Module.__new__ = staticmethod(new)  # type: ignore[method-assign,assignment]
+        nn.Module.__setattr__ = assigned  # type: ignore[method-assign,assignment]
+        register_module_module_registration_hook(registered)
+
+
+def is_function(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type | nn.Module)
+
+
+def _is_being_built(module: nn.Module) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        code = frame.f_code
+        if code.co_name == "__init__" and code.co_argcount and frame.f_locals.get(code.co_varnames[0]) is module:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """One of torch's own round a whole module, as the compiler's and DDP's are."""
+    return type(module).__module__.startswith(("torch._dynamo", "torch.nn.parallel", "torch.distributed"))
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while is_wrapper(module) and len(module._modules) == 1:
+        module = next(module.children())
+    return module
+
+
+def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Also those that Hugging Face keeps in a table, out of torch's sight."""
+    for table in (each for each in vars(module).values() if type(each) is dict and each):
+        yield from ((name, unwrapped(each)) for name, each in table.items() if isinstance(each, nn.Module))
+
+
+def sites_in(top: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    seen, waiting = set(), [("", top)]
+    while waiting:
+        site, module = waiting.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield site, module
+            waiting += [(f"{site}.{name}".lstrip("."), child) for name, child in _children(module)][::-1]

@@ -1,0 +1,200 @@
+"""However a script writes a swap, it is seen: one that is missed runs in the reference too, and nothing fails."""
+
+import subprocess
+import sys
+
+import pytest
+from support import culprits
+
+NET = """
+    import torch, torch.nn.functional as F
+    from torch import nn
+
+    def act(x): return F.silu(x)
+    TABLE = {"silu": act}
+
+    class Act(nn.Module):
+        def forward(self, x): return F.silu(x)
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.own, self.torchs, self.held = nn.Linear(4, 4), Act(), nn.SiLU(), F.relu
+            self.held = act  # a constructor may change its mind
+        def method(self, x): return F.silu(x)
+        @staticmethod
+        def static(x): return F.silu(x)
+        def forward(self, x):
+            x = self.linear(x)
+            parts = (self.own, self.torchs, self.held, self.method, self.static, act, TABLE["silu"], F.hardswish)
+            return sum(part(x) for part in parts)
+"""
+KERNELS = """
+    import functools, torch
+    from torch import nn
+
+    def fast(x: torch.Tensor, slope: float = 1.1) -> torch.Tensor: return x * (slope * x).sigmoid()
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x): return fast(x)
+
+    class Object:
+        def __call__(self, x): return fast(x)
+        def method(self, x): return fast(x)
+
+    class Module(nn.Module):
+        def forward(self, x): return fast(x)
+
+    op = torch.library.custom_op("ours::op", fast, mutates_args=())
+    NAMED = [
+        ("fast", fast),
+        ("lambda", lambda x: fast(x)),
+        ("fast", functools.partial(fast, slope=1.2)),
+        ("Function", Function.apply),
+        ("Object", Object()),
+        ("method", Object().method),
+        ("forward", Module().forward),
+        ("fast", op),
+        ("op", torch.ops.ours.op),
+        ("fast", torch.jit.script(fast)),
+        ("fast", torch.compile(fast, backend="eager")),
+        ("fast", torch.no_grad()(fast)),
+    ]
+"""
+# Each case is a process of its own, since a watch is never taken off.
+WATCHING = """
+    import contextlib, copy, functools, inspect, os, sys, types, torch, torch._dynamo
+    from kbisect.changes.swap_watch import SwapWatch
+    from kbisect.changes.switchboard import Switchboard
+
+    watch = SwapWatch()
+    import net, kernels
+    from kernels import *
+    from torch.utils.checkpoint import checkpoint
+    F = torch.nn.functional
+
+    def check(code, wanted, **names):
+        if os.fork():
+            return os.wait()
+        board, model, x = Switchboard(watch, None), net.Net(), torch.randn(3, 4)
+        *building, code = code.split("; then ")
+        names |= globals() | {"model": model, "board": board}
+        exec("".join(building), names)
+        before = model(x)
+        exec(code, names)
+        def takes_x():
+            with contextlib.suppress(ValueError):
+                return "x" in inspect.signature(model.own.forward).parameters
+        after, took_x = model(x), takes_x()
+        board.update()
+        is_on = model(x).equal(after) and (takes_x() or not took_x)
+        with board.lifted():
+            is_off = model(x).equal(before if wanted else after)
+        seen = ([swap.id for swap in board.ran], is_on, is_off)
+        print("right" if seen == (wanted, True, True) else (code, wanted, seen), flush=True)
+        os._exit(0)
+"""
+PLACES = {
+    "model.own.forward = kernel": "own",
+    "model.torchs.forward = kernel": "torchs",
+    "net.Act.forward = staticmethod(kernel)": "own",
+    "F.hardswish = kernel": "torch.nn.functional.hardswish",
+    "net.act = kernel": "net.act",
+    "net.TABLE['silu'] = kernel": "net.TABLE['silu']",
+    "net.Net.static = staticmethod(kernel)": "net.Net.static",
+    "model.held = kernel": "held",
+    "model.method = kernel": "method",
+}
+GIVEN_THE_MODULE = "def bound(self, x, slope=1.1): return fast(x, slope)\n"
+OTHERS = {
+    "model.own.forward = functools.partial(bound, model.own)": ["bound@own"],
+    "model.own.forward = torch.no_grad()(functools.partial(bound, model.own))": ["bound@own"],
+    "model.own.forward = types.MethodType(torch.no_grad()(bound), model.own)": ["bound@own"],
+    "model.torchs.forward = functools.partial(torch.no_grad()(fast), slope=2)": ["fast@torchs"],
+    "net.Act.forward = functools.partialmethod(bound, slope=2)": ["bound@own"],
+    "net.Net.method = functools.partialmethod(bound, slope=2)": ["bound@net.Net.method"],
+    "net.Net.method = Function.apply": ["Function@net.Net.method"],
+    "model.method = types.MethodType(bound, model)": ["bound@method"],
+    "model.held = Module()": ["Module@held"],
+    "model.own.forward = fast; board.update(); model.own.forward = torch.no_grad()(model.own.forward)": ["fast@own"],
+    "model.own = copy.deepcopy(nn.TransformerEncoderLayer(4, 1).eval()); then model.own.activation = fast": [
+        "fast@own.activation"
+    ],
+    # No swaps: wrappers, adapters, and what has no other code to go back to.
+    "model.method = torch.no_grad()(model.method)": [],
+    "model.own.forward = functools.partial(checkpoint, model.own.forward, use_reentrant=False)": [],
+    "model.own.forward = nn.Linear(4, 4).forward": [],
+    "model.method = nn.Linear(4, 4).forward": [],
+    "model.linear = torch.jit.script(model.linear)": [],
+    "model.own = nn.Module(); model.own.forward = fast": [],
+    "model.own = copy.deepcopy(net.Net())": [],
+}
+
+
+@pytest.fixture
+def project(project):
+    project.write("net.py", NET)
+    project.write("kernels.py", KERNELS)
+    return project
+
+
+def checked(project, loop):
+    path = project.write("check.py", WATCHING)
+    path.write_text(f"{path.read_text()}\n{loop}")
+    done = subprocess.run([sys.executable, path], capture_output=True, text=True, timeout=300)
+    return done.stdout.splitlines(), done.stderr
+
+
+@pytest.mark.slow
+def test_each_kind_of_kernel_is_seen_in_each_place_and_can_be_turned_off(project):
+    one = "check(code, [f'{name}@{what}'], kernel=kernel)"
+    loop = f"[{one} for code, what in {PLACES}.items() for name, kernel in NAMED]"
+    lines, errors = checked(project, loop)
+    assert lines == ["right"] * len(PLACES) * 12, errors
+
+
+def test_other_ways_to_bind_are_seen_and_wrappers_and_adapters_are_not(project):
+    lines, errors = checked(project, f"{GIVEN_THE_MODULE}for case in {OTHERS}.items(): check(*case)")
+    assert lines == ["right"] * len(OTHERS), errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("swap", "culprit"),
+    [
+        ("model.own.forward = lambda x: fast(x, SLOPE)", "lambda@own"),
+        ("model.held = lambda x: fast(x, SLOPE)", "lambda@held"),
+    ],
+)
+def test_such_a_swap_is_blamed_only_when_wrong_and_has_a_repro(project, swap, culprit):
+    lines = ["import net, torch", "from kernels import fast", "SLOPE = 1.1", "model = net.Net()", swap]
+    path = project.write("run.py", "\n".join([*lines, "model(torch.randn(8, 4)).sum().backward()"]))
+    assert culprits(project.json("run", "--repeat=1", "--", "python", "run.py")) == [[culprit]]
+    project.json("repro", "-o", "repro.py")
+    assert project.run_alone("repro.py").returncode == 1
+    path.write_text(path.read_text().replace("1.1", "1.0"))
+    assert project.run_alone("repro.py").returncode == 0
+    assert project.json("run", "--repeat=1", "--", "python", "run.py")["outcome"] == "no_failure"
+
+
+@pytest.mark.slow
+def test_the_watch_breaks_no_graph_of_a_model_that_sets_attributes(project):
+    project.write(
+        "run.py",
+        """
+        import net, torch
+        from kernels import fast
+
+        class Counting(net.Net):
+            def forward(self, x):
+                self.last = super().forward(x)
+                return self.last
+
+        model = Counting()
+        model.held, model.own.forward = (lambda x: fast(x, 1.0)), fast
+        torch.compile(model, backend="aot_eager", fullgraph=True)(torch.randn(8, 4))
+        """,
+    )
+    result = project.json("run", "--repeat=1", "--shrink=0", "--", "python", "run.py")
+    assert [(each["changes"], each["status"]) for each in result["findings"]] == [(["fast@own"], "wrong_result")]
