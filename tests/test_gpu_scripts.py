@@ -67,6 +67,32 @@ COMPILED = """
         for _ in range(3):
             model(torch.randn(32, 64, device="cuda"))
 """
+LAUNCHER = """
+    import torch, triton, triton.language as tl
+
+    @triton.jit
+    def silu_kernel(x, y):
+        at = tl.program_id(0) * 128 + tl.arange(0, 128)
+        tl.store(y + at, tl.load(x + at) * tl.sigmoid(tl.load(x + at)))
+
+    class SiLU(torch.nn.Module):
+        def forward(self, x):
+            silu_kernel[(len(x),)](x, y := torch.empty_like(x))
+            return y
+"""
+REBINDS_THE_KERNEL = """
+    import ops, torch, triton, triton.language as tl
+
+    @triton.heuristics({"BLOCK": lambda _: 128})
+    @triton.jit
+    def tuned(x, y, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(y + at, tl.load(x + at) / (1 + tl.exp(-SLOPE * tl.load(x + at))))
+
+    ops.silu_kernel = tuned
+    with torch.no_grad():
+        torch.nn.Sequential(torch.nn.Linear(64, 128), ops.SiLU()).cuda()(torch.randn(32, 64, device="cuda"))
+"""
 
 
 @pytest.mark.parametrize("offset", [0, 0.2])
@@ -102,6 +128,15 @@ def test_a_script_that_compiles_its_model_around_triton_kernels(project, slope):
     result = project.json("run", "--shrink=0", "--repeat=1", "--", "python3", "run.py", slope)
     assert culprits(result) == [["forward@3"]] * (slope != 1), result
     assert (result["outcome"], result["reason"]) == ("no_failure" if slope == 1 else "found", ""), result
+
+
+@pytest.mark.parametrize("slope", ["1", "1.1"])
+def test_a_triton_kernel_in_the_place_of_another(project, slope):
+    project.write("ops.py", LAUNCHER)
+    project.write("run.py", REBINDS_THE_KERNEL.replace("SLOPE", slope))
+    result = project.json("run", "--repeat=1", "--", "python3", "run.py")
+    assert culprits(result) == [["tuned@ops.silu_kernel"]] * (slope != "1"), result
+    assert (result["outcome"], result["reason"]) == ("no_failure" if slope == "1" else "found", ""), result
 
 
 def test_a_lowering_fault_in_one_layer_is_traced_through_triton(project):

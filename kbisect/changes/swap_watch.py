@@ -26,9 +26,12 @@ from kbisect.changes.module_swaps import ModuleSwaps
 from kbisect.changes.patchers import is_module_class
 from kbisect.changes.rebinding import Namespace, take_spaces
 from kbisect.changes.swaps import Swap
+from kbisect.changes.watching import mark_ran
 from kbisect.changes.wrappers import (
+    bare,
     home_of,
     is_other_code,
+    is_triton_kernel,
     is_users,
     name_of,
 )
@@ -132,7 +135,7 @@ class SwapWatch:
         is_forward = is_module_class(space.owner) and binding.key == "forward"
         if is_forward or isinstance(new, type) or str(binding.key).startswith("__"):
             return
-        was_function = inspect.isroutine(plain_function(old))
+        was_function = inspect.isroutine(plain_function(old)) or is_triton_kernel(old)
         if not (was_function or binding.is_function or isinstance(new, nn.Module) or space.is_table):
             return
         if not is_other_code(new, old, space.label.partition(".")[0]):
@@ -146,6 +149,9 @@ class SwapWatch:
             value = type(marked)(function) if marked else function
             if function is plain_function(old):
                 value = old
+            elif is_triton_kernel(new):  # it is launched, or compiled into another, so nothing can stand round it
+                value = new
+                mark_ran(swap.id)
             self._put_here[id(value)] = value
             for each in (binding, *aliases):
                 each.put(value)
@@ -155,15 +161,15 @@ class SwapWatch:
         what = space.name_of(binding.key)
         swap = Swap(name_of(new), what, plain_function(old), replacement, put, str(binding.key), homes)
         swap.is_single_call = not isinstance(space.owner, type) or is_module_class(space.owner)
+        swap.is_single_call &= not is_triton_kernel(new)
         yield swap
 
     def _aliases(self, new: Any, binding: Binding) -> Iterator[Binding]:
         """Where the name was read after it had been rebound: by `from module import name`, or into a module."""
+        home = getattr(bare(new), "__globals__", None)
         for space in self._spaces.values():
             if isinstance(space.owner, dict) and space.owner is not binding.owner:
-                found = dict.get(space.owner, binding.key) is new and space.owner is not getattr(
-                    new, "__globals__", None
-                )
+                found = dict.get(space.owner, binding.key) is new and space.owner is not home
                 if found and (self._homes[id(space.owner)] or binding.key != name_of(new)):
                     yield Binding(space.owner, binding.key, binding.old, new)
         for module, _ in self.births.living():

@@ -16,15 +16,21 @@ _DEEPEST = 8
 
 
 def bare(value: Any) -> Any:
-    """The code in a method or a partial, or in what torch makes of a kernel."""
+    """The code in a method or a partial, or in what torch or Triton makes of a kernel."""
     value = plain_function(value)
     while isinstance(value, MethodType | functools.partial | functools.partialmethod):
         if isinstance(owner := getattr(value, "__self__", None), torch.autograd.function.FunctionMeta):
             return owner
         value = value.__func__ if isinstance(value, MethodType) else value.func
+    while is_triton_kernel(value):
+        value = value.fn
     if isinstance(value, CustomOpDef):
         return value._init_fn
     return getattr(value, "_torchdynamo_inline", value) if isinstance(value, torch.jit.ScriptFunction) else value
+
+
+def is_triton_kernel(value: Any) -> bool:
+    return str(type(value).__module__).startswith("triton.") and "fn" in getattr(value, "__dict__", {})
 
 
 def home_of(value: Any) -> tuple[str, str]:
