@@ -178,6 +178,13 @@ def test_such_a_swap_is_blamed_only_when_wrong_and_has_a_repro(project, swap, cu
     assert project.json("run", "--repeat=1", "--", "python", "run.py")["outcome"] == "no_failure"
 
 
+def test_a_python_that_cannot_look_for_swaps_is_not_said_to_make_none(project):
+    project.write("run.py", "import sys; sys.modules['msgspec'] = None; import torch")
+    done = project.run("init", "--", "python", "run.py")
+    assert "No swap could be looked for" in done.stderr
+    assert "makes no swap" not in done.stderr
+
+
 @pytest.mark.slow
 def test_the_watch_breaks_no_graph_of_a_model_that_sets_attributes(project):
     project.write(

@@ -75,6 +75,8 @@ def _list_changes(command: list[str], json: bool) -> None:
     changes, verdict, result = hunts.discovered(Command(argv=command, cwd=os.getcwd()), lambda _: None)
     if verdict.status.failed:
         say(one_line(f"The command failed, and may have more changes further on: {verdict.detail}"), error=True)
+    for note in result.notes:
+        say(one_line(f"note: {note}"), error=True)
     places = {change.id: "{}:{}".format(*change.made_at) if change.made_at else None for change in changes}
     if json:
         rows = [

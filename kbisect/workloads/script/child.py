@@ -30,7 +30,7 @@ from kbisect.process.jobs import Calibrate, Calibration, Description, Interposed
 from kbisect.process.messages import Imported, Note
 from kbisect.wire import Tagged
 from kbisect.workloads.script.discovery import STEPS_BY_DEFAULT, discovered_flags, learn
-from kbisect.workloads.script.events import FlagArrived, Probed, Summary, Trouble, read_events
+from kbisect.workloads.script.events import FlagArrived, Probed, Summary, Trouble, Unprobed, read_events
 from kbisect.workloads.script.forked import script_words
 from kbisect.workloads.script.running import CommandRun
 from kbisect.workloads.script.traits import DISCOVERY, OWN_HASH_SEED, CommandTraits, FlagPlan, ProbeOrder
@@ -112,7 +112,9 @@ class LoadedCommand(Swapping):
         traits.warms_up &= script_words(self.argv) is not None
         infos = swaps + [info for info, _ in found] + inventory.describe(gathered.changes, None, Path.cwd())
         infos += [ChangeInfo(words, "arg", value=words) for words in dict.fromkeys(self.args)]
-        if not (infos or (traits.has_reference and traits.compiles) or self.options.may_lack_changes):
+        if unprobed := next((each for each in events if isinstance(each, Unprobed)), None):
+            worker.reporter.send(Note(f"No swap could be looked for: {unprobed.why}."))
+        elif not (infos or (traits.has_reference and traits.compiles) or self.options.may_lack_changes):
             advice = "Give changes with --flag, --env or --arg, or try --cure."
             worker.reporter.send(
                 Note(f"The command makes no swap, and sets no Inductor, Dynamo or functorch flag. {advice}")
