@@ -36,7 +36,7 @@ def outcomes(half, case, folder):
         workers, limit = Workers(hunts.planner_of(session), lambda _: None, lambda: None), timeouts.trial_limit(None)
         try:
             workers.load()
-            failed = prepare_reference(workers, RunTrial(), [])
+            failed = workers.finish(prepare_reference(workers, RunTrial(), []))
             baseline = (failed or workers.run(RunTrial(), limit)).verdict
             kernels = {}
             for change in session.state.changes:
