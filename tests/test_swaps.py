@@ -69,8 +69,8 @@ WATCHING = """
     from kbisect.changes.switchboard import Switchboard
 
     watch = SwapWatch()
-    import net, kernels
-    from kernels import *
+    import net
+    from ours import *
     from torch.utils.checkpoint import checkpoint
     F = torch.nn.functional
 
@@ -121,6 +121,9 @@ OTHERS = {
     "model.own = copy.deepcopy(nn.TransformerEncoderLayer(4, 1).eval()); then model.own.activation = fast": [
         "fast@own.activation"
     ],
+    "part = nn.Sequential(net.Act()); part[0] = Module(); model.own = copy.deepcopy(part); del part": ["Module@own.0"],
+    "exec('def edited(self, x): return x', vars(F)); nn.SiLU.forward = F.edited": ["edited@torchs"],
+    "torch.Tensor.__radd__ = lambda x, y: 2 * x + y": ["lambda@torch.Tensor.__radd__"],
     # No swaps: wrappers, adapters, and what has no other code to go back to.
     "model.method = torch.no_grad()(model.method)": [],
     "model.own.forward = functools.partial(checkpoint, model.own.forward, use_reentrant=False)": [],
@@ -135,7 +138,7 @@ OTHERS = {
 @pytest.fixture
 def project(project):
     project.write("net.py", NET)
-    project.write("kernels.py", KERNELS)
+    project.write("ours.py", KERNELS)
     return project
 
 
@@ -168,7 +171,7 @@ def test_other_ways_to_bind_are_seen_and_wrappers_and_adapters_are_not(project):
     ],
 )
 def test_such_a_swap_is_blamed_only_when_wrong_and_has_a_repro(project, swap, culprit):
-    lines = ["import net, torch", "from kernels import fast", "SLOPE = 1.1", "model = net.Net()", swap]
+    lines = ["import net, torch", "from ours import fast", "SLOPE = 1.1", "model = net.Net()", swap]
     path = project.write("run.py", "\n".join([*lines, "model(torch.randn(8, 4)).sum().backward()"]))
     assert culprits(project.json("run", "--repeat=1", "--", "python", "run.py")) == [[culprit]]
     project.json("repro", "-o", "repro.py")
@@ -176,6 +179,51 @@ def test_such_a_swap_is_blamed_only_when_wrong_and_has_a_repro(project, swap, cu
     path.write_text(path.read_text().replace("1.1", "1.0"))
     assert project.run_alone("repro.py").returncode == 0
     assert project.json("run", "--repeat=1", "--", "python", "run.py")["outcome"] == "no_failure"
+
+
+def hunted(project, *lines):
+    project.write("run.py", "\n".join(["import functools, net, torch", "from ours import *", *lines]))
+    return project.json("run", "--repeat=1", "--shrink=0", "--", "python", "run.py")
+
+
+@pytest.mark.slow
+def test_a_class_that_is_swapped_for_the_build_alone(project):
+    lines = ["from unittest import mock", "with mock.patch('net.Act', functools.partial(Module)): model = net.Net()"]
+    assert culprits(hunted(project, *lines, "model(torch.randn(8, 4))")) == [["Module@own"]]
+
+
+@pytest.mark.slow
+def test_what_has_no_sure_original_is_neither_blamed_nor_passed(project):
+    result = hunted(
+        project,
+        "from transformers import AttentionInterface",
+        "from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS",
+        "AttentionInterface.register('ours', fast)",
+        "class Fused(nn.Linear): forward = lambda self, x: nn.Linear.forward(self, x).relu()",
+        "model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())",
+        "model[0], model[1] = Fused(4, 4), nn.Identity()",
+        "ALL_ATTENTION_FUNCTIONS['ours'](model(torch.randn(8, 4)))",
+    )
+    stuck = sorted(row["change"].partition("@")[0] for row in result["stuck"])
+    assert (result["outcome"], stuck) == ("inconclusive", ["Fused", "fast"])
+
+
+@pytest.mark.slow
+def test_a_fused_loss_may_give_empty_logits(project):
+    result = hunted(
+        project,
+        "class Head(nn.Linear): forward = lambda self, x: ((y := nn.Linear.forward(self, x)).square().mean(), y)",
+        "model = Head(4, 4)",
+        "model.forward = lambda x: ((x @ model.weight.T + model.bias).square().mean(), torch.empty(0))",
+        "model(torch.randn(8, 4))[0].backward()",
+    )
+    assert (result["outcome"], len(result["sites"]), result["reason"]) == ("no_failure", 1, "")
+
+
+@pytest.mark.slow
+def test_a_script_with_no_swap_is_told_that_no_kernel_was_judged(project):
+    result = hunted(project, "torch.jit.trace(nn.Linear(4, 4), x := torch.randn(8, 4))(x)")
+    assert (result["outcome"], "only compared with itself" in result["reason"]) == ("no_failure", True)
 
 
 def test_a_python_that_cannot_look_for_swaps_is_not_said_to_make_none(project):
@@ -191,7 +239,7 @@ def test_the_watch_breaks_no_graph_of_a_model_that_sets_attributes(project):
         "run.py",
         """
         import net, torch
-        from kernels import fast
+        from ours import fast
 
         class Counting(net.Net):
             def forward(self, x):

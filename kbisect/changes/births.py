@@ -1,10 +1,11 @@
 """What each module of a running script was built as: its class, its arguments, its children and its functions."""
 
+import copy
 import inspect
 import sys
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -25,16 +26,16 @@ class Birth:
     kwargs: dict[str, Any]
     children: dict[str, nn.Module] = field(default_factory=dict)  # the first under each name
     functions: dict[str, Any] = field(default_factory=dict)  # as its constructor left them
-    is_copy: bool = False  # so it has been through no constructor
     examined: tuple[Any, Any] | None = None  # its forwards, as they were last left
 
 
 class Births:
-    def __init__(self) -> None:
+    def __init__(self, on_new_class: Callable[[], None]) -> None:
+        """`on_new_class` is told before the first module of each class is built."""
         # By id. torch's weak dictionaries call a key's `__getattr__`, which fails in a wrapper that is half built.
         self._by_id: dict[int, Birth] = {}
         self._is_paused = False
-        self._usual: dict[tuple[type, str], Any] = {}  # the function that a class's constructor always sets, or None
+        self._on_new_class, self._classes = on_new_class, weakref.WeakSet[type]()
         self._watch()
 
     def of(self, module: nn.Module) -> Birth:
@@ -44,8 +45,7 @@ class Births:
         """What the module was built with under this name, or None."""
         kind, method = type(module), inspect.getattr_static(type(module), name, None)
         inherited = method.__get__(module, kind) if method and inspect.isfunction(plain_function(method)) else None
-        birth = self.of(module)
-        return self._usual.get((kind, name), inherited) if birth.is_copy else birth.functions.get(name, inherited)
+        return self.of(module).functions.get(name, inherited)
 
     def living(self) -> list[tuple[nn.Module, Birth]]:
         return [(module, birth) for birth in self._by_id.copy().values() if (module := birth.module()) is not None]
@@ -72,12 +72,15 @@ class Births:
         return self._by_id[key]
 
     def _watch(self) -> None:
-        assign = nn.Module.__setattr__
+        assign, reconstruct = nn.Module.__setattr__, copy._reconstruct  # type: ignore[attr-defined]
 
         def new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
             module: Any = object.__new__(kind)
             if not torch.compiler.is_compiling() and not self._is_paused:
-                self._note(module, args, kwargs).is_copy = sys._getframe(1).f_globals.get("__name__") == "copyreg"
+                self._note(module, args, kwargs)
+                if kind not in self._classes:
+                    self._classes.add(kind)
+                    self._on_new_class()
             return module
 
         @untraced
@@ -86,9 +89,18 @@ class Births:
             is_noted = not torch.compiler.is_compiling() and is_function(value) and id(module) in self._by_id
             if is_noted and _is_being_built(module):
                 self._by_id[id(module)].functions[name] = value
-                place = type(module), name
-                is_usual = self._usual.get(place, value) is value and getattr(value, "__self__", None) is not module
-                self._usual[place] = value if is_usual else None
+
+        def copied(source: Any, memo: dict[int, Any] | None, *args: Any, **kwargs: Any) -> Any:
+            """A copy goes through no constructor, so it was built as its source was."""
+            made = reconstruct(source, memo, *args, **kwargs)
+            if not torch.compiler.is_compiling() and id(source) in self._by_id and id(made) in self._by_id:
+                first, birth = self._by_id[id(source)], self._by_id[id(made)]
+                birth.kind, birth.args, birth.kwargs = first.kind, first.args, first.kwargs
+                parts = {name: part for name, part in first.children.items() if name in source._modules}
+                held = (parts, dict(first.functions))
+                with suppress(Exception):  # the module may have left out of its state what cannot be copied
+                    birth.children, birth.functions = held if memo is None else copy.deepcopy(held, memo)
+            return made
 
         def registered(parent: nn.Module, name: str, child: nn.Module | None) -> None:
             if not torch.compiler.is_compiling() and child is not None and id(parent) in self._by_id:
@@ -96,6 +108,7 @@ class Births:
 
         nn.Module.__new__ = staticmethod(new)  # type: ignore[method-assign,assignment]
         nn.Module.__setattr__ = assigned  # type: ignore[method-assign,assignment]
+        copy._reconstruct = untraced(copied)  # type: ignore[attr-defined]
         register_module_module_registration_hook(registered)
 
 

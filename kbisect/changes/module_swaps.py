@@ -33,6 +33,7 @@ class ModuleSwaps:
         self.births, self._pristine_forward, self._put_here = births, pristine_forward, put_here
         self.classes: dict[type, tuple[type, str, str]] = {}  # by the new one: the old one, its module and its name
         self._replaced: dict[int, nn.Module] = {}  # by the id of what took its place
+        self._gaps: dict[int, dict[str, nn.Module]] = {}  # likewise: its neighbours that have given way to an Identity
 
     def scan(self) -> Iterator[Swap]:
         self._note_replacements()
@@ -111,6 +112,9 @@ class ModuleSwaps:
             with self.births.paused():
                 twin = twins.built_anew(old, birth.args, birth.kwargs)
             swap.original = self._twins_forward(twin, module, by_value=False)
+        elif neighbour := self._fused_with(module):
+            swap.kernel, swap.key = kind.__name__, swap.what.rpartition(".")[2]
+            raise twins.NoTwinError(f"it may also do the work of `{neighbour}`, which has been taken out beside it")
         elif (twin := self._replaced_by(module)) is not None:  # type: ignore[assignment]
             swap.kernel, swap.key = kind.__name__, swap.what.rpartition(".")[2]
             swap.original = self._twins_forward(twin, module, by_value=True)
@@ -131,29 +135,43 @@ class ModuleSwaps:
         vars(twin)["forward"] = MethodType(self._pristine_forward(type(twin))[0], twin)
         return twins.forward_of(twin, module, by_value)
 
+    def _predecessor(self, module: nn.Module) -> nn.Module | None:
+        old = self._replaced.get(id(module))
+        return None if type(old) is type(module) or home_of(type(module))[0] == "torch" else old
+
     def _replaced_by(self, module: nn.Module) -> nn.Module | None:
         """A new head or an adapter changes the model, and is no swap: it is torch's own, or has other weights."""
-        old = self._replaced.get(id(module))
-        if old is None or type(old) is type(module) or home_of(type(module))[0] == "torch":
+        if (old := self._predecessor(module)) is None:
             return None
-        size, old_size = (sum(weight.numel() for weight in each.parameters()) for each in (module, old))
         is_packed = any(not each.is_floating_point() for each in (*module.parameters(), *module.buffers()))
-        return old if size == old_size or (size < old_size and is_packed) else None
+        return old if _size(module) == _size(old) or (_size(module) < _size(old) and is_packed) else None
+
+    def _fused_with(self, module: nn.Module) -> str | None:
+        if (old := self._predecessor(module)) is None:
+            return None
+        return next((name for name, gone in self._gaps[id(module)].items() if _size(module) == _size(old, gone)), None)
 
     def _note_replacements(self) -> None:
-        self._replaced = {
-            id(unwrapped(now)): first
-            for parent, birth in self.births.living()
-            for name, first in birth.children.items()
-            if (now := parent._modules.get(name)) is not None and unwrapped(now) is not first
-        }
+        self._replaced, self._gaps = {}, {}
+        for parent, birth in self.births.living():
+            children = [(name, first, parent._modules.get(name)) for name, first in birth.children.items()]
+            for place, (_, first, now) in enumerate(children):
+                if now is not None and (new := unwrapped(now)) is not first:
+                    near = children[max(0, place - 1) : place + 2]
+                    self._replaced[id(new)] = first
+                    self._gaps[id(new)] = {
+                        name: old for name, old, now in near if type(now) is nn.Identity and now is not old
+                    }
+
+
+def _size(*modules: nn.Module) -> int:
+    return sum(weight.numel() for module in modules for weight in module.parameters())
 
 
 def _is_an_adapter(other: Any, module: nn.Module) -> bool:
     """Whether the module that now does the work has weights of its own, and so changes the model."""
     if not isinstance(other, nn.Module) or set(map(id, other.parameters())) <= set(map(id, module.parameters())):
         return False
-    size, old_size = (sum(weight.numel() for weight in each.parameters()) for each in (other, module))
-    if size == old_size:
+    if _size(other) == _size(module):
         raise twins.NoTwinError("it runs on a copy of the weights")
     return True

@@ -58,7 +58,7 @@ class SwapWatch:
                 self._take(name, module)
         self._watch_imports()
         self._watch_classes()
-        self.births = Births()
+        self.births = Births(self._note_classes)
         self._modules = ModuleSwaps(self.births, self._pristine_forward, self._put_here)
 
     def scan(self) -> Iterator[Swap]:
@@ -66,11 +66,26 @@ class SwapWatch:
         # All of torch takes a twentieth of a second, so after the first few scans that is done ever more seldom.
         self._scans += 1
         is_due = self._only is not None or self._scans <= _FULL_SCANS or self._scans % math.isqrt(self._scans) == 0
-        for space in list(self._spaces.values()) if is_due else ():
-            if self._only is None or self._homes[id(space.owner)] in self._only or not self._homes[id(space.owner)]:
-                for binding in space.bindings():
-                    yield from self._rebound(space, binding)
+        for space, binding in self._bindings() if is_due else ():
+            self._note_class(space, binding)
+            yield from self._rebound(space, binding)
         yield from self._modules.scan()
+
+    def _bindings(self) -> Iterator[tuple[Namespace, Binding]]:
+        for space in list(self._spaces.values()):
+            if self._only is None or self._homes[id(space.owner)] in self._only or not self._homes[id(space.owner)]:
+                yield from ((space, binding) for binding in space.bindings())
+
+    def _note_classes(self) -> None:
+        """A class may be swapped for the build alone, and be put back before the model is called."""
+        for space, binding in self._bindings():
+            self._note_class(space, binding)
+
+    def _note_class(self, space: Namespace, binding: Binding) -> None:
+        if not is_module_class(old := binding.hidden) or not is_module_class(new := bare(binding.new)) or new is old:
+            return
+        if is_users(new) or home_of(new)[0] != space.label.partition(".")[0]:
+            self._modules.classes.setdefault(new, (old, self._homes[id(space.owner)], str(binding.key)))
 
     def _take(self, name: str, module: Any) -> None:
         package = name.partition(".")[0]
@@ -126,14 +141,13 @@ class SwapWatch:
 
     def _rebound(self, space: Namespace, binding: Binding) -> Iterator[Swap]:
         old, new = binding.hidden, binding.new
-        if old is ABSENT or new is ABSENT or id(new) in self._put_here or isinstance(new, property):
+        if new is ABSENT or id(new) in self._put_here or isinstance(new, property | type):
             return
-        if is_module_class(old) and is_module_class(new):
-            if new is not old and (is_users(new) or home_of(new)[0] != space.label.partition(".")[0]):
-                self._modules.classes.setdefault(new, (old, self._homes[id(space.owner)], str(binding.key)))
+        if old is ABSENT:
+            yield from self._added(space, binding)
             return
         is_forward = is_module_class(space.owner) and binding.key == "forward"
-        if is_forward or isinstance(new, type) or str(binding.key).startswith("__"):
+        if is_forward or (str(binding.key).startswith("__") and space.owner is not torch.Tensor):
             return
         was_function = inspect.isroutine(plain_function(old)) or is_triton_kernel(old)
         if not (was_function or binding.is_function or isinstance(new, nn.Module) or space.is_table):
@@ -163,6 +177,19 @@ class SwapWatch:
         swap.is_single_call = not isinstance(space.owner, type) or is_module_class(space.owner)
         swap.is_single_call &= not is_triton_kernel(new)
         yield swap
+
+    def _added(self, space: Namespace, binding: Binding) -> Iterator[Swap]:
+        """The user's own entry in a library's registry, as transformers takes an attention kernel."""
+        is_registry = space.is_table and not isinstance(space.owner, dict) and self._homes[id(space.owner)]
+        if is_registry and inspect.isfunction(binding.new) and is_users(binding.new):
+
+            def put(function: Function) -> None:
+                self._put_here[id(function)] = function
+                binding.put(function)
+
+            why = "it took the place of no entry. Assign it to the entry that it stands for"
+            what, home = space.name_of(binding.key), self._homes[id(space.owner)]
+            yield Swap(name_of(binding.new), what, None, binding.new, put, str(binding.key), [home], why)
 
     def _aliases(self, new: Any, binding: Binding) -> Iterator[Binding]:
         """Where the name was read after it had been rebound: by `from module import name`, or into a module."""

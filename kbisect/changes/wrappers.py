@@ -101,6 +101,7 @@ def is_other_code(new: Any, old: Any, owners_package: str) -> bool:
     partials = [each for each in found if isinstance(each, functools.partial)]
     given = [argument for each in partials for argument in (*each.args, *each.keywords.values())]
     calls_it = any(holders_of(inner, old)) or any(bare(each) is bare(old) for each in given)
-    return is_users(inner) or not (
-        calls_it or home_of(inner)[0] in (owners_package, "kbisect", *sys.stdlib_module_names)
-    )
+    package, file = home_of(inner)
+    # Source that was edited and run in a module's own namespace is not that module's.
+    is_own = package in (owners_package, "kbisect", *sys.stdlib_module_names) and file != "<string>"
+    return is_users(inner) or not (calls_it or is_own)

@@ -21,6 +21,7 @@ _LACKS_A_TOOL = re.compile(
 )
 _COMPARED = (Status.WRONG_RESULT, Status.WRONG_GRADIENT, Status.INVALID)
 _NOTHING_COMPARED = "Nothing could be compared: no tensor was found in the result. Pick some with outputs=."
+_ONLY_ITSELF = "There was no change to turn off, so the workload was only compared with itself. No kernel was judged."
 
 
 def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | None]:
@@ -93,6 +94,8 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
         )
     else:
         result.outcome = Outcome.INCONCLUSIVE if result.reason else Outcome.NO_FAILURE
+        if result.compared and not (result.reason or view.present or view.traits.compiles):
+            result.reason = _ONLY_ITSELF
     recheck, first = Recheck(planner, result), needs[0][1] if needs else None
     own = recheck.explain(has_search_ended=not plan.request)
     return result, (own or first) if result.recheck else (first or own)

@@ -151,8 +151,8 @@ class Call:
         except Exception as error:
             return verdict_of(chain_of(error))
         enter("reference")
-        unshared = frozenset(recorded.observed.outputs.keys() ^ observed.outputs.keys())
-        if self.backward and unshared - self.left_out and recorded.observed.outputs.keys() & observed.outputs.keys():
+        wanted, given = _filled(recorded.observed), _filled(observed)
+        if self.backward and (unshared := frozenset(wanted ^ given)) - self.left_out and wanted & given:
             return replace(self, left_out=self.left_out | unshared).judge(criteria, enter, must_be_finite)
         if earlier is not None and not recorded.tape.events and "output" in observed.results:
             observed.results["output"] = earlier
@@ -277,6 +277,15 @@ def left_as_it_was(module: torch.nn.Module) -> Iterator[None]:
             weight.grad = gradient
 
 
+def _is_filled(leaf: Any) -> bool:
+    """An empty tensor stands in for one that was not computed, as the logits beside a fused loss are not."""
+    return isinstance(leaf, torch.Tensor) and leaf.numel() > 0
+
+
+def _filled(observed: Observed) -> set[str]:
+    return {name for name, leaf in observed.outputs.items() if _is_filled(leaf)}
+
+
 def _unjudged(reason: str) -> Verdict:
     return Verdict(Status.INVALID, reason, "invalid: no reference")
 
@@ -284,9 +293,9 @@ def _unjudged(reason: str) -> Verdict:
 def _essentials_first(reference: Reference, observed: Observed, criteria: Criteria) -> Verdict:
     """A wrong value is wrong anywhere. Whether the rest matters, only the model can say."""
     expected, results = reference.observed.results, dict(observed.results)
-    has_output = any(name in observed.outputs for name in reference.observed.outputs)
+    has_output = not _filled(observed).isdisjoint(reference.observed.outputs)
     for name, leaf in expected.items():
-        if name.startswith("input") or (has_output and not isinstance(results.get(name), torch.Tensor)):
+        if name.startswith("input") or (has_output and not _is_filled(results.get(name))):
             results[name] = leaf
         elif is_inexact(leaf) and is_inexact(results.get(name)):
             results[name] = results[name].to(leaf.dtype)

@@ -108,7 +108,7 @@ class Lockstep:
 
         def on_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             # torch.compile keeps the `__call__` that it finds, so this can be reached from inside a call too.
-            if torch.compiler.is_compiling() or not self.is_event(module):
+            if torch.compiler.is_compiling() or torch._C._is_tracing() or not self.is_event(module):
                 return _module_call(module, *args, **kwargs)
             return self.outermost(module, args, kwargs)
 

@@ -73,7 +73,7 @@ class Result:
     outcome: Outcome  # read this first
     trials: int  # runs of the workload
     findings: list[Finding] = field(default_factory=list)  # one for each distinct failure
-    reason: str = ""  # why there is no answer, if there is none
+    reason: str = ""  # why there is no answer, or how little a pass shows
     never_ran: list[str] = field(default_factory=list)  # changes that were on but were never reached
     pinned: list[str] = field(default_factory=list)  # on in every trial
     excluded: list[str] = field(default_factory=list)  # on in none

@@ -114,7 +114,7 @@ class LoadedCommand(Swapping):
         infos += [ChangeInfo(words, "arg", value=words) for words in dict.fromkeys(self.args)]
         if unprobed := next((each for each in events if isinstance(each, Unprobed)), None):
             worker.reporter.send(Note(f"No swap could be looked for: {unprobed.why}."))
-        elif not (infos or (traits.has_reference and traits.compiles) or self.options.may_lack_changes):
+        elif not (infos or traits.stuck or (traits.has_reference and traits.compiles) or self.options.may_lack_changes):
             advice = "Give changes with --flag, --env or --arg, or try --cure."
             worker.reporter.send(
                 Note(f"The command makes no swap, and sets no Inductor, Dynamo or functorch flag. {advice}")
