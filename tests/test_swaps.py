@@ -202,7 +202,8 @@ def test_what_has_no_sure_original_is_neither_blamed_nor_passed(project):
         "class Fused(nn.Linear): forward = lambda self, x: nn.Linear.forward(self, x).relu()",
         "model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())",
         "model[0], model[1] = Fused(4, 4), nn.Identity()",
-        "ALL_ATTENTION_FUNCTIONS['ours'](model(torch.randn(8, 4)))",
+        "y = model(torch.randn(8, 4))",
+        "ALL_ATTENTION_FUNCTIONS['ours'](y)",
     )
     stuck = sorted(row["change"].partition("@")[0] for row in result["stuck"])
     assert (result["outcome"], stuck) == ("inconclusive", ["Fused", "fast"])
