@@ -74,6 +74,7 @@ class Births:
     def _watch(self) -> None:
         assign, reconstruct = nn.Module.__setattr__, copy._reconstruct  # type: ignore[attr-defined]
 
+        @untraced
         def new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
             module: Any = object.__new__(kind)
             if not torch.compiler.is_compiling() and not self._is_paused:
