@@ -73,7 +73,7 @@ class ModuleSwaps:
         birth.examined = (own, usual)
         if usual is None:
             return None  # TorchScript's
-        if own is not ABSENT and any(home_of(each)[0] == "kbisect" and not is_users(each) for each in layers(own, ())):
+        if own is not ABSENT and any(home_of(each)[0] == "kbisect" and not is_users(each) for each in layers(own)):
             return None  # it has its switch already, and has since been copied or wrapped
         present, is_handed_it = (module.forward, False) if own is ABSENT else switchable(own, usual)
         replacement = present if is_handed_it else unbound_forward(module, present)

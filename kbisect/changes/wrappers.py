@@ -55,8 +55,8 @@ def name_of(value: Any) -> str:
     return str(getattr(bare(value), "__name__", type(bare(value)).__name__)).strip("<>")
 
 
-def layers(value: Any, stops: tuple[Any, ...]) -> Iterator[Any]:
-    """From the outermost wrapper to what is `inside`."""
+def layers(value: Any, stops: tuple[Any, ...] = ()) -> Iterator[Any]:
+    """From the outermost wrapper inwards. It goes no further than the user's own code, or any of `stops`."""
     for _ in range(_DEEPEST):
         yield value
         inner = getattr(value, "__dict__", {}).get("__wrapped__", getattr(bare(value), "__wrapped__", None))
@@ -65,9 +65,9 @@ def layers(value: Any, stops: tuple[Any, ...]) -> Iterator[Any]:
         value = inner
 
 
-def inside(value: Any, stops: tuple[Any, ...] = ()) -> Any:
-    """What is left without libraries' wrappers. It goes no further than the user's own code, or any of `stops`."""
-    return list(layers(value, stops))[-1]
+def inside(value: Any) -> Any:
+    """What is left without libraries' wrappers."""
+    return list(layers(value))[-1]
 
 
 def switchable(forward: Any, usual: Any) -> tuple[Any, bool]:
