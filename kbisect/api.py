@@ -103,6 +103,19 @@ def fuzz(path: PathLike, **options: Any) -> Result:
     return run(path, fuzz=fuzz_settings(**own), **options)
 
 
+def protect_files(
+    folder: PathLike = ".", *, allow_writes: Sequence[PathLike] = (), allow_uploads: bool = False
+) -> None:
+    """Give this Python script what a trial has: a private view of the files, with the trackers switched off.
+
+    It starts the script anew in `folder`, so call it first. In that new run it returns. A repro that runs your training
+    script begins with it.
+    """
+    from kbisect.files import standalone
+
+    standalone.restart(os.fspath(folder), [os.path.abspath(each) for each in allow_writes], allow_uploads)
+
+
 def _workload(path: PathLike | list[str], store: "Store") -> "Workload":
     from kbisect.workloads.hunt_file.parent import HuntFile
     from kbisect.workloads.script.parent import Command

@@ -17,8 +17,23 @@ class UsageError(KbisectError):
     exit_code = 2
 
 
+class TroubleError(UsageError):
+    """The machine, and not the hunt, kept kbisect from going on. The session is worth resuming."""
+
+
 class OwnTrouble(BaseException):
-    """In a worker: kbisect's own work failed. It gets past the workload's `except Exception`, and is no verdict."""
+    """In a worker: kbisect's own work failed. It gets past the workload's `except Exception`, and is no verdict.
+
+    The message is whole sentences. With `is_fault` the cause is a bug in kbisect, and no state of the machine.
+    """
+
+    def __init__(self, message: str, is_fault: bool = False) -> None:
+        super().__init__(message)
+        self.is_fault = is_fault
+
+
+def could_not_compare(why: str) -> str:
+    return f"kbisect could not save or compare a result, which is no fault of the workload: {why}."
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:

@@ -147,8 +147,8 @@ def hunt_to_the_end(
 
 
 def release(session: Session) -> None:
-    """A session whose hunt never loaded holds nothing, and would only be in the way of its own name."""
-    if session.is_writable and not session.state.traits and not session.history.trials:
+    """Closes a session. One whose hunt was refused from the start would only be in the way of its name, and goes."""
+    if session.is_writable and session.was_refused and not session.state.traits and not session.history.trials:
         shutil.rmtree(session.folder, ignore_errors=True)
     session.close()
 

@@ -1,9 +1,12 @@
 """What each module of a running script was built as: its class, its arguments, its children and its functions."""
 
 import copy
+import gc
 import inspect
+import itertools
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -17,29 +20,47 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from kbisect.changes.bindings import plain_function
 from kbisect.oracle.untraced import untraced
 
+_OLDEST_GENERATION = 2
+_CONTAINERS = (list, tuple, dict, OrderedDict)
+
 
 @dataclass
 class Birth:
+    """What one module was built as. It lasts as long as the module does, and never keeps that alive."""
+
     module: weakref.ref[nn.Module]
     kind: type
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    children: dict[str, nn.Module] = field(default_factory=dict)  # the first under each name
+    arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = ((), {})  # None where they could not be kept
+    # The first under each name; or, once that has been let go, only how many weights it had.
+    children: dict[str, nn.Module | int] = field(default_factory=dict)
     functions: dict[str, Any] = field(default_factory=dict)  # as its constructor left them
     examined: tuple[Any, Any] | None = None  # its forwards, as they were last left
+    swaps: list[Any] = field(default_factory=list)  # those in this module, which nothing else holds
+
+    def let_go(self, module: nn.Module) -> None:
+        """Forgets the children that were deleted or gave way to one of torch's own, since no swap needs those."""
+        for name, first in self.children.items():
+            if (now := module._modules.get(name)) is first:
+                continue
+            if now is None or (unwrapped(now) is not first and type(unwrapped(now)).__module__.startswith("torch.")):
+                self.children[name] = size_of(first)
 
 
 class Births:
-    def __init__(self, on_new_class: Callable[[], None]) -> None:
-        """`on_new_class` is told before the first module of each class is built."""
+    def __init__(self, on_new_class: Callable[[], None], is_a_swap: Callable[[type], bool]) -> None:
+        """`on_new_class` is told before the first module of each class is built.
+
+        `is_a_swap` says whether a class has taken another's place, which will be built from the same arguments.
+        """
         # By id. torch's weak dictionaries call a key's `__getattr__`, which fails in a wrapper that is half built.
         self._by_id: dict[int, Birth] = {}
         self._is_paused = False
-        self._on_new_class, self._classes = on_new_class, weakref.WeakSet[type]()
+        self._on_new_class, self._is_a_swap, self._classes = on_new_class, is_a_swap, weakref.WeakSet[type]()
         self._watch()
+        gc.callbacks.append(self._around_collection)
 
     def of(self, module: nn.Module) -> Birth:
-        return self._by_id.get(id(module)) or self._note(module, (), {})
+        return self._by_id.get(id(module)) or self._note(module)
 
     def function(self, module: nn.Module, name: str) -> Any:
         """What the module was built with under this name, or None."""
@@ -66,22 +87,42 @@ class Births:
         parts |= {id(part) for each in built for part in self.of(each).children.values()}
         return [each for each in built if id(each) not in parts]
 
-    def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Birth:
+    def _note(self, module: nn.Module) -> Birth:
         key = id(module)
-        self._by_id[key] = Birth(weakref.ref(module, lambda _: self._by_id.pop(key)), type(module), args, kwargs)
+        self._by_id[key] = Birth(weakref.ref(module, lambda _: self._by_id.pop(key)), type(module))
         return self._by_id[key]
+
+    @untraced
+    def _around_collection(self, phase: str, about: dict[str, int]) -> None:
+        """Lets the collector free a module to which its own birth leads back, as a bound method does.
+
+        For the time of a full collection, only the module holds its birth: in a table of hooks that nobody reads then.
+        """
+        for module, birth in self.living() if about["generation"] == _OLDEST_GENERATION else ():
+            if type(hooks := vars(module).get("_state_dict_hooks")) is OrderedDict:
+                name = f"birth of {id(module)}"
+                if phase == "start":
+                    birth.let_go(module)
+                    vars(hooks)[name], self._by_id[id(module)] = birth, Birth(birth.module, birth.kind)
+                else:
+                    self._by_id[id(module)] = vars(hooks).pop(name, birth)
 
     def _watch(self) -> None:
         assign, reconstruct = nn.Module.__setattr__, copy._reconstruct  # type: ignore[attr-defined]
 
         @untraced
         def new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-            module: Any = object.__new__(kind)
-            if not torch.compiler.is_compiling() and not self._is_paused:
-                self._note(module, args, kwargs)
+            # A mixin that comes after nn.Module may have a `__new__`, and only `object`'s takes no arguments.
+            following = super(nn.Module, kind).__new__  # type: ignore[misc]
+            given = ((kind,), {}) if following is object.__new__ else ((kind, *args), kwargs)
+            module = following(*given[0], **given[1])
+            if isinstance(module, nn.Module) and not torch.compiler.is_compiling() and not self._is_paused:
+                birth = self.of(module)
                 if kind not in self._classes:
                     self._classes.add(kind)
                     self._on_new_class()
+                is_kept = self._is_a_swap(kind) or not _holds_weights([*args, *kwargs.values()])
+                birth.arguments = (args, kwargs) if is_kept else None
             return module
 
         @untraced
@@ -96,7 +137,7 @@ class Births:
             made = reconstruct(source, memo, *args, **kwargs)
             if not torch.compiler.is_compiling() and id(source) in self._by_id and id(made) in self._by_id:
                 first, birth = self._by_id[id(source)], self._by_id[id(made)]
-                birth.kind, birth.args, birth.kwargs = first.kind, first.args, first.kwargs
+                birth.kind, birth.arguments = first.kind, first.arguments
                 parts = {name: part for name, part in first.children.items() if name in source._modules}
                 held = (parts, dict(first.functions))
                 with suppress(Exception):  # the module may have left out of its state what cannot be copied
@@ -111,6 +152,16 @@ class Births:
         nn.Module.__setattr__ = assigned  # type: ignore[method-assign,assignment]
         copy._reconstruct = untraced(copied)  # type: ignore[attr-defined]
         register_module_module_registration_hook(registered)
+
+
+def _holds_weights(arguments: list[Any]) -> bool:
+    """Whether keeping these arguments could keep a module or a tensor in memory that the script has let go."""
+    inner = (each.values() if isinstance(each, dict) else each for each in arguments if type(each) in _CONTAINERS)
+    return any(issubclass(type(each), nn.Module | torch.Tensor) for each in itertools.chain(arguments, *inner))
+
+
+def size_of(module: nn.Module | int) -> int:
+    return module if isinstance(module, int) else sum(weight.numel() for weight in module.parameters())
 
 
 def is_function(value: Any) -> bool:

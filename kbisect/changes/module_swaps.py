@@ -1,5 +1,6 @@
 """The swaps in a script's models: a module that runs another `forward` or another function than it was built with."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
@@ -9,7 +10,7 @@ from torch import nn
 from kbisect.changes import twins
 from kbisect.changes.applying import Function
 from kbisect.changes.bindings import ABSENT, Binding, unbound_forward
-from kbisect.changes.births import Birth, Births, is_function, sites_in, unwrapped
+from kbisect.changes.births import Birth, Births, is_function, sites_in, size_of, unwrapped
 from kbisect.changes.swaps import Swap
 from kbisect.changes.wrappers import (
     bare,
@@ -33,15 +34,17 @@ class ModuleSwaps:
         self.births, self._pristine_forward, self._put_here = births, pristine_forward, put_here
         self.classes: dict[type, tuple[type, str, str]] = {}  # by the new one: the old one, its module and its name
         self._replaced: dict[int, nn.Module] = {}  # by the id of what took its place
-        self._gaps: dict[int, dict[str, nn.Module]] = {}  # likewise: its neighbours that have given way to an Identity
+        self._gaps: dict[int, dict[str, int]] = {}  # likewise: the sizes of its neighbours that gave way to an Identity
 
     def scan(self) -> Iterator[Swap]:
         self._note_replacements()
         for top in self.births.models:
             for site, module in sites_in(top):
-                if swap := self._swapped_forward(site or "model", module):
+                forward = self._swapped_forward(site or "model", module)
+                for swap in itertools.chain([forward] if forward else [], self._swapped_functions(site, module)):
+                    self.births.of(module).swaps.append(swap)
                     yield swap
-                yield from self._swapped_functions(site, module)
+        self._replaced, self._gaps = {}, {}
 
     def _swapped_functions(self, site: str, module: nn.Module) -> Iterator[Swap]:
         """Where one module has another method than its class, or another function than it was built with."""
@@ -109,8 +112,10 @@ class ModuleSwaps:
         if kind in self.classes:
             old, home, key = self.classes[kind]
             swap.kernel, swap.key, swap.watched = kind.__name__, key, [home]
+            if birth.arguments is None:
+                raise twins.NoTwinError(f"it was built from modules or tensors before it was seen to replace {key}")
             with self.births.paused():
-                twin = twins.built_anew(old, birth.args, birth.kwargs)
+                twin = twins.built_anew(old, *birth.arguments)
             swap.original = self._twins_forward(twin, module, by_value=False)
         elif neighbour := self._fused_with(module):
             swap.kernel, swap.key = kind.__name__, swap.what.rpartition(".")[2]
@@ -144,34 +149,33 @@ class ModuleSwaps:
         if (old := self._predecessor(module)) is None:
             return None
         is_packed = any(not each.is_floating_point() for each in (*module.parameters(), *module.buffers()))
-        return old if _size(module) == _size(old) or (_size(module) < _size(old) and is_packed) else None
+        return old if size_of(module) == size_of(old) or (size_of(module) < size_of(old) and is_packed) else None
 
     def _fused_with(self, module: nn.Module) -> str | None:
         if (old := self._predecessor(module)) is None:
             return None
-        return next((name for name, gone in self._gaps[id(module)].items() if _size(module) == _size(old, gone)), None)
+        return next(
+            (name for name, gone in self._gaps[id(module)].items() if size_of(module) == size_of(old) + gone), None
+        )
 
     def _note_replacements(self) -> None:
-        self._replaced, self._gaps = {}, {}
         for parent, birth in self.births.living():
+            if birth.children:
+                birth.let_go(parent)
             children = [(name, first, parent._modules.get(name)) for name, first in birth.children.items()]
             for place, (_, first, now) in enumerate(children):
-                if now is not None and (new := unwrapped(now)) is not first:
+                if isinstance(first, nn.Module) and now is not None and (new := unwrapped(now)) is not first:
                     near = children[max(0, place - 1) : place + 2]
                     self._replaced[id(new)] = first
                     self._gaps[id(new)] = {
-                        name: old for name, old, now in near if type(now) is nn.Identity and now is not old
+                        name: size_of(old) for name, old, now in near if type(now) is nn.Identity and now is not old
                     }
-
-
-def _size(*modules: nn.Module) -> int:
-    return sum(weight.numel() for module in modules for weight in module.parameters())
 
 
 def _is_an_adapter(other: Any, module: nn.Module) -> bool:
     """Whether the module that now does the work has weights of its own, and so changes the model."""
     if not isinstance(other, nn.Module) or set(map(id, other.parameters())) <= set(map(id, module.parameters())):
         return False
-    if _size(other) == _size(module):
+    if size_of(other) == size_of(module):
         raise twins.NoTwinError("it runs on a copy of the weights")
     return True

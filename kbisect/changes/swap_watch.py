@@ -11,6 +11,7 @@ import math
 import random
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -28,6 +29,7 @@ from kbisect.changes.rebinding import Namespace, take_spaces
 from kbisect.changes.swaps import Swap
 from kbisect.changes.watching import mark_ran
 from kbisect.changes.wrappers import (
+    OWN_PACKAGES,
     bare,
     home_of,
     is_other_code,
@@ -44,9 +46,12 @@ class SwapWatch:
     def __init__(self, only: list[str] | None = None) -> None:
         """`only` are the libraries' modules to watch, where an earlier run has shown which matter."""
         self._only = only
+        # Is held round the watch's own work in the midst of the script's, which must not take its errors for its own.
+        self.own_work: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._spaces: dict[int, Namespace] = {}
         self._homes: dict[int, str] = {}  # for each namespace, the module that it was found in
         self._put_here: dict[int, Any] = {}
+        self._rebound_names: list[Swap] = []  # held for good, as no module holds them
         self._scans = 0
         self.libraries: list[str] = []  # those that the user's code imported, in that order
         self.is_library_aliased = False  # one of them took in a swap as it was imported
@@ -58,7 +63,7 @@ class SwapWatch:
                 self._take(name, module)
         self._watch_imports()
         self._watch_classes()
-        self.births = Births(self._note_classes)
+        self.births = Births(self._note_classes, lambda kind: kind in self._modules.classes)
         self._modules = ModuleSwaps(self.births, self._pristine_forward, self._put_here)
 
     def scan(self) -> Iterator[Swap]:
@@ -68,7 +73,9 @@ class SwapWatch:
         is_due = self._only is not None or self._scans <= _FULL_SCANS or self._scans % math.isqrt(self._scans) == 0
         for space, binding in self._bindings() if is_due else ():
             self._note_class(space, binding)
-            yield from self._rebound(space, binding)
+            for swap in self._rebound(space, binding):
+                self._rebound_names.append(swap)
+                yield swap
         yield from self._modules.scan()
 
     def _bindings(self) -> Iterator[tuple[Namespace, Binding]]:
@@ -78,8 +85,9 @@ class SwapWatch:
 
     def _note_classes(self) -> None:
         """A class may be swapped for the build alone, and be put back before the model is called."""
-        for space, binding in self._bindings():
-            self._note_class(space, binding)
+        with self.own_work():
+            for space, binding in self._bindings():
+                self._note_class(space, binding)
 
     def _note_class(self, space: Namespace, binding: Binding) -> None:
         if not is_module_class(old := binding.hidden) or not is_module_class(new := bare(binding.new)) or new is old:
@@ -89,7 +97,7 @@ class SwapWatch:
 
     def _take(self, name: str, module: Any) -> None:
         package = name.partition(".")[0]
-        if not issubclass(type(module), ModuleType) or package in sys.stdlib_module_names or "kbisect" in package:
+        if not issubclass(type(module), ModuleType) or package in sys.stdlib_module_names or package in OWN_PACKAGES:
             return
         own = vars(module)
         is_local = is_local_file(own.get("__file__") or "<none>")
@@ -126,7 +134,8 @@ class SwapWatch:
                     np.random.set_state(states[1])
                     torch.set_rng_state(states[2])
             self.libraries += [spec.name] * bool(states)
-            self._take(spec.name, module)
+            with self.own_work():
+                self._take(spec.name, module)
             return module
 
         machinery._load_unlocked = watched_load
@@ -135,7 +144,8 @@ class SwapWatch:
         def subclassed(kind: type, /, **keywords: Any) -> None:
             super(nn.Module, kind).__init_subclass__(**keywords)  # type: ignore[misc]
             if is_users(kind):  # the file that defines it may go on to patch it
-                self._add(f"{kind.__module__}.{kind.__qualname__}", kind, "")
+                with self.own_work():
+                    self._add(f"{kind.__module__}.{kind.__qualname__}", kind, "")
 
         nn.Module.__init_subclass__ = classmethod(subclassed)  # type: ignore[method-assign,assignment]
 

@@ -19,6 +19,7 @@ class Swap:
     why_stuck: str = ""
     is_site: bool = False  # a module's forward
     is_single_call: bool = True  # the original can be run beside it, on a copy of its arguments
+    switch: Function | None = None  # what stands in its place while it is on
 
     @property
     def id(self) -> str:

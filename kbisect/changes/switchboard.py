@@ -1,6 +1,7 @@
 """Giving each swap of a running script a switch: its replacement where it is on, and else the original."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -18,34 +19,40 @@ class Switchboard:
     def __init__(self, watch: SwapWatch, on: list[str] | None) -> None:
         """With `on` as None, all are on: the script runs as it stands."""
         self.watch, self._on = watch, on if on is None else set(on)
-        self.swaps: dict[str, Swap] = {}
+        # A swap in a module goes when the module does, which a script may drop to make room.
+        self.swaps = weakref.WeakValueDictionary[str, Swap]()
+        self._seen: dict[str, None] = {}  # the ids, in order
+        self.on_found: Callable[[Swap], object] = lambda _: None
         self.interpose: Interposer | None = None
-        self._switched: dict[str, Function] = {}
+        self._registered: list[Swap] = []
         start_watching()
         self._watch_registrations()
 
     def update(self) -> None:
         for swap in self.watch.scan():
-            twin = self.swaps.get(swap.id)
-            # Two models can have a site of one name.
-            swap.what += f"#{sum(each.startswith(swap.id) for each in self.swaps) + 1}" if twin and swap.is_site else ""
-            self.swaps[swap.id] = swap
+            if swap.is_site and swap.id in self._seen:  # two models can have a site of one name
+                swap.what += f"#{sum(each.startswith(swap.id) for each in self._seen) + 1}"
+            self._add(swap)
             swap.put(self._switch(swap))
 
     @property
-    def ran(self) -> list[Swap]:
-        idle = never_ran(set(self.swaps))
-        return [swap for swap in self.swaps.values() if swap.id not in idle]
+    def ran(self) -> list[str]:
+        idle = never_ran(set(self._seen))
+        return [each for each in self._seen if each not in idle]
 
     @contextmanager
     def lifted(self, forwards_too: bool = True) -> Iterator[None]:
         """For a moment, no function is swapped: the oracle must not judge with the very functions that are on trial."""
         with ExitStack() as redo:
-            for swap in self.swaps.values():
-                if swap.original and swap.id in self._switched and (forwards_too or not swap.is_site):
-                    redo.callback(swap.put, self._switched[swap.id])
+            for swap in list(self.swaps.values()):
+                if swap.original and swap.switch and (forwards_too or not swap.is_site):
+                    redo.callback(swap.put, swap.switch)
                     swap.put(swap.original)
             yield
+
+    def _add(self, swap: Swap) -> None:
+        self.swaps[swap.id], self._seen[swap.id] = swap, None
+        self.on_found(swap)
 
     def _switch(self, swap: Swap) -> Function:
         if swap.original and self._on is not None and swap.id not in self._on:
@@ -56,7 +63,7 @@ class Switchboard:
         # Libraries read a forward's signature, and pickle finds a method by its name.
         functools.update_wrapper(function, swap.replacement, updated=())
         function.__name__ = "forward" if swap.is_site else function.__name__
-        self._switched[swap.id] = function
+        swap.switch = function
         return function
 
     def _watch_registrations(self) -> None:
@@ -68,7 +75,9 @@ class Switchboard:
                 return register(library, op, function, *args, **kwargs)
             name = (op if isinstance(op, str) else op.name()).removeprefix("aten::")
             swap = Swap(name_of(function), f"torch.ops.aten.{name}", None, function, lambda _: None, name)
-            swap.is_single_call, self.swaps[swap.id] = False, swap
+            swap.is_single_call = False
+            self._registered.append(swap)
+            self._add(swap)
             if self._on is None or swap.id in self._on:
                 return register(library, op, watched(swap.id, function), *args, **kwargs)
             return None

@@ -1,6 +1,7 @@
 """Seeing which replacements really ran, also in compiled code and in processes that the workload forks."""
 
 import os
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -12,7 +13,8 @@ _pid, _ran_in_forks = 0, -1  # the trial's own, and a file in which the processe
 def start_watching() -> None:
     global _pid, _ran_in_forks
     if _pid != os.getpid():
-        _pid, _ran_in_forks = os.getpid(), os.memfd_create("kbisect-ran")
+        with tempfile.TemporaryFile("ab+") as file:
+            _pid, _ran_in_forks = os.getpid(), os.dup(file.fileno())
 
 
 def mark_ran(change_id: str) -> bool:

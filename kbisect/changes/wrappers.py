@@ -12,6 +12,7 @@ from torch._library.custom_ops import CustomOpDef
 from kbisect.changes.bindings import Binding, plain_function
 from kbisect.model.places import is_user_file
 
+OWN_PACKAGES = ("kbisect", "_kbisect_instrument")
 _DEEPEST = 8
 
 
@@ -103,5 +104,5 @@ def is_other_code(new: Any, old: Any, owners_package: str) -> bool:
     calls_it = any(holders_of(inner, old)) or any(bare(each) is bare(old) for each in given)
     package, file = home_of(inner)
     # Source that was edited and run in a module's own namespace is not that module's.
-    is_own = package in (owners_package, "kbisect", *sys.stdlib_module_names) and file != "<string>"
+    is_own = package in (owners_package, *OWN_PACKAGES, *sys.stdlib_module_names) and file != "<string>"
     return is_users(inner) or not (calls_it or is_own)

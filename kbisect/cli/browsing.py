@@ -9,13 +9,14 @@ from rich.text import Text
 from typer import Argument, Option
 
 from kbisect.cli.options import Json, Sessions
-from kbisect.cli.printing import print_json, print_result, print_table, print_trial, say
+from kbisect.cli.printing import print_json, print_result, print_table, print_trial, print_written, say
 from kbisect.errors import UsageError, resume_command
 from kbisect.export.listing import Listing, list_sessions
 from kbisect.export.text import age, one_line
 from kbisect.hunts import current_result
 from kbisect.model.result import SCHEMA_VERSION
 from kbisect.model.trial import Trial
+from kbisect.session import written
 from kbisect.session.logs import read_log
 from kbisect.session.session import Session
 from kbisect.session.store import Store
@@ -52,7 +53,7 @@ def show(
     session: SessionName = None,
     trials: Annotated[bool, Option("--trials", help="List every trial too.")] = False,
     trial: Annotated[
-        int | None, Option(metavar="N", help="Print one trial: its changes, output and traceback.")
+        int | None, Option(metavar="N", help="Print one trial: its changes, output, traceback and files.")
     ] = None,
     json: Json = False,
     sessions: Sessions = None,
@@ -97,13 +98,16 @@ def _show_trial(session: Session, number: int, as_json: bool) -> None:
         )
     output = read_log(session.log_path(number)).decode(errors="backslashreplace")
     if as_json:
-        print_json({"schema_version": SCHEMA_VERSION, **_trial_json(session, trial), "output": output})
+        folder = written.unpacked(session.folder, number)
+        files = {"files": str(folder) if folder else None}
+        print_json({"schema_version": SCHEMA_VERSION, **_trial_json(session, trial), "output": output, **files})
         return
     print_trial(session, trial)
     for change in session.ids(trial.on):
         say(f"    {one_line(change)}")
     say(output.rstrip() if trial.verdict.traceback in output else f"{output}\n{trial.verdict.traceback}".strip())
     say(trial.verdict.detail)
+    print_written(session, trial)
 
 
 def _trial_json(session: Session, trial: Trial) -> dict[str, object]:
@@ -120,6 +124,7 @@ def _trial_json(session: Session, trial: Trial) -> dict[str, object]:
         "never_ran": verdict.idle,
         "sites": verdict.sites or None,
         "compile": verdict.compile or None,
+        "wrote": verdict.wrote,
         "seconds": trial.seconds,
         "purpose": trial.purpose,
         "mark": session.history.marks.get(trial.number),

@@ -9,7 +9,7 @@ from typer import Exit, Option
 
 from kbisect.cli.browsing import SessionName
 from kbisect.cli.options import Json, Sessions
-from kbisect.cli.printing import print_json, say
+from kbisect.cli.printing import ask_secrets, print_json, say
 from kbisect.errors import UsageError, name_some
 from kbisect.export.bug_report import bug_report
 from kbisect.export.files import unused_path, write_export
@@ -56,7 +56,8 @@ def repro(
         raise UsageError(f"--format is python or markdown, not {format!r}.")
     if pytest and format != "python":
         raise UsageError("Give --pytest or --format markdown, not both.")
-    opened = Session(Store(sessions).find(session))
+    ask_secrets(folder := Store(sessions).find(session))
+    opened = Session(folder)
     result = current_result(opened)
     if finding > len(result.failures):
         raise UsageError(
@@ -97,13 +98,15 @@ def bundle(
     """Write a zip for a colleague: the session, your own source files, the report, versions and a repro."""
     from kbisect.export.bundle import write_bundle  # late: no other command needs jinja2
 
-    opened = Session(Store(sessions).find(session))
+    ask_secrets(folder := Store(sessions).find(session))
+    opened = Session(folder)
     say("Writing the bundle, and running its repro...", error=True)
     made = write_bundle(opened, output or unused_path(Path(f"{opened.name}.zip")), add or [], max_size)
     is_as_it_should_be = made.reproduces or not current_result(opened).failures
     if json:
         about = {"files": list(made.files), "bytes": sum(made.files.values()), "max_bytes": int(max_size * 1e6)}
         about |= {"path": str(made.path), "left_out": made.left_out, "reproduces": made.reproduces}
+        about["blanked"] = made.blanked
         print_json({"schema_version": SCHEMA_VERSION, "session": opened.name, **about})
     else:
         logs = [name for name in made.files if f"/{opened.name}/logs/" in name]
@@ -113,6 +116,8 @@ def bundle(
             (f"{sum(map(made.files.__getitem__, logs)):>12,}  ", "dim"),
             f"{count(len(logs), 'log')} of the trials' output",
         )
+        for line in made.blanked_lines:
+            say((one_line(line), "yellow"))
         if made.left_out:
             say(f"Left out for lack of room: {name_some(made.left_out)}.")
         say(

@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 
 from kbisect import hunts
 from kbisect.cli.options import Dtype, MovedHunt, Name, Shared, Tui, with_shared
-from kbisect.cli.printing import Progress, ask_verdict, print_result, say
+from kbisect.cli.printing import Progress, ask_secrets, ask_verdict, print_result, say
 from kbisect.demos import find_demo
 from kbisect.engine.parts import Workload
 from kbisect.errors import UsageError
@@ -224,6 +224,7 @@ def reopen(
         say(f"Unpacked into {folder.parent.parent}.", error=True)
     else:
         folder = shared.store.find(reference)
+    ask_secrets(folder)
     return hunts.reopen(folder, shared.hunt_options | {"hunt": moved_to}, may_follow, salvage)
 
 
@@ -261,4 +262,4 @@ def is_hunt(target: str) -> bool:
 
 
 def is_bundle(target: str) -> bool:
-    return target.endswith(".zip") and Path(target).is_file()
+    return target.lower().endswith(".zip") and Path(target).is_file()

@@ -1,10 +1,12 @@
 """Results on stdout and progress on stderr, for people and for programs."""
 
+import getpass
 import json
 import os
 import shlex
 import sys
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +15,18 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kbisect.engine.events import Event, Finished, Note, Output, Planned, Preparing
-from kbisect.errors import name_some
+from kbisect.errors import UsageError, name_some
 from kbisect.export import divergence as diff_wording
 from kbisect.export import wording
 from kbisect.export.finding_wording import finding_facts, finding_title, location_lines, location_listings, shrunk_facts
 from kbisect.export.gate_wording import gate_lines
 from kbisect.export.text import duration, one_line, printable
+from kbisect.model import secrets
 from kbisect.model.result import Outcome, Result, strict_json
 from kbisect.model.trial import Status, Trial
+from kbisect.session import written
 from kbisect.session.session import Session
+from kbisect.session.state import read_state
 
 _OUTCOME_STYLES = {Outcome.FOUND: "bold red", Outcome.NO_FAILURE: "bold green"}
 _MOST_LISTED = 12
@@ -34,7 +39,7 @@ def say(*parts: str | tuple[str, str], error: bool = False) -> None:
 
 
 def print_json(document: Any) -> None:
-    print(json.dumps(strict_json(document), indent=2, allow_nan=False), flush=True)
+    print(json.dumps(secrets.hidden(strict_json(document)), indent=2, allow_nan=False), flush=True)
 
 
 def print_result(result: Result, as_json: bool, folder: Path | None = None) -> None:
@@ -194,6 +199,14 @@ def print_trial(session: Session, trial: Trial, error: bool = False) -> None:
     )
 
 
+def print_written(session: Session, trial: Trial, error: bool = False) -> None:
+    """Lists the files that a trial wrote, and says where they can be looked at."""
+    for line in wording.written_lines(trial.verdict):
+        say((one_line(line), "dim"), error=error)
+    if folder := written.unpacked(session.folder, trial.number):
+        say(f"Its files are in {folder}", error=error)
+
+
 class Progress:
     def __init__(self, session: Session, verbose: bool) -> None:
         self.session, self.verbose = session, verbose
@@ -231,8 +244,18 @@ class Progress:
                             say((f"      {fact}", "dim"), error=True)
 
 
+def ask_secrets(folder: Path) -> None:
+    """Asks, on a terminal, for each secret that a session lacks. No answer leaves it lacking."""
+    if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+        with suppress(UsageError, EOFError):  # a damaged session is reported as it is opened
+            for name in read_state(folder).lacking_secrets:
+                if value := getpass.getpass(printable(f"The hunt needs its secret {name}, which was not saved: ")):
+                    secrets.give(name, value)
+
+
 def ask_verdict(session: Session, trial: Trial) -> str | None:
     say(f"On in trial {trial.number}: {name_some(session.ids(trial.on)) or 'nothing'}", error=True)
+    print_written(session, trial, error=True)
     while True:
         print(f"Is trial {trial.number} good, bad or to be skipped? [g/b/s] ", end="", file=sys.stderr, flush=True)
         answer = sys.stdin.readline() if sys.stdin else ""

@@ -32,6 +32,10 @@ gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.de
 names = [f"cuda:{index} {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB" for index, gpu in enumerate(gpus)]
 print(json.dumps({"torch": torch.__version__, "gpus": names}))
 """
+_VIEWS = {
+    "overlay": "overlay: whatever a command writes, anywhere, is its own",
+    "stand-in": "stand-in with Landlock: writes in the working folder are a command's own, and some others are refused",
+}
 _SECONDS_TO_PROBE = 180
 _OLDEST_TORCH = (2, 11)
 
@@ -109,6 +113,7 @@ def doctor(json: Json = False, sessions: Sessions = None) -> None:
             sys.platform == "linux",
             "complete" if sys.platform == "linux" else "daemons that a workload starts may outlive it",
         ),
+        _files_check(),
         _sessions_check(Store(sessions).root),
     ]
     if json:
@@ -158,6 +163,13 @@ def _package(name: str, need: str) -> dict[str, Any]:
         return _check(name, True, metadata.version(name))
     except metadata.PackageNotFoundError:
         return _check(name, False, f"not installed; {need}")
+
+
+def _files_check() -> dict[str, Any]:
+    from kbisect.files.standalone import kind_in_force  # late, for the sake of every other command
+
+    has_view, kind = kind_in_force()
+    return _check("private files", has_view, _VIEWS.get(kind, kind))
 
 
 def _sessions_check(root: Path) -> dict[str, Any]:

@@ -62,6 +62,13 @@ class Controls:
             trial.task.limit = self.engine.scheduler.limit(trial.task.job, trial.on)
 
     @_posted
+    def allow_writes(self, path: str) -> None:
+        options = self.session.state.options
+        self.session.set_options(replace(options, allow_writes=[*options.allow_writes, path]))
+        self.engine.emit(Note(f"From now on, writes to {self.session.state.options.allow_writes[-1]} are real."))
+        self.engine.between_jobs(self.engine.reload)
+
+    @_posted
     def try_set(self, on: int) -> None:
         self._lift_budget()
         self.engine.requested.append(Request(on & self.session.present, "by hand"))

@@ -16,6 +16,7 @@ from kbisect.process.jobs import Job, JobState
 from kbisect.process.messages import Output
 from kbisect.process.task import Limit, Task
 from kbisect.search.model import Request
+from kbisect.session import written
 from kbisect.session.logs import LogWriter
 
 CANCELLED = "cancelled: no longer needed"
@@ -128,6 +129,8 @@ class Scheduler:
                 trial = self._trial(running, number, running.on if ids is job.on else self.session.mask(ids), state)
                 self.session.record("trial", **trial.to_record())
                 if number:
+                    if state.files:
+                        written.keep(self.session.folder, number, state.files)
                     self.started += 1
                     self._emit(Finished(self.session.history.trials[number]))
         return bool(ended)

@@ -14,7 +14,7 @@ from kbisect.engine.fingerprints import WORKERS, Fingerprinter, digest
 from kbisect.engine.parts import Workload
 from kbisect.engine.planning import SessionPlanner
 from kbisect.engine.rechecks import as_recorded
-from kbisect.errors import KbisectError, UsageError, did_you_mean, name_some, resume_command
+from kbisect.errors import KbisectError, TroubleError, UsageError, did_you_mean, name_some, resume_command
 from kbisect.model import secrets
 from kbisect.model.frames import blamed_frame
 from kbisect.model.trial import Status, Verdict
@@ -34,8 +34,11 @@ _TRIES_WHEN_LOST = 3
 
 def located(session: Session, workload: Workload) -> Workload:
     """Ready to load, from any folder and after the project has moved."""
-    for name in secrets.PLACEHOLDER.findall(repr([workload, session.state.options])):
-        raise UsageError(f"The hunt was given the value of ${name}, which no session keeps. Set that variable again.")
+    if names := secrets.lacking([workload, session.state.options]):
+        raise UsageError(
+            f"The hunt was given a secret, which no session keeps. Set {' and '.join(f'${each}' for each in names)} to "
+            "it, or run this in a terminal to be asked."
+        )
     return workload.located(session.folder)
 
 
@@ -68,13 +71,14 @@ class Workers:
 
     def load(self) -> Runner:
         if self.runner is None:
-            spec = Spec.of(located(self.session, self._workload), self.session.state.options, self.view.traits)
             self._log = LogWriter(self.session.log_path("loading"))
             try:
+                spec = Spec.of(located(self.session, self._workload), self.session.state.options, self.view.traits)
                 self.runner = self._new_runner(spec)
                 self.fingerprinter.saw_machine(self.runner.machine)
                 self._describe(self.runner)
-            except BaseException:
+            except BaseException as error:
+                self.session.was_refused = isinstance(error, UsageError) and not isinstance(error, TroubleError)
                 self.unload()
                 raise
             finally:
@@ -167,10 +171,11 @@ class Workers:
         """kbisect's own trouble is never recorded as a verdict on a change, so a resume tries again."""
         if not task.trouble:
             return
-        words = f"kbisect could not save or compare a result, which is no fault of the workload: {task.trouble}."
         if not task.job.subject:
-            raise UsageError(f"{words} {resume_command(self.session.name)} tries again.")
-        task.verdict = Verdict(Status.INVALID, words, "invalid: own trouble")  # the other models can still be judged
+            error = KbisectError if task.is_fault else TroubleError
+            raise error(f"{task.trouble} {resume_command(self.session.name)} tries again.")
+        # The other models can still be judged.
+        task.verdict = Verdict(Status.INVALID, task.trouble.rpartition("\n")[2], "invalid: own trouble")
 
     def status(self, text: str) -> None:
         self._emit(Preparing(text))

@@ -1,8 +1,11 @@
 """Where a run meets its tape: at each choice, each call of a model, each backward pass and each update."""
 
+import gc
+import itertools
 import os
 import sys
 import threading
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -46,8 +49,11 @@ class Lockstep:
     spans_versions: ClassVar[bool] = False  # the reference ran other source, so its lines say nothing
 
     def __post_init__(self) -> None:
-        self._models: dict[torch.nn.Module, str] = {}  # each with the prefix of its weights' names
-        self._optimised: list[torch.Tensor] = []
+        # Held weakly, since a script may drop a model to make room. Each has the prefix of its weights' names.
+        self._models = weakref.WeakKeyDictionary[torch.nn.Module, str]()
+        self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
+        self._called: set[str] = set()  # the prefixes of the models that have been called since the last backward pass
+        self._prefixes = (f"model {number}: " if number > 1 else "" for number in itertools.count(1))
         self._printed: set[str] = set()
         self._types: set[torch.dtype] = set()
         self._mode: Float64Mode | None = None  # in the calls and the backward passes alone
@@ -74,7 +80,7 @@ class Lockstep:
 
     @property
     def trains(self) -> bool:
-        return bool(self._optimised or self.counts["backwards"])
+        return bool(self._optimizers or self.counts["backwards"])
 
     @property
     def is_in_workload(self) -> bool:
@@ -100,7 +106,8 @@ class Lockstep:
 
         def on_group(optimizer: Any, group: dict[str, Any]) -> None:
             add_group(optimizer, group)
-            self._optimised += optimizer.param_groups[-1]["params"]
+            if not any(each() is optimizer for each in self._optimizers[-1:]):
+                self._optimizers.append(weakref.ref(optimizer))
 
         def on_step(*_: Any) -> None:
             if not torch.compiler.is_compiling() and self._is_own_thread:
@@ -147,7 +154,7 @@ class Lockstep:
             return self.run.choose(choice, _site())
 
     def _call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._has_gradients and (not self._optimised or self.run.is_at(UPDATE)):
+        if self._has_gradients and (not self._optimizers or self.run.is_at(UPDATE)):
             self._update()  # by hand, or by a compiled optimizer
         site, model = _site(), getattr(module, "_orig_mod", module)
         with self.oracle():
@@ -221,6 +228,7 @@ class Lockstep:
                 stack.enter_context(self._mode)
             backward(roots, *args, **kwargs)
         with self.oracle():
+            self._forget_dropped_models()
             weights = self._weights
             for weight in weights.values() if self._mode else ():  # one that autograd had to lay out anew is wide
                 weight.grad = None if weight.grad is None else weight.grad.to(weight.dtype)
@@ -276,10 +284,20 @@ class Lockstep:
             Observed(results, gradients, narrowest=self.narrowest, draws=draws, prints=prints or {}, batch=batch or {}),
         )
 
+    def _forget_dropped_models(self) -> None:
+        """Collects a model that has become garbage, whose old gradients must not linger in some runs by chance."""
+        if len(self._models) > 1 and any(
+            prefix not in self._called and any(each.grad is not None for each in model.parameters())
+            for model, prefix in self._models.items()
+        ):
+            gc.collect()
+        self._called.clear()
+
     def _know(self, model: torch.nn.Module) -> None:
         is_new = model not in self._models and not any(model in each.modules() for each in self._models)
         if is_new and any(True for _ in model.parameters()):
-            self._models[model] = f"model {len(self._models) + 1}: " if self._models else ""
+            self._models[model] = next(self._prefixes)
+        self._called.add(self._models.get(model, ""))
         self._types |= {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             self._types.add(torch.get_autocast_dtype(device))
@@ -288,7 +306,9 @@ class Lockstep:
     def _weights(self) -> Weights:
         named = [(prefix + name, each) for model, prefix in self._models.items() for name, each in _trained(model)]
         known = {id(weight) for _, weight in named}
-        others = {id(each): each for each in self._optimised if id(each) not in known and each.requires_grad}
+        groups = (group for each in self._optimizers if (optimizer := each()) for group in optimizer.param_groups)
+        optimised = (each for group in groups for each in group["params"])
+        others = {id(each): each for each in optimised if id(each) not in known and each.requires_grad}
         return dict(named) | {f"parameter {number}": each for number, each in enumerate(others.values())}
 
     @contextmanager

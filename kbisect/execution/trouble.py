@@ -1,22 +1,32 @@
 """Telling kbisect's own trouble from the workload's."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kbisect.errors import OwnTrouble, UsageError
+from kbisect.errors import OwnTrouble, UsageError, could_not_compare
 from kbisect.instrument.errors import chain_of
-from kbisect.model.failures import verdict_of
+from kbisect.model.failures import own_fault, verdict_of
+from kbisect.model.trial import Status
 
 
 @contextmanager
-def own_work() -> Iterator[None]:
-    """Round saving and comparing. What fails here says nothing about a change, unless it fails in the user's code."""
+def own_work(is_for_the_user: bool = True) -> Iterator[None]:
+    """Makes an exception in kbisect's own work an `OwnTrouble`, unless it arose on the device.
+
+    With `is_for_the_user`, the work runs code that is on trial, so an exception in the user's files is left as it is.
+    """
     try:
         yield
     except UsageError:
         raise
     except Exception as error:
-        verdict = verdict_of(chain_of(error))
-        if "device fault" in verdict.signature or any(frame.mine for frame in verdict.frames):
+        verdict = verdict_of(chain := chain_of(error))
+        if "device fault" in verdict.signature or (is_for_the_user and any(each.mine for each in verdict.frames)):
             raise
-        raise OwnTrouble(verdict.detail) from error
+        if isinstance(error, OSError | NotImplementedError) or verdict.status == Status.OUT_OF_MEMORY:
+            raise OwnTrouble(could_not_compare(verdict.detail)) from error
+        # The frames that led here are not yet in the exception.
+        above = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_stack(None)]
+        chain[0]["places"] = [*reversed(above), *chain[0]["places"]]
+        raise OwnTrouble(own_fault(chain), is_fault=True) from error

@@ -1,6 +1,7 @@
 """A session for a colleague: one zip with the user's own sources, the report, the versions and a repro."""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from kbisect import hunts
 from kbisect.errors import UsageError, name_some
+from kbisect.export import scanning
 from kbisect.export.bug_report import versions
 from kbisect.export.files import unused_path, write_export
 from kbisect.export.report import render_report
@@ -18,8 +20,9 @@ from kbisect.model import secrets
 from kbisect.model.places import files_under, is_user_file
 from kbisect.session import journal
 from kbisect.session.session import Session
-from kbisect.session.state import STATE_FILE, read_state, write_state
+from kbisect.session.state import STATE_FILE, State, read_state, write_state
 from kbisect.session.store import Store
+from kbisect.session.written import WRITTEN
 
 _MOST_UNPACKED_BYTES = 4 << 30
 _PROJECT, _SESSIONS = "project", "sessions"
@@ -32,6 +35,15 @@ class Bundle:
     left_out: list[str] = field(default_factory=list)  # logs and tensors for which there was no room
     reproduces: bool = False
     output: str = ""  # of its repro
+    blanked: list[scanning.Blanked] = field(default_factory=list)
+
+    @property
+    def blanked_lines(self) -> list[str]:
+        """A sentence for each secret that was taken out, which says where."""
+        places: dict[str, list[str]] = {}
+        for each in self.blanked:
+            places.setdefault(each["secret"], []).append(each["file"] + (f":{each['line']}" if each["line"] else ""))
+        return [f"Blanked the secret {name} in {name_some(found, 4)}." for name, found in places.items()]
 
 
 def write_bundle(session: Session, path: Path, added: list[Path], most_megabytes: float) -> Bundle:
@@ -52,11 +64,10 @@ def write_bundle(session: Session, path: Path, added: list[Path], most_megabytes
             _copy(source, project / source.relative_to(root))
         portable = workload.moved(sys.executable, hunts.THIS_PYTHON).bundled(root, f"{hunts.IN_BUNDLE}/{_PROJECT}")
         copy.mkdir(parents=True)
-        write_state(
-            copy,
-            replace(session.state, source=hunts.as_saved(portable), options=replace(session.state.options, ray=None)),
-        )
-        (copy / journal.JOURNAL_FILE).write_bytes(b"".join(map(journal.frame, session.history.records)))
+        # What this user has allowed on this machine is not for a colleague's.
+        options = replace(session.state.options, ray=None, allow_writes=[], allow_uploads=False)
+        state = replace(session.state, source=hunts.as_saved(portable), options=options)
+        _write_session(copy, state, session)
         write_export(stage / "report.html", render_report(session))
         write_export(stage / "versions.txt", versions(session) + "\n")
 
@@ -76,8 +87,9 @@ def write_bundle(session: Session, path: Path, added: list[Path], most_megabytes
                 _copy(extra, copy / extra.relative_to(session.folder))
             else:
                 bundle.left_out.append(str(extra.relative_to(session.folder)))
+        bundle.blanked = _blank_secrets(stage, copy, state, session)
         _zip(stage, bundle)
-        status, bundle.output = run_script(stage / "repro.py")
+        status, bundle.output = run_script(stage / "repro.py", allow_uploads=False)
         bundle.reproduces = status == 1
     return bundle
 
@@ -87,7 +99,7 @@ def unpack(path: Path) -> Path:
     folder = unused_path(Path.cwd() / path.stem.replace(".", "-"))
     try:
         with zipfile.ZipFile(path) as archive:
-            members = archive.infolist()
+            members = _as_written(archive.infolist())
             for name in (
                 each.filename
                 for each in members
@@ -108,6 +120,35 @@ def unpack(path: Path) -> Path:
     return found[0]
 
 
+def _as_written(members: list[zipfile.ZipInfo]) -> list[zipfile.ZipInfo]:
+    """Undoes what zipping a bundle again does to its names: backslashes, a folder round it, and macOS's additions."""
+    for each in members:
+        each.filename = each.filename.replace("\\", "/")
+    members = [each for each in members if not each.filename.startswith("__MACOSX/")]
+    states = (re.fullmatch(rf"(.*/)?{_SESSIONS}/[^/]+/{STATE_FILE}", each.filename) for each in members)
+    top = min((found[1] or "" for found in states if found), key=len, default="")
+    for each in members:
+        each.filename = each.filename.removeprefix(top)
+    return [each for each in members if each.filename]
+
+
+def _write_session(folder: Path, state: State, session: Session) -> None:
+    write_state(folder, state)
+    (folder / journal.JOURNAL_FILE).write_bytes(b"".join(map(journal.frame, session.history.records)))
+
+
+def _blank_secrets(stage: Path, copy: Path, state: State, session: Session) -> list[scanning.Blanked]:
+    """Takes each secret that any staged file holds out of all of them, and returns where."""
+    files = sorted(each for each in stage.rglob("*") if each.is_file())
+    scanning.learn_from(files)
+    for each in files:
+        if secrets.may_be_in(data := each.read_bytes()):
+            each.chmod(each.stat().st_mode | 0o200)
+            each.write_bytes(secrets.hidden(data))
+    _write_session(copy, state, session)  # its files have lengths and checksums
+    return [place for each in files for place in scanning.blanked_in(each, str(each.relative_to(stage)))]
+
+
 def _sources(session: Session, added: list[Path]) -> list[Path]:
     for path in (each for each in added if not each.exists()):
         raise UsageError(f"--add names {path}, which does not exist.")
@@ -124,7 +165,7 @@ def _import_roots(sources: list[Path]) -> set[str]:
 
 def _extras(session: Session) -> list[Path]:
     """The smallest first."""
-    files = [Path(each) for each in files_under(str(session.folder))]
+    files = [Path(each) for each in files_under(str(session.folder)) if Path(each).parent.name != WRITTEN]
     return sorted((each for each in files if each.name not in (STATE_FILE, journal.JOURNAL_FILE)), key=os.path.getsize)
 
 

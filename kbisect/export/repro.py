@@ -17,7 +17,9 @@ from kbisect.errors import UsageError
 from kbisect.export.files import unused_path, write_export
 from kbisect.export.finishing import Placing, as_a_test, heading, with_exit_codes, with_relative_paths
 from kbisect.export.rerun import rerun_script
-from kbisect.model.places import PACKAGE
+from kbisect.instrument import trackers
+from kbisect.model import secrets
+from kbisect.model.places import PACKAGE, booting
 from kbisect.model.result import Finding, Result
 from kbisect.model.scripts import Script
 from kbisect.model.signature import scrub
@@ -48,7 +50,7 @@ def write_repro(session: Session, result: Result, finding: Finding, path: Path, 
     script = Script(rerun_script(session, result, finding), "kbisect and the whole workload")
     text = _finished(script, finding, placing, is_test=False)
     write_export(path, text)
-    status, output = run_script(path)
+    status, output = run_script(path, session.state.options.allow_uploads)
     write_export(path, text := _finished(script, finding, placing, is_test))
     return Repro(path, text, None, script.needs, status == 1, output)
 
@@ -61,7 +63,7 @@ def write_standalone(
     try:
         with closing(_scripts(session, finding)) as scripts:
             for script in scripts:
-                if (output := _try(script, finding, draft, placing)) is not None:
+                if (output := _try(script, finding, draft, placing, session.state.options.allow_uploads)) is not None:
                     write_export(path, text := _finished(script, finding, placing, is_test))
                     shared = _finished(_without_following(script), finding, placing, is_test=False)
                     return Repro(
@@ -78,17 +80,17 @@ def write_standalone(
     return None
 
 
-def _try(script: Script, finding: Finding, draft: Path, placing: Placing) -> str | None:
+def _try(script: Script, finding: Finding, draft: Path, placing: Placing, allow_uploads: bool) -> str | None:
     """Its output, if it fails as it should."""
     draft.with_suffix(".tensors.pt").unlink(missing_ok=True)
     _copy_tensors(script.tensors, draft)
     write_export(draft, _finished(script, finding, placing, is_test=False))
-    status, output = run_script(draft)
+    status, output = run_script(draft, allow_uploads)
     if not _fails_as_it_should(script, status, output):
         return None
     if script.control:
         write_export(draft, script.control)
-    return None if script.control and run_script(draft)[0] else output
+    return None if script.control and run_script(draft, allow_uploads)[0] else output
 
 
 def _finished(script: Script, finding: Finding, placing: Placing, is_test: bool) -> str:
@@ -145,16 +147,18 @@ def _copy_tensors(tensors: str | None, script: Path) -> Path | None:
         raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from error
 
 
-def run_script(script: Path) -> tuple[int, str]:
+def run_script(script: Path, allow_uploads: bool) -> tuple[int, str]:
     search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(PACKAGE.parent)]))
     with tempfile.TemporaryDirectory() as folder:
         caches = {f"{tool}_CACHE_DIR": os.path.join(folder, tool) for tool in ("TORCHINDUCTOR", "TRITON")}
+        environment = os.environ | secrets.given() | caches | {"PYTHONPATH": search_path}
+        environment = environment if allow_uploads else booting(trackers.switched_off(environment, folder))
         # A file, not a pipe, which a daemon of the workload's could hold open.
         with open(Path(folder, "output"), "w+", errors="backslashreplace") as output:
             try:
                 status = subprocess.run(
                     [sys.executable, "-X", "faulthandler", "-B", script.absolute()],
-                    env=os.environ | caches | {"PYTHONPATH": search_path},
+                    env=environment,
                     cwd=folder,
                     stdin=subprocess.DEVNULL,
                     stdout=output,

@@ -9,7 +9,7 @@ from kbisect.errors import name_some
 from kbisect.export.gate_wording import gate_headline, gate_lines
 from kbisect.export.text import count, one_line
 from kbisect.model.result import Outcome, Result
-from kbisect.model.trial import Status, Trial
+from kbisect.model.trial import Status, Trial, Verdict
 from kbisect.session.history import History
 
 _MOST_HIDDEN = 3
@@ -154,3 +154,11 @@ def remarks(history: History, trial: Trial) -> str:
     found += [f"marked {history.marks[trial.number]}"] if trial.number in history.marks else []
     found += [f"{len(trial.verdict.idle)} never ran"] if trial.verdict.idle else []
     return "".join(f"({remark}) " for remark in found if remark and remark != trial.verdict.detail)
+
+
+def written_lines(verdict: Verdict) -> list[str]:
+    """Returns a line for each file that a trial wrote in its private view."""
+    return [
+        f"wrote {row['path']} ({count(row['bytes'], 'byte')}{'' if row['kept'] else ', too large to keep'})"
+        for row in verdict.wrote
+    ]

@@ -2,10 +2,32 @@
 
 from __future__ import annotations
 
+import dis
+import os
 import traceback
 from typing import Any
 
 _LONGEST_MESSAGE = 100_000
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+# How a wrapper hands its arguments on to what it stands in for, and how an error is raised on purpose.
+_DELIBERATE = ("CALL_FUNCTION_EX", "RAISE_VARARGS", "RERAISE")
+
+
+def is_own_file(path: str) -> bool:
+    """Whether this is a source file of kbisect's. A demo counts as the user's."""
+    return path.startswith(_PACKAGE) and not path.startswith(f"{_PACKAGE}demos{os.sep}")
+
+
+def is_own_fault(error: BaseException) -> bool:
+    """Whether the exception arose in kbisect's own code, which did not mean to raise it or merely to pass it on."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if not (last and isinstance(error, Exception) and is_own_file(last.tb_frame.f_code.co_filename)):
+        return False
+    return (
+        isinstance(error, AssertionError) or dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] not in _DELIBERATE
+    )
 
 
 def chain_of(error: BaseException) -> list[dict[str, Any]]:

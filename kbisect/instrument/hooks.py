@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+_LONGEST_SOCKET_PATH = 107
 
 
 class _AfterImport:
@@ -38,3 +41,19 @@ def after_import(name: str, act: Callable[[Any], object]) -> None:
         act(sys.modules[name])
     else:
         sys.meta_path.insert(0, _AfterImport(name, act))
+
+
+def shorten_socket_paths() -> None:
+    """Lets multiprocessing work in a trial's own temporary folder, whose path may be too long for a socket's."""
+
+    def replace(connection: Any) -> None:
+        usual = connection.arbitrary_address
+
+        def arbitrary_address(family: str) -> Any:
+            address = usual(family)
+            is_too_long = family == "AF_UNIX" and len(os.fsencode(address)) > _LONGEST_SOCKET_PATH
+            return f"\0listener-{os.urandom(16).hex()}" if is_too_long else address
+
+        connection.arbitrary_address = arbitrary_address
+
+    after_import("multiprocessing.connection", replace)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import atexit
 import faulthandler
-import importlib
+import importlib.machinery
+import importlib.util
 import json
 import os
 import signal
@@ -16,26 +17,30 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from . import trackers
 from .compiler import CompileWatch, around_each_compile, share_toolchain
-from .errors import chain_of
+from .errors import chain_of, is_own_fault, is_own_file
 from .flags import FlagOverrides
-from .hooks import after_import
+from .hooks import after_import, shorten_socket_paths
 from .imports import packages_since
-from .overlay import Overlay
 from .steering import steer
 from .steering.decisions import Steering
 
-PLAN_VARIABLE = "KBISECT_PLAN"
+PLAN_VARIABLE, ROOT_VARIABLE = "KBISECT_PLAN", "KBISECT_ROOT"
 
 
 def start() -> None:
     with open(os.environ[PLAN_VARIABLE], encoding="utf-8") as file:
         plan = ast.literal_eval(file.read())
 
+    # In a stand-in for the file system, what precedes each real path.
+    stand_in = json.dumps(os.environ.get(ROOT_VARIABLE, ""))[1:-1]
+
     def report(kind: str, **fields: Any) -> None:
         line = json.dumps(
             {"type": kind, "pid": os.getpid(), "time": time.time(), "rank": os.environ.get("RANK"), **fields}
         )
+        line = line.replace(stand_in, "")
         with suppress(OSError), open(plan["events"], "ab", buffering=0) as events:
             events.write(line.encode() + b"\n")
 
@@ -48,6 +53,7 @@ def start() -> None:
     at_start = set(sys.modules)
 
     share_toolchain(plan["toolchain"])
+    shorten_socket_paths()
     steer(
         Steering(**plan["steering"]),
         plan["folder"],
@@ -62,7 +68,7 @@ def start() -> None:
         files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
         paths = [os.path.abspath(file) for file in files if isinstance(file, str) and "-packages/" not in file]
         python = {"version": sys.version.split()[0], "path": [os.path.abspath(entry) for entry in sys.path]}
-        seen = {"files": paths, "packages": packages_since(at_start), "python": python}
+        seen = {"trackers": trackers.in_use(), "files": paths, "packages": packages_since(at_start), "python": python}
         report("summary", compile=watch.summary(), reads=sorted(watch.reads), **seen)
 
     variables: list[bytes] = []
@@ -70,11 +76,11 @@ def start() -> None:
     # Python audits every uncaught exception, whichever sys.excepthook the script or torch has put in place.
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "sys.excepthook":
-            report("error", chain=chain_of(arguments[2]))
+            report("error", **_about(arguments[2]))
         elif event == "os.putenv" and plan["discover"] and not variables and (frame := sys._getframe().f_back):
             while frame.f_back and frame.f_code.co_filename.startswith("<frozen"):
                 frame = frame.f_back
-            if "-packages/" not in frame.f_code.co_filename and "kbisect" not in str(frame.f_globals.get("__name__")):
+            if "-packages/" not in frame.f_code.co_filename and not is_own_file(frame.f_code.co_filename):
                 variables.append(arguments[0])
                 report("variable", imported=list(sys.modules))
 
@@ -92,18 +98,28 @@ def _start_probe(
     plan: dict[str, Any], report: Callable[..., None], summarise: Callable[[], None], unseeded: dict[str, str]
 ) -> None:
     """The probe needs all of kbisect, which this Python may not have installed."""
-    if plan["overlay"]:
-        Overlay(*plan["overlay"]).install()
     home, libraries, version = plan["kbisect"]
     usual = sys.path[:]
-    sys.path[:] = [home, *usual, *(libraries if version == sys.implementation.cache_tag else [])]
+    sys.path[:] = [*usual, *(libraries if version == sys.implementation.cache_tag else [])]
     try:
+        # Only kbisect comes from its own folder. The compiled packages beside it may be for another Python.
+        spec = None if "kbisect" in sys.modules else importlib.machinery.PathFinder.find_spec("kbisect", [home])
+        if spec and spec.loader:
+            sys.modules["kbisect"] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules["kbisect"])
         probe = importlib.import_module("kbisect.workloads.script.probe")
         probe.Probe.of(plan["order"], report, summarise).install(unseeded)
     except (ImportError, SyntaxError) as error:
         report("unprobed", why=f"{sys.executable} cannot import kbisect ({error})")
+    except Exception as error:
+        report("error", chain=chain_of(error), is_own=True)
+        raise
     finally:
         sys.path[:] = usual
+
+
+def _about(error: BaseException) -> dict[str, Any]:
+    return {"chain": chain_of(error), "tracker": trackers.blamed(error), "is_own": is_own_fault(error)}
 
 
 def _report_failed_tests(runner: Any, report: Callable[..., None]) -> None:
@@ -111,13 +127,13 @@ def _report_failed_tests(runner: Any, report: Callable[..., None]) -> None:
     errors = {}
 
     def from_item_and_call(item: Any, call: Any) -> Any:
-        errors[item.nodeid] = call.excinfo and chain_of(call.excinfo.value)
+        errors[item.nodeid] = call.excinfo and _about(call.excinfo.value)
         return make(item, call)
 
     def call_and_report(item: Any, *args: Any, **kwargs: Any) -> Any:
         outcome = run(item, *args, **kwargs)
-        if (chain := errors.pop(item.nodeid, None)) and outcome.failed:  # and not, say, expected to fail
-            report("error", chain=chain, test=item.nodeid)
+        if (about := errors.pop(item.nodeid, None)) and outcome.failed:  # and not, say, expected to fail
+            report("error", **about, test=item.nodeid)
         return outcome
 
     runner.call_and_report, runner.TestReport.from_item_and_call = call_and_report, from_item_and_call

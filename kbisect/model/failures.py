@@ -23,10 +23,9 @@ _MEMORY_WORDS = ("out of memory", "can't allocate memory", "not enough memory", 
 _DEVICE_WORDS = ("CUDA error", "HIP error", "Triton Error [CUDA]", "CUDA_ERROR_", "CUBLAS_STATUS_", "CUDNN_STATUS_")
 
 
-def verdict_of(chain: Chain) -> Verdict:
-    frames = frames_at(
-        dict.fromkeys((path, line, function) for link in chain for path, line, function in link["places"])
-    )
+def verdict_of(chain: Chain, with_own_frames: bool = False) -> Verdict:
+    places = dict.fromkeys((path, line, function) for link in chain for path, line, function in link["places"])
+    frames = frames_at(places, with_own_frames)
     name, message = chain[-1]["name"], chain[-1]["message"]
     status = _status(chain, frames)
     if any(word in message for word in _DEVICE_WORDS) and status == Status.EXCEPTION:
@@ -45,6 +44,21 @@ def verdict_of(chain: Chain) -> Verdict:
     if chain[1:]:
         text += f"\n\nRaised as {chain[0]['name']}: {gist(chain[0]['message'])[:_LONGEST_DETAIL]}"
     return Verdict(status, detail, signature, family, traceback=text, frames=frames)
+
+
+def own_fault(chain: Chain) -> str:
+    """Words an exception that kbisect's own code raised, with the frames that show where."""
+    verdict = verdict_of(chain, with_own_frames=True)
+    return f"{verdict.traceback}\nThis is a fault in kbisect, and no fault of the workload: {verdict.detail}."
+
+
+def without_tracker(package: str, failure: Verdict) -> Verdict:
+    """Returns the verdict on a run that failed in a tracker which kbisect had switched off."""
+    detail = (
+        f"it failed in {package}, which kbisect switches off so that no trial creates anything on its server "
+        f"({failure.detail}). Give the script what it fetches from there as a local file, or give --allow-uploads"
+    )
+    return Verdict(Status.INVALID, detail, "invalid: tracker off", traceback=failure.traceback, frames=failure.frames)
 
 
 def _status(chain: Chain, frames: list[Frame]) -> Status:

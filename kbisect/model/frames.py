@@ -4,7 +4,7 @@ import linecache
 import re
 from collections.abc import Iterable
 
-from kbisect.model.places import is_kbisect_file, is_user_file
+from kbisect.model.places import is_kbisect_file, is_user_file, real_path
 from kbisect.model.trial import Frame
 
 _MOST_FRAMES = 120
@@ -12,10 +12,12 @@ _LONGEST_LINE = 300
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
-def frames_at(places: Iterable[tuple[str, int, str]]) -> list[Frame]:
-    """From (path, line, function), outermost first. kbisect's own frames say nothing about the fault."""
+def frames_at(places: Iterable[tuple[str, int, str]], with_own: bool = False) -> list[Frame]:
+    """From (path, line, function), outermost first. kbisect's own frames say nothing about a fault of the workload."""
     kept = [
-        place for place in places if not is_kbisect_file(place[0]) and not place[0].startswith(("<frozen", "<string>"))
+        (real_path(path), line, function)
+        for path, line, function in places
+        if (with_own or not is_kbisect_file(path)) and not path.startswith(("<frozen", "<string>"))
     ]
     if len(kept) > _MOST_FRAMES:
         kept = kept[: _MOST_FRAMES // 3] + kept[-2 * _MOST_FRAMES // 3 :]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ BUNDLE_MEGABYTES = 50  # the most that one holds, unless told
 _MOST_CONFIGURATIONS = 100_000
 
 
-JUDGING = "Judging"
+JUDGING, SAFETY = "Judging", "What a trial may touch"
 
 
 class Flagged(NamedTuple):
@@ -78,6 +79,10 @@ class Options:
     device: str | None = option(None, "Such as cpu or cuda. Overrides the hunt's.", in_repro=True)
     seed: int | None = option(None, "Overrides the hunt's.", in_repro=True)
     manual: bool = option(False, "Ask me for each verdict.")
+    allow_writes: list[str] = option(
+        [], "Let a command's writes there reach your real files. Can be repeated.", "PATH", SAFETY, in_repro=True
+    )
+    allow_uploads: bool = option(False, "Leave trackers and uploads to the Hub on.", None, SAFETY, in_repro=True)
     keep_results: bool = option(False, "Let old results count although sources changed.")
     oracle: str = option(
         "calibrated", "calibrated (the default), kernelbench, autokernel or loose.", "RULE", JUDGING, in_repro=True
@@ -116,6 +121,7 @@ class Options:
         tidied: dict[str, object] = {
             "flags": as_words(self.flags),
             "env": as_words(self.env),
+            "allow_writes": _paths_in(self.allow_writes),
             "compile": self.compile or self.fuzz is not None,
         }
         tidied |= {name: str(value) for name in ("device", "dtype") if (value := getattr(self, name)) is not None}
@@ -166,6 +172,13 @@ def fuzz_settings(
     if tuples or max_combinations:
         settings |= {"tuples": tuples or 2, "max_combinations": max_combinations or 1000}
     return cast(FuzzSettings, settings | {"sampling": sampling or "toggle"})
+
+
+def _paths_in(given: Any) -> list[str]:
+    paths = [os.fspath(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]
+    if "" in paths:  # as an unset variable gives, which must not come to mean the working folder
+        raise UsageError("--allow-writes takes a path, and was given an empty one.")
+    return [os.path.abspath(os.path.expanduser(each)) for each in paths]
 
 
 def as_words(given: Sequence[str] | Mapping[str, Any] | str) -> list[str]:

@@ -4,14 +4,19 @@ import functools
 import hashlib
 import importlib.util
 import os
+import shutil
+import stat
 import sys
 import sysconfig
+from contextlib import suppress
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent.parent
 DEMOS = PACKAGE / "demos"
+BOOT = PACKAGE / "instrument" / "boot"  # on PYTHONPATH, it gets kbisect into each Python that is started
 SCRATCH = "kbisect-scratch-"  # begins the name of a run's temporary folder
 CHECKOUTS = "checkouts"  # within that
+STAND_IN = "/.kbisect-root"  # in a path of a command's stand-in for the file system, the real path follows this
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
 
 
@@ -50,8 +55,27 @@ def cache_folder(name: str) -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
+def remove_tree(path: str | Path) -> None:
+    """Removes a file or a folder of kbisect's own, also where a run has taken away the right to. It follows no link."""
+    with suppress(OSError):
+        os.unlink(path)
+    shutil.rmtree(path, ignore_errors=True)
+    if os.path.lexists(path):
+        for folder, folders, _ in os.walk(path):
+            for each in (os.path.join(folder, name) for name in folders):
+                with suppress(OSError):
+                    if not os.path.islink(each):
+                        os.chmod(each, stat.S_IRWXU)
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def real_path(path: str) -> str:
+    """Returns the user's own path for one in a stand-in, which is another in each trial. Any other stays as it is."""
+    return path.rpartition(STAND_IN)[2] or path
+
+
 def is_generated(path: str) -> bool:
-    return SCRATCH in path and f"/{CHECKOUTS}/" not in path
+    return SCRATCH in real_path(path) and f"/{CHECKOUTS}/" not in path
 
 
 def is_user_file(path: str) -> bool:
@@ -65,6 +89,7 @@ def is_kbisect_file(path: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_local_file(path: str) -> bool:
     """Not installed, and so liable to be edited."""
+    path = real_path(path)
     if path.startswith("<") or ("/site-packages/" in path and not path.startswith(str(PACKAGE))):
         return False
     real = os.path.realpath(path)
@@ -73,6 +98,11 @@ def is_local_file(path: str) -> bool:
     installed = "/site-packages/" in real or "/dist-packages/" in real
     generated = "/torchinductor_" in real or is_generated(real)
     return not (installed or generated or real.startswith(_STANDARD_LIBRARY) or is_kbisect_file(real))
+
+
+def booting(environment: dict[str, str]) -> dict[str, str]:
+    """Returns the environment with which each Python that is started runs kbisect's `sitecustomize`."""
+    return environment | {"PYTHONPATH": os.pathsep.join(filter(None, [str(BOOT), environment.get("PYTHONPATH")]))}
 
 
 def python_calling(module: str, *arguments: str) -> list[str]:

@@ -161,3 +161,11 @@ class Report(TypedDict, total=False):
     kernel: str
     file: str | None
     line: int | None
+
+
+class WrittenFile(TypedDict):
+    """A file that a command made or changed in its private view."""
+
+    path: str  # from the working folder, if it lies within that
+    bytes: int
+    kept: bool  # there was room for it in the session

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from kbisect import wire
 from kbisect.instrument.steering.decisions import Decision
 from kbisect.model.divergence import Trace
-from kbisect.model.rows import CompileStats, GraphReport, Mismatch, Report, SiteRow, Steps, SuiteRow
+from kbisect.model.rows import CompileStats, GraphReport, Mismatch, Report, SiteRow, Steps, SuiteRow, WrittenFile
 
 # What a right replacement may well do, so long as the model does not mind: write to an input, or return another type.
 SIDE_EFFECT = "wrong_result: side effect"
@@ -69,6 +69,7 @@ class Verdict:
     steps: Steps = field(default_factory=Steps)
     decisions: list[Decision] = field(default_factory=list)  # the compiler's, if they were asked for
     graph: GraphReport = field(default_factory=GraphReport)
+    wrote: list[WrittenFile] = field(default_factory=list)  # by a command: the first few, the smallest first
     traces: list[Trace] = field(default_factory=list)  # of a diff: one for each process
 
     def __post_init__(self) -> None:

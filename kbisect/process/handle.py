@@ -15,8 +15,10 @@ import msgpack
 import psutil
 
 from kbisect import wire
+from kbisect.errors import could_not_compare
 from kbisect.model import deaths
 from kbisect.model.frames import frames_at, frames_from_dump
+from kbisect.model.places import remove_tree
 from kbisect.model.trial import Frame, Status, Verdict
 from kbisect.process.jobs import Order
 from kbisect.process.messages import (
@@ -31,6 +33,7 @@ from kbisect.process.messages import (
     Phase,
     Progress,
     Stack,
+    Wrote,
 )
 from kbisect.process.task import Task
 
@@ -46,7 +49,7 @@ _COMPILER_PATHS = (
 )
 
 
-Said = Phase | Decided | Stack | Progress | Fallback | Imported | Note | Forked | Exited
+Said = Phase | Decided | Stack | Progress | Fallback | Wrote | Imported | Note | Forked | Exited
 
 
 class Process:
@@ -216,6 +219,8 @@ class Process:
                 self.task.decisions[decision.key] = decision
             case Fallback(verdict):
                 self._fallback = verdict
+            case Wrote(files):
+                self.task.files = files
             case Imported() | Note():
                 self._notify(message)
             case Done():
@@ -244,6 +249,7 @@ class Process:
             self.done = self.done or wire.unpack((self.folder / "done").read_bytes(), self._done_type)
         if self.done and self._overdue is None:
             task.reply, task.refusal, task.trouble = self.done.reply, self.done.refusal, self.done.trouble
+            task.is_fault = self.done.is_fault
             task.verdict = task.reply if isinstance(task.reply, Verdict) else self.done.error
         elif self._overdue is not None or not task.cancelled:
             task.verdict = death = self._death(code)
@@ -256,8 +262,9 @@ class Process:
                 self._notify(
                     Note("It crashes or hangs on odd shapes or strides. That is only a warning; --strict hunts it.")
                 )
-        if (task.trouble or task.verdict) and (not task.verdict or task.verdict.status.failed):
-            task.trouble = self._own_trouble(task.verdict) or task.trouble
+        has_failed = task.verdict.status.failed if task.verdict else task.trouble
+        if has_failed and (why := self._own_trouble(task.verdict)):
+            task.trouble, task.is_fault = could_not_compare(why), False
         task.ended = True
         self._close()
 
@@ -293,4 +300,4 @@ class Process:
             self._stop_watching(self._output)
             self._channel.close()
             os.close(self._output)
-            shutil.rmtree(self.folder, ignore_errors=True)
+            remove_tree(self.folder)

@@ -16,6 +16,7 @@ from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, cast
 
 from kbisect import wire
 from kbisect.instrument.steering.decisions import Decision, Steering
+from kbisect.model import secrets
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options
 from kbisect.model.places import python_calling
@@ -43,6 +44,8 @@ class JobState(Generic[R]):
     verdict: Verdict | None = None  # the reply if that is one, or else how the job failed
     refusal: str = ""
     trouble: str = ""  # what went wrong in kbisect's own work, which says nothing about the job
+    is_fault: bool = False  # that trouble is a bug in kbisect
+    files: dict[str, bytes] = field(default_factory=dict)  # what a command wrote
     ended: bool = False
     cancelled: bool = False
     lost: bool = False  # its template died, which says nothing about the job
@@ -319,7 +322,10 @@ class Worker:
         self.was_loaded = Worker._loaded is not None
 
     def load(self) -> Preloaded:
-        Worker._loaded = Worker._loaded or self.order.spec.source.value.load(self.order.spec.options)
+        if Worker._loaded is None:
+            spec = self.order.spec
+            secrets.learn([wire.to_builtins(spec.source.value), spec.options.env])  # or half of one might be quoted
+            Worker._loaded = spec.source.value.load(spec.options)
         return Worker._loaded
 
     @functools.cached_property

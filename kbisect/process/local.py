@@ -2,7 +2,6 @@
 
 import os
 import selectors
-import shutil
 import tempfile
 import time
 from itertools import count
@@ -12,7 +11,7 @@ from typing import Any
 import psutil
 
 from kbisect.errors import UsageError
-from kbisect.model.places import SCRATCH
+from kbisect.model.places import SCRATCH, remove_tree
 from kbisect.process.child.preparations import ImportLibraries, Load, Preparation, Prepared, WarmUp
 from kbisect.process.handle import Process
 from kbisect.process.jobs import Order, Spec
@@ -86,13 +85,13 @@ class LocalRunner(Runner):
         return (self.scratch / name).exists()
 
     def discard(self, name: str) -> None:
-        shutil.rmtree(self.scratch / name, ignore_errors=True)
+        remove_tree(self.scratch / name)
 
     def close(self) -> None:
         for tree in list(self._trees.values()):
             self._retire(tree)
         self._selector.close()
-        shutil.rmtree(self._home, ignore_errors=True)
+        remove_tree(self._home)
 
     def _fork(self, template: Process, task: Task[Any], is_warm: bool = False) -> Process:
         folder = self.scratch / f"job-{next(self._serial)}"

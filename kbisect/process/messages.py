@@ -72,6 +72,12 @@ class Decided(Message):
     decision: Decision
 
 
+class Wrote(Message):
+    """The files that a command has written, by their paths."""
+
+    files: dict[str, bytes]
+
+
 class Fallback(Message):
     """The verdict that stands if the job dies in the checks that follow, which only warn."""
 
@@ -85,6 +91,7 @@ class Done(Message, Generic[R]):
     error: Verdict | None = None
     refusal: str = ""  # the error is bad input, and this says so
     trouble: str = ""
+    is_fault: bool = False  # the trouble is a bug in kbisect
     is_template: bool = False
     used_caches: bool = False
     would_gain_from_warm_up: bool = False

@@ -33,7 +33,7 @@ class Scan:
 
 def frame(record: Record) -> bytes:
     payload = wire.pack(record)
-    if secrets.hidden(payload) != payload:
+    if secrets.may_be_in(payload):
         payload = wire.pack(secrets.hidden(record))
     return _HEADER.pack(_OPENING, zlib.crc32(payload), _BINARY, len(payload)) + payload
 

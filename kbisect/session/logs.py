@@ -24,7 +24,7 @@ class LogWriter:
 
     def write(self, data: bytes) -> None:
         data = secrets.hidden(self._held + data)
-        starts = (os.fsencode(secret) for secret in secrets.known().values())
+        starts = (os.fsencode(secret) for secret in secrets.known().values() if len(secret) >= secrets.SHORTEST)
         held = max((size for start in starts for size in range(len(start)) if data.endswith(start[:size])), default=0)
         self._held = data[len(data) - held :]
         self._append(data[: len(data) - held])

@@ -25,6 +25,7 @@ class Session:
     def __init__(self, folder: Path, *, write: bool = False, salvage: bool = False) -> None:
         self.folder = folder
         self.history = History(Policy())
+        self.was_refused = False  # the last try to load its hunt ended in bad input
         self._journal = folder / journal.JOURNAL_FILE
         self._read_upto = 0
         self._writer: journal.JournalWriter | None = None

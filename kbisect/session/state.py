@@ -43,6 +43,15 @@ class State:
         must_compile = traits.compiles and traits.has_reference
         return Policy(options.timeout, options.allow_fallback, must_compile, traits.atol, traits.rtol)
 
+    @property
+    def lacking_secrets(self) -> list[str]:
+        """The names of those that the hunt was given, and that this process does not know."""
+        return secrets.lacking([self.source, self.options])
+
+    def learn_secrets(self) -> None:
+        variables = [f"{each.target}={each.value}" for each in self.changes if each.kind == "env"]
+        secrets.learn([self.source, self.options.env, variables])
+
 
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
@@ -76,6 +85,7 @@ def _state_of(plain: dict[str, Any], data: bytes) -> State:
         raise ValueError("its checksum is wrong")
     state = wire.convert(migrate_state(plain) if plain["format_version"] == 1 else plain, State)
     wire.convert(state.traits, Traits)
+    state.learn_secrets()  # an earlier release saved them in clear, and they must not get into an export
     return state
 
 
@@ -86,7 +96,8 @@ def _crc(data: bytes) -> bytes:
 def write_state(folder: Path, state: State) -> None:
     plain = wire.to_builtins(replace(state, options=state.options.lasting(), format_version=FORMAT_VERSION))
     data = pickle.dumps(plain, protocol=5)
-    if secrets.hidden(data) != data:
+    state.learn_secrets()
+    if secrets.may_be_in(data):
         data = pickle.dumps(secrets.hidden(plain), protocol=5)
     draft = folder / f".{STATE_FILE}.new"
     try:

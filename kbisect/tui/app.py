@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,11 +16,14 @@ from textual.screen import Screen
 from kbisect import hunts
 from kbisect.errors import UsageError
 from kbisect.export.text import printable
+from kbisect.model import secrets
 from kbisect.model.result import Result
 from kbisect.session.session import Session
+from kbisect.session.state import read_state
 from kbisect.session.store import Store
 from kbisect.tui.live import LiveHunt
 from kbisect.tui.screens.base import BaseScreen
+from kbisect.tui.screens.dialogs import Ask
 from kbisect.tui.screens.finding_actions import FindingActions
 from kbisect.tui.screens.findings import FindingsScreen
 from kbisect.tui.screens.help import HelpScreen
@@ -72,7 +75,11 @@ class KbisectApp(App[None]):
         self._show_current()
 
     def on_start_screen_picked(self, picked: StartScreen.Picked) -> None:
-        self._open(picked.choice, **picked.options)
+        lacking: list[str] = []
+        if isinstance(picked.choice, Path):
+            with suppress(UsageError):  # which opening it will report
+                lacking = read_state(picked.choice).lacking_secrets
+        self._ask_secrets(lacking, partial(self._open, picked.choice, **picked.options))
 
     def on_finding_actions_wants_control(self, _: FindingActions.WantsControl) -> None:
         if self.live:
@@ -86,6 +93,18 @@ class KbisectApp(App[None]):
             self.screen.trials.go_to_trial(wanted.number)
             self.screen.trials.focus()
             self.screen.redraw()
+
+    def _ask_secrets(self, names: list[str], then: Callable[[], None]) -> None:
+        def answered(value: str | None) -> None:
+            if value:
+                secrets.give(names[0], value)
+            self._ask_secrets(names[1:], then)
+
+        if names:
+            question = f"Its secret {names[0]} was not saved. Type it to run trials, or cancel to only look"
+            self.push_screen(Ask(question, is_secret=True), answered)
+        else:
+            then()
 
     def _open(self, choice: Path | str | list[str], **options: str) -> None:
         try:

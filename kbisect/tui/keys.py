@@ -32,6 +32,7 @@ SEARCH = [
     Key("s", "step", "Step", "Run the search's next trial only", in_footer=True),
     Key("K", "kill", "Kill", "Kill the running trial, and pause"),
     Key("t", "timeout", "Timeout", "Change the timeout"),
+    Key("w", "allow_writes", "Allow", "Let the command's writes to a path reach your real files"),
 ]
 CHANGES = [
     Key("space", "toggle_change", "Toggle", "Switch a change or a group on or off", in_footer=True),
@@ -52,6 +53,7 @@ TRIALS = [
     Key("u", "undo", "Undo", "Undo the last mark, pin or narrowing"),
     Key("c", "compare", "Compare", "Compare this trial with the next one you move to"),
     Key("v", "adopt_selection", "Select", "Make this trial's changes the selection"),
+    Key("F", "files", "Files", "Unpack the files that this trial wrote, and copy their folder's path"),
     Key("T", "unfold", "Frames", "Show or fold the libraries' frames"),
 ]
 FINDING = [

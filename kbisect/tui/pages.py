@@ -39,7 +39,13 @@ def trial_page(session: Session, trial: Trial | RunningTrial, palette: Palette, 
         _traceback(verdict, palette, unfolded),
         _changes(session, session.mask(verdict.idle), "Never ran", palette) if verdict.idle else Text(),
         _changes(session, trial.on, "On", palette),
+        _written(verdict, palette),
     )
+
+
+def _written(verdict: Verdict, palette: Palette) -> Text:
+    lines = [one_line(line) for line in wording.written_lines(verdict)]
+    return Text("\n".join([*lines, "F unpacks them."]) if lines else "", palette.dim)
 
 
 def comparison_page(session: Session, first: Trial, second: Trial, palette: Palette) -> Text:

@@ -49,7 +49,8 @@ def scripts(worker: Worker, variation: Variation, signature: str, framing: Frami
     stem = worker.scratch / "tensors"
     if not loaded.hunt_file:
         whole = _varied(worker, Variation((), ()))
-        return plain + script_call_scripts([captured, whole], loaded.criteria, loaded.script, stem, signature, framing)
+        calls, options = [captured, whole], worker.order.spec.options
+        return plain + script_call_scripts(calls, loaded.criteria, loaded.script, options, stem, signature, framing)
     return plain + call_scripts(captured, loaded.criteria, loaded.hunt_file, stem, signature, framing)
 
 

@@ -74,6 +74,6 @@ def _import_of(name: str, statement: ast.Import | ast.ImportFrom) -> str:
     else:
         module, line = statement.module or "", ast.unparse(ast.ImportFrom(statement.module, aliases, statement.level))
     file = getattr(sys.modules.get(module.partition(".")[0]), "__file__", None)
-    if line.startswith("from .") or module.startswith("kbisect") or (file and is_user_file(file)):
+    if line.startswith("from .") or module.partition(".")[0] == "kbisect" or (file and is_user_file(file)):
         raise InexpressibleError
     return line

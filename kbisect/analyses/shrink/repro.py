@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from kbisect.execution.calls import Call
 from kbisect.execution.observing import cotangents_for
 from kbisect.execution.python_source import REBUILD, InexpressibleError, Source, module_of
 from kbisect.model.changes import Patch, Replace
+from kbisect.model.options import Options
 from kbisect.model.places import is_user_file
 from kbisect.model.scripts import Framing, Script
 from kbisect.model.trial import SIDE_EFFECT
@@ -35,6 +37,13 @@ def check(name, actual, scale, peak, rms):
     if not (same.all() or (errors.max() <= peak and errors.square().mean().sqrt() <= rms)):
         sys.exit(f"Wrong: {name} is\\n{actual}\\nexpected\\n{expected}")
 """
+_WITH_PRIVATE_FILES = """
+try:
+    from kbisect import protect_files
+except ImportError:  # then whatever the script writes before its first call of a model is written for real
+    os.chdir({cwd!r})
+else:
+    protect_files({cwd!r}{options})"""
 _UNTIL_THE_MODEL_RUNS = """\
 class Started(BaseException):
     pass
@@ -46,15 +55,14 @@ def stop(module, _):
 
 
 # The script is run until it first calls a model. By then it has made its swaps.
-os.chdir({cwd!r})
 sys.argv = {argv!r}
-sys.path.insert(0, os.path.dirname(sys.argv[0]))
+sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))
 repro = sys.modules["__main__"]  # or it would be collected
 script = sys.modules["__main__"] = types.ModuleType("__main__")
-script.__file__ = sys.argv[0]
+script.__file__ = os.path.abspath(sys.argv[0])
 with torch.nn.modules.module.register_module_forward_pre_hook(stop):
     try:
-        exec(compile(Path(sys.argv[0]).read_bytes(), sys.argv[0], "exec"), vars(script))
+        exec(compile(Path(sys.argv[0]).read_bytes(), script.__file__, "exec"), vars(script))
     except Started as started:
         model = getattr(started.args[0], "_orig_mod", started.args[0])
 """
@@ -89,10 +97,20 @@ def call_scripts(
 
 
 def script_call_scripts(
-    captures: list[Captured], criteria: Criteria, argv: list[str] | None, stem: Path, signature: str, framing: Framing
+    captures: list[Captured],
+    criteria: Criteria,
+    argv: list[str] | None,
+    options: Options,
+    stem: Path,
+    signature: str,
+    framing: Framing,
 ) -> list[Script]:
     """The kernel lives in a script, which is run as far as its first call of a model."""
     scripts: list[Script] = []
+    allowed = {"allow_writes": options.allow_writes, "allow_uploads": options.allow_uploads}
+    keywords = "".join(f", {name}={value!r}" for name, value in allowed.items() if value)
+    protecting = _WITH_PRIVATE_FILES.format(cwd=os.getcwd(), options=keywords)
+    framing = replace(framing, before_torch=[*framing.before_torch, protecting])
     for captured in captures if argv else []:
         call, what = captured.call, captured.change.partition("@")[2]
         reference = call.expected()
@@ -121,7 +139,7 @@ def script_call_scripts(
                 body = _body(call, "module", source, reference, criteria, signature, given)
             source.imports |= {"import os", "import types"}
             assert argv is not None
-            starting = _UNTIL_THE_MODEL_RUNS.format(cwd=os.getcwd(), argv=[os.path.abspath(argv[0]), *argv[1:]])
+            starting = _UNTIL_THE_MODEL_RUNS.format(argv=argv)
             torch.save(source.tensors, tensors_file := f"{stem}-{len(scripts)}.pt")
             scripts.append(
                 Script(

@@ -14,7 +14,10 @@ def _start() -> None:
     package = importlib.machinery.ModuleSpec("_kbisect_instrument", None, is_package=True)
     package.submodule_search_locations = [os.path.dirname(here)]
     sys.modules[package.name] = importlib.util.module_from_spec(package)
-    importlib.import_module(f"{package.name}.process").start()
+    if folder := os.environ.get("KBISECT_TRACKERS_OFF"):
+        importlib.import_module(f"{package.name}.trackers").switch_off(folder)
+    if "KBISECT_PLAN" in os.environ:
+        importlib.import_module(f"{package.name}.process").start()
 
     shadowed = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if shadowed and shadowed.loader:
@@ -22,5 +25,4 @@ def _start() -> None:
         shadowed.loader.exec_module(module)
 
 
-if "KBISECT_PLAN" in os.environ:
-    _start()
+_start()

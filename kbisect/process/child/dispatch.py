@@ -4,6 +4,7 @@ import functools
 import os
 import socket
 import sys
+import tempfile
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -11,11 +12,13 @@ from typing import Any
 
 from kbisect import wire
 from kbisect.errors import OwnTrouble, UnjudgeableError, UsageError
+from kbisect.instrument import trackers
 from kbisect.instrument.compiler import CompileWatch, share_toolchain
 from kbisect.instrument.errors import chain_of
+from kbisect.instrument.hooks import shorten_socket_paths
 from kbisect.instrument.imports import packages_since
 from kbisect.instrument.steering import steer
-from kbisect.model.failures import verdict_of
+from kbisect.model.failures import verdict_of, without_tracker
 from kbisect.model.places import content_hash
 from kbisect.model.rows import CompileStats
 from kbisect.model.trial import Status, Verdict
@@ -33,7 +36,7 @@ def perform(channel: socket.socket) -> bool:
     order = wire.receive(channel, Order)
     job, reporter = order.job.value, ChannelReporter(channel, Path(order.folder))
     imports.watch_local_sources(lambda path: reporter.send(Imported({os.path.abspath(path): content_hash(path)})))
-    _share_toolchain(order.toolchain)
+    _set_up_once(order.toolchain)
     if not isinstance(job, Preparation):
         forking.safety.lift()
         with suppress(OSError):  # if memory runs out, the kernel should take this process and not kbisect
@@ -41,6 +44,11 @@ def perform(channel: socket.socket) -> bool:
         reporter.watch()
     caches.isolate(Path(order.cache))
     os.environ.update(order.variables)
+    # Whatever the job leaves in the temporary folder then goes with the job's own, also after a kill.
+    os.mkdir(temporary := os.path.join(order.folder, "tmp"))
+    os.environ["TMPDIR"] = tempfile.tempdir = temporary
+    if not order.spec.options.allow_uploads:
+        trackers.switch_off(temporary)
     watch = CompileWatch() if isinstance(job, RunTrial) else None
     if job.compiles and not (job.is_trial and order.spec.source.value.starts_interpreter):  # which steers itself
         steer(
@@ -55,11 +63,13 @@ def perform(channel: socket.socket) -> bool:
         done.reply = job.perform(Worker(order, reporter))
     except OwnTrouble as trouble:
         traceback.print_exc()
-        done.trouble = str(trouble)
+        done.trouble, done.is_fault = str(trouble), trouble.is_fault
     except UnjudgeableError as error:
         done.error, done.refusal = Verdict(Status.INVALID, str(error), "invalid: not prepared"), str(error)
     except BaseException as error:
         done.error, done.refusal = verdict_of(chain_of(error)), str(error) if isinstance(error, UsageError) else ""
+        if package := trackers.blamed(error):
+            done.error = without_tracker(package, done.error)
         if job.reply_type() is Verdict:
             if done.error.status == Status.COMPILE_ERROR and reporter.current_phase != "load":
                 reporter.phase("compile")
@@ -82,6 +92,7 @@ def perform(channel: socket.socket) -> bool:
 
 
 @functools.cache  # once, for this process and all that it forks
-def _share_toolchain(folder: str) -> None:
+def _set_up_once(folder: str) -> None:
     share_toolchain(folder)
+    shorten_socket_paths()
     caches.make_build_locks_die_with_their_holder()

@@ -55,5 +55,5 @@ def installed_modules() -> list[str]:
         name
         for name, file in files
         if isinstance(file, str) and (name.partition(".")[0] == "torch" or not is_local_file(file))
-        if not name.startswith(("kbisect", "__"))
+        if name.partition(".")[0] != "kbisect" and not name.startswith("__")
     ]

@@ -6,12 +6,12 @@ kbisect holds the other end of the lifeline, so however kbisect ends, the keeper
 import ctypes
 import os
 import resource
-import shutil
 import signal
 import socket
 import sys
 from contextlib import suppress
 
+from kbisect.model.places import remove_tree
 from kbisect.process.child import reaping
 from kbisect.process.child.template import serve
 
@@ -40,4 +40,4 @@ def main() -> None:
     said_goodbye = os.read(lifeline, 1)
     reaping.kill_children()
     if not said_goodbye:
-        shutil.rmtree(scratch, ignore_errors=True)
+        remove_tree(scratch)

@@ -16,14 +16,16 @@ from kbisect.export.text import one_line
 class Ask(ModalScreen[str | None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss(None)", "Cancel")]
 
-    def __init__(self, question: str, value: str = "", as_typed: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self, question: str, value: str = "", as_typed: Callable[[str], None] | None = None, is_secret: bool = False
+    ) -> None:
         super().__init__(classes="aside" if as_typed else "")
-        self._question, self._value, self._as_typed = question, value, as_typed
+        self._question, self._value, self._as_typed, self._is_secret = question, value, as_typed, is_secret
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog"):
             yield Static(Text(one_line(self._question)))
-            yield Input(self._value, compact=True)
+            yield Input(self._value, compact=True, password=self._is_secret)
             yield Static("enter accepts · esc cancels", classes="hint")
 
     def on_input_changed(self, event: Input.Changed) -> None:

@@ -122,6 +122,8 @@ class FindingActions(BaseScreen):
             return
         own = [name.removeprefix("project/") for name in made.files if name.startswith("project/")]
         verdict = "fails, as it should" if made.reproduces else "does not show the failure"
+        for line in made.blanked_lines:
+            self.tell(line, warning=True)
         self.tell(f"Wrote {made.path}, with {', '.join(own)}. Its repro {verdict}.", warning=not made.reproduces)
 
     def _finding(self) -> Finding | None:

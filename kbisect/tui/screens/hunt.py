@@ -6,6 +6,7 @@ from textual.binding import Binding, BindingType
 
 from kbisect.bits import mask_of, members, within
 from kbisect.model.trial import Status, Trial
+from kbisect.session import written
 from kbisect.tui import keys
 from kbisect.tui.screens.dialogs import Ask
 from kbisect.tui.screens.findings import FindingsScreen
@@ -48,6 +49,14 @@ class HuntScreen(HuntView):
         if controls := self.steer():
             now = self.session.state.options.timeout
             self.app.push_screen(Ask("Seconds that a trial may take", f"{now:g}" if now else ""), change)
+
+    def action_allow_writes(self) -> None:
+        def allow(path: str | None) -> None:
+            if controls and path and path.strip():
+                controls.allow_writes(path.strip())
+
+        if controls := self.steer():
+            self.app.push_screen(Ask("A path at which trials may change your real files"), allow)
 
     def action_toggle_change(self) -> None:
         if self.changes.node:
@@ -114,7 +123,7 @@ class HuntScreen(HuntView):
             self.app.push_screen(Ask(f"A new value for {change.target} (default {change.default})", change.value), edit)
 
     def action_mark(self, verdict: str) -> None:
-        trial = self.live.awaiting if self.trials.following and self.live.awaiting else self._trial()
+        trial = self._awaited_or_chosen()
         if trial and (controls := self.steer()):
             controls.mark(trial.number, verdict)
 
@@ -135,6 +144,15 @@ class HuntScreen(HuntView):
     def action_adopt_selection(self) -> None:
         if trial := self._trial():
             self._select(trial.on & self.present)
+
+    def action_files(self) -> None:
+        if trial := self._awaited_or_chosen():
+            with self.telling_errors():
+                if folder := written.unpacked(self.session.folder, trial.number):
+                    self.app.copy_to_clipboard(str(folder))
+                    self.tell(f"The files of trial {trial.number} are in {folder}. Copied that path.")
+                else:
+                    self.tell(f"No file of trial {trial.number} was kept.")
 
     def action_unfold(self) -> None:
         self.unfolded = not self.unfolded
@@ -167,6 +185,9 @@ class HuntScreen(HuntView):
         if self.changes.filter:
             self.changes.set_filter("")
         self.redraw()
+
+    def _awaited_or_chosen(self) -> Trial | None:
+        return self.live.awaiting if self.trials.following and self.live.awaiting else self._trial()
 
     def _trial(self) -> Trial | None:
         if isinstance(self.trials.item, Trial):

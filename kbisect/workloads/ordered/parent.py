@@ -17,7 +17,7 @@ from kbisect.model.places import CHECKOUTS, SCRATCH
 from kbisect.model.result import Result
 from kbisect.process.jobs import Description, Job, Preloaded, RunTrial
 from kbisect.process.messages import Imported, Note
-from kbisect.search.model import Plan, Request
+from kbisect.search.model import Plan
 from kbisect.search.ordered import GOOD, OrderedSearch
 from kbisect.search.planner import Planner
 from kbisect.workloads.hunt_file.parent import HuntFile
@@ -200,9 +200,6 @@ class OrderedCommand(_Ordered, Command):
     def discovery(self, view: JournalView) -> RunTrial | None:
         job = super().discovery(view) if self.compare else None
         return job and replace(job, at=self.course.good)
-
-    def trial_job(self, view: JournalView, request: Request) -> RunTrial:
-        return RunTrial() if self.course.repository else super().trial_job(view, request)
 
 
 @dataclass(frozen=True, kw_only=True)

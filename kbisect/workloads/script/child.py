@@ -7,9 +7,9 @@ import re
 import shlex
 import shutil
 import socket
-import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,40 +20,32 @@ from kbisect.changes.configs import module_and_key
 from kbisect.changes.gathering import gather
 from kbisect.errors import OwnTrouble, UsageError
 from kbisect.execution.swapping import Swapping
+from kbisect.files.view import Access, View, caches
 from kbisect.instrument.process import PLAN_VARIABLE
 from kbisect.model.changes import ChangeInfo, Flag
+from kbisect.model.failures import own_fault
 from kbisect.model.options import Options
-from kbisect.model.places import PACKAGE, content_hash, is_local_file
-from kbisect.model.rows import CompileStats
+from kbisect.model.places import BOOT, CHECKOUTS, PACKAGE, booting, content_hash, files_under, is_local_file
+from kbisect.model.rows import CompileStats, WrittenFile
 from kbisect.model.trial import Status, Verdict
 from kbisect.process.jobs import Calibrate, Calibration, Description, Interposed, RunTrial, Worker
-from kbisect.process.messages import Imported, Note
+from kbisect.process.messages import Imported, Note, Wrote
 from kbisect.wire import Tagged
 from kbisect.workloads.script.discovery import STEPS_BY_DEFAULT, discovered_flags, learn
-from kbisect.workloads.script.events import FlagArrived, Probed, Summary, Trouble, Unprobed, read_events
+from kbisect.workloads.script.events import FlagArrived, Probed, Summary, Trouble, Uncaught, Unprobed, read_events
 from kbisect.workloads.script.forked import script_words
-from kbisect.workloads.script.running import CommandRun
+from kbisect.workloads.script.running import CommandRun, Invocation
 from kbisect.workloads.script.traits import DISCOVERY, OWN_HASH_SEED, CommandTraits, FlagPlan, ProbeOrder
 from kbisect.workloads.script.verdicts import judge
 
 if TYPE_CHECKING:
     from kbisect.oracle.rules import Criteria
 
-_BOOT = PACKAGE / "instrument" / "boot"
-_IS_PLAIN = shlex.quote(str(_BOOT)) == str(_BOOT)
+_IS_PLAIN = shlex.quote(str(BOOT)) == str(BOOT)
 _SCRIPTS = (".py", ".sh")
-_TICK = 0.01
-_NO_TRACKERS = {
-    "WANDB_MODE": "disabled",
-    "COMET_MODE": "DISABLED",
-    "COMET_START_ONLINE": "0",
-    "NEPTUNE_MODE": "debug",
-    "SWANLAB_MODE": "disabled",
-    "CLEARML_OFFLINE_MODE": "1",
-    "CLEARML_CACHE_DIR": "{trial_dir}/clearml",
-    "MLFLOW_TRACKING_URI": "sqlite:///{trial_dir}/mlflow.db",
-    "TRACKIO_DIR": "{trial_dir}/trackio",
-}
+# How much of what a trial wrote is kept to be looked at, and how much if a person judges by it.
+_KEPT_BYTES, _KEPT_BYTES_FOR_A_PERSON = 4 << 20, 48 << 20
+_MOST_KEPT_FILES, _MOST_NAMED_FILES = 1000, 20
 
 
 @dataclass
@@ -151,7 +143,6 @@ class LoadedCommand(Swapping):
         job, folder, reporter, began = worker.job, worker.folder, worker.reporter, time.time()
         traits, is_first = worker.traits_as(CommandTraits), job.leaves == DISCOVERY
         events = worker.scratch / job.leaves if is_first else folder / "events"
-        (trial_dir := folder / "trial").mkdir()
         flags = {} if is_first else traits.plans
         plan: dict[str, Any] = _trial_plan(job.on, flags) | {
             "discover": is_first,
@@ -160,41 +151,24 @@ class LoadedCommand(Swapping):
         }
         plan |= {"events": str(events), "dump": str(folder / "dump"), "toolchain": worker.order.toolchain}
         is_compared = self._may_compare if is_first else traits.has_reference or bool(job.onlooker)
-        port = str(_free_port())
-
-        def filled(text: str, quote: Any = str) -> str:
-            return text.replace("{trial_dir}", quote(str(trial_dir))).replace("{port}", port)
-
-        environment = os.environ | {"KBISECT_TRIAL_DIR": str(trial_dir), "MASTER_PORT": port, "PET_MASTER_PORT": port}
-        environment |= {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-        environment.pop("PYTEST_CURRENT_TEST", None)  # kbisect itself may be run by a test
-        if environment.pop(OWN_HASH_SEED, "") and not is_compared:
-            del environment["PYTHONHASHSEED"]
-        environment |= {name: filled(value) for name, value in _NO_TRACKERS.items() if is_compared}
-        environment |= {name: filled(value) for name, value in job.environment.items()}
         reporter.phase("run")
-        if self.reset and (status := subprocess.call(filled(self.reset, shlex.quote), shell=True, env=environment)):
-            return Verdict(Status.INVALID, f"--reset exited with status {status}", "invalid: reset"), []
-        plan |= (
-            self._probe_plan(worker, is_first, is_compared)
-            if is_first or is_compared or traits.is_probed
-            else {"order": ""}
-        )
+        is_probed = is_first or is_compared or traits.is_probed
+        plan |= self._probe_plan(worker, is_first, is_compared) if is_probed else {"order": ""}
         (folder / "plan").write_text(ascii(plan))
-        search_path = os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")]))
-        environment |= {"PYTHONPATH": search_path, PLAN_VARIABLE: str(folder / "plan")}
-        words = self.argv + [word for argument in self.args if argument in job.on for word in shlex.split(argument)]
-        words, is_forked = [_keeping_boot(filled(word)) for word in words], self._is_warm and not job.environment
-        run = CommandRun(words, environment, events, self.fail_regex, self.metric, reporter, is_forked)
+        invocation = self._invocation(worker, is_compared)
+        run = CommandRun(invocation, folder, events, self.fail_regex, self.metric, reporter)
         run.wait()
-        for trouble in (event for event in run.events if isinstance(event, Trouble)):
-            raise OwnTrouble(trouble.why)
+        _raise_own_trouble(run)
+        wrote = self._hand_in_files(worker, run.process.view)
+        run.process.view.close()
         summaries = [event for event in run.events if isinstance(event, Summary)]
         for summary in summaries:
             paths = [path for path in summary.files if is_local_file(path) and os.path.isfile(path)]
             # One that was edited during the trial may have been read before the edit.
             files = {path: content_hash(path) if os.path.getmtime(path) < began else "edited" for path in paths}
-            reporter.send(Imported(files, summary.packages, None if is_forked else summary.python))
+            reporter.send(Imported(files, summary.packages, None if invocation.is_forked else summary.python))
+            for package in summary.trackers:
+                reporter.send(Note(f"Trials send nothing through {package}. --allow-uploads leaves it on."))
         probed = [event for event in run.events if isinstance(event, Probed)]
         arrived = {event.name for event in run.events if isinstance(event, FlagArrived)}
         given = {change: how.name for change, how in flags.items() if not how.discovered}
@@ -204,6 +178,7 @@ class LoadedCommand(Swapping):
             judge(run, folder / "dump"),
             idle=sorted({*plan["idle"], *astray, *(unrun if isinstance(job, RunTrial) else ())}),
             compile=_sum_of([summary.compile for summary in summaries]),
+            wrote=wrote,
             reads=sorted({name for summary in summaries for name in summary.reads}),
         )
         if is_first:
@@ -216,6 +191,52 @@ class LoadedCommand(Swapping):
                 )
         return verdict, probed
 
+    def _invocation(self, worker: Worker, is_compared: bool) -> Invocation:
+        job, port = worker.job, str(_free_port())
+        (trial_dir := worker.folder / "trial").mkdir()
+
+        def filled(text: str, quote: Any = str) -> str:
+            return text.replace("{trial_dir}", quote(str(trial_dir))).replace("{port}", port)
+
+        environment = os.environ | {"KBISECT_TRIAL_DIR": str(trial_dir), "MASTER_PORT": port, "PET_MASTER_PORT": port}
+        environment |= {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+        if "/" not in self.options.allow_writes:  # in its view, the user's own temporary folder is as safe
+            environment["TMPDIR"] = str(worker.scratch.parent)
+        environment.pop("PYTEST_CURRENT_TEST", None)  # kbisect itself may be run by a test
+        if environment.pop(OWN_HASH_SEED, "") and not is_compared:
+            del environment["PYTHONHASHSEED"]
+        environment |= {name: filled(value) for name, value in job.environment.items()}
+        environment = booting(environment) | {PLAN_VARIABLE: str(worker.folder / "plan")}
+        words = self.argv + [word for argument in self.args if argument in job.on for word in shlex.split(argument)]
+        words = [_keeping_boot(filled(word)) for word in words]
+        words[0] = os.path.abspath(words[0]) if os.sep in words[0] else words[0]
+        access = Access(
+            os.getcwd(),
+            self.options.allow_writes,
+            shared=[str(worker.scratch), worker.order.toolchain, *caches(environment)],
+            private=[str(worker.scratch / CHECKOUTS)],
+            named=[environment["TMPDIR"], os.path.expanduser("~"), *(word.rpartition("=")[2] for word in words[1:])],
+        )
+        reset = self.reset and filled(self.reset, shlex.quote)
+        return Invocation(words, environment, access, reset, is_forked=self._is_warm and not job.environment)
+
+    def _hand_in_files(self, worker: Worker, view: View) -> list[WrittenFile]:
+        """Sends what the command wrote, the smallest files first, for as long as there is room. Returns their list."""
+        places = {path: view.place_of(path) for path in view.written()}
+        places = {path.removeprefix(view.access.cwd + os.sep): place for path, place in places.items()}
+        own = (path for path in files_under(str(worker.folder / "trial")) if not os.path.islink(path))
+        places |= {os.path.join("{trial_dir}", os.path.relpath(path, worker.folder / "trial")): path for path in own}
+        room = _KEPT_BYTES_FOR_A_PERSON if self.options.manual else _KEPT_BYTES
+        rows, files = [], dict[str, bytes]()
+        with suppress(OSError):  # something that the command has left running may still be at work
+            for size, name in sorted((os.path.getsize(place), name) for name, place in places.items()):
+                if (room := room - size) >= 0 and len(files) < _MOST_KEPT_FILES and os.access(places[name], os.R_OK):
+                    files[name] = Path(places[name]).read_bytes()
+                rows.append(WrittenFile(path=name, bytes=size, kept=name in files))
+        if files:
+            worker.reporter.send(Wrote(files))
+        return rows[:_MOST_NAMED_FILES]
+
     def _probe_plan(self, worker: Worker, is_first: bool, is_compared: bool) -> dict[str, Any]:
         steps = (self.steps if is_first else worker.traits_as(CommandTraits).steps) or (
             STEPS_BY_DEFAULT if is_compared else None
@@ -225,14 +246,8 @@ class LoadedCommand(Swapping):
             worker.order, steps, is_first, is_as_it_stands, seeds=is_compared, has_grace=is_first and not self.steps
         )
         (path := worker.folder / "probe").write_bytes(wire.pack(given))
-        caches = [os.environ.get(name) for name in ("HF_HOME", "XDG_CACHE_HOME")] + [os.path.expanduser("~/.cache")]
-        spared = [os.path.realpath(each) for each in (worker.scratch, worker.order.toolchain, "/dev", *caches) if each]
-        # A file's time is that of the kernel's last tick, so the clock is read off a file too.
-        time.sleep(_TICK)
-        (mark := worker.folder / "began").touch()
         return {
             "order": str(path),
-            "overlay": [str(worker.folder / "overlay"), mark.stat().st_ctime, spared] if is_compared else None,
             "kbisect": [
                 str(PACKAGE.parent),
                 [each for each in sys.path if each.endswith("-packages")],
@@ -241,9 +256,20 @@ class LoadedCommand(Swapping):
         }
 
 
+def _raise_own_trouble(run: CommandRun) -> None:
+    """What kbisect itself did to a run, or did wrong in it, is no verdict on the command."""
+    if run.process.trouble:
+        raise OwnTrouble(run.process.trouble)
+    for event in run.events:
+        if isinstance(event, Trouble):
+            raise OwnTrouble(event.why, event.is_fault)
+        if isinstance(event, Uncaught) and event.is_own:
+            raise OwnTrouble(own_fault(event.chain), is_fault=True)
+
+
 def _keeping_boot(word: str) -> str:
     """`env PYTHONPATH=. python ...` would lose what carries the changes into Python, and so would `sh -c` with that."""
-    return re.sub(r"(?<![\w$])PYTHONPATH=", lambda found: f"{found[0]}{_BOOT}{os.pathsep}", word) if _IS_PLAIN else word
+    return re.sub(r"(?<![\w$])PYTHONPATH=", lambda found: f"{found[0]}{BOOT}{os.pathsep}", word) if _IS_PLAIN else word
 
 
 def _plan_of(flag: Flag) -> FlagPlan:

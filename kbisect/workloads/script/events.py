@@ -42,6 +42,8 @@ class FlagArrived(Event, tag="arrived"):
 class Uncaught(Event, tag="error"):
     chain: list[dict[str, Any]]
     test: str = ""  # under pytest
+    tracker: str = ""  # the package in which it arose, if kbisect has switched that off
+    is_own: bool = False  # it is a fault in kbisect
 
 
 class Unprobed(Event, tag="unprobed"):
@@ -56,6 +58,7 @@ class Ended(Event, tag="ended"):
 
 class Trouble(Event, tag="trouble"):
     why: str
+    is_fault: bool = False
 
 
 class VariableSet(Event, tag="variable"):
@@ -79,7 +82,8 @@ class FoundSwap(Struct):
     is_single_call: bool
     why_stuck: str
     defined_at: tuple[str, int] | None
-    made_at: tuple[str, int] | None
+    assigned: tuple[str, str]  # the name that was assigned to, and the package of what it was given
+    made_at: tuple[str, int] | None = None
 
 
 class Probed(Event, tag="probed"):
@@ -101,6 +105,7 @@ class Summary(Event, tag="summary"):
     files: list[str]
     packages: list[str]
     python: Interpreter
+    trackers: list[str]
 
 
 AnyEvent = (

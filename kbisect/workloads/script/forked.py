@@ -6,10 +6,9 @@ import os
 import runpy
 import shutil
 import signal
-import subprocess
 import sys
+import tempfile
 import threading
-import time
 from types import ModuleType
 from typing import NoReturn
 
@@ -28,48 +27,25 @@ def script_words(argv: list[str]) -> list[str] | None:
     return words if is_ours and words and (words[0].endswith(".py") or (words[0] == "-m" and words[1:])) else None
 
 
-class ForkedScript:
-    """As much of `subprocess.Popen` as a run needs."""
-
-    def __init__(self, argv: list[str], environment: dict[str, str]) -> None:
-        self.returncode: int | None = None
-        reading, writing = os.pipe()
-        self._pid = os.fork()
-        if self._pid == 0:
-            os.close(reading)
-            _be_python(script_words(argv) or [], environment, writing)
-        os.close(writing)
-        self.stdout = open(reading, "rb", buffering=0)  # noqa: SIM115
-
-    def poll(self) -> int | None:
-        if self.returncode is None and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
-            self.returncode = os.waitstatus_to_exitcode(ended[1])
-        return self.returncode
-
-    def wait(self, timeout: float) -> None:
-        give_up = time.monotonic() + timeout
-        while self.poll() is None:
-            if time.monotonic() > give_up:
-                raise subprocess.TimeoutExpired("", timeout)
-            time.sleep(0.001)
-
-
-def _be_python(words: list[str], environment: dict[str, str], output: int) -> NoReturn:
+def be_python(argv: list[str], environment: dict[str, str]) -> NoReturn:
+    """Runs the command in this process, and ends the process as Python would."""
     code: object = 1
     try:
-        for descriptor in (1, 2):
-            os.dup2(output, descriptor)
-        os.close(output)
         sys.stdout, sys.stderr = (
             io.TextIOWrapper(io.FileIO(each, "w", False), errors="backslashreplace", write_through=True)
             for each in (1, 2)
         )
+        # In a stand-in for the file system, a folder of the user's on PYTHONPATH is another.
+        before, after = (each.get("PYTHONPATH", "").split(os.pathsep) for each in (os.environ, environment))
+        moved = dict(zip(map(os.path.abspath, before), after[1:], strict=False))
+        sys.path[:] = [moved.get(entry) or entry for entry in sys.path]
         os.environ.clear()
         os.environ.update(environment)
+        tempfile.tempdir = None
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.dont_write_bytecode = True
         atexit._clear()
-        _run(words)
+        _run(script_words(argv) or [])
         code = 0
     except SystemExit as end:
         code = end.code

@@ -7,13 +7,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from kbisect.changes.swaps import Swap
 from kbisect.changes.wrappers import bare, home_of, inside, is_users, name_of
 from kbisect.model.places import is_user_file
 from kbisect.workloads.script.events import FoundSwap
 
 
-def listed(swap: Swap, script: str) -> FoundSwap:
+def listed(swap: Swap) -> FoundSwap:
     kernel = bare(inside(swap.replacement))
     written = inspect.unwrap(
         getattr(kernel, "forward", kernel), stop=lambda each: not is_users(vars(each).get("__wrapped__"))
@@ -28,8 +30,14 @@ def listed(swap: Swap, script: str) -> FoundSwap:
         swap.is_single_call and not swap.why_stuck,
         swap.why_stuck,
         (code.co_filename, code.co_firstlineno) if code else None,
-        _made_at(swap.key, swap.kernel, home_of(kernel)[0], script),
+        (swap.key, home_of(kernel)[0]),
     )
+
+
+def with_its_line(swap: FoundSwap, script: str) -> FoundSwap:
+    """Adds the line that made the swap. That takes a search of the sources, so it is left to those that ran."""
+    key, package = swap.assigned
+    return replace(swap, made_at=_made_at(key, swap.kernel, package, script))
 
 
 @functools.cache

@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import shutil
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,27 +13,11 @@ from kbisect.errors import UsageError, name_some
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options, option, require_count
 from kbisect.model.result import Result
-from kbisect.model.trial import Verdict
-from kbisect.process.jobs import Preloaded, RunTrial, Worker
-from kbisect.process.messages import Note
-from kbisect.search.model import Plan, Request
-from kbisect.workloads.script import writes
+from kbisect.process.jobs import Preloaded, RunTrial
+from kbisect.search.model import Plan
 from kbisect.workloads.script.traits import DISCOVERY, OWN_HASH_SEED, CommandTraits
 
 _OWN = {"in_repro": True, "only_for": "a command, as in `kbisect run {} ... -- python train.py`"}
-
-
-@dataclass(kw_only=True)
-class FirstRun(RunTrial):
-    """Warns if the command writes in its working folder."""
-
-    leave_alone: list[int]
-
-    def perform(self, worker: Worker) -> Verdict:
-        began, verdict = time.time(), super().perform(worker)
-        for warning in writes.written_here(began, self.leave_alone):
-            worker.reporter.send(Note(warning))
-        return verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,9 +84,7 @@ class Command(Workload):
         options = view.session.state.options
         if (options.flags or options.env or options.cure or self.args) and not self.compare:
             return None
-        job = self.trial_job(view, Request(0, "all"))
-        job.leaves = DISCOVERY
-        return job
+        return RunTrial(leaves=DISCOVERY)
 
     def explain(self, view: JournalView, plan: Plan, result: Result) -> None:
         traits = view.traits_as(CommandTraits)
@@ -122,10 +103,6 @@ class Command(Workload):
         elif self.compare and not traits.has_reference and not result.findings and plan.baseline_failure is None:
             caveats.append("Nothing could be compared: the command called no module and no compiled function.")
         result.reason = " ".join(filter(None, caveats))
-
-    def trial_job(self, view: JournalView, request: Request) -> RunTrial:
-        is_watched = not (view.session.history.trials or self.reset)
-        return FirstRun(leave_alone=writes.own_inodes(view.session.folder)) if is_watched else RunTrial()
 
     def is_editable(self, view: JournalView, flag: ChangeInfo) -> bool:
         plan = view.traits_as(CommandTraits).plans.get(flag.id)

@@ -24,6 +24,7 @@ from kbisect.errors import OwnTrouble
 from kbisect.execution.onlooker import Onlooker, nested, onlooker_of
 from kbisect.execution.random_swaps import RandomSwaps
 from kbisect.execution.swapping import Swapping
+from kbisect.execution.trouble import own_work
 from kbisect.instrument.flags import set_flag
 from kbisect.instrument.hooks import after_import
 from kbisect.model.trial import Status, Verdict
@@ -34,8 +35,8 @@ from kbisect.process.child.imports import import_ahead
 from kbisect.process.jobs import Calibrate, ComputeReference, Interposed, Interposition, RunTrial, Worker
 from kbisect.process.messages import Message, Note
 from kbisect.process.reporter import Reporter
-from kbisect.workloads.script.events import Probed
-from kbisect.workloads.script.listing import listed
+from kbisect.workloads.script.events import FoundSwap, Probed
+from kbisect.workloads.script.listing import listed, with_its_line
 from kbisect.workloads.script.stepping import ScriptSteps
 from kbisect.workloads.script.traits import CommandTraits, ProbeOrder
 
@@ -65,6 +66,10 @@ class Probe:
         self.job, self.traits = worker.job, worker.traits_as(CommandTraits)
         watch = Probe.watch or SwapWatch(None if given.is_first else self.traits.watched)
         self.board = Switchboard(watch, None if given.keeps_swaps else self.job.on)
+        self._found: dict[str, FoundSwap] = {}
+        if given.is_first:
+            self.board.on_found = lambda swap: self._found.update({swap.id: listed(swap)})
+        watch.own_work = self._own_work
         self.is_reference_again = isinstance(self.job, RunTrial) and not self.job.on and not given.is_first
         self.is_reference_again &= not self.traits.compiles or getattr(self.job, "parts", None) == []
         self.steps = ScriptSteps(
@@ -72,8 +77,8 @@ class Probe:
             whole=isinstance(self.job, Calibrate) and self.job.whole,
             notes_batches=isinstance(self.job, ComputeReference) or self.is_reference_again,
             must_repeat=self.is_reference_again,
-            begin=self._begin,
-            before_call=self.board.update,
+            begin=self._own_work()(self._begin),
+            before_call=self._own_work()(self.board.update),
             models=lambda: watch.births.models,
             after_step=self._after_step,
             guarded=self._guarded,
@@ -159,8 +164,15 @@ class Probe:
         except PartedError:
             self._leave()
         except OwnTrouble as trouble:
-            self._report("trouble", why=str(trouble))
+            self._report("trouble", why=str(trouble), is_fault=trouble.is_fault)
+            self._has_ended = True
             self._leave()
+
+    @contextmanager
+    def _own_work(self) -> Iterator[None]:
+        """What goes wrong in here is kbisect's fault, even in a method of the script's that only kbisect has called."""
+        with self._guarded(), own_work(is_for_the_user=False):
+            yield
 
     def _leave(self, was_cut: bool = False) -> NoReturn:
         self._end(was_cut)
@@ -173,7 +185,12 @@ class Probe:
     def _end(self, was_cut: bool = False) -> None:
         if self._has_ended or self._pid != os.getpid():
             return
-        self._has_ended, run, verdict = True, self.steps.run, Verdict(Status.PASS)
+        self._has_ended = True
+        with self._own_work():
+            self._conclude(was_cut)
+
+    def _conclude(self, was_cut: bool) -> None:
+        run, verdict = self.steps.run, Verdict(Status.PASS)
         if self._onlooker:
             self._onlooker.report()
         if isinstance(run, Recording | Calibrating):
@@ -188,11 +205,10 @@ class Probe:
                 verdict.detail, verdict.signature = f"{test}: {verdict.detail}", f"{verdict.signature} in {test}"
         verdict = self._interposition.verdict if self._interposition else verdict
         verdict.steps, ran = self.steps.counts, self.board.ran
-        probed = Probed(
-            0, 0, None, verdict, [swap.id for swap in ran], was_cut or bool(self._limit_met), run.tape.has_ties
-        )
+        probed = Probed(0, 0, None, verdict, ran, was_cut or bool(self._limit_met), run.tape.has_ties)
         if self.given.is_first:
-            probed.swaps, probed.libraries = [listed(swap, self._script) for swap in ran], self.board.watch.libraries
+            probed.swaps = [with_its_line(self._found[each], self._script) for each in ran]
+            probed.libraries = self.board.watch.libraries
             probed.draws = self.steps.has_drawn
             probed.is_library_aliased = self.board.watch.is_library_aliased
         fields = wire.to_builtins(probed)

@@ -7,37 +7,52 @@ import select
 import signal
 import subprocess
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
+from kbisect.files.process import ViewedProcess, execute
+from kbisect.files.view import Access, View
 from kbisect.model.spread import MAX_VALUES
 from kbisect.model.trial import Status
 from kbisect.process.messages import Message, Progress
 from kbisect.process.reporter import Reporter
 from kbisect.workloads.script.events import Event, PhaseEntered, Said, Summary, read_events
-from kbisect.workloads.script.forked import ForkedScript
+from kbisect.workloads.script.forked import be_python
 
 _TICK = 0.05
 _LONGEST_LINE = 1 << 16
 _SOUNDS_LIKE_AN_ERROR = re.compile(r"error|fatal|fail|assert|abort", re.IGNORECASE)
 
 
+@dataclass
+class Invocation:
+    """A command as one trial runs it."""
+
+    argv: list[str]
+    environment: dict[str, str]
+    access: Access
+    reset: str | None = None
+    is_forked: bool = False  # this process has imported its libraries, and a fork of it takes Python's place
+
+
 class CommandRun:
     def __init__(
         self,
-        argv: list[str],
-        environment: dict[str, str],
+        invocation: Invocation,
+        folder: Path,
         events: Path,
         fail_regex: str | None,
         metric: str | None,
         reporter: Reporter,
-        is_forked: bool = False,
     ) -> None:
+        """Starts the command in a private view of the files, which lies in `folder`."""
         self.events: list[Event] = []
         self.values: list[str] = []
         self.matched_line: str | None = None
         self.error_line = ""
-        self._events_path, self._reporter = events, reporter
+        self._events_path, self._reset_path, self._reporter = events, folder / "reset-status", reporter
         self.fail_regex = re.compile(fail_regex) if fail_regex is not None else None
         self.metric = re.compile(metric) if metric is not None else None
         self._partial, self._read_upto = b"", 0
@@ -46,32 +61,46 @@ class CommandRun:
         faulthandler.unregister(signal.SIGUSR2)
         signal.signal(signal.SIGUSR2, lambda *_: self._ask_for_stacks())
         self._failed: set[str] = set()
-        pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        self._process = (
-            ForkedScript(argv, environment) if is_forked else subprocess.Popen(argv, env=environment, **pipes)
-        )
+        self._output, theirs = os.pipe()
+        self.process = ViewedProcess(str(folder), invocation.access, partial(self._become, invocation, theirs))
+        os.close(theirs)
 
     @property
     def status(self) -> int:
-        return self._process.returncode or 0
+        return self.process.returncode or 0
+
+    @property
+    def reset_status(self) -> int:
+        return int(self._reset_path.read_text()) if self._reset_path.exists() else 0
 
     def wait(self) -> None:
-        """Until the command itself ends. A daemon that it started may hold the pipe open for ever."""
-        assert self._process.stdout is not None
-        pipes, reads_left = [self._process.stdout.fileno()], 64
+        """Until the command itself ends, or its view has refused it. A daemon may hold the pipe open for ever."""
+        pipes, reads_left = [self._output], 64
         while reads_left:
             if not pipes:  # its output closes a moment before it can be reaped
-                with suppress(subprocess.TimeoutExpired):
-                    self._process.wait(_TICK)
-            ended = self._process.poll() is not None
+                self.process.wait(_TICK)
+            ended = self.process.poll() is not None or bool(self.process.trouble)
             data = b""
             for pipe in select.select(pipes, [], [], _TICK if pipes and not ended else 0)[0]:
                 data = os.read(pipe, 1 << 16)
                 pipes = pipes if data else []
-            self._relay(data)
+            self._relay(self.process.view.outward(data))
             self._take_events()
             reads_left = (reads_left - 1 if data else 0) if ended else reads_left
         self._scan(self._partial)
+
+    def _become(self, invocation: Invocation, output: int, view: View) -> NoReturn:
+        """Turns a fork that has entered the view into the command."""
+        argv = [invocation.argv[0], *map(view.inward, invocation.argv[1:])]
+        environment = view.environment(invocation.environment)
+        if invocation.reset and (status := subprocess.call(view.inward(invocation.reset), shell=True, env=environment)):
+            self._reset_path.write_text(str(status))
+            os._exit(0)
+        for descriptor in (1, 2):
+            os.dup2(output, descriptor)
+        for descriptor in (output, self._output):
+            os.close(descriptor)
+        (be_python if invocation.is_forked else execute)(argv, environment)
 
     def _relay(self, data: bytes) -> None:
         *lines, self._partial = re.split(rb"[\r\n]", self._partial[-_LONGEST_LINE:] + data)

@@ -116,7 +116,7 @@ class ScriptSteps(Lockstep):
 
     @property
     def _steps_done(self) -> int:
-        if self._optimised or self.counts["updates"]:
+        if self._optimizers or self.counts["updates"]:
             return max(self.counts["updates"], self.counts["backwards"] // _MOST_BACKWARDS_A_STEP)
         return self.model_calls
 

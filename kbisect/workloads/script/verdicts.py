@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kbisect.model import deaths
-from kbisect.model.failures import verdict_of
+from kbisect.model.failures import verdict_of, without_tracker
 from kbisect.model.frames import frames_from_dump
 from kbisect.model.signature import scrub
 from kbisect.model.spread import MAX_VALUES
@@ -46,6 +46,8 @@ def judge(run: CommandRun, dump: Path) -> Verdict:
 
 
 def _by_its_end(run: CommandRun, dump: Path) -> Verdict:
+    if run.reset_status:
+        return Verdict(Status.INVALID, f"--reset exited with status {run.reset_status}", "invalid: reset")
     if run.status == _CANNOT_BE_JUDGED:
         return Verdict(Status.INVALID, "the command exited with status 125", "invalid: exit 125")
     if run.matched_line is not None:
@@ -91,6 +93,8 @@ def _failure(run: CommandRun, dump: Path) -> Verdict:
         return deaths.died(-fatal, frames_from_dump(text), killed_for_memory=False)
     if first:
         verdict = verdict_of(first.chain)
+        if first.tracker:
+            return without_tracker(first.tracker, verdict)
         verdict.detail += f" (rank {first.rank})" if first.rank is not None else ""
         if first.test:
             verdict.detail = f"{first.test}: {verdict.detail}"
