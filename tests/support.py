@@ -1,11 +1,13 @@
 """Running the real command, in real processes, in a folder of its own."""
 
 import contextlib
+import hashlib
 import io
 import json
 import multiprocessing.forkserver
 import os
 import signal
+import stat
 import subprocess
 import sys
 import tempfile
@@ -58,6 +60,7 @@ class Project:
             "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep),
         }
         self._usual, self._has_forked = dict(self.environment), False
+        self.launcher = []  # the words before each command
 
     def write(self, name, text):
         path = self.folder / name
@@ -78,7 +81,7 @@ class Project:
     @property
     def starts_anew(self):
         """Whether there is something that an interpreter or torch must see as it starts. CUDA survives no fork."""
-        return self.environment != self._usual or bool(visible_gpus())
+        return self.environment != self._usual or bool(self.launcher or visible_gpus())
 
     def run_alone(self, script):
         """From another folder, and with no kbisect to import."""
@@ -91,9 +94,13 @@ class Project:
         self.environment["KBISECT_TEST_ANEW"] = "1"
         return self
 
+    def forbid(self, what):
+        """From now on, the machine has no `namespaces`, or no `namespaces,landlock`."""
+        self.launcher = [sys.executable, ROOT / "tests/forbidding.py", what]
+
     def _anew(self, arguments, cwd, environment, stdin, command=COMMAND):
         return subprocess.run(
-            [*command, *arguments],
+            [*self.launcher, *command, *arguments],
             cwd=cwd,
             env=environment,
             input=stdin,
@@ -126,7 +133,7 @@ class Project:
     def start(self, *arguments):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
-            [*COMMAND, *map(str, arguments)], cwd=self.folder, env=self.environment, text=True, **pipes
+            [*self.launcher, *COMMAND, *map(str, arguments)], cwd=self.folder, env=self.environment, text=True, **pipes
         )
 
     def session(self, name="hunt-1"):
@@ -188,6 +195,18 @@ def namespace_or_skip(kind):
             if subprocess.run([*words, "true"], capture_output=True).returncode == 0:
                 return words
     pytest.skip(f"no {kind} namespace can be made here")
+
+
+def snapshot(folder, but=("sessions",)):
+    """All that can be known of each entry below a folder: its mode, and its target, or its time and bytes."""
+    found = {}
+    for path in Path(folder).rglob("*"):
+        if (name := path.relative_to(folder)).parts[0] not in but:
+            status = path.lstat()
+            is_file = stat.S_ISREG(status.st_mode)
+            contents = (status.st_mtime_ns, hashlib.sha1(path.read_bytes()).digest()) if is_file else None
+            found[str(name)] = (status.st_mode, os.readlink(path) if path.is_symlink() else contents)
+    return found
 
 
 def wait_until(condition):

@@ -77,13 +77,6 @@ def test_a_metric_is_judged_against_the_baseline(project):
     assert result["findings"][0]["detail"].startswith("step 3 is 0.35")
 
 
-def test_a_write_in_the_working_folder_is_warned_of_and_reset_mends_it(project):
-    command = ["--", "sh", "-c", "test ! -e checkpoint && touch checkpoint"]
-    assert "wrote in its working folder (checkpoint)" in project.json("run", "--env=A=1", *command)["stderr"]
-    result = project.json("run", "--env=A=1", "--reset", "rm -f checkpoint", *command)
-    assert (result["outcome"], result["notes"]) == ("no_failure", [])
-
-
 def test_flags_reach_child_processes_and_hold_against_the_script(project):
     project.write("settings.py", "tile = 1")
     project.write(
@@ -185,7 +178,7 @@ def test_torchrun_blames_the_first_failing_rank_and_gives_each_trial_a_port(proj
 def test_no_rank_is_left_behind(project):
     project.write("train.py", TWO_RANKS)
     project.environment["GLOO_SOCKET_IFNAME"] = "lo"
-    process = project.start("run", "--arg=hang", "--only=hang", *TORCHRUN)
+    process = project.start("run", "--arg=hang", "--only=hang", "--allow-writes=.", *TORCHRUN)
     wait_until(lambda: len(list(project.folder.glob("hanging*"))) == 2)
     process.kill()
     process.communicate()

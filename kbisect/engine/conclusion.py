@@ -96,6 +96,7 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
         result.outcome = Outcome.INCONCLUSIVE if result.reason else Outcome.NO_FAILURE
         if result.compared and not (result.reason or view.present or view.traits.compiles):
             result.reason = _ONLY_ITSELF
+        result.reason = f"{result.reason} {planner.workload.beyond_a_pass(view)}".strip()
     recheck, first = Recheck(planner, result), needs[0][1] if needs else None
     own = recheck.explain(has_search_ended=not plan.request)
     return result, (own or first) if result.recheck else (first or own)
@@ -178,6 +179,12 @@ def _doubt(view: JournalView, doubt: Doubt) -> str:
             return (
                 f"The {failure} showed in only {doubt.seen} of {doubt.runs} runs, too rarely to trace. "
                 "Make the workload hit it more often, with a loop for instance."
+            )
+        case "changed":
+            suspect = name_some(view.session.ids(view.session.history.trials[doubt.trial].on))
+            return (
+                f"Something changed during the hunt, so nothing could be proved. The last {doubt.seen} runs of "
+                f"{suspect or 'the baseline'} ended otherwise than the first: {failure}. Mend it, and hunt again."
             )
         case "older":
             return (

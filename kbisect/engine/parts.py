@@ -110,6 +110,10 @@ class Workload(Source, Part):
         """What shows whether the failure of this set has been mended."""
         return on
 
+    def beyond_a_pass(self, view: JournalView) -> str:
+        """Returns a sentence on what the user may take a pass to cover although it does not, if there is any."""
+        return ""
+
     def check(self, options: Options) -> None:
         """Refuse the options that it would ignore."""
 

@@ -23,5 +23,6 @@ class Traits:
     meanings: dict[str, list[str]] = field(default_factory=dict)  # what the user typed -> the ids that it stands for
     remedies: list[str] = field(default_factory=list)  # changes that are tried only when the baseline fails
     always_on: list[str] = field(default_factory=list)
+    uncommitted: list[str] = field(default_factory=list)  # of a hunt over commits: the files with edits that none has
     patchers: list[str] = field(default_factory=list)
     variables: list[str] = field(default_factory=list)  # the Env changes in their order, since the later wins

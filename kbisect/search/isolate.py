@@ -9,7 +9,7 @@ from kbisect.search.model import PASS, Discovery, Doubt
 from kbisect.search.narrow import PROOF_TRIALS, narrow
 from kbisect.search.odds import Rate
 from kbisect.search.order import Order
-from kbisect.search.proof import prove
+from kbisect.search.proof import UnprovableError, prove
 
 _MOST_EARLY_REPEATS = 5
 # If only half of a kernel's sites were wrong, this many would all fail in under 1% of hunts.
@@ -19,6 +19,13 @@ _PASSES_TO_BELIEVE_A_MASK = 3
 
 def isolate(case: Case, order: Order, failing: int, is_open: Callable[[int], bool]) -> Discovery | Doubt:
     """`is_open` tells the sets whose outcome no earlier discovery explains."""
+    try:
+        return _isolate(case, order, failing, is_open)
+    except UnprovableError as error:
+        return error.doubt
+
+
+def _isolate(case: Case, order: Order, failing: int, is_open: Callable[[int], bool]) -> Discovery | Doubt:
     rate = case.rate(failing)
     first = case.hits_at(failing)[0]
     if not failing:

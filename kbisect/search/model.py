@@ -66,7 +66,7 @@ class Discovery:
 class Doubt(NamedTuple):
     """Something that the search saw and could not pin on any change."""
 
-    kind: str  # baseline_invalid, background, too_rare or unjudged; in an order, bad_end_invalid or older
+    kind: str  # baseline_invalid, background, too_rare, changed or unjudged; in an order, bad_end_invalid or older
     trial: int
     seen: int = 0
     runs: int = 0

@@ -16,7 +16,7 @@ from kbisect.search.evidence import Case, Evidence, Need
 from kbisect.search.model import PASS, Discovery, Doubt, Observation, Plan, Request
 from kbisect.search.narrow import PROOF_TRIALS, most_telling_share
 from kbisect.search.odds import Rate
-from kbisect.search.proof import MOST_CONFIDENCE, confirm, most_doubt
+from kbisect.search.proof import MOST_CONFIDENCE, UnprovableError, change_in, confirm, most_doubt
 from kbisect.search.strategy import ANY_FAILURE
 
 GOOD = -1  # the place of the good end, which is the baseline
@@ -58,6 +58,9 @@ class OrderedSearch:
             if first := self._check_ends(evidence, plan):
                 _Bisection(self, Case(evidence, first.outcome, 0, PASS, self.trusting), plan).decide()
             plan.suspects = 0
+        except UnprovableError as error:
+            plan.suspects = 0
+            plan.doubts.append(error.doubt)
         except Need as need:
             plan.request = need.request._replace(clean=need.request.clean or evidence.distrusts_warm)
             plan.activity, plan.guess, plan.expected = need.activity, need.guess, need.expected
@@ -182,11 +185,13 @@ class _Bisection:
         if doubt > min(_MOST_DOUBT, most_doubt(self.rate)) and not case.trusting:
             after = {edge: self._doubt(inside, 0, [edge]) for edge in [*controls, GOOD]}
             after |= {} if self.rate.flaky else {self.bad: self._doubt(inside, 1, [])}
-            # One that has stopped giving verdicts must not be asked for without end.
-            usable = [place for place in after if self._spoilt_runs(place) <= 2 + self.rate.runs]
-            if (place := min(usable, key=after.__getitem__, default=None)) is not None:
-                chance, expected = 0.95 if place == self.bad else 0.05, round(3 / self.rate.mean**2)
-                raise case.need(_on(place), "proof", "Proving: until the passes cannot be luck", chance, expected)
+            changed = {place: change for place in after if (change := change_in(case, _on(place)))}
+            # Hits alone never rule out luck, so the good end must still give verdicts.
+            if GOOD in changed:
+                raise UnprovableError(changed[GOOD])
+            place = min((each for each in after if each not in changed), key=after.__getitem__)
+            chance, expected = 0.95 if place == self.bad else 0.05, round(3 / self.rate.mean**2)
+            raise case.need(_on(place), "proof", "Proving: until the passes cannot be luck", chance, expected)
         others = [seen.trial for place in (*edges, *span - {self.bad}) for seen in case.runs(_on(place))]
         self.plan.discoveries.append(
             Discovery(
@@ -199,9 +204,6 @@ class _Bisection:
                 min(1 / (1 + doubt), MOST_CONFIDENCE),
             )
         )
-
-    def _spoilt_runs(self, place: int) -> int:
-        return sum(seen.outcome not in (PASS, self.case.target) for seen in self.case.runs(_on(place)))
 
     def _doubt(self, inside: int, more_hits: int, more_passes: list[int]) -> float:
         """The odds that the fault is older than these, or was there all along."""

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from kbisect.bits import singles, within
 from kbisect.search.evidence import Case, Need
-from kbisect.search.model import PASS, Discovery, Observation
+from kbisect.search.model import PASS, Discovery, Doubt, Observation
 from kbisect.search.odds import Rate
 from kbisect.search.order import Order
 
@@ -25,6 +25,7 @@ _MOST_FLAKY_DOUBT = 0.0005
 MOST_CONFIDENCE = 0.999
 # Tries at a set that gives neither the hunted outcome nor a calm run, before its member is left unproven.
 _MOST_SPOILED_RUNS = 2
+_MOST_SPOILED_IN_A_ROW = 8
 _LEAST_RIVAL_ODDS = 4.0
 # A hit without one member takes a second cause to explain, whereas the rival explains it for free.
 _SECOND_CAUSE_ODDS = 300.0
@@ -38,10 +39,19 @@ def most_doubt(rate: Rate) -> float:
     return _MOST_FLAKY_DOUBT if rate.flaky else _MOST_DOUBT
 
 
+class UnprovableError(Exception):
+    """The set has stopped giving the outcome, and does not pass either. No more trials would prove it."""
+
+    def __init__(self, doubt: Doubt) -> None:
+        self.doubt = doubt
+
+
 def confirm(case: Case, changes: int, rate: Rate, controls: Sequence[int] = ()) -> list[int]:
     """The trials in which exactly this set gave the outcome. `controls` are sets that should not, the best first."""
 
     def need(on: int, activity: str, chance: float, expected: int, clean: bool = False) -> Need:
+        if doubt := change_in(case, changes):
+            raise UnprovableError(doubt)
         wanted = case.need(on, "proof", f"Proving: {activity}", chance, expected, clean)
         wanted.request = wanted.request._replace(in_turn=lacking > 0 or not rate.flaky)
         return wanted
@@ -64,6 +74,19 @@ def confirm(case: Case, changes: int, rate: Rate, controls: Sequence[int] = ()) 
     if lacks_clean:
         raise need(changes, "the set in a clean process", rate.mean, 2, clean=True)
     return [seen.trial for seen in hits]
+
+
+def change_in(case: Case, changes: int) -> Doubt | None:
+    """Returns a doubt if a set has stopped ending as it did: with a hit, or else with a calm run."""
+    runs = case.runs(changes)
+    usual = case.hits_at(changes) or case.calm_at(changes)
+    last = runs.index(usual[-1]) if usual else -1
+    spoiled = [place for place, seen in enumerate(runs) if seen.outcome != case.target and not case.is_calm(seen)]
+    since = [place for place in spoiled if place > last]
+    # A set that has always failed in several ways gets longer.
+    if len(since) < _MOST_SPOILED_IN_A_ROW + len(spoiled) - len(since):
+        return None
+    return Doubt("changed", runs[since[-1]].trial, len(since), len(runs))
 
 
 def _alternations(case: Case, changes: int) -> tuple[int, list[Observation]]:

@@ -1,5 +1,6 @@
 """The search over commits, with failures as formulas."""
 
+import itertools
 import random
 
 import pytest
@@ -71,3 +72,24 @@ def test_a_failure_that_is_older_than_the_range_blames_no_commit():
     rng = random.Random(0)
     for _ in range(10):
         assert not found(simulate(line(50), lambda place: "bug" if rng.random() < 0.3 else PASS)[0])
+
+
+@settings(derandomize=True, deadline=None, max_examples=400, database=None)
+@given(
+    st.integers(1, 6),
+    st.data(),
+    st.integers(1, 14),
+    st.sampled_from(["another bug", "invalid"]),
+    st.sampled_from(["bad", "good", "all"]),
+)
+def test_a_hunt_ends_soon_although_commits_begin_to_fail_in_another_way(size, data, turn, other, which):
+    bad, numbers = data.draw(st.integers(0, size - 1)), itertools.count(1)
+
+    def outcome_at(place):
+        has_changed = next(numbers) > turn and which in ("all", "bad" if place >= bad else "good")
+        return other if has_changed else "bug" if place >= bad else PASS
+
+    plan, trials = simulate(line(size), outcome_at)
+    assert trials <= 40
+    assert plan.doubts or plan.baseline_failure or all(bad in places for _, places in found(plan)) or which != "bad"
+    assert plan.doubts or plan.baseline_failure or found(plan)

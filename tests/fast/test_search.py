@@ -331,3 +331,22 @@ def test_a_mask_fault_gets_no_rule_about_shapes(padding):
         return FAILS if len({place % 16 in padding for place in window}) == 2 else PASSES
 
     assert shrink([("keys", 16)], [], outcome, has_windows=True).facts == []
+
+
+@seeded
+@given(
+    st.integers(2, 8),
+    st.integers(1, 2),
+    st.integers(1, 16),
+    st.sampled_from(["another bug", INVALID]),
+    st.sampled_from(["failing", "passing", "all"]),
+)
+def test_a_search_ends_although_trials_begin_to_end_in_another_way(size, needed, turn, other, which):
+    formula, numbers = all_of(*range(size - needed, size)), itertools.count(1)
+
+    def changing(on):
+        usual = formula(on)
+        return other if next(numbers) > turn and which in ("all", "passing" if usual == PASS else "failing") else usual
+
+    plan = simulate(Problem(size), changing, limit=200).plan
+    assert plan.doubts or plan.discoveries or plan.baseline_failure

@@ -62,7 +62,7 @@ class Checkout:
         if root := self.course.repository:
             try:
                 if self.value == WORK_TREE:
-                    git(root, "clone", "--quiet", "--shared", "--no-checkout", ".", str(self.folder))
+                    _clone(root, self.folder)
                     self._copy(repository.tracked(root))
                 else:
                     _check_out(Path(root), self.value, self.folder)
@@ -125,10 +125,31 @@ class Checkout:
         os.chdir(cwd)
 
 
+def _clone(source: Path | str, target: Path) -> None:
+    """Makes an empty repository that borrows the source's objects. A `git worktree` would write to the source.
+
+    `git clone` will not do: from a shallow clone it brings only the local branches, and of a partial one it forgets
+    where the missing files are to be had.
+    """
+    hashes, _, common = git(source, "rev-parse", "--show-object-format", "--git-common-dir").partition("\n")
+    git(source, "init", "--quiet", f"--object-format={hashes}", str(target))
+    own, theirs = target / ".git", Path(source, common.removesuffix("\n")).resolve()
+    (own / "objects/info/alternates").write_bytes(os.fsencode(theirs / "objects"))
+    with suppress(FileNotFoundError):
+        shutil.copyfile(theirs / "shallow", own / "shallow")
+    # Tags, for a build that takes its version from `git describe`.
+    (own / "packed-refs").write_bytes(os.fsencode(git(source, "for-each-ref", "--format=%(objectname) %(refname)")))
+    git(target, "update-ref", "--no-deref", "HEAD", git(source, "rev-parse", "HEAD").strip())
+    for name, value in repository.settings_to_fetch_with(source):
+        git(target, "config", "--add", name, value)
+
+
 def _check_out(source: Path, commit: str, target: Path) -> None:
-    """A clone that borrows the source's objects. A `git worktree` would write to the source."""
-    git(source, "clone", "--quiet", "--shared", "--no-checkout", ".", str(target))
-    git(target, "checkout", "--quiet", "--detach", commit)
+    _clone(source, target)
+    git(target, "checkout", "--quiet", "--force", "--detach", commit)
+    # git reports a file that it could not fetch, and may succeed all the same.
+    if missing := git(target, "ls-files", "-z", "--deleted").split("\0")[:-1]:
+        raise UsageError(f"git could not check out {name_some(missing)}. If this is a partial clone, reach its remote")
     for path, pinned in repository.submodules(target).items():
         if (source / path / ".git").exists():
             _check_out(source / path, pinned, target / path)

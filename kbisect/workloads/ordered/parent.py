@@ -10,7 +10,7 @@ from kbisect import wire
 from kbisect.bits import highest, mask_of
 from kbisect.engine.parts import Rerun, Workload
 from kbisect.engine.view import JournalView
-from kbisect.errors import UsageError
+from kbisect.errors import UsageError, name_some
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options, option
 from kbisect.model.places import CHECKOUTS, SCRATCH
@@ -98,6 +98,7 @@ class _Ordered(Workload):
                 for each in repository.commits_between(course.repository, *course.values)
             ]
             changes.append(ChangeInfo(WORK_TREE, "today"))
+            traits.uncommitted = repository.edited(course.repository)
         else:
             changes = [ChangeInfo(value, "value") for value in course.values[1:]]
         traits.baseline = f"at the good end, {course.good[:10] if course.repository else course.good},"
@@ -158,6 +159,14 @@ class _Ordered(Workload):
         if not result.findings:
             astray = [note for note in result.notes if note.startswith(_NOT_THE_CHECKOUT)]
             result.reason = " ".join(filter(None, [result.reason, *astray[:1]]))
+
+    def beyond_a_pass(self, view: JournalView) -> str:
+        if not view.traits.uncommitted:
+            return ""
+        return (
+            f"Your uncommitted edits to {name_some(view.traits.uncommitted)} were not tried, since each trial runs a "
+            "commit. Commit them and hunt again, or leave out --commits."
+        )
 
     def _original(self, path: str) -> str | None:
         """The user's file that this one stands for, unless it came from a commit or a build."""

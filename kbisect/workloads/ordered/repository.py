@@ -11,6 +11,7 @@ from kbisect.session.state import STATE_FILE
 
 # A hook or an outer git command may have pointed git at the user's index.
 _POINTERS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY")
+_FOR_FETCHING = ("remote.", "url.", "http.", "credential.", "core.sshcommand", "extensions.partialclone")
 
 
 class Commit(NamedTuple):
@@ -51,7 +52,9 @@ def ends_of(root: str, typed: str) -> list[str]:
         try:
             ends.append(git(root, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}").strip())
         except UsageError:
-            raise UsageError(f"The repository {root} has no commit {name!r}.") from None
+            is_shallow = git(root, "rev-parse", "--is-shallow-repository").strip() == "true"
+            advice = " It is a shallow clone: `git fetch --unshallow` gets the rest." if is_shallow else ""
+            raise UsageError(f"The repository {root} has no commit {name!r}.{advice}") from None
     if not git(root, "rev-list", "-1", "..".join(ends)):
         raise UsageError(f"{bad or 'HEAD'} has no commit that {good} lacks. Give the older one first.")
     return ends
@@ -79,6 +82,18 @@ def untracked(root: str) -> list[str]:
     names = git(root, "ls-files", "-z", "--others", "--exclude-standard").split("\0")[:-1]
     aside = tuple(name.rpartition("/")[0] + "/" for name in names if name.endswith((STATE_FILE, "pyvenv.cfg")))
     return [name for name in names if not name.startswith(aside)]
+
+
+def edited(root: str) -> list[str]:
+    """Returns the tracked files that differ from the commit that is checked out."""
+    rows = git(root, "status", "--porcelain", "-z", "--no-renames", "--untracked-files=no").split("\0")[:-1]
+    return [row[3:] for row in rows]
+
+
+def settings_to_fetch_with(folder: Path | str) -> list[tuple[str, str]]:
+    """Returns the repository's own settings that a copy of a partial clone needs to fetch what it lacks."""
+    rows = (row.partition("\n") for row in git(folder, "config", "--local", "--list", "-z").split("\0"))
+    return [(name, value) for name, _, value in rows if name.startswith(_FOR_FETCHING)]
 
 
 def submodules(checkout: Path) -> dict[str, str]:
