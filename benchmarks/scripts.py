@@ -1,5 +1,6 @@
-"""What a trial of a script costs, beside starting the script anew. python -m benchmarks.scripts"""
+"""What a trial of a script costs, anew, warm, and in each private view. python -m benchmarks.scripts"""
 
+import json
 import statistics
 import subprocess
 import sys
@@ -7,9 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import kbisect
 from kbisect.session.session import Session
 
+FORBIDDING = Path(__file__).resolve().parent.parent / "tests/forbidding.py"
 # Next to no work, so that all of a trial's time is overhead.
 SCRIPT = """
 import torch
@@ -22,6 +23,15 @@ LlamaForCausalLM(config)(torch.ones(1, 4, dtype=torch.long))
 """
 
 
+def warm_trial(folder, script, launcher, *options):
+    """Returns the median seconds of a hunt's warm trials."""
+    command = [sys.executable, "-m", "kbisect", "run", "--json", "--repeat=12", *options, "--", sys.executable, script]
+    result = json.loads(subprocess.run([*launcher, *command], cwd=folder, capture_output=True).stdout)
+    assert result["outcome"] == "no_failure", result
+    trials = Session(Path(folder, "sessions", result["session"])).history.trials.values()
+    return statistics.median(trial.seconds for trial in trials if not trial.clean)
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         (script := Path(folder, "script.py")).write_text(SCRIPT)
@@ -30,10 +40,11 @@ def main():
             began = time.monotonic()
             subprocess.run([sys.executable, script], check=True)
             anew.append(time.monotonic() - began)
-        result = kbisect.run([sys.executable, str(script)], sessions=folder, repeat=6)
-        trials = Session(Path(folder, result.session)).history.trials.values()
-        warm = statistics.median(trial.seconds for trial in trials if not trial.clean)
-    print(f"{result.outcome}. A warm trial: {warm:.2f} s, {warm / min(anew):.3f} of the {min(anew):.1f} s anew")
+        bare = warm_trial(folder, script, [], "--allow-writes=/")
+        print(f"A warm trial with no view: {bare:.3f} s, {bare / min(anew):.3f} of the {min(anew):.1f} s anew")
+        for view, launcher in (("overlay", []), ("stand-in", [sys.executable, FORBIDDING, "namespaces"])):
+            warm = warm_trial(folder, script, launcher)
+            print(f"With the {view}: {warm - bare:+.3f} s, {warm / bare:.2f} times that")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,11 @@
 """A Ray cluster on loopback alone. Run in a new network namespace; it takes a node's name on stdin, and kills it."""
 
-import fcntl
 import os
-import socket
-import struct
 import sys
 
-assert [name for _, name in socket.if_nameindex()] == ["lo"], "this must run in a namespace of its own"
-with socket.socket() as control:
-    fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up and running
+from loopback import bring_up
+
+bring_up()
 
 from ray.cluster_utils import Cluster  # noqa: E402
 

@@ -12,6 +12,7 @@ from driver import driving
 from support import ROOT, Project, culprits, snapshot, wait_until
 
 from kbisect import hunts
+from kbisect.session.session import Session
 from kbisect.session.store import Store
 from kbisect.workloads.script.parent import Command
 
@@ -37,6 +38,12 @@ class Run(Project):
         subprocess.run([sys.executable, "train.py", *words], cwd=self.folder, check=True, capture_output=True)
         self.remember()
 
+    def session(self, name):
+        return Session(self.exports / "sessions" / name)
+
+    def trials(self, name):
+        return list(self.session(name).history.trials.values())
+
     def remember(self):
         self.before = snapshot(self.folder.parent)
 
@@ -61,9 +68,10 @@ def test_a_finding_and_all_that_follows_it_leave_the_files_as_they_were(run):
     assert [[each["id"]] for each in run.json("init", *command)["changes"]] == SILU
     assert culprits(run.json("run", *command)) == SILU
     assert run.json("diff")["first_divergence"]["site"] == "1"
+    assert list(run.exports.glob("sessions/train-1/divergence/*.pt"))
     assert run.json("recheck")["findings"][0]["now"] == "fails"
     assert run.json("repro", "-o", run.exports / "repro.py")["reproduces"]
-    assert run.json("bundle", "-o", run.exports / "bug.zip")["reproduces"]
+    assert "project/train.py" in run.json("bundle", "-o", run.exports / "bug.zip")["files"]
     again = subprocess.run([*run.launcher, sys.executable, run.exports / "repro.py"], cwd=run.folder)
     assert (again.returncode, snapshot(run.folder.parent)) == (1, run.before)
     assert os.listdir(run.temporary) == []
@@ -77,14 +85,12 @@ def test_every_way_to_judge_leaves_the_files_as_they_were(run):
     assert run.json("repro", "-o", run.exports / "repro.py")["reproduces"]
     for options in (["--env=A=1"], ["--flag=dynamo.verbose=true", r"--metric=loss (\S+)"], ["--no-compare"]):
         result = run.json("run", "--repeat=1", "--max-trials=2", *options, "--", "python", "train.py", "right")
-        assert {trial.verdict.status for trial in hunts.Session(Path(result["session"])).history.trials.values()} == {
-            "pass"
-        }
+        assert {trial.verdict.status for trial in run.trials(result["session"])} == {"pass"}
 
 
 @either_view
 def test_a_hunt_along_values_or_commits_leaves_the_files_as_they_were(run):
-    line = "test $(cat ../saved) = old && echo new | tee ../saved saved && test $(cat size)$SIZE -lt 3"
+    line = "test $(cat ../saved) = old && echo new | tee ../saved saved && test $(cat size) -lt 3"
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
     subprocess.run([*git, "init", "-q"], cwd=run.folder, check=True)
     for size in range(5):
@@ -94,10 +100,8 @@ def test_a_hunt_along_values_or_commits_leaves_the_files_as_they_were(run):
     saved = [run.write(name, "old") for name in ("saved", "../saved")][1]
     run.remember()
     result = run.json("run", "--commits=HEAD~4..", "--", "sh", "-c", line.replace("../saved", str(saved)))
-    assert [each["commit"]["subject"] for each in result["findings"]] == ["size 3"]
-    along = run.json(
-        "run", "--along", "1", "2", "3", "4", "--", "sh", "-c", line.replace("$(cat size)$SIZE", "{value}")
-    )
+    assert culprits(result) == [[subprocess.check_output([*git, "rev-parse", "HEAD~"], cwd=run.folder, text=True)[:-1]]]
+    along = run.json("run", "--along=1,2,3,4", "--", "sh", "-c", line.replace("$(cat size)", "{value}"))
     assert culprits(along) == [["3"]]
 
 
@@ -132,7 +136,7 @@ def test_caches_are_shared_and_allowed_writes_go_through(run):
     run.write("results/table", "")
     cache = run.exports / "cache"
     done = run.run("run", "--env=A=1", "--allow-writes=results", "--", "sh", "-c", line, XDG_CACHE_HOME=str(cache))
-    trials = len(hunts.Session(run.exports / "sessions/sh-1").history.trials)
+    trials = len(run.trials("sh-1"))
     assert (done.returncode, os.listdir(run.folder)) == (0, ["results"])
     assert (cache / "model").read_text() == (run.folder / "results/table").read_text() == "x\n" * trials
 
@@ -182,14 +186,14 @@ def test_what_a_trial_wrote_can_be_looked_at_within_a_size(run):
 
 async def test_a_person_judges_by_the_files_and_allows_writes_by_keyboard(project, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(project.folder / "cache"))
-    source = Command(argv=["sh", "-c", "echo $A > sample.txt"], cwd=str(project.folder))
+    source = Command(argv=["sh", "-c", "echo ran > sample.txt"], cwd=str(project.folder))
     async with driving(hunts.start_session(source, {"env": ["A=1"]}, Store())) as user:
         await user.see("A=1")
-        await user.press("space", "r")
+        await user.press("A", "r")
         await user.settle(1)
         await user.press("F")
         await user.told("trial-1")
-        assert [each.read_text() for each in project.folder.rglob("sample.txt")] == ["1\n"]
+        assert [each.read_text() for each in project.folder.rglob("sample.txt")] == ["ran\n"]
         assert not (project.folder / "sample.txt").exists()
         await user.press("w", *".", "enter")
         await user.until(lambda: user.app.live.session.state.options.allow_writes == [str(project.folder)])

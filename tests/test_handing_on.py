@@ -124,3 +124,41 @@ def test_a_command_goes_along(project, monkeypatch, how):
     assert run(project, project.folder / "bug/repro.py").returncode == 0
     project.write("bug/project/lib.py", "import no_such_library")
     assert run(project, project.folder / "bug/repro.py").returncode == 2
+
+
+def test_no_secret_is_saved_and_a_resume_or_a_bundle_gets_it_back(project, monkeypatch):
+    given = {
+        "HUB_TOKEN": "given-as-an-option",
+        "DATA_SECRET": "given-as-a-word",
+        "MY_API_KEY_WHEN_ON": "given-as-a-change",
+    }
+    in_the_source = "hf_" + "QWmZpLkTnVbRxYcDsEaFgHuJiOoKtNwMvB"
+    script = f"""
+        import os, sys
+        login = print
+        login({in_the_source!r}[:3], sys.argv, os.environ["DATA_SECRET"])
+        assert sys.argv[2].endswith("an-option") and "MY_API_KEY" not in os.environ
+    """
+    project.write("run.py", script)
+    words = ["env", f"DATA_SECRET={given['DATA_SECRET']}", "python", "run.py", "--hub_token", given["HUB_TOKEN"]]
+    stopped = project.json("run", "--max-trials=2", "--env=MY_API_KEY=given-as-a-change", "--", *words)
+    assert stopped["outcome"] == "stopped"
+    refused = project.json("resume")
+    assert refused["exit"] == 2 and all(name in refused["error"] for name in given)
+    result = project.json("resume", **given)
+    assert result["findings"][0]["changes"] == ["MY_API_KEY=${secret:MY_API_KEY_WHEN_ON}"]
+    assert project.json("repro", **given)["reproduces"]
+    project.run("report")
+    made = project.json("bundle", "-o", "bug.zip", **given)
+    assert {"file": "project/run.py", "line": 4}.items() <= next(
+        each.items() for each in made["blanked"] if each["file"] == "project/run.py"
+    )
+    with zipfile.ZipFile(project.folder / "bug.zip") as archive:
+        bundled = b"".join(map(archive.read, archive.namelist()))
+        with zipfile.ZipFile(project.folder / "again.ZIP", "w") as again:
+            for name in archive.namelist():
+                again.writestr(f"bug/{name}".replace("/", "\\"), archive.read(name))
+    saved = b"".join(each.read_bytes() for each in project.folder.rglob("*") if each.is_file())
+    assert in_the_source.encode() not in bundled
+    assert not [each for each in given.values() if each.encode() in bundled + saved]
+    assert project.json("recheck", "again.ZIP", **given)["findings"][0]["now"] == "fails"

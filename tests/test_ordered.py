@@ -167,3 +167,33 @@ def test_values(project):
     assert culprits(odd) == [["b; c"]]
     assert "{value}" in project.json("run", "--along", "1,2", "--", "true")["error"]
     assert "two or more" in project.json("run", "--along", "1,1", "--", "test", "{value}")["error"]
+
+
+@pytest.mark.parametrize("how", ["--filter=blob:none", "--depth=3"])
+def test_a_partial_or_shallow_clone(project, repository, tmp_path_factory, how):
+    repository.git("config", "uploadpack.allowFilter", "true")
+    repository.commit(lib="x = 1  # older", check=CHECK)
+    commits = [repository.commit(lib=f"x = {x}  # {number}") for number, x in enumerate([1, 2, 2])]
+    repository.git("clone", "-q", how, f"file://{project.folder}", clone := tmp_path_factory.mktemp("clone"))
+    repository.git("-C", clone, "reset", "-q", "--hard", "HEAD~2")
+    result = project.json("run", "--commits=HEAD..origin/main", "--", "python", "check.py", cwd=clone)
+    assert culprits(result) == [[commits[1]]]
+
+
+def test_a_commit_whose_files_cannot_be_fetched_is_not_judged(project, repository, tmp_path_factory):
+    repository.git("config", "uploadpack.allowFilter", "true")
+    good, _ = repository.commit(lib="x = 1", check=CHECK), repository.commit(lib="x = 2")
+    repository.git(
+        "clone", "-q", "--filter=blob:none", f"file://{project.folder}", clone := tmp_path_factory.mktemp("c")
+    )
+    repository.git("-C", clone, "remote", "set-url", "origin", str(clone / "gone"))
+    result = project.json("run", f"--commits={good}..", "--", "python", "check.py", cwd=clone)
+    assert not result.get("findings") and result["exit"] in (2, 3)
+    assert "fetch" in str(result) or "partial clone" in str(result)
+
+
+def test_a_pass_says_that_uncommitted_edits_were_not_tried(project, repository):
+    good, _ = repository.commit(lib="x = 1", check=CHECK), repository.commit()
+    project.write("lib.py", "x = 2")
+    result = hunt(project, good, "--repeat=1", "--", "python", "check.py")
+    assert (result["outcome"], "uncommitted edits to lib.py were not tried" in result["reason"]) == ("no_failure", True)

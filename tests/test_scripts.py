@@ -337,3 +337,40 @@ def test_a_twin_draws_no_matrix_and_runs_on_the_weights_that_it_is_lent():
     twin = twins.built_anew(Old, (), {})
     assert (new.has_drawn, twin.has_drawn) == (True, False)
     assert torch.equal(twins.forward_of(twin, new, by_value=False)(new, x), expected)
+
+
+def test_a_script_behaves_under_the_probe_as_it_does_alone(project):
+    project.write("my_kbisect_kernels.py", "def fast(self, x): return x * self.weight")
+    script(
+        project,
+        """
+        import gc, weakref, my_kbisect_kernels
+        class Remembering:
+            def __new__(cls, *args, **kwargs):
+                made = super().__new__(cls)
+                made.__dict__["given"] = kwargs
+                return made
+        class Published(nn.Module, Remembering):
+            def __init__(self, width): super().__init__()
+        assert Published(width=3).given == {"width": 3}
+        Norm.forward = my_kbisect_kernels.fast
+        train(first := build(), 1)
+        gone = [weakref.ref(each) for each in (first, first[1], first[0].weight)]
+        del first
+        gc.collect()
+        assert [each() for each in gone] == [None] * 3
+        """,
+    )
+    listed = project.json("init", "--", "python", "train.py")
+    assert [each["id"] for each in listed["changes"]] == ["fast@1", "fast@3"]
+    project.json("run", "--max-trials=1", "--", "python", "train.py")
+    assert project.trials("train-1")[0].verdict.status == "pass"
+
+
+def test_a_fault_in_the_probe_is_kbisects_own_and_keeps_its_frames(project):
+    fault = "sys.modules['kbisect.changes.switchboard'].Switchboard.lifted = lambda self: self.no_such_thing"
+    script(project, WRONG_NORM, fault, "train(build())")
+    process = project.start("run", "--", "python", "train.py")
+    errors = process.communicate()[1]
+    assert (process.returncode, "kbisect/workloads/script/probe.py" in errors) == (70, True)
+    assert "makes no swap" not in errors and "flaky" not in errors

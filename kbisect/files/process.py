@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from kbisect.errors import KbisectError, UsageError
+from kbisect.errors import KbisectError, OwnTrouble
 from kbisect.files import syscalls
 from kbisect.files.overlay import Overlay
 from kbisect.files.stand_in import StandIn
@@ -51,7 +51,7 @@ class ViewedProcess:
     """A fork of this process that does its work in a private view."""
 
     def __init__(self, folder: str, access: Access, work: Callable[[View], NoReturn]) -> None:
-        """Raises `UsageError`, with nothing run, if no view can be had. `folder` is the caller's to remove."""
+        """Raises `OwnTrouble`, with nothing run, if no view can be had. `folder` is the caller's to remove."""
         self.returncode: int | None = None
         self._fault = ""
         reasons = []
@@ -64,7 +64,7 @@ class ViewedProcess:
                 return
             except OSError as error:
                 reasons.append(f"{kind.name}: {error.strerror or error}")
-        raise UsageError(
+        raise OwnTrouble(
             "This machine offers no way to keep a command from changing your files, so nothing was run "
             f"({'; '.join(reasons)}). Run it where user namespaces or Landlock are allowed. Or make a copy of "
             "whatever it may overwrite, and give --allow-writes / to let it write anywhere."

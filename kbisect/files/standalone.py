@@ -9,7 +9,7 @@ import tempfile
 from contextlib import suppress
 from typing import NoReturn
 
-from kbisect.errors import UsageError
+from kbisect.errors import OwnTrouble, UsageError
 from kbisect.files.process import ViewedProcess, execute
 from kbisect.files.view import Access, View, caches
 from kbisect.instrument import trackers
@@ -50,9 +50,9 @@ def main() -> None:
     folder = tempfile.mkdtemp(prefix=SCRATCH)
     try:
         status = _run(folder, *json.loads(sys.argv[1]))
-    except UsageError as error:
-        print(error, file=sys.stderr)
-        status = error.exit_code
+    except OwnTrouble as trouble:
+        print(trouble, file=sys.stderr)
+        status = UsageError.exit_code
     finally:
         reaping.kill_children()
         remove_tree(folder)
@@ -79,6 +79,6 @@ def _run(folder: str, argv: list[str], cwd: str, allow_writes: list[str], allow_
     while process.poll() is None and not process.trouble:
         process.wait(_TICK)
     if process.trouble:
-        raise UsageError(process.trouble)
+        raise OwnTrouble(process.trouble)
     process.view.close()
     return process.returncode or 0

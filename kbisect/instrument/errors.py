@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dis
 import os
+import sys
 import traceback
 from typing import Any
 
 _LONGEST_MESSAGE = 100_000
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD_MODULES = getattr(sys, "stdlib_module_names", ())
 # How a wrapper hands its arguments on to what it stands in for, and how an error is raised on purpose.
 _DELIBERATE = ("CALL_FUNCTION_EX", "RAISE_VARARGS", "RERAISE")
 
@@ -20,14 +22,15 @@ def is_own_file(path: str) -> bool:
 
 def is_own_fault(error: BaseException) -> bool:
     """Whether the exception arose in kbisect's own code, which did not mean to raise it or merely to pass it on."""
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    if not (last and isinstance(error, Exception) and is_own_file(last.tb_frame.f_code.co_filename)):
+    last, step = None, error.__traceback__
+    while step:
+        is_standard = str(step.tb_frame.f_globals.get("__name__")).partition(".")[0] in _STANDARD_MODULES
+        last, step = last if is_standard else step, step.tb_next
+    # A script that kbisect compiles or imports for the user may not be sound.
+    if not last or not isinstance(error, Exception) or isinstance(error, (SyntaxError, ImportError)):
         return False
-    return (
-        isinstance(error, AssertionError) or dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] not in _DELIBERATE
-    )
+    is_deliberate = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] in _DELIBERATE
+    return is_own_file(last.tb_frame.f_code.co_filename) and (isinstance(error, AssertionError) or not is_deliberate)
 
 
 def chain_of(error: BaseException) -> list[dict[str, Any]]:

@@ -50,6 +50,7 @@ _READING_POSTS = ("/paths-info", "/validate-yaml")  # requests to the Hub that c
 _Function = Callable[..., Any]
 _Wrapping = Callable[[_Function], _Function]
 _suspects = set(_TRACKERS)  # the Hub joins them once an upload has been dropped
+_made_repositories: set[str] = set()  # as far as the script knows
 _is_installed = False
 
 
@@ -175,6 +176,7 @@ def _uploading(function: _Function) -> _Function:
         name = given["repo_id"] if "/" in given["repo_id"] else f"user/{given['repo_id']}"
         url, answer = f"{given['self'].endpoint}/{name}", None
         if function.__name__ == "create_repo":
+            _made_repositories.update((name, given["repo_id"]))
             answer = api.RepoUrl(url, endpoint=given["self"].endpoint)
         elif function.__name__ in ("create_commit", "upload_folder", "upload_file"):
             answer = api.CommitInfo(f"{api.constants.ENDPOINT}/{name}/commit/{'0' * 40}", "", "", "0" * 40)
@@ -183,6 +185,21 @@ def _uploading(function: _Function) -> _Function:
         future: Future[Any] = Future()
         future.set_result(answer)
         return future
+
+    return wrapper
+
+
+def _downloading(function: _Function) -> _Function:
+    """A repository whose making was dropped is empty, and not missing."""
+
+    def wrapper(repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        errors = sys.modules[f"{_HUB}.errors"]
+        try:
+            return function(repo_id, *args, **kwargs)
+        except errors.RepositoryNotFoundError:
+            if repo_id not in _made_repositories:
+                raise
+            raise errors.EntryNotFoundError(f"{repo_id} has no files") from None
 
     return wrapper
 
@@ -204,7 +221,7 @@ _UPLOADS = ("create_repo", "create_commit", "upload_folder", "upload_file", "upl
 _LOCAL_STORE = {
     "resolved_store_uri": _VARIABLES["MLFLOW_TRACKING_URI"],
     "resolved_tracking_uri": _VARIABLES["MLFLOW_TRACKING_URI"],
-    "trace_store_uri": None,
+    "trace_store_uri": _VARIABLES["MLFLOW_TRACKING_URI"],
 }
 _NO_SERVER = dict.fromkeys(("space_id", "server_url", "dataset_id", "bucket_id", "webhook_url"))
 _WRAPPINGS: dict[str, dict[str, _Wrapping]] = {
@@ -213,7 +230,7 @@ _WRAPPINGS: dict[str, dict[str, _Wrapping]] = {
     "comet_ml": {"Experiment.__init__": _holding(disabled=True), "start": _holding(online=False)},
     "neptune": {f"{kind}.__init__": _holding(mode="debug") for kind in ("Run", "Model", "ModelVersion", "Project")},
     "swanlab": {"init": _holding(mode="disabled")},
-    "clearml": {"Task.set_offline": lambda _: staticmethod(_dropped(_))},
+    "clearml": {"Task.set_offline": _dropped},
     "mlflow.tracking._tracking_service.registry": {
         "TrackingStoreRegistry._get_store_with_resolved_uri": _holding(**_LOCAL_STORE)
     },
@@ -223,5 +240,6 @@ _WRAPPINGS: dict[str, dict[str, _Wrapping]] = {
     "mlflow": {"start_run": _holding()},
     "trackio": {"init": _holding(**_NO_SERVER), "Run.alert": _holding(webhook_url=None), "sync": _dropped},
     f"{_HUB}.hf_api": {f"HfApi.{name}": _uploading for name in (*_UPLOADS, "create_tag", "preupload_lfs_files")},
+    f"{_HUB}.file_download": {"hf_hub_download": _downloading},
     f"{_HUB}.utils._http": {"hf_request_event_hook": _only_reading},
 }

@@ -63,11 +63,11 @@ def give(name: str, value: str) -> None:
     _given[name] = value
 
 
-def remember(lead: str, value: str) -> None:
+def remember(lead: str, value: str, suffix: str = "") -> None:
     """Hides `value` from now on, under a name that is made from the option or variable that it was given to."""
     name = next((name for name, secret in known().items() if secret == value), None)
     if name is None:
-        stem = _as_variable(lead)
+        stem = _as_variable(lead) + suffix
         names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
         give(name := next(each for each in names if each not in _given and os.environ.get(each, value) == value), value)
     if len(value) < SHORTEST:
@@ -88,6 +88,12 @@ def learn(words: Any) -> None:
         for each in words:
             if not isinstance(each, str):
                 learn(each)
+
+
+def learn_changes(assignments: list[str]) -> None:
+    """Remembers the secrets among `--env` changes. Under its variable's own name, one would be on in every trial."""
+    for name, value in _in_words(assignments):
+        remember(name, value, "_WHEN_ON")
 
 
 def settings_in(text: str, is_code: bool = True) -> Iterator[tuple[str, str]]:

@@ -66,6 +66,10 @@ class Onlooking(ABC):
         """One for each run in float64 that it needs. The last is what the trial is judged by."""
 
     @abstractmethod
+    def make_folders(self) -> list[str]:
+        """Makes and returns the folders in which it keeps files, which a command's private view must let it reach."""
+
+    @abstractmethod
     def start(self, worker: "Worker", process: str) -> object:
         """In each process that runs the user's code: an `Onlooker`."""
 
@@ -324,7 +328,8 @@ class Worker:
     def load(self) -> Preloaded:
         if Worker._loaded is None:
             spec = self.order.spec
-            secrets.learn([wire.to_builtins(spec.source.value), spec.options.env])  # or half of one might be quoted
+            secrets.learn_changes(spec.options.env)
+            secrets.learn(wire.to_builtins(spec.source.value))  # or half of one might be quoted
             Worker._loaded = spec.source.value.load(spec.options)
         return Worker._loaded
 

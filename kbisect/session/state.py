@@ -50,7 +50,8 @@ class State:
 
     def learn_secrets(self) -> None:
         variables = [f"{each.target}={each.value}" for each in self.changes if each.kind == "env"]
-        secrets.learn([self.source, self.options.env, variables])
+        secrets.learn_changes([*self.options.env, *variables])
+        secrets.learn(self.source)
 
 
 class _PlainUnpickler(pickle.Unpickler):

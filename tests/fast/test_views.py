@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 from support import snapshot
 
-from kbisect.errors import UsageError
+from kbisect.errors import OwnTrouble
 from kbisect.files import linux
 from kbisect.files.process import ViewedProcess
 from kbisect.files.view import Access
@@ -129,7 +129,7 @@ class Script:
         try:
             access = Access(".", list(allowed), [str(scratch)])
             process = ViewedProcess(str(scratch), access, lambda view: (connection.send(view.name), serve(connection)))
-        except UsageError as error:
+        except OwnTrouble as error:
             connection.send(str(error))
             return
         process.wait(600)

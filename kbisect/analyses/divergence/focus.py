@@ -7,6 +7,7 @@ from typing import Literal
 # own: each module is handed the reference's tensors, so that an error is its own.
 # compiled: no module is hooked.
 # finite: each op of one step is watched for NaN and Inf.
+FOLDER = "divergence"  # within a session, for the tensors that a diff keeps
 Mode = Literal["free", "own", "compiled", "finite"]
 
 

@@ -1,9 +1,10 @@
 """The runs of a diff. Each is a trial with a tracer beside it."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
-from kbisect.analyses.divergence.focus import Focus
+from kbisect.analyses.divergence.focus import FOLDER, Focus
 from kbisect.model.trial import Verdict
 from kbisect.process.jobs import JobState, Onlooking, RunTrial, Worker
 
@@ -17,6 +18,12 @@ class Tracing(Focus, Onlooking):
     @property
     def calibrations(self) -> list[Self]:
         return [replace(self, mode="own"), replace(self, mode="free")]
+
+    def make_folders(self) -> list[str]:
+        if not (self.keep_in and Path(self.keep_in).is_dir()):  # as on a cluster's node
+            return []
+        (folder := Path(self.keep_in, FOLDER)).mkdir(exist_ok=True)
+        return [str(folder)]
 
     def start(self, worker: Worker, process: str) -> object:
         from kbisect.analyses.divergence.child import Tracer

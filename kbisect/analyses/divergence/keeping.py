@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from kbisect.analyses.divergence.focus import FOLDER
 from kbisect.model.divergence import BEYOND_MEASURE, KeptTensor
 from kbisect.oracle.rules import Calibrated, Rule
 
-FOLDER = "divergence"
 _MOST_TO_VIEW = 1 << 23  # elements
 
 

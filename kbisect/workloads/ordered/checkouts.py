@@ -146,10 +146,13 @@ def _clone(source: Path | str, target: Path) -> None:
 
 def _check_out(source: Path, commit: str, target: Path) -> None:
     _clone(source, target)
-    git(target, "checkout", "--quiet", "--force", "--detach", commit)
-    # git reports a file that it could not fetch, and may succeed all the same.
-    if missing := git(target, "ls-files", "-z", "--deleted").split("\0")[:-1]:
-        raise UsageError(f"git could not check out {name_some(missing)}. If this is a partial clone, reach its remote")
+    try:
+        git(target, "checkout", "--quiet", "--force", "--detach", commit)
+        # git reports a file that it could not fetch, and may succeed all the same.
+        if missing := git(target, "ls-files", "-z", "--deleted").split("\0")[:-1]:
+            raise UsageError(f"git could not check out {name_some(missing)}")
+    except UsageError as error:
+        raise UsageError(f"{error}. A partial clone must be able to reach its remote") from None
     for path, pinned in repository.submodules(target).items():
         if (source / path / ".git").exists():
             _check_out(source / path, pinned, target / path)

@@ -210,10 +210,11 @@ class LoadedCommand(Swapping):
         words = self.argv + [word for argument in self.args if argument in job.on for word in shlex.split(argument)]
         words = [_keeping_boot(filled(word)) for word in words]
         words[0] = os.path.abspath(words[0]) if os.sep in words[0] else words[0]
+        own = job.onlooker.value.make_folders() if job.onlooker else []
         access = Access(
             os.getcwd(),
             self.options.allow_writes,
-            shared=[str(worker.scratch), worker.order.toolchain, *caches(environment)],
+            shared=[str(worker.scratch), worker.order.toolchain, *own, *caches(environment)],
             private=[str(worker.scratch / CHECKOUTS)],
             named=[environment["TMPDIR"], os.path.expanduser("~"), *(word.rpartition("=")[2] for word in words[1:])],
         )
