@@ -98,6 +98,11 @@ def test_a_folder_a_fuzz_and_a_hunt_that_loses_a_node(project, cluster, tmp_path
     )
     assert culprits(result_of(cluster.start("fuzz", "f.py", "--config=knobs"))) == [["knobs.a=True", "knobs.d=True"]]
 
+    kept = [project.write("checkpoint", "old"), project.write(tmp_path_factory.mktemp("store") / "checkpoint", "old")]
+    line = f'test "$(cat checkpoint {kept[1]})" = oldold && echo new | tee checkpoint {kept[1]} && test -z "$B"'
+    assert culprits(result_of(cluster.start("run", "--env=A=1", "--env=B=1", "--", "sh", "-c", line))) == [["B=1"]]
+    assert [each.read_text() for each in kept] == ["old", "old"]
+
     marks = tmp_path_factory.mktemp("marks")
     kernels = project.write("helpers/kernels.py", "def relu(x):\n    assert x.shape[-1] != 8\n    return x.relu()")
     project.hunt(HUNT.format(marks=str(marks)))

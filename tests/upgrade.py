@@ -11,7 +11,7 @@ from test_contract import has_all_keys_of
 
 from kbisect.hunts import current_result
 
-RELEASES = ["8c3ceb4"]
+RELEASES = ["8c3ceb4", "c095e1d"]
 FILES = {
     "hunt.py": (ROOT / "kbisect/demos/starter.py").read_text(),
     "curve.py": """
