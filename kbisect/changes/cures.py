@@ -38,6 +38,7 @@ _CATALOGUE = {
     "inductor.emulate_precision_casts": True,
     "inductor.eager_numerics.division_rounding": True,
     "inductor.fallback_random": True,
+    "functorch.backward_pass_autocast": "off",
     # One kind of optimisation.
     "inductor.inplace_buffers": False,
     "inductor.allow_buffer_reuse": False,

@@ -26,12 +26,14 @@ from kbisect.changes.births import Births
 from kbisect.changes.module_swaps import ModuleSwaps
 from kbisect.changes.patchers import is_module_class
 from kbisect.changes.rebinding import Namespace, take_spaces
-from kbisect.changes.swaps import Swap
+from kbisect.changes.swaps import ClassSwap, Swap
 from kbisect.changes.watching import mark_ran
 from kbisect.changes.wrappers import (
     OWN_PACKAGES,
     bare,
+    holders_of,
     home_of,
+    inside,
     is_other_code,
     is_triton_kernel,
     is_users,
@@ -53,6 +55,7 @@ class SwapWatch:
         self._put_here: dict[int, Any] = {}
         self._rebound_names: list[Swap] = []  # held for good, as no module holds them
         self._scans = 0
+        self.other_classes: dict[type, ClassSwap] = {}
         self.libraries: list[str] = []  # those that the user's code imported, in that order
         self.is_library_aliased = False  # one of them took in a swap as it was imported
         for name, module in list(sys.modules.items()):
@@ -90,10 +93,18 @@ class SwapWatch:
                 self._note_class(space, binding)
 
     def _note_class(self, space: Namespace, binding: Binding) -> None:
-        if not is_module_class(old := binding.hidden) or not is_module_class(new := bare(binding.new)) or new is old:
+        old, new, home = binding.hidden, bare(binding.new), self._homes[id(space.owner)]
+        if not (issubclass(type(old), type) and issubclass(type(new), type)) or new is old:
             return
-        if is_users(new) or home_of(new)[0] != space.label.partition(".")[0]:
-            self._modules.classes.setdefault(new, (old, self._homes[id(space.owner)], str(binding.key)))
+        if not is_users(new) and home_of(new)[0] in (space.label.partition(".")[0], *OWN_PACKAGES):
+            return
+        if is_module_class(old) and is_module_class(new):
+            self._modules.classes.setdefault(new, (old, home, str(binding.key)))
+        elif home and not issubclass(new, torch.autograd.Function):
+            own = (base for base in new.__mro__ if base not in old.__mro__ and home_of(base)[0] != "torch")
+            methods = (inspect.unwrap(plain_function(each)) for base in own for each in vars(base).values())
+            codes = [each.__code__ for each in methods if inspect.isfunction(each)]
+            self.other_classes.setdefault(new, ClassSwap(new.__name__, space.name_of(binding.key), home, codes))
 
     def _take(self, name: str, module: Any) -> None:
         package = name.partition(".")[0]
@@ -164,6 +175,10 @@ class SwapWatch:
             return
         if not is_other_code(new, old, space.label.partition(".")[0]):
             return
+        # The library may since have wrapped it for its own ends, as torch does an optimizer's step. That must stay.
+        is_wrapped = home_of(new)[0] == space.label.partition(".")[0] and inside(new) is not new
+        if holders := list(holders_of(new, inside(new))) if is_wrapped else []:
+            self._put_here[id(new)], new = new, inside(new)
         replacement, marked = plain_function(new), next(filter(_is_marked, (new, old)), None)
         if isinstance(space.owner, type) and not (marked or space.is_table or inspect.isfunction(new)):
             replacement = _as_a_method(new)
@@ -177,7 +192,7 @@ class SwapWatch:
                 value = new
                 mark_ran(swap.id)
             self._put_here[id(value)] = value
-            for each in (binding, *aliases):
+            for each in (*(holders or [binding]), *aliases):
                 each.put(value)
 
         homes = [self._homes.get(id(each.owner), "") for each in (binding, *aliases)]
@@ -189,9 +204,10 @@ class SwapWatch:
         yield swap
 
     def _added(self, space: Namespace, binding: Binding) -> Iterator[Swap]:
-        """The user's own entry in a library's registry, as transformers takes an attention kernel."""
+        """A new entry in a library's registry, as transformers takes an attention kernel."""
         is_registry = space.is_table and not isinstance(space.owner, dict) and self._homes[id(space.owner)]
-        if is_registry and inspect.isfunction(binding.new) and is_users(binding.new):
+        is_foreign = is_users(binding.new) or home_of(binding.new)[0] != space.label.partition(".")[0]
+        if is_registry and callable(binding.new) and is_foreign:
 
             def put(function: Function) -> None:
                 self._put_here[id(function)] = function

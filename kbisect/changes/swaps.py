@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 from kbisect.changes.applying import Function
 
@@ -24,3 +25,12 @@ class Swap:
     @property
     def id(self) -> str:
         return f"{self.kernel}@{self.what}"
+
+
+class ClassSwap(NamedTuple):
+    """A class that is no module, in the place of a library's. It cannot be turned off."""
+
+    kernel: str
+    what: str
+    home: str  # the library's module that shows it
+    methods: list[CodeType]  # those that the old class lacks

@@ -16,9 +16,9 @@ from kbisect.changes.wrappers import home_of, name_of
 
 
 class Switchboard:
-    def __init__(self, watch: SwapWatch, on: list[str] | None) -> None:
-        """With `on` as None, all are on: the script runs as it stands."""
-        self.watch, self._on = watch, on if on is None else set(on)
+    def __init__(self, watch: SwapWatch, is_on: Callable[[str], bool] | None) -> None:
+        """`is_on` is asked about each swap's id. With None, the script runs as it stands."""
+        self.watch, self._is_on = watch, is_on
         # A swap in a module goes when the module does, which a script may drop to make room.
         self.swaps = weakref.WeakValueDictionary[str, Swap]()
         self._seen: dict[str, None] = {}  # the ids, in order
@@ -55,9 +55,9 @@ class Switchboard:
         self.on_found(swap)
 
     def _switch(self, swap: Swap) -> Function:
-        if swap.original and self._on is not None and swap.id not in self._on:
+        if swap.original and self._is_on and not self._is_on(swap.id):
             return swap.original
-        function = (_watched_on_tensors if self._on is None else watched)(swap.id, swap.replacement)
+        function = (watched if self._is_on else _watched_on_tensors)(swap.id, swap.replacement)
         if self.interpose and swap.original and swap.is_single_call:
             function = self.interpose(swap.id, swap.original, swap.replacement)
         # Libraries read a forward's signature, and pickle finds a method by its name.
@@ -78,7 +78,7 @@ class Switchboard:
             swap.is_single_call = False
             self._registered.append(swap)
             self._add(swap)
-            if self._on is None or swap.id in self._on:
+            if not self._is_on or self._is_on(swap.id):
                 return register(library, op, watched(swap.id, function), *args, **kwargs)
             return None
 

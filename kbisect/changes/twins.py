@@ -31,6 +31,24 @@ def built_anew(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.
         raise NoTwinError(f"{kind.__name__} cannot be built from the same arguments ({error!r})") from None
 
 
+@torch.no_grad()
+def _offset(old: torch.Tensor, new: torch.Tensor, by_value: bool) -> int:
+    """Returns what must be added to a vector to give the old one: 1 for a norm that computes with `1 + weight`.
+
+    A module that was built anew has only its class's first values to go by. If the new one's lie round 0 where the old
+    one's start at 1, they have been stored in the other way. Weights that were loaded unconverted have not.
+    """
+    if old.dim() != 1 or old.shape != new.shape or old.is_meta or new.is_meta or type(new.data) is not torch.Tensor:
+        return 0
+    differences = old.float().cpu() - new.float().cpu()
+    offset = round(float(differences.median()))
+    if by_value:
+        is_shifted = bool((differences - offset).abs().max() < 0.01 * max(1.0, float(old.abs().max())))
+    else:
+        is_shifted = bool((old == old[0]).all()) and {float(old[0]), float(old[0]) - offset} == {0.0, 1.0}
+    return offset if is_shifted and abs(offset) == 1 else 0
+
+
 def forward_of(twin: nn.Module, module: nn.Module, by_value: bool) -> Callable[..., Any]:
     """A `forward` for `module`. With `by_value`, the twin has the weights that `module` was made from."""
     if any(part is twin for part in module.modules()):
@@ -49,23 +67,27 @@ def forward_of(twin: nn.Module, module: nn.Module, by_value: bool) -> Callable[.
         return weight if like is None else weight.to(like.dtype)
 
     with torch.no_grad():
-        matching.add({name: print_of(sought(name, each)) for name, each in wanted.items()}, own, after_backward=False)
+        matching.add({name: print_of(sought(name, each)) for name, each in wanted.items()}, own)
     is_packed = any(type(each.data) is not torch.Tensor or not each.is_floating_point() for each in own.values())
     if matching.unmatched or (wanted and is_packed):
         raise NoTwinError(f"it has no weight like {(matching.unmatched or list(wanted))[0]}")
+    offsets = {
+        name: offset for name in wanted.keys() & own.keys() if (offset := _offset(wanted[name], own[name], by_value))
+    }
     if like is not None:
         twin._apply(lambda each: each if isinstance(each, nn.Parameter) or each.is_meta else each.to(like.device))
 
     def lend(module: nn.Module) -> None:
         twin.training = module.training
         weights = matching.gathered(dict(module.named_parameters()))
+        weights |= {name: weights[name] + offset for name, offset in offsets.items()}
         buffers = dict(module.named_buffers())
         for path, part in twin.named_modules():
             for table, tensors in ((part._parameters, weights), (part._buffers, buffers)):
                 table.update({key: tensors[name] for key in table if (name := f"{path}.{key}".lstrip(".")) in tensors})
 
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if matching.has_moved or not torch.compiler.is_compiling():
+        if matching.has_moved or offsets or not torch.compiler.is_compiling():
             lend(module)
         return twin.forward(*args, **kwargs)
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 _ran: set[str] = set()
+on_first_run: list[Callable[[str], object]] = []  # each is told a change's id before it first runs
 _pid, _ran_in_forks = 0, -1  # the trial's own, and a file in which the processes that it forks leave the ids
 
 
@@ -20,6 +21,8 @@ def start_watching() -> None:
 def mark_ran(change_id: str) -> bool:
     if change_id not in _ran:
         _ran.add(change_id)
+        for tell in on_first_run:
+            tell(change_id)
         if os.getpid() != _pid:
             with suppress(OSError):
                 os.write(_ran_in_forks, f"{change_id!r}\n".encode())

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kbisect.bits import members
+from kbisect.engine.coverage import counted, cover, why_not_finite
 from kbisect.engine.parts import Part
 from kbisect.engine.planning import SessionPlanner
 from kbisect.engine.rechecks import Recheck
@@ -13,7 +14,7 @@ from kbisect.errors import name_some, resume_command
 from kbisect.model.changes import settings_as_lines
 from kbisect.model.result import Finding, Outcome, Result
 from kbisect.model.trial import UNSTABLE_REFERENCE, Status
-from kbisect.search.model import Discovery, Doubt, Plan
+from kbisect.search.model import PASS, Discovery, Doubt, Plan
 
 _LACKS_A_TOOL = re.compile(
     r"ModuleNotFoundError|No module named|TritonMissing|working triton|not compiled with|no NVIDIA driver|not installed"
@@ -83,16 +84,32 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
     result.compared = max((count for count in counts if count is not None), default=None)
     if result.compared == 0 and not result.findings:
         result.reason = f"{result.reason} {_NOTHING_COMPARED}".strip()
-    if plan.request or any(not part.is_optional for part, _ in needs):
+    result.coverage = coverage = counted(view, (view.verdict_of(seen.trial) for seen in view.observations))
+    gap, is_failing = "", bool(result.findings) or plan.baseline_failure is not None
+    is_waiting = bool(plan.request) or any(not part.is_optional for part, _ in needs)
+    if not is_waiting:
+        try:
+            gap = cover(view, planner.workload, coverage)
+        except JobNeeded as need:
+            needs.append((planner.workload, need))
+            is_waiting = not is_failing  # a failure stands without it
+    baseline = view.verdict_of(plan.baseline_failure) if plan.baseline_failure is not None else None
+    if is_waiting:
         result.reason = f"The search has not ended. Go on with {resume_command(session.name)}. {result.reason}".strip()
     elif result.findings or (result.location and result.location["name"] and not view.problem.cure):
         result.outcome = Outcome.FOUND
+    elif baseline and (excuse := planner.workload.why_no_baseline(view, baseline)):
+        result.outcome, result.reason = Outcome.INCONCLUSIVE, excuse
     elif plan.baseline_failure is not None:
         result.outcome = Outcome.BASELINE_FAILS
         result.reason = (
             f"{_baseline_failure(view, plan.baseline_failure, bool(result.location))} {result.reason}".strip()
         )
+    elif coverage["not_finite"]:
+        result.outcome, result.reason = Outcome.BASELINE_FAILS, f"{why_not_finite(coverage)} {result.reason}".strip()
     else:
+        is_judged = any(seen.outcome == PASS for seen in view.observations)
+        result.reason = f"{result.reason} {gap if is_judged else ''}".strip()
         result.outcome = Outcome.INCONCLUSIVE if result.reason else Outcome.NO_FAILURE
         if result.compared and not (result.reason or view.present or view.traits.compiles):
             result.reason = _ONLY_ITSELF

@@ -62,6 +62,11 @@ class Controls:
             trial.task.limit = self.engine.scheduler.limit(trial.task.job, trial.on)
 
     @_posted
+    def trust(self, kernel: str) -> None:
+        options = self.session.state.options
+        self.session.set_options(replace(options, trust=[*options.trust, kernel]))
+
+    @_posted
     def allow_writes(self, path: str) -> None:
         options = self.session.state.options
         self.session.set_options(replace(options, allow_writes=[*options.allow_writes, path]))

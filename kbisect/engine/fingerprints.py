@@ -39,12 +39,8 @@ class Fingerprinter:
         variables = {name: value for name, value in os.environ.items() if _TELLING_VARIABLES.match(name)}
         self._settings = {
             **settings,
-            "--device": str(options.device),
-            **{
-                f"--{name}": str(getattr(options, name)) for name in ("seed", "oracle", "precision", "suites", "strict")
-            },
+            **options.deciding,
             **({} if options.ray else {WORKERS: THIS_MACHINE}),
-            "--memory-limit": str(options.memory_limit),
             "Python": platform.python_version(),
             "the compiler's environment variables": digest(variables),  # a digest, since a value may be a secret
         }

@@ -4,6 +4,8 @@ Neither imports torch, and neither keeps state. A hook that lacks a trial raises
 `Need`, and is called again once the trial has run.
 """
 
+import functools
+import operator
 import os
 import re
 from abc import abstractmethod
@@ -17,10 +19,12 @@ from kbisect.engine.repros import ReproContext
 from kbisect.engine.view import JournalView
 from kbisect.errors import UsageError
 from kbisect.model.changes import ChangeInfo
+from kbisect.model.coverage import ORIGINAL, Coverage, CoveredKernel
 from kbisect.model.options import Options
-from kbisect.model.result import Result
+from kbisect.model.result import Finding, Result
 from kbisect.model.scripts import Script
 from kbisect.model.traits import Traits
+from kbisect.model.trial import Verdict
 from kbisect.process.jobs import Description, Job, RunTrial, Source
 from kbisect.process.messages import Imported, Note
 from kbisect.process.task import Limit
@@ -110,6 +114,24 @@ class Workload(Source, Part):
         """What shows whether the failure of this set has been mended."""
         return on
 
+    def cover(self, view: JournalView, coverage: Coverage) -> str:
+        """Adds its kernels and its rule. Returns why the trials are too little for a pass, if it knows a reason."""
+        if not (coverage["compared"] or coverage["judged_by"] or view.traits.has_reference):
+            coverage["judged_by"] = "its test alone"
+        rows = (row for trials in view.session.history.side_trials.values() for row in trials[-1].verdict.sites)
+        calls = {row["change"]: row.get("calls") for row in rows}
+        passes = [seen for seen in view.observations if seen.judged]
+        ran = view.swaps & functools.reduce(operator.or_, (seen.on & ~seen.idle for seen in passes), 0)
+        against = ORIGINAL if coverage["compared"] else None
+        coverage["kernels"] = [
+            CoveredKernel(id=each, calls=calls.get(each), against=against) for each in view.session.ids(ran)
+        ]
+        return ""
+
+    def why_no_baseline(self, view: JournalView, baseline: Verdict) -> str:
+        """Returns why a baseline that fails so is no fault of the workload's, if it is none."""
+        return ""
+
     def beyond_a_pass(self, view: JournalView) -> str:
         """Returns a sentence on what the user may take a pass to cover although it does not, if there is any."""
         return ""
@@ -166,6 +188,10 @@ class Analysis(Part):
     def suspects(self, view: JournalView) -> dict[str, float]:
         """Changes for the search to try first, each with its share of the suspicion."""
         return {}
+
+    def recheck_job(self, view: JournalView, finding: Finding) -> Job[Any] | None:
+        """Returns the job that shows a finding of this analysis, where a plain trial would not."""
+        return None
 
     def objection(self, view: JournalView, plan: Plan, discovery: Discovery) -> str:
         """Why this is no finding, if it is none."""

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kbisect import wire
+from kbisect.engine.coverage import counted, cover, why_not_finite
 from kbisect.engine.planning import SessionPlanner
 from kbisect.engine.view import JobNeeded
 from kbisect.errors import resume_command
 from kbisect.model.result import Finding, Outcome, Result
 from kbisect.model.trial import Status, Trial
+from kbisect.process.jobs import Job
 from kbisect.search.model import Request
 from kbisect.session.history import RECHECK
 
@@ -77,7 +79,8 @@ class Recheck:
         on = self.planner.workload.as_of_today(view, own | view.problem.pinned)
         signature = finding.signature or session.history.trials[finding.witness or 0].verdict.signature
         finding.now = finding.rechecked = None
-        if (runs := self._runs(on, runs_to_settle(finding), signature, is_asked)) is None:
+        job = next(filter(None, (each.recheck_job(view, finding) for each in self.planner.analyses)), None)
+        if (runs := self._runs(on, runs_to_settle(finding), signature, is_asked, job)) is None:
             return
         verdicts = [view.verdict(trial) for trial in runs]
         failed = sorted((each for each in verdicts if each.status.failed), key=lambda each: each.signature != signature)
@@ -87,26 +90,34 @@ class Recheck:
             finding.now, detail = "fails" if failed[0].signature == signature else "changed", failed[0].detail
         elif len(passes) < runs_to_settle(finding) or idle:
             detail = f"{idle[0]} never ran" if idle else verdicts[-1].detail
+        elif (witness := session.history.trials.get(finding.witness or 0)) and self._is_unchanged(witness):
+            detail = "it did not show again, although no source, package or option has changed"
         else:
             finding.now, detail = "fixed", ""
         gone = session.ids(session.mask(finding.changes) & ~view.present)
         finding.rechecked = {"trials": [trial.number for trial in runs], "detail": detail, "gone": gone}
 
-    def _runs(self, on: int, wanted: int, signature: str | None, is_asked: bool = True) -> list[Trial] | None:
+    def _is_unchanged(self, witness: Trial) -> bool:
+        """A commit's failure is rechecked in the work tree, which no fingerprint holds."""
+        return self.view.is_current(witness) and not (witness.at or self.history.kept)
+
+    def _runs(
+        self, on: int, wanted: int, signature: str | None, is_asked: bool = True, job: Job[Any] | None = None
+    ) -> list[Trial] | None:
         """Until it has failed so, or has had enough runs. None while it needs more."""
         view, history = self.view, self.history
-        runs = view.runs_of(RECHECK, on)
+        runs = [trial for trial in view.runs_of(RECHECK, on) if trial.instrumented == bool(job and job.is_instrumented)]
         if is_asked:
             runs = [trial for trial in runs if trial.number > (history.recheck_after or 0)]
-        else:
+        elif job is None:
             runs += [history.trials[seen.trial] for seen in view.observations if seen.on == on]
         judged = [verdict for verdict in map(view.verdict, runs) if verdict.status != Status.INVALID]
         has_failed = any(each.status.failed and signature in (None, each.signature) for each in judged)
         if has_failed or len(judged) >= wanted or len(runs) - len(judged) >= _TRIES_WHEN_INVALID + len(judged):
             return runs
         request = Request(on, RECHECK, clean=len(judged) == wanted - 1, variant=RECHECK)
-        request = Request(0, "baseline") if history.baseline.needs_more_runs else request
-        self._needs.append(JobNeeded(request, None, "Rechecking against today's sources"))
+        request, job = (Request(0, "baseline"), None) if history.baseline.needs_more_runs else (request, job)
+        self._needs.append(JobNeeded(request, job, "Rechecking against today's sources"))
         return None
 
     def _conclude(self) -> None:
@@ -119,19 +130,30 @@ class Recheck:
             )
         if any(each.now == "changed" for each in result.findings):  # perhaps nothing runs at all
             baseline = self._outcome(view.problem.pinned, 1)
-        result.recheck = {"complete": not self._needs, "all_on": all_on, "baseline": baseline}
         states = {each.now for each in result.findings} | {_now_of(all_on)}
+        gap = self._gap(all_on["trial"]) if all_on and states == {"fixed"} and not self._needs else ""
+        result.recheck = {"complete": not self._needs, "all_on": all_on, "baseline": baseline}
         result.reason = ""
         if self._needs:
             result.outcome, result.reason = Outcome.STOPPED, f"Go on with {resume_command(result.session)}."
         elif states == {"fixed"}:
-            result.outcome = Outcome.NO_FAILURE
+            result.outcome, result.reason = Outcome.INCONCLUSIVE if gap else Outcome.NO_FAILURE, gap
         else:
             result.outcome = Outcome.FOUND if states & {"fails", "changed"} else Outcome.INCONCLUSIVE
             if baseline and baseline["status"] != Status.PASS:
                 result.reason = f"It fails {view.traits.baseline} too: {baseline['detail']}"
             elif "fails" not in {each.now for each in result.findings}:
                 result.reason = f"{resume_command(result.session)} searches today's sources."
+
+    def _gap(self, all_on: int) -> str:
+        """Returns why the trial with everything on is no pass. A crash is mended although nothing is compared."""
+        self.result.coverage = coverage = counted(self.view, [self.view.verdict_of(all_on)])
+        try:
+            gap = cover(self.view, self.planner.workload, coverage)
+        except JobNeeded as need:
+            self._needs.append(need)
+            return ""
+        return why_not_finite(coverage) if coverage["not_finite"] else gap if coverage["compared"] else ""
 
     def _outcome(self, on: int, wanted: int) -> dict[str, Any] | None:
         if (runs := self._runs(on, wanted, None)) is None:

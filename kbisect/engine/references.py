@@ -20,7 +20,8 @@ def lacks_reference(workers: Workers, job: Job[Any]) -> bool:
 
 
 def _is_optional(workers: Workers, job: Job[Any]) -> bool:
-    return isinstance(job, RunTrial) and job.keeps_step and not workers.view.traits.has_reference
+    traits = workers.view.traits
+    return isinstance(job, RunTrial) and (traits.may_lack_reference if traits.has_reference else job.keeps_step)
 
 
 def prepare_reference(workers: Workers, job: Job[Any], running: list[Job[Any]]) -> Steps[Task[Any] | None]:
@@ -36,9 +37,11 @@ def prepare_reference(workers: Workers, job: Job[Any], running: list[Job[Any]]) 
     if is_optional and failed and failed.verdict and not job.onlooker:
         workers.load().discard(job.reference)
         if not job.sizes:
+            is_a_test = not workers.view.traits.has_reference
+            rule = "their numbers are judged, against the baseline's spread" if is_a_test else "how they end is judged"
             workers.note(
-                "Trials cannot be kept in step with a reference, so only their numbers are judged, against the "
-                f"baseline's spread. With no change on: {failed.verdict.detail}"
+                f"Trials cannot be kept in step with a reference, so only {rule}. With no change on: "
+                f"{failed.verdict.detail}"
             )
         failed = None
     if failed is None:

@@ -101,9 +101,10 @@ class Scheduler:
     def record_discovery(self) -> None:
         if self.workers.discovery:
             (task, output), self.workers.discovery = self.workers.discovery, None
-            variant = "" if self.workers.view.traits.discovery_is_all_on else "discovery"
-            on = 0 if task.job.at else self.session.present
-            self._add(Request(on, variant or "all", variant=variant), task, announce=False)
+            if not (purpose := self.workers.view.traits.discovery_counts_as):
+                return
+            on = 0 if task.job.at or purpose == "baseline" else self.session.present
+            self._add(Request(on, purpose, variant=purpose if purpose == "discovery" else ""), task, announce=False)
             self._logs[self._last_number].write(output)
             self.collect()
 

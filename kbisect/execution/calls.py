@@ -134,6 +134,7 @@ class Call:
         self, criteria: Criteria, enter: Enter = lambda _: None, must_be_finite: bool = False, earlier: Any = None
     ) -> Verdict:
         """`earlier` is an output that the replacement has already given for this call. It must be right too."""
+        criteria = replace(criteria, allows_autocast=True)
         enter("reference")
         try:
             recorded = self.expected(criteria)
@@ -197,7 +198,7 @@ class Call:
                 observed = observe(instance, partial(_noting_roots, roots, self.bound(function)))
             roots = {name: root for name, root in roots.items() if name not in self.left_out}
             cotangents = dict(zip(roots, cotangents_for(list(roots.values()), 0), strict=True))
-            return Draw(observed.outputs, cotangents, observed.gradients, given, observed.narrowest)
+            return Draw(observed.outputs, cotangents, observed.gradients, given, observed.narrowest, observed.draws)
 
         try:
             return judge_draws(partial(draw, self.original), partial(draw, self.replacement))

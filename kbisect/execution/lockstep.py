@@ -1,5 +1,6 @@
 """Where a run meets its tape: at each choice, each call of a model, each backward pass and each update."""
 
+import functools
 import gc
 import itertools
 import os
@@ -15,17 +16,18 @@ from typing import Any, ClassVar, TypeVar
 from unittest import mock
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import _disable_current_modes
 
 from kbisect.execution.trouble import own_work
 from kbisect.model.places import DEMOS, PACKAGE
 from kbisect.model.rows import Steps
 from kbisect.oracle.choices import Choice, intercepting, listening
+from kbisect.oracle.conditions import Settings, optimizer_settings, precision_settings
 from kbisect.oracle.float64 import Float64Mode, widen, widened_for_a_call
 from kbisect.oracle.following import Calibrating, Pass
 from kbisect.oracle.leaves import Leaves, dense, leaf_name, leaves_with_paths, map_tensors
-from kbisect.oracle.observed import GRADIENT, Observed, generator_hash, gradient_of, narrowest
+from kbisect.oracle.observed import GRADIENT, LOSS, Observed, generator_hash, narrowest
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, Tape
 from kbisect.oracle.untraced import untraced
@@ -34,7 +36,7 @@ from kbisect.oracle.weights import Matching, Weights, print_of
 T = TypeVar("T")
 Scope = Callable[[], AbstractContextManager[Any]]
 _NOT_THE_USERS = (f"{PACKAGE}{os.sep}", os.path.dirname(torch.__file__) + os.sep)
-_WEIGHT = "updated "
+_WEIGHT, _AFTERWARDS = "updated ", " after the call"
 _module_call = torch.nn.Module.__call__
 
 
@@ -46,6 +48,8 @@ class Lockstep:
     counts: Steps = field(default_factory=lambda: Steps(calls=0, backwards=0, updates=0))
     matching: Matching = field(default_factory=Matching)
     watching: Callable[["Lockstep"], AbstractContextManager[Any]] = nullcontext  # an onlooker's
+    will_train: bool = False  # so the calls before its first backward pass are no steps
+    notes_settings: bool = False
     spans_versions: ClassVar[bool] = False  # the reference ran other source, so its lines say nothing
 
     def __post_init__(self) -> None:
@@ -59,6 +63,12 @@ class Lockstep:
         self._mode: Float64Mode | None = None  # in the calls and the backward passes alone
         self._is_paused = self._is_in_call = self._is_in_backward = self._has_gradients = False
         self._owner, self._first_draws = (os.getpid(), threading.get_ident()), ""
+        self._depth, self._has_batch = 0, False  # of calls in progress; whether this step has been given its batch
+        self._stepped: list[torch.optim.Optimizer] = []  # since the last update was met
+        self._consumed: Weights = {}  # the gradients that optimizers have used up within a backward pass
+        self._real_weights: Weights = {}  # during one
+        self._settings: Settings = {}
+        self._is_checked = False
 
     @property
     def narrowest(self) -> torch.dtype:
@@ -80,7 +90,7 @@ class Lockstep:
 
     @property
     def trains(self) -> bool:
-        return bool(self._optimizers or self.counts["backwards"])
+        return bool(self.will_train or self._optimizers or self.counts["backwards"])
 
     @property
     def is_in_workload(self) -> bool:
@@ -97,21 +107,38 @@ class Lockstep:
         if isinstance(model, torch.nn.Module):
             self._know(model)
         self._first_draws = generator_hash()
-        backward, add_group = torch.autograd.backward, torch.optim.Optimizer.add_param_group
+        backward, grad = torch.autograd.backward, torch.autograd.grad
+        add_group, enter_autocast = torch.optim.Optimizer.add_param_group, torch.autocast.__enter__
 
         def on_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
             if self._is_paused or not self._is_own_thread:
                 return backward(tensors, *args, **kwargs)
             return self._backward(backward, tensors, args, kwargs)
 
+        @functools.wraps(grad)
+        def on_grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            is_transformed = torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling()
+            if self._is_paused or self._depth or is_transformed or not self._is_own_thread:
+                return grad(outputs, inputs, *args, **kwargs)
+            return self._grad(grad, outputs, inputs, args, kwargs)
+
+        def on_autocast(region: Any) -> Any:
+            if region._enabled and not torch.compiler.is_compiling():
+                self.note_autocast(region.fast_dtype)
+            return enter_autocast(region)
+
         def on_group(optimizer: Any, group: dict[str, Any]) -> None:
             add_group(optimizer, group)
             if not any(each() is optimizer for each in self._optimizers[-1:]):
                 self._optimizers.append(weakref.ref(optimizer))
 
-        def on_step(*_: Any) -> None:
-            if not torch.compiler.is_compiling() and self._is_own_thread:
-                self._update()
+        def before_step(optimizer: Any, *_: Any) -> None:
+            if not torch.compiler.is_compiling() and self._sees_steps:
+                self._before_step(optimizer)
+
+        def after_step(optimizer: Any, *_: Any) -> None:
+            if not torch.compiler.is_compiling() and self._sees_steps:
+                self._after_step(optimizer)
 
         def on_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             # torch.compile keeps the `__call__` that it finds, so this can be reached from inside a call too.
@@ -122,12 +149,29 @@ class Lockstep:
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(torch.autograd, "backward", untraced(on_backward)))
             stack.enter_context(mock.patch.object(torch.optim.Optimizer, "add_param_group", untraced(on_group)))
-            stack.enter_context(register_optimizer_step_post_hook(untraced(on_step)))
+            stack.enter_context(mock.patch.object(torch.autograd, "grad", untraced(on_grad, with_callees=False)))
+            stack.enter_context(mock.patch.object(torch.autocast, "__enter__", untraced(on_autocast)))
+            stack.enter_context(register_optimizer_step_pre_hook(untraced(before_step)))
+            stack.enter_context(register_optimizer_step_post_hook(untraced(after_step)))
             if meets_calls:
                 stack.enter_context(
                     mock.patch.object(torch.nn.Module, "__call__", untraced(on_call, with_callees=False))
                 )
             yield
+            self.finish()
+
+    def finish(self) -> None:
+        """Meets the run's last update, if that is still due."""
+        if self._stepped or (self._has_gradients and self.run.is_at(UPDATE)):
+            self._update()
+
+    def detach(self) -> None:
+        """Lets the run go on by itself."""
+        self._owner, self.run = (0, 0), Pass(Tape())
+
+    def note_autocast(self, dtype: torch.dtype) -> None:
+        self._types.add(dtype)
+        self.run.autocast = dtype if dtype.itemsize < 4 else self.run.autocast
 
     @untraced
     def is_event(self, called: Any) -> bool:
@@ -149,25 +193,34 @@ class Lockstep:
     def _is_own_thread(self) -> bool:
         return self._owner == (os.getpid(), threading.get_ident())
 
+    @property
+    def _sees_steps(self) -> bool:
+        return self._is_in_backward or self._is_own_thread  # a GPU's backward pass has a thread of its own
+
     def _choose(self, choice: Choice) -> Any:
+        if self._owner == (0, 0):
+            return choice.decide()
         with self.aside(), own_work(), torch._C.DisableTorchFunction():
             return self.run.choose(choice, _site())
 
     def _call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._has_gradients and (not self._optimizers or self.run.is_at(UPDATE)):
-            self._update()  # by hand, or by a compiled optimizer
+        if self._stepped or (self._has_gradients and (not self._optimizers or self.run.is_at(UPDATE))):
+            self._update()  # by some of the optimizers, by hand, or by a compiled one
         site, model = _site(), getattr(module, "_orig_mod", module)
         with self.oracle():
             if isinstance(model, torch.nn.Module):
                 self._know(model)
             inputs = _tensors((args, kwargs), "input")
-            site = _likeness(model, inputs) if self.spans_versions else site
+            batch = self._batch(inputs)
+            site = _likeness(model, inputs) if self.spans_versions else self.run.locate(site, batch)
             self._types |= {leaf.dtype for leaf in inputs.values() if leaf.is_floating_point()}
             tokens = {name: leaf for name, leaf in inputs.items() if _is_discrete(leaf)}
             given = {name: leaf.clone() for name, leaf in tokens.items()}
             reference = self.run.ahead(CALL, site)
             expected = reference.whole_leaves if reference and self.run.is_led else {}
-            batch = self._batch(inputs, reference)
+            self._check_batch(batch, reference)
+            is_new_batch = not self.counts["calls"] or (self.trains and torch.is_grad_enabled() and not self._has_batch)
+            self._has_batch |= torch.is_grad_enabled()
             # A token that was sampled otherwise is judged here, and does not make all that follows differ.
             forced = {
                 id(leaf): expected[name].to(leaf, copy=True)
@@ -176,12 +229,17 @@ class Lockstep:
             }
         if forced:
             args, kwargs = map_tensors(lambda tensor: forced.get(id(tensor), tensor), (args, kwargs))
-        output = self._call_in_float64(module, args, kwargs) if self.run.is_wide else module(*args, **kwargs)
+        with mock.patch.object(self, "_depth", self._depth + 1):
+            output = self._call_in_float64(module, args, kwargs) if self.run.is_wide else module(*args, **kwargs)
         with self.oracle():
             outputs = _tensors(output, "output") or _tensors(output, "output", opens_objects=True)
-            self._meet(CALL, site, given | outputs, batch=batch)
+            # The compiler turns a write to an argument into a copy afterwards, which it may get wrong or leave out.
+            after = _tensors((args, kwargs), "input") if _is_compiled(module) else {}
+            results = given | outputs | {name + _AFTERWARDS: leaf for name, leaf in after.items()}
+            settings = precision_settings() if self.notes_settings else {}
+            self._meet(CALL, site, Observed(results, batch=batch, is_new_batch=is_new_batch, settings=settings))
             self.counts["calls"] += 1
-            self.run.step += not self.counts["backwards"] and not any(x.requires_grad for x in outputs.values())
+            self.run.step += not self.trains and not any(x.requires_grad for x in outputs.values())
         if not (self.run.is_wide and reference):
             return output
         # What is done with the result then runs as it did in the reference.
@@ -189,9 +247,12 @@ class Lockstep:
         narrow = {id(leaf): types[name] for name, leaf in outputs.items() if name in types}
         return map_tensors(lambda tensor: tensor.to(narrow.get(id(tensor), tensor.dtype)), output)
 
-    def _batch(self, inputs: Leaves, reference: Reference | None) -> dict[str, str]:
-        """What to keep of a call's inputs."""
+    def _batch(self, inputs: Leaves) -> dict[str, str]:
+        """Returns what to keep of a call's inputs."""
         return {}
+
+    def _check_batch(self, batch: dict[str, str], reference: Reference | None) -> None:
+        pass
 
     def _call_in_float64(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
@@ -214,47 +275,123 @@ class Lockstep:
         return output
 
     def _backward(self, backward: Callable[..., None], roots: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        with ExitStack() as stack:
-            stack.enter_context(mock.patch.multiple(self, _is_paused=True, _is_in_backward=True))
-            if self._mode and self.run.is_wide:
-                if (
-                    isinstance(roots, torch.Tensor)
-                    and kwargs.get("grad_tensors") is None
-                    and next(iter(args), None) is None
-                ):
-                    args = (torch.ones_like(roots), *args[1:])  # of the loss's own type
-                # A checkpoint runs the forward pass again.
-                stack.enter_context(widened_for_a_call(self._models, self.whole, keeps_buffers=False))
-                stack.enter_context(self._mode)
-            backward(roots, *args, **kwargs)
+        if self._stepped:
+            self._update()
+        with self._in_backward():
+            backward(roots, *self._seeded(roots, args, kwargs.get("grad_tensors")), **kwargs)
         with self.oracle():
             self._forget_dropped_models()
             weights = self._weights
             for weight in weights.values() if self._mode else ():  # one that autograd had to lay out anew is wide
                 weight.grad = None if weight.grad is None else weight.grad.to(weight.dtype)
             gradients = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
-            prints = {name: print_of(weights[name]) for name in gradients.keys() - self._printed}
-            self._printed |= prints.keys()
-            if (reference := self.run.ahead(BACKWARD, 0)) is None:
-                shown = gradients
-            else:
-                self.matching.add(reference.observed.prints, weights)
-                shown = self.matching.gathered({name: gradient_of(weight) for name, weight in weights.items()})
-            loss = {"the loss": roots} if isinstance(roots, torch.Tensor) and roots.numel() == 1 else {}
-            if reference := self._meet(BACKWARD, 0, loss, _named(GRADIENT, shown), prints):
-                # So the optimizer's state stays the reference's too.
-                strided = {name: each for name, each in gradients.items() if each.layout == torch.strided}
-                self.matching.scatter(_unnamed(GRADIENT, reference.observed.gradients), strided)
-            self.counts["backwards"] += 1
-            self._has_gradients = True
+            gradients, self._consumed = gradients | self._consumed, {}
+            self._meet_gradients(roots, weights, gradients)
+        if self._stepped:
+            self._update()
+
+    def _grad(self, grad: Callable[..., Any], roots: Any, inputs: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Meets a call of `torch.autograd.grad` as a backward pass."""
+        inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
+        with self._in_backward():
+            found = grad(roots, inputs, *self._seeded(roots, args, kwargs.get("grad_outputs")), **kwargs)
+        if not isinstance(found, tuple):
+            return found
+        with self.oracle():
+            weights = self._weights
+            known = {id(weight): name for name, weight in weights.items()}
+            sources = inputs if isinstance(inputs, tuple | list) else [inputs]
+            names = [known.get(id(each), f"input {place}") for place, each in enumerate(sources)]
+            copies = {name: each.clone() for name, each in zip(names, found, strict=True) if each is not None}
+            others = {GRADIENT + name: each for name, each in copies.items() if name not in weights}
+            own = {name: each.to(weights[name].dtype) for name, each in copies.items() if name in weights}
+            self._meet_gradients(roots, weights, own, others)
+        # One that is part of a further graph must stay what it is.
+        return tuple(
+            each if each is None or each.requires_grad else own.get(name, each)
+            for name, each in zip(names, found, strict=True)
+        )
+
+    @contextmanager
+    def _in_backward(self) -> Iterator[None]:
+        self._real_weights = self._weights  # in float64, stand-ins are about to take the places of some
+        with ExitStack() as stack:
+            stack.callback(setattr, self, "_real_weights", {})
+            stack.enter_context(mock.patch.multiple(self, _is_paused=True, _is_in_backward=True))
+            if self._mode and self.run.is_wide:  # a checkpoint runs the forward pass again
+                stack.enter_context(widened_for_a_call(self._models, self.whole, keeps_buffers=False))
+                stack.enter_context(self._mode)
+            yield
+
+    def _seeded(self, roots: Any, args: tuple[Any, ...], given: Any) -> tuple[Any, ...]:
+        """Returns a backward pass's arguments. In float64 its first gradient must have the loss's own type."""
+        if not (self._mode and self.run.is_wide and isinstance(roots, torch.Tensor)):
+            return args
+        with _disable_current_modes():
+            is_left_out = given is None and next(iter(args), None) is None
+            return (torch.ones_like(roots), *args[1:]) if is_left_out else args
+
+    def _meet_gradients(self, roots: Any, weights: Weights, gradients: Weights, others: Leaves | None = None) -> None:
+        """Meets a backward pass, and overwrites `gradients` with the reference's, to keep the optimizer in step."""
+        prints = {name: print_of(weights[name]) for name in gradients.keys() - self._printed}
+        self._printed |= prints.keys()
+        if (reference := self.run.ahead(BACKWARD, 0)) is None:
+            shown = gradients
+        else:
+            self.matching.add(reference.observed.prints, weights, unused=weights.keys() - gradients.keys())
+            lacking = {name: torch.zeros_like(each) for name, each in weights.items() if name not in gradients}
+            shown = self.matching.gathered(lacking | {name: dense(each) for name, each in gradients.items()})
+        loss = {LOSS: roots} if isinstance(roots, torch.Tensor) and roots.numel() == 1 else {}
+        observed = Observed(loss, _named(GRADIENT, shown) | (others or {}), prints=prints)
+        observed.may_be_skipped = bool(self._optimizers) and not self._stepped
+        if reference := self._meet(BACKWARD, 0, observed):
+            strided = {name: each for name, each in gradients.items() if each.layout == torch.strided}
+            self.matching.scatter(_unnamed(GRADIENT, reference.observed.gradients), strided)
+        self.counts["backwards"] += 1
+        self._has_gradients, self._has_batch = self._has_gradients or bool(gradients), False
+
+    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._is_in_backward:  # from a hook, which then drops the gradient
+            with self.oracle():
+                self._consume(optimizer)
+        elif self.notes_settings:
+            with self.oracle():
+                number = len(self._stepped)
+                self._settings |= {f"{number} {key}": each for key, each in optimizer_settings(optimizer).items()}
+
+    def _consume(self, optimizer: torch.optim.Optimizer) -> None:
+        """Keeps the gradients that an optimizer is about to use up, and hands it the reference's."""
+        own = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        reference = self.run.ahead(BACKWARD, 0) if self.run.is_led else None
+        expected = reference.whole_leaves if reference else {}
+        for name, weight in self._real_weights.items():
+            if id(weight) in own and weight.grad is not None:
+                self._consumed[name] = weight.grad.to(weight.dtype, copy=True)
+                if (given := expected.get(GRADIENT + name)) is not None and given.shape == weight.shape:
+                    weight.grad.copy_(given)
+
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """An update is whole once each optimizer that has gradients has stepped. If not, the next event meets it."""
+        self._stepped.append(optimizer)
+        self._is_checked = hasattr(optimizer, "found_inf")  # by a loss scaler, within a fused step
+        if self._is_in_backward or self._depth:
+            return
+        waiting = (other for each in self._optimizers if (other := each()) and other not in self._stepped)
+        groups = (group for each in waiting for group in each.param_groups)
+        if not any(weight.grad is not None for group in groups for weight in group["params"]):
+            self._update()
 
     @untraced
     def _update(self) -> None:
+        settings, self._settings, self._stepped = self._settings, {}, []
         with self.oracle():
             weights = {name: weight.data for name, weight in self._weights.items()}
             own = {name: weight for name, weight in weights.items() if name in self._printed}
             follows = self.run.ahead(UPDATE, 0) is not None
-            if reference := self._meet(UPDATE, 0, _named(_WEIGHT, self.matching.gathered(weights) if follows else own)):
+            results = _named(_WEIGHT, self.matching.gathered(weights) if follows else own)
+            if reference := self._meet(
+                UPDATE, 0, Observed(results, settings=settings, may_be_skipped=self._is_checked)
+            ):
                 values = _unnamed(_WEIGHT, reference.observed.results)
                 if follows:
                     self.matching.scatter(values, weights)
@@ -265,24 +402,14 @@ class Lockstep:
             if self.matching.unmatched:
                 self.run.lose_step(self.matching.unmatched)
 
-    def _meet(
-        self,
-        kind: str,
-        site: int,
-        results: Leaves,
-        gradients: Leaves | None = None,
-        prints: Any = None,
-        batch: Any = None,
-    ) -> Any:
-        results, gradients = ({name: dense(leaf) for name, leaf in each.items()} for each in (results, gradients or {}))
+    def _meet(self, kind: str, site: int, observed: Observed) -> Any:
+        for leaves in (observed.results, observed.gradients):
+            leaves |= {name: dense(leaf) for name, leaf in leaves.items()}
         if isinstance(self.run, Calibrating):
             self.run.narrowest = self.narrowest
-        draws = now if (now := generator_hash()) != self._first_draws else ""
-        return self.run.meet(
-            kind,
-            site,
-            Observed(results, gradients, narrowest=self.narrowest, draws=draws, prints=prints or {}, batch=batch or {}),
-        )
+        observed.narrowest, observed.autocast = self.narrowest, None if kind == UPDATE else self.run.autocast
+        observed.draws = now if (now := generator_hash()) != self._first_draws else ""
+        return self.run.meet(kind, site, observed)
 
     def _forget_dropped_models(self) -> None:
         """Collects a model that has become garbage, whose old gradients must not linger in some runs by chance."""
@@ -300,7 +427,7 @@ class Lockstep:
         self._called.add(self._models.get(model, ""))
         self._types |= {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            self._types.add(torch.get_autocast_dtype(device))
+            self.note_autocast(torch.get_autocast_dtype(device))
 
     @property
     def _weights(self) -> Weights:
@@ -349,6 +476,10 @@ def _tensors(value: Any, root: str, opens_objects: bool = False) -> Leaves:
     """A cache is left closed, since it grows with each token and the next call shows what is in it."""
     found = leaves_with_paths(value, tensors_only=True, opens_objects=opens_objects)
     return {leaf_name(root, path): leaf for path, leaf in found}
+
+
+def _is_compiled(called: Any) -> bool:
+    return not isinstance(called, torch.nn.Module) or hasattr(called, "_orig_mod") or bool(called._compiled_call_impl)
 
 
 def _is_discrete(tensor: torch.Tensor) -> bool:

@@ -45,11 +45,13 @@ def observe(
     autocast = partial(autocast_of, instance.hunt, device_type)
     with own_work():
         before = checksums()
-    types = [*instance.float_types, getattr(autocast(), "fast_dtype", torch.float64)]
+    if dtype := getattr(autocast(), "fast_dtype", None):
+        lockstep.note_autocast(dtype)
     with scope or nullcontext(), poisoned_allocations(sum(tensor.nbytes for tensor in instance.input_tensors)):
         observed = at_the_bottom(partial(_run, instance, call, autocast, enter, lockstep))
     enter("compare")
-    observed.before, observed.narrowest = before, narrowest(*types, lockstep.narrowest)
+    observed.before, observed.narrowest = before, narrowest(*instance.float_types, lockstep.narrowest)
+    observed.autocast = lockstep.run.autocast
     if instance.hunt.outputs or lockstep.counts["updates"]:
         return observed
     with own_work():

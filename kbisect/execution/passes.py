@@ -14,7 +14,9 @@ from kbisect.execution.lockstep import Lockstep, Scope
 from kbisect.execution.observing import Call, Enter, observe, observe_in_float64
 from kbisect.execution.onlooker import Onlooker
 from kbisect.execution.trouble import own_work
+from kbisect.model.rows import Steps
 from kbisect.model.trial import Status, Verdict
+from kbisect.oracle.finiteness import first_not_finite
 from kbisect.oracle.following import Calibrating, Flipping, Judging, PartedError, Pass, Recording
 from kbisect.oracle.leaves import map_tensors
 from kbisect.oracle.observed import GRADIENT, Observed, gradient_of
@@ -48,7 +50,7 @@ class Passes:
         recorded = Recorded(observed := self._observe(recording))
         recorded.tape = tape
         with own_work():
-            tape.save()
+            recording.end()
             if observed.gradients:
                 weights = self.instance.parameters.items()
                 observed.prints = {name: print_of(weight) for name, weight in weights if weight.grad is not None}
@@ -99,6 +101,10 @@ class Passes:
                 self.onlooker.returned(recorded, observed)
             verdict = judging.concluded(recorded.judge(observed, self.criteria) if observed else Verdict(Status.PASS))
         if observed:
+            with own_work():
+                verdict.not_finite = verdict.not_finite or first_not_finite(recorded.observed.gradients)
+            if self.instance.hunt.is_one_call:
+                verdict.judged = Steps(calls=1, backwards=int(bool(observed.gradients)), updates=0)
             unmatched += [
                 name for name in recorded.observed.results.keys() - observed.results if name.startswith("buffer")
             ]
@@ -111,7 +117,7 @@ class Passes:
 
     def _match_gradients(self, recorded: Recorded, observed: Observed) -> list[str]:
         prints, weights, matching = recorded.observed.prints, self.instance.parameters, Matching()
-        matching.add(prints, weights)
+        matching.add(prints, weights, unused={name for name, weight in weights.items() if weight.grad is None})
         own = {name: gradient_of(weight) for name, weight in weights.items()}
         others = {name: each for name, each in observed.gradients.items() if name.removeprefix(GRADIENT) not in prints}
         observed.gradients = others | {GRADIENT + name: each for name, each in matching.gathered(own).items()}

@@ -2,17 +2,18 @@
 
 import re
 from collections import Counter
-from typing import Any
+from typing import Any, cast
 
 from kbisect.engine.events import RunningTrial
 from kbisect.errors import name_some
 from kbisect.export.gate_wording import gate_headline, gate_lines
 from kbisect.export.text import count, one_line
+from kbisect.model.coverage import CoveredKernel
 from kbisect.model.result import Outcome, Result
 from kbisect.model.trial import Status, Trial, Verdict
 from kbisect.session.history import History
 
-_MOST_HIDDEN = 3
+_MOST_HIDDEN, _MOST_KERNELS = 3, 12
 
 
 def headline(result: Result) -> str:
@@ -31,13 +32,46 @@ def headline(result: Result) -> str:
     hidden = "a site is" if len(result.hidden_sites) == 1 else f"each of {len(result.hidden_sites)} sites is"
     return {
         Outcome.FOUND: f"Found {found if result.findings else 'the fault in the compiler'} in {trials}",
-        Outcome.NO_FAILURE: f"No failure in {trials}"
+        Outcome.NO_FAILURE: f"No failure in {trials}{_extent(result)}"
         + (f", but {hidden} wrong by itself" if result.hidden_sites else "")
         + (f" ({count(result.compared, 'tensor')} compared in each)" if result.compared else ""),
         Outcome.BASELINE_FAILS: f"The baseline fails ({trials})",
         Outcome.INCONCLUSIVE: f"Inconclusive after {trials}",
         Outcome.STOPPED: f"Stopped after {trials}" + (f", with {found} so far" if result.findings else ""),
     }[result.outcome]
+
+
+def _extent(result: Result) -> str:
+    """Returns the words that say how little a pass may cover."""
+    coverage = result.coverage
+    steps = f", in the first {count(result.steps, 'step')}" if result.steps else ""
+    return steps + (f", by {coverage['judged_by']}" if coverage and coverage["judged_by"] else "")
+
+
+def coverage_lines(result: Result) -> list[str]:
+    """Returns a line on the passes that were compared, and one for each kernel with all its sites."""
+    if not (coverage := result.coverage) or result.evaluations or result.validation or result.verification:
+        return []
+    passes = (("forward", "forward pass"), ("backward", "backward pass"), ("update", "update"))
+    counts = [count(number, noun) for key, noun in passes if (number := cast(int, coverage.get(key)))]
+    # Beside a finding, the kernels that were judged go without saying.
+    is_brief = bool(result.findings) or result.outcome == Outcome.STOPPED
+    lines = [f"Compared in each trial: {', '.join(counts)}."] if counts and not is_brief else []
+    groups: dict[tuple[str, str], list[CoveredKernel]] = {}
+    for kernel in coverage["kernels"] if coverage["compared"] else []:
+        why = f"{'trusted' if kernel.get('trusted') else 'NOT JUDGED'}: {kernel.get('why')}"
+        if not (kernel["against"] and is_brief):
+            fate = f"held against its {kernel['against']}" if kernel["against"] else why
+            groups.setdefault((kernel["id"].partition("@")[0], fate), []).append(kernel)
+    for (name, fate), kernels in sorted(groups.items(), key=lambda each: bool(each[1][0]["against"]))[:_MOST_KERNELS]:
+        calls = sum(each["calls"] or 0 for each in kernels)
+        where = f"{name} at {len(kernels)} sites" if kernels[1:] else kernels[0]["id"]
+        lines.append(f"  {where}, {count(calls, 'call')}: {fate}" if calls else f"  {where}: {fate}")
+    if len(groups) > _MOST_KERNELS:
+        lines.append(f"  and {count(len(groups) - _MOST_KERNELS, 'more kernel')}, which --json lists")
+    return lines + (
+        [f"Patched in, and never ran: {name_some(coverage['never_ran'])}."] if coverage["never_ran"] else []
+    )
 
 
 def _recheck_headline(result: Result) -> str:
@@ -82,13 +116,10 @@ def diagnosis(result: Result) -> list[str]:
     if (all_on := result.recheck and result.recheck["all_on"]) and all_on["status"] != Status.PASS:
         lines.append(f"With everything on (trial {all_on['trial']}): {all_on['detail']}")
     if result.steps:
-        lines.append(f"Each trial was ended after {count(result.steps, 'step')}. For a later fault, give --steps.")
-    lines += [
-        f"On in every run, since it cannot be turned off: {row['change']}: {row['why']}."
-        for row in result.stuck[:_MOST_HIDDEN]
-    ]
+        lines.append(f"Each trial was judged for {count(result.steps, 'step')}. For a later fault, give --steps.")
     return (
         lines
+        + coverage_lines(result)
         + score_lines(result)
         + gate_lines(result)
         + verification_lines(result)

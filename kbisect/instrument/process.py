@@ -87,6 +87,8 @@ def start() -> None:
     sys.addaudithook(audit)
     atexit.register(summarise)
     after_import("_pytest.runner", lambda runner: _report_failed_tests(runner, report))
+    if plan["compares"]:
+        after_import("_pytest.config", _keep_tests_in_one_process)
     if plan["order"]:
         unseeded: dict[str, str] = {}  # to tell later whether the script has seeded them itself
         after_import("random", lambda module: unseeded.update(random=repr(module.getstate())))
@@ -120,6 +122,18 @@ def _start_probe(
 
 def _about(error: BaseException) -> dict[str, Any]:
     return {"chain": chain_of(error), "tracker": trackers.blamed(error), "is_own": is_own_fault(error)}
+
+
+def _keep_tests_in_one_process(module: Any) -> None:
+    """pytest-xdist deals its tests out otherwise in each run, so no worker could follow its counterpart's tape."""
+    parse = module.Config.parse
+
+    def parse_without_workers(config: Any, *args: Any, **kwargs: Any) -> None:
+        parse(config, *args, **kwargs)
+        if getattr(config.option, "numprocesses", None):
+            config.option.numprocesses = 0
+
+    module.Config.parse = parse_without_workers
 
 
 def _report_failed_tests(runner: Any, report: Callable[..., None]) -> None:

@@ -1,6 +1,7 @@
 """How a hunt is run. Each option is a keyword of `kbisect.run` too. Workloads and analyses declare their own alike."""
 
 import dataclasses
+import fnmatch
 import math
 import os
 import re
@@ -27,6 +28,7 @@ class Flagged(NamedTuple):
     panel: str = "Running"
     flags: tuple[str, ...] = ()  # where they are not the field's name
     in_repro: bool = False  # a repro must give it again
+    keeps_trials: bool = False  # although it is in a repro, trials that ran under another value still count
     only_for: str = ""  # what to tell someone who gives it to another workload
 
 
@@ -67,20 +69,27 @@ class Options:
     """The options that hold for every workload."""
 
     timeout: float | None = option(
-        None, "For each trial. Default: derived from the first ones.", "SECONDS", in_repro=True
+        None, "For each trial. Default: derived from the first ones.", "SECONDS", in_repro=True, keeps_trials=True
     )
     jobs: int | None = option(None, "Trials side by side.", "N", flags=("--jobs", "-j"))
     ray: str | None = option(None, "Run the trials on this Ray cluster.", "ADDRESS")
     memory_limit: int | None = option(None, "Such as 8G. A trial over it is out of memory.", "SIZE", in_repro=True)
     max_trials: int | None = option(None, "Stop after N more trials.", "N")
     time_limit: float | None = option(None, "Stop after this long, giving up the trials in flight.", "SECONDS")
-    allow_fallback: bool = option(False, "Let a pass count although some of it ran eagerly.", in_repro=True)
+    allow_fallback: bool = option(
+        False, "Let a pass count although some of it ran eagerly.", in_repro=True, keeps_trials=True
+    )
     repeat: int = option(3, "Passes of all-on that mean no failure. Default: 3.", "N")
     device: str | None = option(None, "Such as cpu or cuda. Overrides the hunt's.", in_repro=True)
     seed: int | None = option(None, "Overrides the hunt's.", in_repro=True)
     manual: bool = option(False, "Ask me for each verdict.")
     allow_writes: list[str] = option(
-        [], "Let a command's writes there reach your real files. Can be repeated.", "PATH", SAFETY, in_repro=True
+        [],
+        "Let a command's writes there reach your real files. Can be repeated.",
+        "PATH",
+        SAFETY,
+        in_repro=True,
+        keeps_trials=True,
     )
     allow_uploads: bool = option(False, "Leave trackers and uploads to the Hub on.", None, SAFETY, in_repro=True)
     keep_results: bool = option(False, "Let old results count although sources changed.")
@@ -93,11 +102,14 @@ class Options:
     second_call: bool = option(
         True, "Judge a second call, with other values. Default: on.", None, JUDGING, in_repro=True
     )
+    trust: list[str] = option(
+        [], "Let this kernel go unjudged. Can be repeated.", "KERNEL", JUDGING, in_repro=True, keeps_trials=True
+    )
     dtype: str | None = option(None, in_repro=True)
     compile: bool = option(False, in_repro=True)  # although the hunt does not say so
     gpus_per_trial: int | None = option(None, in_repro=True)
-    flags: list[str] = option([], flags=("--flag",), in_repro=True)  # NAME=VALUE: more changes
-    env: list[str] = option([], in_repro=True)
+    flags: list[str] = option([], flags=("--flag",), in_repro=True, keeps_trials=True)  # NAME=VALUE: more changes
+    env: list[str] = option([], in_repro=True, keeps_trials=True)
     cure: bool = False
     may_lack_changes: bool = False  # the session was not begun for a search
     fuzz: FuzzSettings | None = None
@@ -121,6 +133,7 @@ class Options:
         tidied: dict[str, object] = {
             "flags": as_words(self.flags),
             "env": as_words(self.env),
+            "trust": as_words(self.trust),
             "allow_writes": _paths_in(self.allow_writes),
             "compile": self.compile or self.fuzz is not None,
         }
@@ -128,6 +141,19 @@ class Options:
         sets = [self.only] if self.only and isinstance(self.only[0], str) else self.only
         for name, tidy in (tidied | {"only": [as_words(each) for each in sets]}).items():
             object.__setattr__(self, name, tidy)
+
+    @property
+    def deciding(self) -> dict[str, str]:
+        """The options on which a trial's result depends, by their flags."""
+        declared = options_of(self).items()
+        return {
+            how.flags[0]: str(getattr(self, name)) for name, how in declared if how.in_repro and not how.keeps_trials
+        }
+
+    def trusts(self, kernel: str) -> bool:
+        """Whether `--trust` names this id, its name or a pattern that it matches."""
+        names = (kernel, kernel.partition("@")[0])
+        return any(name == each or fnmatch.fnmatchcase(name, each) for each in self.trust for name in names)
 
     def lasting(self) -> "Options":
         """Without the options that hold for one command only."""

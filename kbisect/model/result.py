@@ -7,6 +7,7 @@ from enum import Enum, StrEnum
 from typing import Any
 
 from kbisect import wire
+from kbisect.model.coverage import Coverage
 from kbisect.model.divergence import Divergence, FirstDivergence
 from kbisect.model.location import Location
 from kbisect.model.trial import Status, Verdict
@@ -53,6 +54,7 @@ class Finding:
     made_at: dict[str, str] = field(default_factory=dict)  # for each swap of a script: the file and line that made it
     configs: list[dict[str, Any]] = field(default_factory=list)  # of an autotuned Triton kernel: how each did
     like: list[str] | None = None  # an earlier finding's changes: the same kernels, failing alike at other sites
+    is_hidden: bool = False  # wrong on its own call, although the workload's result does not show it
     only_covers: bool = False  # a cure with which the faulty decision of the compiler is still made
     first_bad: str = ""  # in an ordered hunt, what the changes are: commit or value
     commits: list[dict[str, str]] = field(default_factory=list)  # each one's hash, subject, author and date
@@ -97,6 +99,7 @@ class Result:
     steps: int | None = None  # after which each trial of a script was ended
     stuck: list[dict[str, Any]] = field(default_factory=list)  # swaps that could not be turned off, and why
     compared: int | None = None  # how many tensors a trial held against the reference's
+    coverage: Coverage | None = None  # what was compared, and each kernel that ran
     notes: list[str] = field(default_factory=list)  # what was assumed, or could not be judged
     schema_version: int = SCHEMA_VERSION  # keys are only ever added
 

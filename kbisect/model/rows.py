@@ -54,6 +54,7 @@ class SavedCall(TypedDict):
 
     axes: list[tuple[str, int]]
     layout: str
+    unshared: NotRequired[str]  # an argument that only one side reads, so that the call must stay as it is
     has_indices: bool
     has_values: bool
     has_parameters: bool
@@ -161,6 +162,16 @@ class Report(TypedDict, total=False):
     kernel: str
     file: str | None
     line: int | None
+
+
+class KernelUse(TypedDict):
+    """A kernel that a census saw run."""
+
+    id: str
+    kind: str  # in words, such as "an autograd function"
+    calls: int
+    within: list[str]  # the swaps in whose replacements it ran. "" stands for none
+    is_relay: bool  # a swap that only ever handed its calls on to the original
 
 
 class WrittenFile(TypedDict):

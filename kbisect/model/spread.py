@@ -1,6 +1,7 @@
 """Judging a number, or a curve of them, against the baseline's own spread."""
 
 import math
+import re
 import statistics
 from dataclasses import replace
 
@@ -12,6 +13,14 @@ _RUNS_IF_STEADY, _RUNS_IF_NOISY = 3, 8
 _DEVIATIONS = 6.5
 # A steady baseline has no spread, but an honest change still rounds differently.
 _LEAST_RELATIVE = 1e-4
+
+
+def as_value(number: str | int | float) -> int | float:
+    """Returns a number as it is judged and saved: a whole one stays whole, folded into 64 bits if it must be."""
+    if isinstance(number, float) or not re.fullmatch(r"\s*[-+]?\d{1,4000}\s*", str(number)):
+        return float(number)
+    whole = int(number)
+    return whole if abs(whole) < 2**63 else whole % (2**61 - 1)
 
 
 def sample(baselines: list[list[float]]) -> list[list[float]] | None:
@@ -47,6 +56,13 @@ def judge(verdict: Verdict, runs: list[list[float]], atol: float | None, rtol: f
             return (atol or 0) + (rtol or 0) * abs(mean)
         return _DEVIATIONS * max(spread, least_spread) + _LEAST_RELATIVE * max(abs(mean), size or 1e-2)
 
+    # A count or a checksum that the baseline repeats has no rounding to allow for.
+    for step, (value, usual) in enumerate(zip(values, steps, strict=False)):
+        is_exact = atol is rtol is None and not least_spread and len(set(usual)) == 1
+        if is_exact and isinstance(value, int) and isinstance(usual[0], int) and value != usual[0]:
+            return _wrong(
+                verdict, "values", f"{_name(verdict, step)} is {value}; the baseline gives {usual[0]}", math.inf
+            )
     limits = [max(allowed(mean, spread), 1e-300) for mean, spread in zip(means, spreads, strict=True)]
     margins = [abs(value - mean) / limit for value, mean, limit in zip(values, means, limits, strict=False)]
     if (margin := max(margins)) <= 1:

@@ -12,7 +12,9 @@ class Traits:
     compiles: bool = False
     warms_up: bool = False  # trials gain from a template in which the compiler has run
     has_reference: bool = False  # trials are judged against saved tensors
-    discovery_is_all_on: bool = True  # a run that listed the changes counts as the trial with all of them on
+    may_lack_reference: bool = False  # if none can be had, they are still judged by how they end
+    # Which trial the run that listed the changes counts as: all, baseline, discovery (a side trial), or none at all.
+    discovery_counts_as: str = "all"
     calibrates: bool = False
     timeout: float | None = None
     atol: float | None = None

@@ -7,11 +7,23 @@ from typing import Any, NamedTuple
 from kbisect import wire
 from kbisect.instrument.steering.decisions import Decision
 from kbisect.model.divergence import Trace
-from kbisect.model.rows import CompileStats, GraphReport, Mismatch, Report, SiteRow, Steps, SuiteRow, WrittenFile
+from kbisect.model.rows import (
+    CompileStats,
+    GraphReport,
+    KernelUse,
+    Mismatch,
+    Report,
+    SiteRow,
+    Steps,
+    SuiteRow,
+    WrittenFile,
+)
 
 # What a right replacement may well do, so long as the model does not mind: write to an input, or return another type.
 SIDE_EFFECT = "wrong_result: side effect"
 UNSTABLE_REFERENCE = "invalid: unstable reference"  # a run with no change on did not repeat it
+UNMET = "invalid: unmet events"  # it lacks a call, a backward pass or an update that the reference made
+BY_DESIGN = "invalid: by design"  # it was given other batches or settings than the reference
 OTHER_DRAWS = "invalid: other random numbers"
 
 
@@ -59,7 +71,7 @@ class Verdict:
     frames: list[Frame] = field(default_factory=list)  # outermost first
     mismatch: Mismatch = field(default_factory=Mismatch)
     idle: list[str] = field(default_factory=list)  # changes that were on and never ran
-    values: list[float] | None = None  # numbers to judge against the baseline's
+    values: list[int | float] | None = None  # numbers to judge against the baseline's
     reads: list[str] | None = None  # of a failing trial: the flags that torch read, on or off
     suites: list[SuiteRow] = field(default_factory=list)
     sites: list[SiteRow] = field(default_factory=list)  # of a shadow run
@@ -67,6 +79,9 @@ class Verdict:
     compile: CompileStats = field(default_factory=CompileStats)
     compared: int | None = None  # how many tensors were held against the reference's
     steps: Steps = field(default_factory=Steps)
+    judged: Steps = field(default_factory=Steps)  # those of them that were held against the reference's
+    not_finite: str = ""  # the first loss, gradient or weight that is not finite in the reference too
+    kernels: list[KernelUse] = field(default_factory=list)  # of a census
     decisions: list[Decision] = field(default_factory=list)  # the compiler's, if they were asked for
     graph: GraphReport = field(default_factory=GraphReport)
     wrote: list[WrittenFile] = field(default_factory=list)  # by a command: the first few, the smallest first

@@ -29,6 +29,7 @@ class Draw(NamedTuple):
     gradients: Leaves
     inputs: Leaves  # by the gradient's name
     narrowest: torch.dtype
+    generators: str = ""  # their state afterwards
 
 
 class _Statistic(NamedTuple):
@@ -39,13 +40,15 @@ class _Statistic(NamedTuple):
 def judge_draws(original: Callable[[int], Draw], replacement: Callable[[int], Draw]) -> Verdict | None:
     """Each is run with a seed. None if they draw alike: then a plain comparison sees far more."""
     usual, own, another = original(0), replacement(0), original(1)
-    if _distance(usual, own) <= _ALIKE * _distance(usual, another) or not _distance(usual, another):
+    unit, apart, by_chance = roundoff(usual.narrowest), _distance(usual, own), _distance(usual, another)
+    # The draws may move the output less than rounding does, as those before an adapter that starts at zero.
+    is_rounding = own.generators == usual.generators and apart <= len(usual.outputs) * max(8 * unit, 1e-5) ** 2
+    if apart <= _ALIKE * by_chance or not by_chance or is_rounding:
         return None
     means: Leaves = {}
     for seed in range(_PILOT_RUNS):
         for name, leaf in _floats(original(seed)).items():
             means[name] = means.get(name, 0) + leaf / _PILOT_RUNS
-    unit = roundoff(usual.narrowest)
     expected, actual = (
         _sample(run, means, unit, first)
         for run, first in ((original, _PILOT_RUNS), (replacement, _PILOT_RUNS + _RUNS + 1))

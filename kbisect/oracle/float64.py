@@ -4,13 +4,14 @@ Each operation widens its own operands and then lets them go, so only one layer'
 the model makes for itself are widened too: otherwise a norm that computes in float32 would agree with itself exactly.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from kbisect.oracle.observed import narrowest
 from kbisect.oracle.tolerance import PRECISIONS
@@ -75,7 +76,12 @@ class Float64Mode(TorchDispatchMode):
         wide_args, wide_kwargs = tree_map_only(torch.Tensor, widen, (args, kwargs))
         if func.overloadpacket in _MAY_BE_COARSE and self.narrowest == torch.float32:
             wide_args = _as_coarse_as_allowed(wide_args, _MAY_BE_COARSE[func.overloadpacket])
-        result = func(*wide_args, **wide_kwargs)
+        try:
+            result = func(*wide_args, **wide_kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError, AssertionError, KeyError) as error:
+            result, wide_args, wide_kwargs = self._narrowly(func, args, kwargs, error)
         if not func._schema.is_mutable:
             return tree_map_only(torch.Tensor, widen, result)
         for index, parameter in enumerate(func._schema.arguments):
@@ -90,6 +96,25 @@ class Float64Mode(TorchDispatchMode):
                         target.copy_(written)
                         result = target if result is written else result
         return result
+
+    def _narrowly(self, func: Any, args: Any, kwargs: dict[str, Any], error: Exception) -> tuple[Any, Any, Any]:
+        """Runs an op that has no float64 form in the widest type that it takes. Only its own rounding goes unmeasured.
+
+        Returns its result and the arguments that it was given.
+        """
+        types = dict.fromkeys((torch.float32, self.narrowest, torch.bfloat16, torch.float16))
+        # Some operands of a half-precision op, such as a softmax's saved sums, may have to stay in float32.
+        for dtype, kept in itertools.product(types, ((), (torch.float32,))):
+
+            def narrow(value: Any, dtype: torch.dtype = dtype, kept: tuple[torch.dtype, ...] = kept) -> Any:
+                if isinstance(value, torch.Tensor) and value.dtype in (*_WIDE, torch.float64):
+                    return value if value.is_complex() or value.dtype in kept else value.to(dtype)
+                return dtype if value is torch.float64 else value
+
+            narrow_args, narrow_kwargs = tree_map(narrow, (args, kwargs))
+            with suppress(RuntimeError, TypeError, ValueError, AssertionError, KeyError):
+                return func(*narrow_args, **narrow_kwargs), narrow_args, narrow_kwargs
+        raise error
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A generator gives other numbers in float64. Draw as the reference did, and widen those."""

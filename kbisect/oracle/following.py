@@ -11,8 +11,11 @@ from typing import Any
 import torch
 
 from kbisect.errors import name_some
-from kbisect.model.trial import OTHER_DRAWS, Status, Verdict
+from kbisect.model.rows import Steps
+from kbisect.model.trial import BY_DESIGN, OTHER_DRAWS, UNMET, Status, Verdict
 from kbisect.oracle.choices import Choice
+from kbisect.oracle.conditions import Conditions
+from kbisect.oracle.finiteness import FinitenessCheck
 from kbisect.oracle.observed import Observed
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Criteria
@@ -25,6 +28,7 @@ _MOST_AHEAD = 4096
 # Among thousands of tensors, some are unusually close to float64 by luck. An optimizer's state rounds too.
 _STEPS_POOLED, _CHOICES_POOLED = 5, 12
 _SLACK = {CHOICE: 2.0, CALL: 2.0, BACKWARD: 2.0, UPDATE: 4.0}
+_IN_WORDS = {CALL: "call of a module", BACKWARD: "backward pass", UPDATE: "update"}
 
 
 class Pass:
@@ -35,6 +39,7 @@ class Pass:
 
     def __init__(self, tape: Tape) -> None:
         self.tape, self.step = tape, 0
+        self.autocast: torch.dtype | None = None
 
     @property
     def makes_choices(self) -> bool:
@@ -42,6 +47,10 @@ class Pass:
 
     def choose(self, choice: Choice, site: int) -> Any:
         return choice.decide()
+
+    def locate(self, site: int, batch: dict[str, str]) -> int:
+        """Returns the site under which the reference made the call that is about to be made from `site`."""
+        return site
 
     def ahead(self, kind: str, site: int) -> Reference | None:
         """What the reference did at the event that is about to happen."""
@@ -64,6 +73,12 @@ class Recording(Pass):
         self._is_own_rule = criteria.oracle == "calibrated"  # another tool's rule makes no allowance for a tie
         self._room = min(MOST_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4) if tape.folder else MOST_BYTES
         self.held_from: int | None = None  # the first step whose weights there was no room for
+        self._finiteness = FinitenessCheck()
+
+    def end(self) -> None:
+        """Saves the tape."""
+        self._finiteness.end()
+        self.tape.save()
 
     @property
     def makes_choices(self) -> bool:
@@ -83,13 +98,15 @@ class Recording(Pass):
             self._room -= size * fits
             # Until it is calibrated, any ranking may hold a tie.
             event = Event(CHOICE, site, self.step, _shapes(choice), fits, is_close=choice.kind == "ranking")
-            self.tape.append(event, _as_observed(choice) if fits else Observed({}))
+            event.is_kink = choice.only_moves_gradients
+            self.tape.append(event, _as_observed(choice, self.autocast) if fits else Observed({}))
         return choice.decide()
 
     def meet(self, kind: str, site: int, observed: Observed) -> Reference | None:
         size = sum(leaf.nbytes for leaf in observed.leaves.values() if isinstance(leaf, torch.Tensor))
         fits = size <= self._room or (kind == UPDATE and not self.tape.has(UPDATE))
-        event = Event(kind, site, self.step, [], fits)
+        event = Event(kind, site, self.step, [], fits, batch=observed.batch)
+        self._finiteness.note(event, observed)
         self._room -= size * fits
         self.tape.append(event, observed if fits or kind != UPDATE else Observed({}))
         if fits or kind != UPDATE:
@@ -107,6 +124,10 @@ class Following(Pass):
         self.criteria, self._next = criteria, 0
         self._has_missed_a_tie = False  # in this step: a close choice was made where it could not be followed
         self._has_own_gradients = False
+        self.is_on_the_tape = True
+        self._found: set[int] = set()  # the numbers of the events that it has found
+        self._moved: dict[int, int] = {}  # for each of its own sites that the tape lacks, the reference's
+        self._borrowed: Event | None = None  # the first call of this step that it has made from another line
 
     def use(self, event: Event, reference: Reference, observed: Observed) -> None:
         pass
@@ -135,7 +156,9 @@ class Following(Pass):
                 self._has_missed_a_tie |= event.is_close
             return choice.decide(self.deciding(event, reference, choice))
         # Other code may make the same choice, or another one on something of the same shape.
-        for event in [each for each in self._ahead(CHOICE, CALL) if each.shapes == shapes and each.is_whole][:4]:
+        # A kink that the reference did not record must not use up the event of a choice that is still to come.
+        others = (each for each in self._ahead(CHOICE, CALL) if each.is_kink or not choice.only_moves_gradients)
+        for event in [each for each in others if each.shapes == shapes and each.is_whole][:4]:
             reference = self.tape.reference(event)
             taken = Following.deciding(self, event, reference, choice)
             expected = next(iter(reference.observed.results.values()))
@@ -143,6 +166,20 @@ class Following(Pass):
                 self._pass(event)
                 return choice.decide(taken)
         return choice.decide()
+
+    def locate(self, site: int, batch: dict[str, str]) -> int:
+        """A change may call a model from another line. The call is then known by its inputs."""
+        if self._borrowed and self._borrowed.site == site:  # so the calls from the other line only warmed it up
+            self._next, self._borrowed = self._borrowed.number, None
+        if self._find(CALL, site) or not batch:
+            return site
+        event = next((each for each in self._ahead(CALL) if _is_same_batch(each.batch, batch)), None)
+        if event is None and site in self._moved:
+            event = self._find(CALL, self._moved[site])
+        if event is None:
+            return site
+        self._borrowed, self._moved[site] = self._borrowed or event, event.site
+        return event.site
 
     def ahead(self, kind: str, site: int) -> Reference | None:
         return self.tape.reference(event) if (event := self._find(kind, site)) else None
@@ -154,6 +191,9 @@ class Following(Pass):
         reference = self.tape.reference(event)
         if kind != UPDATE or (event.is_whole and not self._has_own_gradients):
             self.use(event, reference, self.marked(observed, event))
+        self._borrowed = self._borrowed if kind == CALL else None
+        if not self.is_on_the_tape:
+            return None
         self._has_own_gradients |= kind == BACKWARD and not event.is_whole
         if kind == UPDATE:
             self._has_missed_a_tie = self._has_own_gradients = False
@@ -182,6 +222,7 @@ class Following(Pass):
     def _pass(self, event: Event) -> None:
         self._has_missed_a_tie |= any(each.is_close for each in self.tape.events[self._next : event.number])
         self._next = event.number + 1
+        self._found.add(event.number)
 
 
 class Calibrating(Following):
@@ -233,21 +274,32 @@ class PartedError(BaseException):
 
 
 class Judging(Following):
+    """A trial. It passes only if it has met each call, backward pass and update of the reference's."""
+
     def __init__(self, tape: Tape, criteria: Criteria) -> None:
         super().__init__(tape, criteria)
         self.margin, self.compared = 0.0, 0
+        self.conditions: Conditions | None = None  # where a change may alter them by design
+        self.goes_on = False  # once it cannot be compared, the run may still fail in another way
+        self._judged: dict[str, set[int]] = {CALL: set(), BACKWARD: set(), UPDATE: set()}
+        self._unshared: Event | None = None  # a call that gave none of its outputs, with no backward pass since
         self.failure: Verdict | None = None
         self._doubt: Verdict | None = None
 
     def use(self, event: Event, reference: Reference, observed: Observed) -> None:
+        if self.conditions:
+            self.conditions.note(event.kind, reference.observed, observed)
         if (verdict := self.verdict_on(event, reference, observed)) is None:
             return
-        if verdict.status == Status.INVALID:
+        if verdict.signature == OTHER_DRAWS:
+            self.part(verdict)
+        elif verdict.status == Status.INVALID:
             self._doubt = self._doubt or verdict
         elif verdict.status.failed:
             self.failure = verdict  # after a choice the run goes on: a wrong output says more than a wrong input
-        if (self.failure and event.kind != CHOICE) or verdict.signature == OTHER_DRAWS:
-            raise PartedError
+        if self.failure and event.kind != CHOICE:
+            self.failure = self._excuse_for(event.kind) or self.failure
+            self.part(self.failure)
 
     def criteria_for(self, event: Event) -> Criteria:
         return dataclasses.replace(self.criteria, slack=self.criteria.slack * _SLACK[event.kind])
@@ -259,7 +311,13 @@ class Judging(Following):
             return None
         if event.kind == BACKWARD and not reference.has_finite_gradients:
             return None  # a loss scaler is about to skip this step
-        verdict = Reference.judge(*reference.essentials_of(observed), self.criteria_for(event))
+        shared, own = reference.essentials_of(observed)
+        verdict = shared.judge(own, self.criteria_for(event))
+        if event.kind == CALL and reference.observed.outputs and not own.outputs:
+            self._unshared = self._unshared or event
+        elif event.kind != CHOICE and verdict.compared:
+            self._judged[event.kind].add(event.number)
+            self._unshared = self._unshared if event.kind == CALL else None
         self.margin = max(self.margin, verdict.margin or 0)
         self.compared += (verdict.compared or 0) * (event.kind != CHOICE)
         if verdict.status != Status.PASS and any(each.kind != CHOICE for each in self.tape.events):
@@ -276,14 +334,47 @@ class Judging(Following):
 
     def part(self, verdict: Verdict) -> None:
         self.failure = self.failure or verdict
-        raise PartedError
+        if not (self.goes_on and self.failure.status == Status.INVALID):
+            raise PartedError
+        self._next, self._borrowed, self.is_on_the_tape = len(self.tape.events), None, False
 
     def concluded(self, last: Verdict) -> Verdict:
         """`last` is the verdict on what the run returned."""
         if last.status.failed and not self._doubt:
             return last
         passed = dataclasses.replace(last, margin=max(self.margin, last.margin or 0))
-        return dataclasses.replace(self.failure or self._doubt or passed, compared=self.compared + (last.compared or 0))
+        calls, backwards, updates = map(len, self._judged.values())
+        return dataclasses.replace(
+            self.failure or self._doubt or self._gap() or passed,
+            compared=self.compared + (last.compared or 0),
+            judged=Steps(calls=calls, backwards=backwards, updates=updates),
+            not_finite=self.tape.not_finite,
+        )
+
+    def _gap(self) -> Verdict | None:
+        """Returns why the trial is invalid, if some of the reference's run has not been compared."""
+        unmet = [each for each in self.tape.events if each.kind != CHOICE and each.number not in self._found]
+        if unmet:
+            detail = f"it lacks the reference's {_IN_WORDS[unmet[0].kind]} at step {unmet[0].step}"
+        elif self._unshared:
+            detail = f"at step {self._unshared.step} no output has the name and the shape of one of the reference's"
+        else:
+            return None
+        advice = "so the two cannot be compared. --no-compare or --metric judges it otherwise"
+        return self._excuse_for(CALL, UNMET) or Verdict(Status.INVALID, f"{detail}, {advice}", UNMET)
+
+    def _excuse_for(self, kind: str, signature: str = BY_DESIGN) -> Verdict | None:
+        if not (excuse := self.conditions and self.conditions.excuse_for(kind)):
+            return None
+        detail = (
+            f"{excuse}, so it differs from the reference by design. Leave it out, or give --no-compare or --metric."
+        )
+        return Verdict(Status.INVALID, detail, signature)
+
+
+def _is_same_batch(first: dict[str, str], second: dict[str, str]) -> bool:
+    """Whatever the inputs are called, and although one call is given more of them."""
+    return bool(first) and (set(first.values()) <= set(second.values()) or set(second.values()) <= set(first.values()))
 
 
 def _is_few(reference: Reference) -> bool:
@@ -295,10 +386,10 @@ def _shapes(choice: Choice) -> list[tuple[int, ...]]:
     return [tuple(operand.shape) for operand in choice.operands]
 
 
-def _as_observed(choice: Choice) -> Observed:
+def _as_observed(choice: Choice, autocast: torch.dtype | None = None) -> Observed:
     names = (f"the input of {choice.name}", f"the second input of {choice.name}")
     leaves = {name: operand.detach() for name, operand in zip(names, choice.operands, strict=False)}
-    return Observed(leaves, narrowest=choice.operands[0].dtype)
+    return Observed(leaves, narrowest=choice.operands[0].dtype, autocast=autocast)
 
 
 def _pushed(choice: Choice, reference: Reference, operands: list[torch.Tensor], sign: int) -> list[torch.Tensor]:

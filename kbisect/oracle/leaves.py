@@ -22,7 +22,7 @@ MAX_NESTING = 64
 # An object such as a key-value cache is searched this deep for tensors.
 _OBJECT_DEPTH = 6
 CHUNK = 1 << 23
-_SAMPLE = 4096
+_ROW = 4093  # a prime, so that the rows of a checksum line up with those of few tensors
 
 
 def flatten(value: Any, name: str, drains: bool = False) -> Leaves:
@@ -140,7 +140,7 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def checksum(leaf: Any) -> str:
-    """Cheap enough for gigabytes: a wrapping sum of all the bits, and a CRC of a sample, which sees order."""
+    """Cheap enough for gigabytes: a CRC of the wrapping sums of the bits, by row and by column. It is no proof."""
     if not isinstance(leaf, torch.Tensor):
         return str(leaf)
     if leaf.is_meta or not leaf.numel() or type(leaf.data) is not torch.Tensor:
@@ -148,6 +148,6 @@ def checksum(leaf: Any) -> str:
     leaf = dense(leaf)
     values = flat(leaf).contiguous()
     bits = values.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()])
-    sample = bits[:: max(1, bits.numel() // _SAMPLE) | 1].cpu().contiguous().numpy()
-    layout = f"{leaf.dtype}{tuple(leaf.shape)}{leaf.stride()}"
-    return f"{layout}:{int(bits.sum(dtype=bits.dtype))}:{zlib.crc32(sample.tobytes())}"
+    rows = bits[: bits.numel() // _ROW * _ROW].view(-1, _ROW)
+    sums = torch.cat([rows.sum(0, dtype=bits.dtype), rows.sum(1, dtype=bits.dtype), bits[rows.numel() :]])
+    return f"{leaf.dtype}{tuple(leaf.shape)}{leaf.stride()}:{zlib.crc32(sums.cpu().numpy().tobytes())}"

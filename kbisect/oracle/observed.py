@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from kbisect.oracle.leaves import Leaves, dense
 
 GRADIENT = "gradient of "  # and then the tensor's name
+LOSS = "the loss"
 
 
 @dataclass
@@ -24,6 +25,10 @@ class Observed:
     draws: str = ""  # the state of the generators after the call, if it drew random numbers
     prints: dict[str, Any] = field(default_factory=dict)  # to find each weight by, should a change move it
     batch: dict[str, str] = field(default_factory=dict)  # checksums of the inputs of a call in a script
+    is_new_batch: bool = False  # those inputs are data, and owe nothing to an earlier call
+    settings: dict[str, float | str] = field(default_factory=dict)  # of the precision or the optimizer
+    autocast: torch.dtype | None = None  # the type of the autocast region that the run has entered
+    may_be_skipped: bool = False  # a loss scaler could discard this backward pass or update
     missed_a_tie: bool = True  # it may have decided a near-tie otherwise than the reference did
 
     @property

@@ -17,7 +17,7 @@ from kbisect.oracle.leaves import Leaves, flat
 from kbisect.oracle.observed import Observed, is_inexact, narrowest
 from kbisect.oracle.rules import Calibrated, Criteria, Rule
 from kbisect.oracle.ties import Reach, reach_in
-from kbisect.oracle.tolerance import Noise
+from kbisect.oracle.tolerance import Noise, Tolerance
 
 _KINDS_WORST_FIRST = ("structure", "shape", "dtype", "NaN", "Inf", "values", "overwrite")
 # Past this many elements, an input that the call left alone is kept as its checksum, and on every suite but the
@@ -241,6 +241,9 @@ class Reference:
                 math.inf, "shape", f"{name} has shape {tuple(actual.shape)}; expected {self._sampled[name]}"
             )
         actual = self.alike(name, actual)
+        may_be_half = criteria.allows_autocast and is_inexact(actual) and is_inexact(expected)
+        if may_be_half and actual.dtype == self.observed.autocast:
+            actual = actual.to(expected.dtype)
         if _is_same(actual, expected):
             return Difference(0.0)
         rule = self.rule(name, expected, criteria)
@@ -271,9 +274,19 @@ class Reference:
             return None
         if not criteria.is_calibrated:
             return criteria.fixed_rule(leaf)
-        noise = Noise(*self._noise[name]) if name in self._noise and not criteria.by_dtype else None
-        noise = Noise(0.0, 0.0) if criteria.at_its_least else noise
-        return Calibrated(tolerance.allowance(leaf, noise, self.observed.narrowest, criteria.precision, criteria.slack))
+        observed, noise = self.observed, Noise(*self._noise[name]) if name in self._noise else None
+
+        def allowance(noise: Noise | None) -> Tolerance:
+            return tolerance.allowance(leaf, noise, observed.narrowest, criteria.precision, criteria.slack)
+
+        if criteria.at_its_least:
+            return Calibrated(allowance(Noise(0.0, 0.0)))
+        if criteria.is_repeat:
+            is_rounding = noise and tolerance.is_rounding(noise, observed.narrowest, name in observed.gradients)
+            return Calibrated(Tolerance(*map(max, allowance(None), allowance(noise if is_rounding else None))))
+        if noise and criteria.allows_autocast and observed.autocast:
+            noise = tolerance.as_if_in(observed.autocast, noise)
+        return Calibrated(allowance(noise))
 
     def alike(self, name: str, leaf: Any) -> Any:
         """Sampled as the reference's own was."""

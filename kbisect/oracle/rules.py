@@ -50,7 +50,8 @@ class Criteria:
     atol: float | None = None
     rtol: float | None = None
     precision: str | None = None  # allow this much error: tf32, bf16 or fp16
-    by_dtype: bool = False  # ignore the calibration
+    is_repeat: bool = False  # of the reference itself, so that only rounding may be put down to the calibration
+    allows_autocast: bool = False  # a kernel may compute in the autocast type where the original stayed in float32
     at_its_least: bool = False  # as if the reference were exact. No calibration gives narrower limits
     slack: float = 1.0
     explains: bool = True  # saying where a tensor is wrong takes longer than seeing that it is

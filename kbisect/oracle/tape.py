@@ -5,7 +5,7 @@ later run is judged at each event, and then given the reference's side of it. Ea
 """
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -29,7 +29,10 @@ class Event:
     shapes: list[tuple[int, ...]]  # of a choice's operands
     is_whole: bool = True  # and not a sample
     is_close: bool = False  # a choice that rounding could flip
+    is_kink: bool = False  # a choice that only moves gradients
     number: int = 0
+    batch: dict[str, str] = field(default_factory=dict)  # checksums of a call's inputs
+    not_finite: str = ""  # which tensor is not finite, unless a loss scaler skips the step
 
 
 class Tape:
@@ -77,6 +80,11 @@ class Tape:
 
     def has(self, kind: str) -> bool:
         return any(event.kind == kind for event in self.events)
+
+    @property
+    def not_finite(self) -> str:
+        """The first loss, gradient or weight that is not finite, in words, or "" if there is none."""
+        return next((f"step {each.step}: {each.not_finite}" for each in self.events if each.not_finite), "")
 
     @property
     def has_ties(self) -> bool:

@@ -23,9 +23,12 @@ PRECISIONS = {"tf32": 2.0**-10, "fp16": 2.0**-11, "bf16": 2.0**-8}
 # The reference's own error on a few elements can be tiny by luck.
 FEW = 64
 # Masks such as -10000 are not the tensor's typical size.
-_MASK_SIZE = 9e3
+MASK_SIZE = 9e3
 # Further than this from float64, the two runs did not compute the same thing.
 _MOST_NOISE = 0.15
+# Two runs of one model differ where atomics or the choice of an algorithm do, and a deep model magnifies that.
+# Past this much, or this many roundings of a half type, something random has been left unseeded.
+_MOST_ROUNDING, _MOST_HALF_ROUNDINGS = 2e-3, 16
 _CACHED_CHUNK = 1 << 17  # stays in a core's cache
 
 
@@ -89,14 +92,14 @@ def typical_size(tensor: torch.Tensor) -> float:
     values = flat(tensor)
     sample = values[:: max(1, values.numel() // (1 << 20)) | 1]
     norm = float(torch.linalg.vector_norm(sample if sample.dtype == torch.float64 else sample.float()))
-    if norm > 1e-15 and (norm < _MASK_SIZE or float(sample.abs().max()) < _MASK_SIZE):  # no mask, and nothing infinite
+    if norm > 1e-15 and (norm < MASK_SIZE or float(sample.abs().max()) < MASK_SIZE):  # no mask, and nothing infinite
         return norm / math.sqrt(sample.numel())
     sample = sample.double().abs()
     sample = sample[sample.isfinite()]
     if not (nonzero := sample[sample > 0]).numel():
         return 0.0
     low = float(nonzero[:: 1 + nonzero.numel() // 1000].quantile(0.1, interpolation="lower"))
-    ordinary = sample[sample < max(_MASK_SIZE, 1e3 * low)]
+    ordinary = sample[sample < max(MASK_SIZE, 1e3 * low)]
     largest = float(ordinary.max())
     return largest * float((ordinary / largest).square().mean().sqrt())
 
@@ -114,6 +117,19 @@ def measure_noise(reference: torch.Tensor, truth: torch.Tensor, may_drown: bool 
         return Noise(0.0, 0.0, is_all_rounding=True)
     rms, peak = error_sizes(truth, reference, max(size, _least_scale(reference, size)))
     return Noise(rms, peak) if rms <= _MOST_NOISE or may_drown else None
+
+
+def is_rounding(noise: Noise, narrowest: torch.dtype, is_gradient: bool) -> bool:
+    """Whether the reference's measured error is small enough for rounding to be its cause."""
+    if narrowest.itemsize >= 4:
+        return noise.rms <= _MOST_ROUNDING
+    return is_gradient or noise.rms <= _MOST_HALF_ROUNDINGS * roundoff(narrowest)
+
+
+def as_if_in(dtype: torch.dtype, noise: Noise) -> Noise:
+    """Returns the noise of a few steps in a half type, if this noise shows that the reference took none in it."""
+    unit = roundoff(dtype)
+    return Noise(unit, 6 * unit) if noise.rms < unit / 100 and not noise.is_all_rounding else noise
 
 
 def allowance(

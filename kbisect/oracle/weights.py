@@ -4,7 +4,7 @@ They are found by their values, row by row. A vector's values say little, so it 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from os.path import commonprefix
 from typing import NamedTuple
 
@@ -34,12 +34,11 @@ class Matching:
         self._same: set[str] = set()
         self._moved: dict[str, tuple[tuple[int, ...], bool, list[_Piece]]] = {}  # shape, by columns, pieces
 
-    def add(self, expected: dict[str, Print], own: Weights, after_backward: bool = True) -> None:
-        """Before any update, when `own` still have the values that `expected` had."""
-        unused = {name for name, weight in own.items() if after_backward and weight.grad is None}
+    def add(self, expected: dict[str, Print], own: Weights, unused: Set[str] = frozenset()) -> None:
+        """Matches more weights, before any update has changed their values. The `unused` ones got no gradient."""
         prints = {name: print_of(weight) for name, weight in own.items() if name not in self._same}
         equal = {name for name in expected if name in prints and _are_equal(prints[name], expected[name])}
-        free = {name: each for name, each in prints.items() if name not in equal | unused}
+        free = {name: each for name, each in prints.items() if name not in equal and name not in unused}
         # A fused weight is often made beside the old ones, which then get no gradient.
         has_new = bool(free.keys() - expected.keys())
         sought = [name for name in expected if name not in equal or (has_new and name in unused)]

@@ -32,6 +32,7 @@ SEARCH = [
     Key("s", "step", "Step", "Run the search's next trial only", in_footer=True),
     Key("K", "kill", "Kill", "Kill the running trial, and pause"),
     Key("t", "timeout", "Timeout", "Change the timeout"),
+    Key("U", "trust", "Trust", "Let a kernel that cannot be judged go unjudged"),
     Key("w", "allow_writes", "Allow", "Let the command's writes to a path reach your real files"),
 ]
 CHANGES = [

@@ -11,7 +11,7 @@ import torch
 from kbisect.analyses.divergence.comparing import Comparison, Sighting
 from kbisect.analyses.divergence.finiteness import Origins, kind_in
 from kbisect.analyses.divergence.focus import Focus
-from kbisect.analyses.divergence.following import LOSS, Noting
+from kbisect.analyses.divergence.following import Noting
 from kbisect.analyses.divergence.keeping import Keeper
 from kbisect.analyses.divergence.modules import MOST_CALLS_A_STEP, Edge, ModuleCall, Tensors
 from kbisect.analyses.divergence.parts import Part
@@ -20,7 +20,7 @@ from kbisect.execution.lockstep import Lockstep
 from kbisect.model.divergence import BACKWARD, BEYOND_MEASURE, FORWARD, OUTSIDE, UPDATE, FirstDivergence, Trace
 from kbisect.oracle import tape as tapes
 from kbisect.oracle.following import PartedError
-from kbisect.oracle.observed import GRADIENT, Observed
+from kbisect.oracle.observed import GRADIENT, LOSS, Observed
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.tape import Recorded
@@ -56,6 +56,7 @@ class Follower(Part):
 
     def enter_step(self, step: int, inputs: Tensors) -> None:
         if step > {"own": max(self.order.steps), "finite": self.order.watched_step}.get(self.order.mode, step):
+            self.run.is_whole_run = False
             raise PartedError
         if not self.lockstep.trains:
             note_tokens(self._tokens, step, inputs)
@@ -124,8 +125,7 @@ class Follower(Part):
 
         expected = reference.observed.leaves
         shared = [name for name, leaf in observed.leaves.items() if isinstance(leaf, torch.Tensor) and name in expected]
-        # A loss scaler makes gradients overflow on purpose. Where they do harm, that shows in the weights.
-        is_scaled = self.lockstep.trains and self.run.tape.has(tapes.UPDATE) and not reference.has_finite_gradients
+        is_scaled = self.run.is_skipped  # a loss scaler makes gradients overflow on purpose
         for name in shared if self.trace.not_finite_at is None else ():
             if not (is_scaled and name in observed.gradients):
                 self._check(name, observed.leaves[name], expected[name], direction != FORWARD)

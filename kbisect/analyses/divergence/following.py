@@ -10,19 +10,19 @@ from kbisect.model.divergence import BEYOND_MEASURE, StepRow
 from kbisect.model.trial import OTHER_DRAWS, Status, Verdict
 from kbisect.oracle import tape
 from kbisect.oracle.following import Judging
-from kbisect.oracle.observed import Observed
+from kbisect.oracle.observed import LOSS, Observed
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.rules import Criteria
 from kbisect.oracle.tape import Event, Tape
 
 _MOST_POINTS = 512
-LOSS = "the loss"
 _PASSES = {tape.BACKWARD: divergence.BACKWARD, tape.UPDATE: divergence.UPDATE}
 
 
 class Noting(Judging):
     """With `lets_go`, the run goes its own way once it has parted, as it would without kbisect."""
 
+    is_whole_run = True  # and not one that ends once it has seen enough
     step_now: Callable[[], int]
     met: Callable[[str, Reference, Observed, Criteria], None]  # is told each event, with its pass
 
@@ -31,6 +31,7 @@ class Noting(Judging):
         self._lets_go = lets_go
         self._rows: dict[int, Any] = {}
         self.followed: set[int] = set()  # the events that it has met
+        self.is_skipped = False  # a loss scaler discards the backward pass that it has just met
 
     @property
     def rows(self) -> list[StepRow]:
@@ -45,6 +46,7 @@ class Noting(Judging):
 
     def use(self, event: Event, reference: Reference, observed: Observed) -> None:
         direction = _PASSES.get(event.kind, divergence.FORWARD)
+        self.is_skipped = event.kind == tape.BACKWARD and not (event.not_finite or reference.has_finite_gradients)
         if (verdict := self.verdict_on(event, reference, observed)) is not None:
             self.note(direction, verdict)
         if verdict is not None or event.kind != tape.CHOICE:
@@ -66,6 +68,9 @@ class Noting(Judging):
     def concluded(self, last: Verdict) -> Verdict:
         is_later = self.failure and self.failure.status != Status.INVALID
         return super().concluded(Verdict(Status.PASS) if is_later else last)
+
+    def _gap(self) -> Verdict | None:
+        return super()._gap() if self.is_whole_run else None
 
     def _pass(self, event: Event) -> None:
         super()._pass(event)

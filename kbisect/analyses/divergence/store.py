@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import numpy as np
 import torch
 
 from kbisect.oracle.leaves import checksum, dense
@@ -53,14 +54,16 @@ class ModuleStore:
         return getattr(torch, self.index.narrowest)  # type: ignore[no-any-return]
 
     def add(self, edge: str, name: str, tensor: torch.Tensor) -> None:
-        if (digest := checksum(tensor)) not in self._known:
-            is_whole = self._end + tensor.nbytes <= self._room or tensor.numel() <= _SAMPLE
-            values = dense(tensor if is_whole else sample_of(tensor, _SAMPLE)).contiguous().cpu()
-            self._known[digest] = Entry(self._end, values.nbytes, tuple(tensor.shape), _name(tensor.dtype), is_whole)
+        entry = self._known.get(digest := checksum(tensor))
+        is_whole = entry.is_whole if entry else self._end + tensor.nbytes <= self._room or tensor.numel() <= _SAMPLE
+        values = dense(tensor if is_whole else sample_of(tensor, _SAMPLE)).contiguous().cpu()
+        data = values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy()
+        if not (entry and np.array_equal(data, np.fromfile(self._data, np.uint8, entry.length, offset=entry.start))):
+            entry = Entry(self._end, values.nbytes, tuple(tensor.shape), _name(tensor.dtype), is_whole)
             with self._data.open("ab") as file:
-                self._end += file.write(values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy().data)
+                self._end += file.write(data.data)
                 self._end += file.write(bytes(-self._end % _ALIGNMENT))
-        self.index.entries.setdefault(edge, {})[name] = self._known[digest]
+        self.index.entries.setdefault(edge, {})[name] = self._known[digest] = entry
         if tensor.is_floating_point():
             self.index.narrowest = _name(narrowest(self.narrowest, tensor.dtype))
 

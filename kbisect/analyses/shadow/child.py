@@ -94,7 +94,7 @@ class Shadow:
         row = self._rows.setdefault(
             change_id, with_outcome(SiteRow(change=change_id, calls=0, status=""), Verdict(Status.INVALID))
         )
-        if _is_settled(row) or not self._is_due(change_id, call, shapes := shapes_of(call), row["calls"]):
+        if _is_settled(row) or not self._is_due(change_id, call, shapes := shapes_of(call)):
             return
         row["calls"] += 1
         this = row | {"call": self._calls, "inputs": shapes}
@@ -133,12 +133,15 @@ class Shadow:
             Progress(key or row["change"], Verdict(Status.PASS, sites=[row]), "the replacement" * is_running)
         )
 
-    def _is_due(self, change_id: str, call: Call, shapes: object, judged: int) -> bool:
-        if call.module is None:
-            return judged < _MOST_CALLS
-        likeness = (change_id, id(call.module), str(shapes))
-        self._alike[likeness] += 1
-        return judged < _MOST_CALLS and self._alike[likeness] <= _MOST_ALIKE_CALLS_OF_A_MODULE
+    def _is_due(self, change_id: str, call: Call, shapes: object) -> bool:
+        """Calls with a backward pass are counted apart, or an evaluation before the training would use all up."""
+        site = (change_id, call.backward)
+        if call.module is not None:
+            self._alike[likeness := (site, id(call.module), str(shapes))] += 1
+            if self._alike[likeness] > _MOST_ALIKE_CALLS_OF_A_MODULE:
+                return False
+        self._alike[site] += 1
+        return self._alike[site] <= _MOST_CALLS
 
 
 def with_outcome(row: SiteRow, verdict: Verdict) -> SiteRow:

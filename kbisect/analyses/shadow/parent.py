@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kbisect.engine.parts import Analysis
 from kbisect.engine.view import JobNeeded, JournalView
@@ -9,7 +10,7 @@ from kbisect.model.options import JUDGING, option
 from kbisect.model.result import Finding, Result
 from kbisect.model.rows import SiteRow
 from kbisect.model.trial import SIDE_EFFECT, Status, Trial, Verdict
-from kbisect.process.jobs import Interposed, Interposition, JobState, Worker
+from kbisect.process.jobs import Interposed, Interposition, Job, JobState, Worker
 from kbisect.search.model import PASS, Plan, Request
 
 _SHADOW, _CONFIRM = "shadow", "shadow=hidden"
@@ -68,6 +69,9 @@ class ShadowRun(Analysis):
             kernels = dict.fromkeys(change.partition("@")[0] for change in finding.changes)
             finding.configs = [dict(row) for kernel in kernels for row in swept.get(kernel, [])]
 
+    def recheck_job(self, view: JournalView, finding: Finding) -> Job[Any] | None:
+        return JudgeSites(has_backward=view.has_backward) if finding.is_hidden else None
+
     def _due(self, view: JournalView) -> int:
         """The swaps, once the baseline has passed and something has been tried against it."""
         options = view.session.state.options
@@ -112,6 +116,7 @@ def _confirmed(view: JournalView, first: Trial, hidden: list[str]) -> list[Findi
                 proof=[first.number, again.number],
                 signature=row["signature"],
                 witness=again.number,
+                is_hidden=True,
                 kernel_wide=[kernel] * is_wide,
             )
             for row in (wrong[:1] if is_wide else wrong)

@@ -10,7 +10,7 @@ import cloudpickle
 import torch
 
 from kbisect.analyses.shadow.child import Shadow, StopRun, with_outcome
-from kbisect.analyses.shrink.reshaping import Axis, axes_of
+from kbisect.analyses.shrink.reshaping import Axis, axes_of, read_by_one_side
 from kbisect.execution.calls import Call
 from kbisect.model.places import is_user_file
 from kbisect.model.rows import SavedCall, SiteRow
@@ -68,7 +68,10 @@ class Capture(Shadow):
         args, kwargs = map_tensors(lambda x: exact_copy(x).requires_grad_(x.requires_grad), (call.args, call.kwargs))
         try:
             with self.lifted():
-                captured = Captured(change_id, replace(call, args=args, kwargs=kwargs), axes_of(call))
+                unshared = read_by_one_side(call, may_run=self.wanted in _WRONG)
+                captured = Captured(
+                    change_id, replace(call, args=args, kwargs=kwargs), [] if unshared else axes_of(call)
+                )
                 # A script's own modules go by value: importing them would make their swaps again.
                 for module in list(sys.modules.values()) if self.is_in_script else ():
                     if (
@@ -86,8 +89,9 @@ class Capture(Shadow):
         return {
             "axes": [(axis.name, axis.size) for axis in captured.axes],
             "layout": next(filter(None, map(layout_in_words, inputs)), ""),
-            "has_indices": any(tensor.dtype in (torch.int32, torch.int64) for tensor in inputs),
-            "has_values": any(tensor.is_floating_point() for tensor in inputs),
+            "unshared": unshared,
+            "has_indices": not unshared and any(tensor.dtype in (torch.int32, torch.int64) for tensor in inputs),
+            "has_values": not unshared and any(tensor.is_floating_point() for tensor in inputs),
             "has_parameters": call.module is not None and any(True for _ in call.module.parameters()),
             "elements": sum(math.prod(tensor.shape) for tensor in inputs),
         }

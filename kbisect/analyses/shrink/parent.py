@@ -36,6 +36,7 @@ _NEEDS = {
     "values": "The input's values matter: it passes on small whole numbers.",
     "parameters": "The parameters' values matter: it passes on small whole numbers.",
 }
+_UNSHARED = "Its sizes were kept: only one side reads {}, so a smaller call might be none that the model could make."
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,8 @@ class _Progress:
         summary["variation"] = {name: list(value) for name, value in state.best._asdict().items()}
         summary |= {"change": caught["change"], "captured_elements": kept["elements"]}
         summary["facts"] += [_NEEDS[name].format(**kept) for name in state.needed] + state.facts
+        if unshared := kept.get("unshared"):
+            summary["facts"].append(_UNSHARED.format(unshared))
         if state.need:
             raise state.need
 

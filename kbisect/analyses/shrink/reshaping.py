@@ -1,21 +1,28 @@
 """A captured call with other sizes, simpler values, or a plain layout."""
 
+import inspect
 import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from kbisect.execution.calls import Call
 from kbisect.oracle.layouts import deep_copy, laid_like
 from kbisect.oracle.leaves import map_tensors
+from kbisect.oracle.observed import is_inexact
+from kbisect.oracle.tolerance import MASK_SIZE
 from kbisect.search.shrink import Variation
 
 Place = tuple[str, int]  # a tensor's name, and one of its dimensions
 _MOST_PLACES_TO_PROBE = 24
+_ABOUT_THE_SHAPE = ("__get__", "size", "dim", "numel", "stride", "is_contiguous")
 
 
 @dataclass
@@ -47,12 +54,65 @@ def axes_of(call: Call) -> list[Axis]:
     for size, places in alike.items():
         # From 2 to 1 anything broadcasts.
         may_split = size > 2 and 1 < len(places) <= _MOST_PLACES_TO_PROBE
-        free = [place for place in places if may_split and _runs_with_one_less(call, [place])]
-        tied = [place for place in places if place not in free]
+        # Queries and keys may differ in length as far as the original goes, although this model's never do.
+        groups = defaultdict(list)
+        for name, dim in places:
+            is_batched = name.startswith("input") and tensors[name].dim() > 2
+            groups[tensors[name].dim() if is_batched else name, dim].append((name, dim))
+        free = [group for group in groups.values() if may_split and _runs_with_one_less(call, group)]
+        tied = [place for group in groups.values() if group not in free for place in group]
         # A number that only happens to be equal, such as a stride of 2 beside a batch of 2, must stay.
         is_named = any(not name.startswith("input") for name, _ in tied) or not _runs_with_one_less(call, tied)
-        axes += [axis(size, [place], False) for place in free] + ([axis(size, tied, is_named)] if tied else [])
+        axes += [axis(size, group, False) for group in free] + ([axis(size, tied, is_named)] if tied else [])
     return axes
+
+
+def read_by_one_side(call: Call, may_run: bool) -> str:
+    """Returns a mask, an index or a length that only the original reads, or only the replacement; or else "".
+
+    The other side then has the same fact in another form, as a window's width says what a mask does. A variation would
+    make the two disagree, and a right kernel would fail on it. Without `may_run`, only the signatures are looked at.
+    """
+    declared = [_parameters_of(call.bound(each)) for each in (call.original, call.replacement)]
+    for name, value in call.kwargs.items():
+        if type(value) is int and all(declared) and (name in declared[0]) != (name in declared[1]):
+            return name
+    structural = {name for name, each in call.tensors.items() if name.startswith("input") and _is_structural(each)}
+    if not (may_run and structural):
+        return ""
+    unshared = _read_by(call, call.original) ^ _read_by(call, call.replacement)
+    return next((call.names.get(name, name) for name in sorted(unshared & structural)), "")
+
+
+def _parameters_of(function: Callable[..., Any]) -> set[str]:
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(function).parameters.values()
+        return {each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    return set()
+
+
+def _is_structural(tensor: torch.Tensor) -> bool:
+    return not is_inexact(tensor) or (tensor.is_floating_point() and bool((tensor.float() <= -MASK_SIZE).any()))
+
+
+class _Reads(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ not in _ABOUT_THE_SHAPE:
+            self.ids.update(map(id, tree_leaves((args, kwargs))))
+        return func(*args, **(kwargs or {}))
+
+
+def _read_by(call: Call, function: Callable[..., Any]) -> set[str]:
+    """Returns the names of the inputs whose values a function uses."""
+    with replace(call, backward=False).copy() as instance:
+        autocast = torch.autocast(instance.device_type, call.autocast, enabled=bool(call.autocast))
+        with torch.no_grad(), autocast, _Reads() as reads, suppress(Exception):
+            call.bound(function)(*instance.args, **instance.kwargs)
+    return {name for name, each in instance.inputs.items() if id(each) in reads.ids}
 
 
 def _runs_with_one_less(call: Call, places: list[Place]) -> bool:

@@ -5,6 +5,7 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 
 from kbisect.bits import mask_of, members, within
+from kbisect.model.coverage import unjudged
 from kbisect.model.trial import Status, Trial
 from kbisect.session import written
 from kbisect.tui import keys
@@ -49,6 +50,16 @@ class HuntScreen(HuntView):
         if controls := self.steer():
             now = self.session.state.options.timeout
             self.app.push_screen(Ask("Seconds that a trial may take", f"{now:g}" if now else ""), change)
+
+    def action_trust(self) -> None:
+        def trust(kernel: str | None) -> None:
+            if controls and kernel and kernel.strip():
+                controls.trust(kernel.strip())
+
+        if controls := self.steer():
+            coverage = self.live.result and self.live.result.coverage
+            first = next((each["id"].partition("@")[0] for each in (unjudged(coverage) if coverage else [])), "")
+            self.app.push_screen(Ask("A kernel that may go unjudged", first), trust)
 
     def action_allow_writes(self) -> None:
         def allow(path: str | None) -> None:

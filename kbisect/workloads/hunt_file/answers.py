@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kbisect.model.spread import MAX_VALUES
+from kbisect.model.spread import MAX_VALUES, as_value
 from kbisect.model.trial import Status, Verdict
 
 
@@ -16,6 +16,12 @@ def as_output(answer: Any) -> torch.Tensor | str:
     return torch.tensor(
         verdict.values, dtype=torch.float32 if _array(answer).dtype.kind == "f" else torch.int64, device="cpu"
     )
+
+
+def _numbers(answer: Any) -> list[Any]:
+    """Returns each number with its own type, although a count stands beside a loss."""
+    items = answer if isinstance(answer, list | tuple) else [answer]
+    return [int(each) if isinstance(each, bool) else each for item in items for each in _array(item).ravel().tolist()]
 
 
 def _array(answer: Any) -> np.ndarray[Any, Any]:
@@ -44,6 +50,6 @@ def verdict_of_answer(answer: Any) -> Verdict:
         )
         return Verdict(Status.INVALID, reason, "invalid: too large")
     if array.size and array.dtype.kind in "fiu":
-        return Verdict(Status.PASS, values=array.astype(float).ravel().tolist())
+        return Verdict(Status.PASS, values=[as_value(each) for each in _numbers(answer)])
     reason = f"The test returned {answer!r:.60}. It must return None, a boolean, a float or a list of floats."
     return Verdict(Status.INVALID, reason, "invalid: unknown answer")

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from typing import cast
 
 from kbisect.changes.applying import AppliedChanges
 from kbisect.changes.configs import resolve
@@ -16,6 +17,7 @@ from kbisect.execution.onlooker import nested
 from kbisect.execution.random_swaps import RandomSwaps
 from kbisect.model import spread
 from kbisect.model.changes import Patch, Patcher, Replace
+from kbisect.model.rows import Steps
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle.suites import GIVEN
 from kbisect.oracle.tape import BACKWARD
@@ -33,6 +35,7 @@ class HuntTrial:
         self.build, self.job, self.worker = build, job, worker
         self.hunt, self.options = build.hunt, build.options
         self.compiles = self.hunt.compiles and job.parts != []
+        self._settings = {each.id for each in self.hunt.changes if not isinstance(each, Replace | Patch | Patcher)}
 
     def run(self) -> Verdict:
         job, worker, hunt, reporter = self.job, self.worker, self.hunt, self.worker.reporter
@@ -71,6 +74,8 @@ class HuntTrial:
         """Before any change is applied."""
         judge, reporter = self.build.judge(self.worker), self.worker.reporter
         judge.enter, judge.scope, judge.lifted = reporter.phase, applied.patches, partial(applied.lifted, False)
+        has_swaps = bool(set(self.job.on).difference(self._settings))
+        judge.criteria = dataclasses.replace(judge.criteria, allows_autocast=has_swaps)
         if compiles and judge.given.observed.draws:
             _draw_as_eager_does()
         swaps = None
@@ -85,7 +90,7 @@ class HuntTrial:
     def _judge_draws_eagerly(self) -> tuple[Verdict, set[str]]:
         """No swap can be judged inside a graph. Returns those that must stay out of it, since they draw otherwise."""
         job, worker = self.job, self.worker
-        others = {change.id for change in self.hunt.changes if not isinstance(change, Replace | Patch | Patcher)}
+        others = self._settings
         applied = AppliedChanges(self.hunt.changes, [each for each in job.on if each not in others])
         has_swaps = not others.issuperset(job.on)
         if not (has_swaps and worker.reference.exists() and self.build.judge(worker).given.observed.draws):
@@ -123,7 +128,7 @@ class HuntTrial:
         call = instance.model if job.parts is not None else self.build.compiled(instance.model)
         is_reference_again = not job.on and not self.compiles
         # Calibration cannot tell rounding from a difference between two runs, and would make room for both.
-        judge.criteria = dataclasses.replace(judge.criteria, by_dtype=is_reference_again)
+        judge.criteria = dataclasses.replace(judge.criteria, is_repeat=is_reference_again)
         verdict, observed = judge.judge_given(instance, call)
         if job.measures and observed:
             verdict.report = judge.given.absolute_errors(observed)
@@ -139,6 +144,8 @@ class HuntTrial:
             reporter.restart_clock()
             if failure := judge.judge_others(instance, lambda: call, advisory=False):
                 verdict = dataclasses.replace(failure, report=verdict.report)
+            calls = sum(row["status"] == Status.PASS for row in judge.rows)
+            verdict.judged = cast(Steps, {name: cast(int, count) * calls for name, count in verdict.judged.items()})
         if verdict.status != Status.PASS and is_reference_again:
             return verdict.of_the_reference_again()
         if verdict.status.failed and unlike:

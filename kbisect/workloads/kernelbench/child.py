@@ -153,7 +153,7 @@ class LoadedSolutions(LoadedWorkload):
     def _against_itself(self, reference: ModelInstance, judge: Judge, worker: Worker) -> Verdict:
         if worker.job.on:
             return Verdict(Status.INVALID, "solutions are judged one at a time", "invalid: several solutions")
-        judge.criteria = replace(judge.criteria, by_dtype=True)
+        judge.criteria = replace(judge.criteria, is_repeat=True)
         return judge.judge_given(reference, reference.model)[0].of_the_reference_again()
 
     def _time(self, reference: ModelInstance, solution: Solution, worker: Worker) -> Report:

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from kbisect.execution.importing import load_hunt
 from kbisect.model.options import Options
-from kbisect.model.trial import Status, Verdict
-from kbisect.process.jobs import LoadedWorkload, Preloaded, RunTrial, Worker
+from kbisect.process.jobs import LoadedWorkload, Preloaded, Worker
 from kbisect.process.messages import Note
 from kbisect.workloads.ordered.checkouts import Checkout
 from kbisect.workloads.ordered.course import Course
@@ -46,12 +45,13 @@ class _CommandAt(LoadedCommand):
     def _has_given_changes(self) -> bool:
         return True  # so its own swaps and flags stay as they are
 
-    def trial(self, job: RunTrial, worker: Worker) -> Verdict:
-        verdict = super().trial(job, worker)
-        is_compared = worker.order.spec.traits.value.has_reference and not job.onlooker
-        if is_compared and verdict.status == Status.PASS and not verdict.compared:
-            return Verdict(Status.INVALID, "it made no call like one of the good end's", "invalid: other calls")
-        return verdict
+    @property
+    def _may_compare(self) -> bool:
+        return bool(self.compare)
+
+    @property
+    def _keeps_swaps(self) -> bool:
+        return True
 
 
 @dataclass

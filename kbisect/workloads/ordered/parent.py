@@ -12,6 +12,7 @@ from kbisect.engine.parts import Rerun, Workload
 from kbisect.engine.view import JournalView
 from kbisect.errors import UsageError, name_some
 from kbisect.model.changes import ChangeInfo
+from kbisect.model.coverage import REFERENCE, Coverage, CoveredKernel
 from kbisect.model.options import Options, option
 from kbisect.model.places import CHECKOUTS, SCRATCH
 from kbisect.model.result import Result
@@ -24,6 +25,7 @@ from kbisect.workloads.hunt_file.parent import HuntFile
 from kbisect.workloads.ordered import repository
 from kbisect.workloads.ordered.course import WORK_TREE, Course
 from kbisect.workloads.script.parent import Command
+from kbisect.workloads.script.traits import CommandTraits
 
 ORDERING = ("commits", "along", "build")  # the options that make a hunt an ordered one
 _SUSPECTS = ("commit", "value")
@@ -205,6 +207,14 @@ class OrderedCommand(_Ordered, Command):
 
         command = super().load(replace(options, may_lack_changes=True))
         return child.OrderedCommand(self.course, str(self.folder), cast(Any, command))
+
+    def _cover_kernels(self, view: JournalView, coverage: Coverage) -> str:
+        """Whatever it runs is held against what the good end ran."""
+        traits = view.traits_as(CommandTraits)
+        coverage["kernels"] = [
+            CoveredKernel(id=each, calls=None, against=REFERENCE) for each in (*traits.kept, *traits.stuck)
+        ]
+        return ""
 
     def discovery(self, view: JournalView) -> RunTrial | None:
         job = super().discovery(view) if self.compare else None

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import os
 import re
 import shlex
@@ -85,8 +86,16 @@ class LoadedCommand(Swapping):
 
     @property
     def _may_compare(self) -> bool:
-        is_judged_otherwise = self._has_given_changes or self.metric is not None or self.fail_regex is not None
-        return not is_judged_otherwise if self.compare is None else self.compare
+        return self.metric is None and self.fail_regex is None if self.compare is None else self.compare
+
+    @property
+    def _keeps_swaps(self) -> bool:
+        """Whether the script's own swaps stay as they are, and are no changes."""
+        names_a_swap = any("@" in each for exact in self.options.only for each in exact)
+        return self._has_given_changes and (not self._may_compare or bool(self.options.only and not names_a_swap))
+
+    def _is_kept(self, swap: str) -> bool:
+        return self._keeps_swaps or (self.options.trusts(swap) and not self.options.only)
 
     def describe(self, worker: Worker) -> Description:
         self.check()
@@ -97,10 +106,11 @@ class LoadedCommand(Swapping):
         plans = {info.id: plan for info, plan in found}
         plans |= {change.id: _plan_of(change) for change in gathered.changes if isinstance(change, Flag)}
         traits = CommandTraits(**vars(gathered.traits), plans=plans, steps=self.steps, is_probed=bool(self.steps))
-        swaps = learn(events, traits, self._may_compare, lists_swaps=not self._has_given_changes)
+        traits.given = [change.id for change in gathered.changes] + self.args  # type: ignore[union-attr]
+        swaps = learn(events, traits, self._may_compare, self._is_kept)
+        traits.may_lack_reference = bool(traits.given) and self.compare is None
         traits.calibrates = traits.has_reference and self.options.oracle == "calibrated"
-        # It ran before there was a reference to compare it with, and without any change that was given.
-        traits.discovery_is_all_on = not (traits.has_reference or self._has_given_changes)
+        traits.discovery_counts_as = self._purpose_of_discovery(traits)
         traits.warms_up &= script_words(self.argv) is not None
         infos = swaps + [info for info, _ in found] + inventory.describe(gathered.changes, None, Path.cwd())
         infos += [ChangeInfo(words, "arg", value=words) for words in dict.fromkeys(self.args)]
@@ -112,6 +122,13 @@ class LoadedCommand(Swapping):
                 Note(f"The command makes no swap, and sets no Inductor, Dynamo or functorch flag. {advice}")
             )
         return Description(infos, Tagged(traits), self.scripts)
+
+    def _purpose_of_discovery(self, traits: CommandTraits) -> str:
+        """The first run came before there was a reference to compare it with, and had no given change on."""
+        if traits.may_lack_reference:
+            is_baseline = not (traits.has_reference or traits.swaps or traits.was_cut or traits.steps)
+            return "baseline" if is_baseline and self._has_given_changes and not self.options.only else ""
+        return "discovery" if traits.has_reference or traits.given or self._has_given_changes else "all"
 
     def warm_up(self, worker: Worker) -> bool:
         from kbisect.workloads.script.probe import warm_up
@@ -153,6 +170,7 @@ class LoadedCommand(Swapping):
         is_compared = self._may_compare if is_first else traits.has_reference or bool(job.onlooker)
         reporter.phase("run")
         is_probed = is_first or is_compared or traits.is_probed
+        plan["compares"] = is_compared and not is_first
         plan |= self._probe_plan(worker, is_first, is_compared) if is_probed else {"order": ""}
         (folder / "plan").write_text(ascii(plan))
         invocation = self._invocation(worker, is_compared)
@@ -174,21 +192,19 @@ class LoadedCommand(Swapping):
         given = {change: how.name for change, how in flags.items() if not how.discovered}
         astray = {change for change in job.on if change in given and given[change] not in arrived}
         unrun = set(job.on).intersection(traits.swaps).difference(*(each.ran for each in probed))
+        is_judged = isinstance(job, RunTrial) and is_compared and not (is_first or job.onlooker)
+        tapes = {each.parent.name for each in worker.reference.glob("*/events")} if is_judged else set()
         verdict = replace(
-            judge(run, folder / "dump"),
+            judge(run, folder / "dump", tapes),
             idle=sorted({*plan["idle"], *astray, *(unrun if isinstance(job, RunTrial) else ())}),
             compile=_sum_of([summary.compile for summary in summaries]),
             wrote=wrote,
             reads=sorted({name for summary in summaries for name in summary.reads}),
         )
         if is_first:
+            last = {"passed": verdict.status == Status.PASS, "detail": verdict.detail, "signature": verdict.signature}
             with events.open("a") as file:
-                print(
-                    json.dumps(
-                        {"type": "ended", "pid": 0, "time": 0, "rank": None, "passed": verdict.status == Status.PASS}
-                    ),
-                    file=file,
-                )
+                print(json.dumps({"type": "ended", "pid": 0, "time": 0, "rank": None, **last}), file=file)
         return verdict, probed
 
     def _invocation(self, worker: Worker, is_compared: bool) -> Invocation:
@@ -239,12 +255,18 @@ class LoadedCommand(Swapping):
         return rows[:_MOST_NAMED_FILES]
 
     def _probe_plan(self, worker: Worker, is_first: bool, is_compared: bool) -> dict[str, Any]:
-        steps = (self.steps if is_first else worker.traits_as(CommandTraits).steps) or (
-            STEPS_BY_DEFAULT if is_compared else None
-        )
-        is_as_it_stands = is_first or self._has_given_changes
+        job, traits, timeout = worker.job, worker.traits_as(CommandTraits), self.options.timeout
+        steps = (self.steps if is_first else traits.steps) or (STEPS_BY_DEFAULT if is_compared else None)
+        is_whole = isinstance(job, RunTrial) and job.parts is None and not (job.onlooker or is_first)
         given = ProbeOrder(
-            worker.order, steps, is_first, is_as_it_stands, seeds=is_compared, has_grace=is_first and not self.steps
+            worker.order,
+            steps,
+            are_steps_given=bool(self.steps),
+            is_first=is_first,
+            keeps_swaps=self._keeps_swaps,
+            seeds=is_compared,
+            grace_until=(time.time() + timeout / 2 if timeout else math.inf) if is_first and is_compared else 0.0,
+            runs_on=is_whole and traits.may_lack_reference and not self.steps,
         )
         (path := worker.folder / "probe").write_bytes(wire.pack(given))
         return {

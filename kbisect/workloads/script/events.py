@@ -54,6 +54,8 @@ class Ended(Event, tag="ended"):
     """kbisect's own last line after the first run."""
 
     passed: bool
+    detail: str = ""
+    signature: str = ""
 
 
 class Trouble(Event, tag="trouble"):
@@ -83,7 +85,22 @@ class FoundSwap(Struct):
     why_stuck: str
     defined_at: tuple[str, int] | None
     assigned: tuple[str, str]  # the name that was assigned to, and the package of what it was given
+    is_users: bool = False
     made_at: tuple[str, int] | None = None
+
+
+class SwapRan(Event, tag="swap"):
+    """In the first run, just before a swap first runs, which it may not outlive."""
+
+    swap: FoundSwap
+
+
+class StepReached(Event, tag="step"):
+    """In the first run, now and then, so that it is known how far one that was killed had come."""
+
+    step: int
+    is_training: bool
+    is_finite: bool = True
 
 
 class Probed(Event, tag="probed"):
@@ -93,9 +110,13 @@ class Probed(Event, tag="probed"):
     ran: list[str] = []
     was_cut: bool = False  # by --steps
     has_ties: bool = False
-    swaps: list[FoundSwap] = []  # of the first run, like all that follows
+    was_ended: bool = False  # kbisect ended the process, which other ranks may take for a failure
+    process: str = ""  # the name of its tape
+    idle: list[FoundSwap] = []  # the patches that never ran. Of the first run, like all that follows
+    watched: list[str] = []  # the libraries' modules in which a class that is no module has been rebound
     libraries: list[str] = []
     is_library_aliased: bool = False  # a library imports what has been rebound, so no template may import it
+    is_sharded: bool = False  # it trains weights of which each rank holds a part
     draws: bool = False  # random numbers, inside a call of a model
 
 
@@ -120,6 +141,8 @@ AnyEvent = (
     | Ended
     | VariableSet
     | Said
+    | SwapRan
+    | StepReached
     | Probed
 )
 

@@ -1,9 +1,11 @@
 """A swap that the first run has found, as plain values: with where its code is, and which line put it there."""
 
+import ast
 import functools
 import inspect
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,7 @@ def listed(swap: Swap) -> FoundSwap:
         swap.why_stuck,
         (code.co_filename, code.co_firstlineno) if code else None,
         (swap.key, home_of(kernel)[0]),
+        is_users(kernel),
     )
 
 
@@ -72,6 +75,14 @@ def _sources(package: str, script: str) -> list[tuple[str, list[str]]]:
         for name, file in files.items()
         if file.endswith(".py") and (is_user_file(file) or name.partition(".")[0] == package != "torch")
     }
-    return [
-        (path, Path(path).read_text(errors="replace").split("\n")) for path in sorted(paths) if Path(path).is_file()
-    ]
+    return [(path, _code_lines(path)) for path in sorted(paths) if Path(path).is_file()]
+
+
+def _code_lines(path: str) -> list[str]:
+    """Returns a file's lines, with its docstrings blanked, since those may well quote an assignment."""
+    lines = Path(path).read_text(errors="replace").split("\n")
+    with suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(Path(path).read_bytes())) if is_user_file(path) else ():
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and node.end_lineno:
+                lines[node.lineno - 1 : node.end_lineno] = [""] * (node.end_lineno - node.lineno + 1)
+    return lines

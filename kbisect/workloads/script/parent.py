@@ -11,10 +11,13 @@ from kbisect.engine.parts import Rerun, Workload, only
 from kbisect.engine.view import JournalView
 from kbisect.errors import UsageError, name_some
 from kbisect.model.changes import ChangeInfo
+from kbisect.model.coverage import Coverage, CoveredKernel
 from kbisect.model.options import Options, option, require_count
 from kbisect.model.result import Result
+from kbisect.model.trial import Status, Verdict
 from kbisect.process.jobs import Preloaded, RunTrial
 from kbisect.search.model import Plan
+from kbisect.workloads.script.coverage import census, covered_kernels
 from kbisect.workloads.script.traits import DISCOVERY, OWN_HASH_SEED, CommandTraits
 
 _OWN = {"in_repro": True, "only_for": "a command, as in `kbisect run {} ... -- python train.py`"}
@@ -78,11 +81,12 @@ class Command(Workload):
         )
 
     def rerun(self, changes: list[str]) -> Rerun:
-        return Rerun("run", [*only(changes), "--", *self.argv])
+        return Rerun("run", [*only(changes), "--trust=*", "--", *self.argv])
 
     def discovery(self, view: JournalView) -> RunTrial | None:
         options = view.session.state.options
-        if (options.flags or options.env or options.cure or self.args) and not self.compare:
+        is_compared = self.metric is None and self.fail_regex is None if self.compare is None else self.compare
+        if (options.flags or options.env or options.cure or self.args) and not is_compared:
             return None
         return RunTrial(leaves=DISCOVERY)
 
@@ -93,16 +97,63 @@ class Command(Workload):
         for finding in result.findings:
             changes = view.changes(view.session.mask(finding.changes))
             finding.made_at = {each.id: "{}:{}".format(*each.made_at) for each in changes if each.made_at}
-        caveats = [result.reason]
-        if traits.stuck:
-            caveats.append(f"{name_some(list(traits.stuck))} cannot be turned off, and so could not be judged.")
+
+    def cover(self, view: JournalView, coverage: Coverage) -> str:
+        traits = view.traits_as(CommandTraits)
+        coverage["never_ran"] = list(traits.idle)
+        if not coverage["compared"]:
+            rule = "--metric" if self.metric else "--fail-regex" if self.fail_regex else "exit status"
+            coverage["judged_by"] = coverage["judged_by"] or f"{rule} alone"
+            swaps = [*traits.swaps, *traits.kept, *traits.stuck]
+            why = "no tensor was compared"
+            coverage["kernels"] = [CoveredKernel(id=each, calls=None, against=None, why=why) for each in swaps]
+            return self._why_not_compared(view)
+        return self._cover_kernels(view, coverage)
+
+    def _why_not_compared(self, view: JournalView) -> str:
+        traits, options = view.traits_as(CommandTraits), view.session.state.options
+        if not (traits.must_be_compared or self.compare) or options.manual or "*" in options.trust:
+            return ""
         if traits.why_not_compared:
-            caveats.append(
-                f"No tensor was compared: {traits.why_not_compared}. Install it there, or give --no-compare."
+            return f"No tensor was compared: {traits.why_not_compared}. Install it there, or give --no-compare."
+        if traits.is_sharded:
+            return (
+                "No tensor was compared: kbisect cannot keep weights in step that FSDP or tensor parallelism has "
+                "sharded. Hunt without the sharding, or give --metric or --no-compare."
             )
-        elif self.compare and not traits.has_reference and not result.findings and plan.baseline_failure is None:
-            caveats.append("Nothing could be compared: the command called no module and no compiled function.")
-        result.reason = " ".join(filter(None, caveats))
+        if traits.has_reference or traits.first_failure:
+            return "No tensor was compared, for want of a reference. --no-compare judges it by its exit status alone."
+        return (
+            "Nothing could be compared: the command called no module and no compiled function. --no-compare judges it "
+            "by its exit status alone."
+        )
+
+    def _cover_kernels(self, view: JournalView, coverage: Coverage) -> str:
+        traits, only = view.traits_as(CommandTraits), view.session.state.options.only
+        on = view.allowed & ~view.problem.remedies
+        if only:
+            on &= view.session.mask(each for typed in only[-1] for each in traits.meanings.get(typed, [typed]))
+        taken = census(view, on)
+        coverage["kernels"] = covered_kernels(view, taken.kernels, on)
+        if taken.status != Status.PASS and not taken.kernels:
+            return f"Its kernels could not be listed, since an eager run fails: {taken.detail}. Give --no-compare."
+        if taken.judged.get("backwards") and not coverage["backward"]:
+            return "It makes backward passes, and none could be compared. Use `backward()`, or give --no-compare."
+        if traits.idle and not (coverage["kernels"] or view.present or traits.compiles):
+            return f"{name_some(traits.idle)} never ran, so nothing was judged. Use inputs that reach it, or --steps."
+        return ""
+
+    def why_no_baseline(self, view: JournalView, baseline: Verdict) -> str:
+        traits = view.traits_as(CommandTraits)
+        signature, detail = traits.first_failure or ("", "")
+        is_its_own = baseline.signature == signature or baseline.status in (Status.WRONG_RESULT, Status.WRONG_GRADIENT)
+        if not traits.swaps or is_its_own or baseline.status == Status.COMPILE_ERROR:
+            return ""
+        own = f"As it stands, it fails: {detail}." if detail else "As it stands, it passes, with nothing compared."
+        return (
+            f"The script cannot run without its patch, so {name_some(traits.swaps)} could not be judged "
+            f"({baseline.detail}). {own} Make it run both ways, or hunt again with --trust to leave a patch on."
+        )
 
     def is_editable(self, view: JournalView, flag: ChangeInfo) -> bool:
         plan = view.traits_as(CommandTraits).plans.get(flag.id)

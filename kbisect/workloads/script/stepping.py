@@ -16,15 +16,16 @@ import torch
 from kbisect.changes.births import is_wrapper
 from kbisect.execution.lockstep import Lockstep
 from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
-from kbisect.oracle.following import Judging
-from kbisect.oracle.leaves import Leaves, checksum
-from kbisect.oracle.observed import generator_hash
+from kbisect.oracle.finiteness import first_not_finite
+from kbisect.oracle.following import Following, Judging, Recording
+from kbisect.oracle.leaves import Leaves, checksum, dense
+from kbisect.oracle.observed import Observed, generator_hash
 from kbisect.oracle.reference import Reference
-from kbisect.oracle.tape import CALL
+from kbisect.oracle.tape import BACKWARD, CALL
 from kbisect.oracle.untraced import untraced
 
 _DATA_LOADING = os.path.join(os.path.dirname(torch.__file__), "utils", "data")
-_MOST_BACKWARDS_A_STEP = 256
+_MOST_BACKWARDS_A_STEP, _MOST_CALLS_A_STEP = 256, 1024
 
 
 @dataclass(kw_only=True)
@@ -34,10 +35,11 @@ class ScriptSteps(Lockstep):
     models: Callable[[], list[torch.nn.Module]]
     after_step: Callable[[int], None]
     guarded: Callable[[], Any]  # a context round all that can end the run
-    notes_batches: bool = False  # keep checksums of each call's inputs
+    on_nan: Callable[[], None] | None = None  # is told of the first loss, or output where there is none, that is NaN
     must_repeat: bool = False  # this is the reference again, so its batches must be the same
     has_begun: bool = False
     has_drawn: bool = False
+    is_sharded: bool = False
     model_calls: int = 0
 
     def install(self) -> None:
@@ -75,7 +77,7 @@ class ScriptSteps(Lockstep):
             # DDP's own work round the model stays as it is. A transform of the data is no part of the model.
             if is_wrapper(called) and not hasattr(called, "_orig_mod"):
                 return False
-            if not any(True for _ in called.parameters()) and _is_loading_data():
+            if not any(True for _ in called.parameters()) and is_loading_data():
                 return False
         if not self.has_begun:
             self.has_begun, self._owner = True, (os.getpid(), threading.get_ident())
@@ -88,11 +90,12 @@ class ScriptSteps(Lockstep):
         with self.guarded():
             is_module = isinstance(called, torch.nn.Module)
             if counts := not is_module or any(True for _ in called.parameters()):
-                self.after_step(self._steps_done)
+                self.after_step(self.steps_done)
             with self.aside(), self.paused():
                 self.before_call()
                 for model in [] if is_module else self.models():
                     self._know(model)
+                self.is_sharded |= is_module and any(hasattr(each, "full_tensor") for each in called.parameters())
             self.model_calls += counts
             if self.run.is_wide and not is_module and not self.run.is_at(CALL):
                 # It holds a backward pass, so only the calls inside it can be wide. It is met as it ends.
@@ -115,14 +118,25 @@ class ScriptSteps(Lockstep):
         return call
 
     @property
-    def _steps_done(self) -> int:
-        if self._optimizers or self.counts["updates"]:
-            return max(self.counts["updates"], self.counts["backwards"] // _MOST_BACKWARDS_A_STEP)
-        return self.model_calls
+    def steps_done(self) -> int:
+        if not self.trains:
+            return self.model_calls
+        backwards = self.counts["backwards"] // (_MOST_BACKWARDS_A_STEP if self._optimizers else 1)
+        return max(self.counts["updates"], backwards, self.model_calls // _MOST_CALLS_A_STEP)
 
     def _backward(self, *args: Any) -> None:
         with self.guarded():
             super()._backward(*args)
+
+    def _grad(self, *args: Any) -> Any:
+        with self.guarded():
+            return super()._grad(*args)
+
+    def _meet(self, kind: str, site: int, observed: Observed) -> Any:
+        is_telling = kind == (BACKWARD if self.trains else CALL)
+        if self.on_nan and is_telling and first_not_finite(observed.results, counts_inf=False):
+            self.on_nan()
+        return super()._meet(kind, site, observed)
 
     @untraced
     def _update(self) -> None:
@@ -131,18 +145,27 @@ class ScriptSteps(Lockstep):
                 super()._update()
                 self.after_step(self.counts["updates"])
 
-    def _batch(self, inputs: Leaves, reference: Reference | None) -> dict[str, str]:
-        batch = {name: checksum(leaf) for name, leaf in inputs.items()} if self.notes_batches else {}
-        if self.must_repeat and reference and reference.observed.batch != batch and isinstance(self.run, Judging):
+    def _batch(self, inputs: Leaves) -> dict[str, str]:
+        """What needs a gradient has been computed, and is no data."""
+        if not isinstance(self.run, Recording | Following):
+            return {}
+        data = {name: dense(leaf).contiguous() for name, leaf in inputs.items() if not leaf.requires_grad}
+        shapes = {name: f"{tuple(leaf.shape)}:" for name, leaf in inputs.items()}
+        return {name: shape + (checksum(data[name]) if name in data else "") for name, shape in shapes.items()}
+
+    def _check_batch(self, batch: dict[str, str], reference: Reference | None) -> None:
+        if not (self.must_repeat and reference and isinstance(self.run, Judging)):
+            return
+        # A later call's inputs may be an earlier one's results, which need not repeat bit for bit.
+        if reference.observed.is_new_batch and reference.observed.batch != batch:
             reason = (
                 f"The script's batches differ from run to run in spite of seeding, first at step {self.run.step}. Seed "
                 "whatever orders or makes its data, or judge it by --metric or --no-compare."
             )
             self.run.part(Verdict(Status.INVALID, reason, UNSTABLE_REFERENCE))
-        return batch
 
 
-def _is_loading_data() -> bool:
+def is_loading_data() -> bool:
     frame: FrameType | None = sys._getframe()
     while frame and not frame.f_code.co_filename.startswith(_DATA_LOADING):
         frame = frame.f_back

@@ -25,6 +25,13 @@ class CommandTraits(Traits):
     watched: list[str] = field(default_factory=list)  # the libraries' modules in which it makes swaps
     swaps: list[str] = field(default_factory=list)
     stuck: dict[str, str] = field(default_factory=dict)  # swaps that cannot be turned off, and why
+    kept: list[str] = field(default_factory=list)  # swaps that are on in every run, and are no changes
+    idle: list[str] = field(default_factory=list)  # patches that never ran
+    given: list[str] = field(default_factory=list)  # the changes that options gave
+    first_failure: tuple[str, str] | None = None  # the signature and the detail, if the first run failed
+    must_be_compared: bool = False  # it uses torch, and the user has chosen no other rule
+    trains: bool = False
+    is_sharded: bool = False
     libraries: list[str] = field(default_factory=list)  # for a template to import
     why_not_compared: str = ""  # although it should have been
     is_probed: bool = False
@@ -37,7 +44,9 @@ class ProbeOrder:
 
     order: Order
     steps: int | None
+    are_steps_given: bool
     is_first: bool  # its swaps are listed
     keeps_swaps: bool  # they are all on, and no changes of this hunt
     seeds: bool
-    has_grace: bool
+    grace_until: float  # the time after which the first run does not go on past its last step, or 0 if it never does
+    runs_on: bool  # once its steps have been compared, it goes on to its end

@@ -10,8 +10,8 @@ from kbisect.model import deaths
 from kbisect.model.failures import verdict_of, without_tracker
 from kbisect.model.frames import frames_from_dump
 from kbisect.model.signature import scrub
-from kbisect.model.spread import MAX_VALUES
-from kbisect.model.trial import Status, Verdict
+from kbisect.model.spread import MAX_VALUES, as_value
+from kbisect.model.trial import UNMET, Status, Verdict
 from kbisect.workloads.script.events import Probed, Uncaught
 from kbisect.workloads.script.running import CommandRun
 
@@ -28,21 +28,33 @@ _FATAL = {
 }
 
 
-def judge(run: CommandRun, dump: Path) -> Verdict:
-    """By how it ended, and then by what the probes in its processes made of its tensors."""
+def judge(run: CommandRun, dump: Path, tapes: set[str]) -> Verdict:
+    """Judges a run by what its probes made of its tensors, and by how it ended. Each of `tapes` must be followed."""
     ended, probed = _by_its_end(run, dump), [each for each in run.events if isinstance(each, Probed)]
     verdicts = [each.verdict for each in sorted(probed, key=lambda each: each.rank or "")]
     # A rank that is ended at a wrong step takes the others with it.
-    if worst := min(
-        (each for each in verdicts if each.status != Status.PASS), key=lambda each: not each.status.failed, default=None
-    ):
-        return worst
-    if ended.status != Status.PASS or not verdicts:
+    if wrong := next((each for each in verdicts if each.status.failed), None):
+        return wrong
+    invalid = [each for each in probed if each.verdict.status == Status.INVALID]
+    if invalid and (ended.status == Status.PASS or any(each.was_ended for each in invalid)):
+        return invalid[0].verdict
+    ended.kernels = [row for each in verdicts for row in each.kernels]
+    if ended.status != Status.PASS or not (verdicts or tapes):
         return ended
+    if lacking := sorted(tapes - {each.process for each in probed}):
+        return Verdict(Status.INVALID, f"the reference's process {lacking[0]} has no counterpart in it", UNMET)
     counts = [each.compared for each in verdicts if each.compared is not None]
-    margin = max((each.margin for each in verdicts if each.margin is not None), default=None)
-    steps = max((each.steps for each in verdicts), key=lambda each: each.get("calls", 0))
-    return replace(ended, detail=verdicts[0].detail, compared=max(counts, default=None), margin=margin, steps=steps)
+    return replace(
+        ended,
+        detail=verdicts[0].detail,
+        compared=max(counts, default=None),
+        margin=max((each.margin for each in verdicts if each.margin is not None), default=None),
+        steps=max((each.steps for each in verdicts), key=lambda each: each.get("calls", 0)),
+        judged=max(
+            (each.judged for each in verdicts), key=lambda each: (each.get("backwards", 0), each.get("calls", 0))
+        ),
+        not_finite=next((each.not_finite for each in verdicts if each.not_finite), ""),
+    )
 
 
 def _by_its_end(run: CommandRun, dump: Path) -> Verdict:
@@ -75,7 +87,7 @@ def _by_its_end(run: CommandRun, dump: Path) -> Verdict:
     if not run.values:
         return Verdict(Status.INVALID, "--metric matched nothing in the output", "invalid: no metric")
     try:
-        return Verdict(Status.PASS, values=[float(value) for value in run.values])
+        return Verdict(Status.PASS, values=list(map(as_value, run.values)))
     except ValueError as error:
         return Verdict(Status.INVALID, f"--metric must capture a number: {error}", "invalid: no metric")
 
