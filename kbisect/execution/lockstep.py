@@ -67,6 +67,7 @@ class Lockstep:
         self._stepped: list[torch.optim.Optimizer] = []  # since the last update was met
         self._consumed: Weights = {}  # the gradients that optimizers have used up within a backward pass
         self._real_weights: Weights = {}  # during one
+        self._due: Weights = {}  # those whose update is yet to be met, which their model may not live to see
         self._settings: Settings = {}
         self._is_checked = False
 
@@ -349,6 +350,7 @@ class Lockstep:
             self.matching.scatter(_unnamed(GRADIENT, reference.observed.gradients), strided)
         self.counts["backwards"] += 1
         self._has_gradients, self._has_batch = self._has_gradients or bool(gradients), False
+        self._due = weights if self.run.is_at(UPDATE) else self._due
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._is_in_backward:  # from a hook, which then drops the gradient
@@ -380,12 +382,14 @@ class Lockstep:
         groups = (group for each in waiting for group in each.param_groups)
         if not any(weight.grad is not None for group in groups for weight in group["params"]):
             self._update()
+        else:
+            self._due = self._weights
 
     @untraced
     def _update(self) -> None:
         settings, self._settings, self._stepped = self._settings, {}, []
         with self.oracle():
-            weights = {name: weight.data for name, weight in self._weights.items()}
+            weights, self._due = {name: each.data for name, each in (self._due or self._weights).items()}, {}
             own = {name: weight for name, weight in weights.items() if name in self._printed}
             follows = self.run.ahead(UPDATE, 0) is not None
             results = _named(_WEIGHT, self.matching.gathered(weights) if follows else own)

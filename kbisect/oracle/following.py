@@ -292,7 +292,7 @@ class Judging(Following):
         if (verdict := self.verdict_on(event, reference, observed)) is None:
             return
         if verdict.signature == OTHER_DRAWS:
-            self.part(verdict)
+            self.part(self._excuse_for(event.kind) or verdict)
         elif verdict.status == Status.INVALID:
             self._doubt = self._doubt or verdict
         elif verdict.status.failed:
@@ -313,7 +313,8 @@ class Judging(Following):
             return None  # a loss scaler is about to skip this step
         shared, own = reference.essentials_of(observed)
         verdict = shared.judge(own, self.criteria_for(event))
-        if event.kind == CALL and reference.observed.outputs and not own.outputs:
+        lacks_weights = event.kind == UPDATE and reference.observed.results and not own.results
+        if lacks_weights or (event.kind == CALL and reference.observed.outputs and not own.outputs):
             self._unshared = self._unshared or event
         elif event.kind != CHOICE and verdict.compared:
             self._judged[event.kind].add(event.number)
@@ -357,7 +358,7 @@ class Judging(Following):
         if unmet:
             detail = f"it lacks the reference's {_IN_WORDS[unmet[0].kind]} at step {unmet[0].step}"
         elif self._unshared:
-            detail = f"at step {self._unshared.step} no output has the name and the shape of one of the reference's"
+            detail = f"at step {self._unshared.step} no tensor has the name and the shape of one of the reference's"
         else:
             return None
         advice = "so the two cannot be compared. --no-compare or --metric judges it otherwise"

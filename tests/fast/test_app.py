@@ -27,7 +27,7 @@ async def test_running_the_search(scripted):
         await user.press("s")
         await user.settle(1)
         scripted.write("hang", "")
-        await user.press("t", *"900", "enter", "a")
+        await user.press("U", *"Fused", "enter", "t", *"900", "enter", "a")
         await user.see("RUNNING", "#2 run", "/15m00s", "kernel at 3")
         await user.press("K")
         await user.settle(2)
@@ -41,6 +41,10 @@ async def test_running_the_search(scripted):
         await user.press("a")
         await user.see("FOUND", "Found 1 culprit", "✗ settings.tile")
         assert user.app.live.result.findings[0].changes == CULPRIT
+        await user.press("w", *"out", "enter")
+        await user.told("are real")
+        options = user.app.live.session.state.options
+        assert (options.trust, options.allow_writes) == (["Fused"], [str(scripted.folder / "out")])
         assert user.covered(keys.SEARCH)
 
 
@@ -90,6 +94,8 @@ async def test_judging_and_comparing_trials(scripted):
         await user.see("Trial 2 and trial 1", "Only in #2: 7", "Changes: in trial 1")
         await user.press("c", "n")
         await user.told("did not fail")
+        await user.press("F")
+        await user.told("No file of trial")
         await user.press("down", "g")
         await user.see("marked good", "everything passed")
         await user.press("S")

@@ -89,3 +89,17 @@ def test_a_set_that_only_changes_how_a_culprit_fails_is_a_remark_on_it(scripted)
     (finding,) = scripted.json("run", "hunt.py")["findings"]
     assert (finding["changes"], finding["detail"]) == (["t1"], 'AssertionError at `assert "t1" not in on` in trial')
     assert [(each["with"], each["detail"]) for each in finding["variants"]] == [(["t3"], "KeyError: 'sooner'")]
+
+
+def test_passes_that_were_made_without_a_second_call_do_not_count_once_it_is_asked_for(scripted):
+    scripted.hunt("changes = toggles(1)\ndef trial(on): return not (on and (here / 'twice').exists())")
+    assert scripted.json("run", "hunt.py", "--no-second-call")["outcome"] == "no_failure"
+    scripted.write("twice", "")
+    assert scripted.json("resume")["outcome"] == "no_failure"
+    assert culprits(scripted.json("resume", "--second-call")) == [["t0"]]
+
+
+@pytest.mark.parametrize(("number", "found"), [("10**6", [["t0"]]), ("1e6", [])])
+def test_a_whole_number_has_no_rounding_to_allow_for(scripted, number, found):
+    scripted.hunt(f"changes = toggles(1)\ndef trial(on): return Verdict(Status.PASS, values=[{number} + len(on)])")
+    assert culprits(scripted.json("run", "hunt.py")) == found

@@ -113,3 +113,11 @@ def test_a_zip_that_is_no_bundle_leaves_nothing(scripted, name):
     error = scripted.json("resume", "bug.zip")["error"]
     assert ("outside its folder" if "outside" in name else "no bundle") in error
     assert [each.name for each in scripted.folder.iterdir()] == ["bug.zip"]
+
+
+def test_no_finding_is_fixed_while_nothing_has_changed(scripted):
+    scripted.hunt("changes = toggles(2)\ndef trial(on): return 't1' not in on or (here / 'lucky').exists()")
+    scripted.json("run", "hunt.py")
+    scripted.write("lucky", "")
+    result = scripted.json("recheck")
+    assert (result["exit"], states(result)) == (3, {"t1": None})
