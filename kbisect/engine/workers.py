@@ -18,6 +18,7 @@ from kbisect.errors import KbisectError, TroubleError, UsageError, did_you_mean,
 from kbisect.model import secrets
 from kbisect.model.frames import blamed_frame
 from kbisect.model.trial import Status, Verdict
+from kbisect.process.gpus import gpus_variable, visible_gpus
 from kbisect.process.jobs import Describe, Description, Job, Spec
 from kbisect.process.local import LocalRunner
 from kbisect.process.messages import Imported, Note, Notice, Output, Preparing
@@ -157,7 +158,10 @@ class Workers:
                 del kept[:-HEAD_BYTES]
 
         for _ in range(_TRIES_WHEN_LOST):
-            yield (task := Task(job, limit, output, clean=kept is not None))
+            task, options = Task(job, limit, output, clean=kept is not None), self.session.state.options
+            if options.gpus_per_trial and not options.ray:  # a reference must have as many ranks as its trials
+                task.variables[gpus_variable()] = ",".join(visible_gpus()[: options.gpus_per_trial])
+            yield task
             self.check(task)
             if refusal_is_fatal and task.refusal:
                 frame = blamed_frame(task.verdict.frames) if task.verdict else None
