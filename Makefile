@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # The tests start Python hundreds of times, and should meet the .pyc files that users do.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test slow upgrade lint gpu
+.PHONY: demo quick test slow variants upgrade lint gpu
 
 demo: $(VENV)/.runtime
 	$(BIN)/kbisect demo
@@ -14,10 +14,13 @@ quick: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/fast
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow and not variant" --cov kbisect --cov-report term:skip-covered
 
 slow: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "slow and not variant"
+
+variants: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m variant
 
 upgrade: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 tests/upgrade.py

@@ -4,8 +4,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from kbisect import diffing, hunts
-from kbisect.engine.events import Finished, Preparing
+from kbisect import followups, hunts
+from kbisect.engine.events import Finished
+from kbisect.process.messages import Preparing
 from kbisect.session.store import Store
 from kbisect.workloads.hunt_file.parent import HuntFile
 
@@ -47,7 +48,7 @@ def measure(steps, folder):
     store, only = Store(folder), {"only": ["norm@model.layers.2.input_layernorm"], "shrink": 0}
     session = hunts.start_session(HuntFile.at(hunt, store), only, store)
     _, prepared, trial = timed(lambda hear: hunts.hunt_to_the_end(session, hear))
-    result, whole, own = timed(lambda hear: diffing.diff(hunts.reopen(session.folder, {}, False), hear))
+    result, whole, own = timed(lambda hear: followups.diff(hunts.reopen(session.folder, {}, False), hear))
     size = sum(each.stat().st_size for each in session.folder.rglob("*") if each.is_file())
     print(
         f"{steps} steps: found at step {result.first_divergence['step']}. With their references, the diff takes "

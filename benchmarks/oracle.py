@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.oracle_cases import RIGHT, WRONG
 from kbisect import Hunt
 from kbisect.execution.instance import ModelInstance
-from kbisect.execution.judging import Judge
+from kbisect.execution.runner import SuiteRunner
 from kbisect.model.options import ORACLES, Options
 
 
@@ -19,7 +19,9 @@ def verdict_on(case, oracle="calibrated", device="cpu", uses_suites=True, **opti
     """The oracle's three steps, as the workers take them, but in this process."""
     hunt = Hunt(*case.problem, dtype=case.dtype, device=device)
     with tempfile.TemporaryDirectory() as folder:
-        judge = Judge.of(Path(folder), Options(oracle=oracle, second_call=False, **options), None, None, uses_suites)
+        judge = SuiteRunner.of(
+            Path(folder), Options(oracle=oracle, second_call=False, **options), None, None, uses_suites
+        )
         judge.record(ModelInstance.build(hunt, ()))
         if judge.criteria.is_calibrated and judge.calibrate(ModelInstance.build(hunt, ()), whole=False).has_ties:
             for sign in (1, -1):

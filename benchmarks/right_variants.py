@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kbisect.workloads.cuda.targets import kernels_of
+from kbisect.workloads.cuda.child import kernels_of
 
 REWRITES = {
     "exp2": ("expf(", "[](float v) { return exp2f(1.44269504f * v); }("),

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from kbisect.workloads.cuda.targets import kernels_of
+from kbisect.workloads.cuda.child import kernels_of
 
 SIZES = [1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100, 127, 128, 255, 256, 257, 511, 513, 1023, 1024, 1025, 2049]
 VALUES = [

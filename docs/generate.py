@@ -13,6 +13,7 @@ import typer.main
 import kbisect
 from kbisect.cli.main import app
 from kbisect.model.options import options_of
+from kbisect.oracle import limits as oracle_limits
 from kbisect.registry import ANALYSES
 
 DOCS = Path(__file__).parent
@@ -68,7 +69,7 @@ def commands():
         takes_shared = len(own[name]) - len(rest) == len(shared)
         parts += [
             f"## kbisect {name}",
-            command.help + " It takes the [shared options](#shared-options)." * takes_shared,
+            command.help + (" It takes the [shared options](#shared-options)." if takes_shared else ""),
         ]
         parts.append(listed(rest if takes_shared else own[name]))
     return "\n\n".join([*parts, "## Shared options", listed(shared)]) + "\n"
@@ -76,7 +77,7 @@ def commands():
 
 def hunt_options():
     holders = (kbisect.model.options.Options, *ANALYSES)
-    return {name for holder in holders for name, how in options_of(holder).items() if how.help}
+    return {name for holder in holders for name, how in options_of(holder).items() if how.help and not how.at_start}
 
 
 def described(name):
@@ -102,7 +103,22 @@ def api():
     return "\n\n".join(["# Python API", MADE, opening, *(part for name in names for part in described(name))]) + "\n"
 
 
-PAGES = {"api.md": api, "commands.md": commands, "result.schema.json": schema}
+def limits():
+    """A table for each section of limits.py. A limit's reason is the comment beside it, or else the one above it."""
+    parts = [
+        "# Limits",
+        MADE,
+        "The numbers by which [the oracle](oracle.md) judges. A rounding is half a type's epsilon.",
+    ]
+    for section in Path(oracle_limits.__file__).read_text().split("\n# == ")[1:]:
+        title, _, body = section.partition("\n")
+        found = re.findall(r"^(?:# (.*)\n)?(\w+) = (.*?)(?:  # (.*))?$", body, re.MULTILINE)
+        rows = [[f"`{name}`", f"`{value}`", beside or above] for above, name, value, beside in found]
+        parts += [f"## {title}", table(["limit", "value", "meaning"], rows)]
+    return "\n\n".join(parts) + "\n"
+
+
+PAGES = {"api.md": api, "limits.md": limits, "commands.md": commands, "result.schema.json": schema}
 
 if __name__ == "__main__":
     for page, make in PAGES.items():

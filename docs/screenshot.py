@@ -5,7 +5,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from kbisect import diffing, hunts
+from kbisect import followups, hunts
 from kbisect.session.store import Store
 from kbisect.tui.app import KbisectApp
 
@@ -21,7 +21,7 @@ async def main(sessions):
             while not (app.live.result and app.live.result.outcome == "found" and not app.live.is_searching):
                 await pilot.pause(0.2)
             await pilot.press("d")
-            while not diffing.is_done(app.live.result):
+            while not followups.is_done(app.live.result):
                 await pilot.pause(0.2)
             await pilot.pause(1)
             await pilot.press("3")

@@ -11,7 +11,8 @@ from kbisect.model.result import Finding, Outcome, Result
 from kbisect.model.trial import Status
 
 if TYPE_CHECKING:
-    from kbisect.workloads.cuda.kernel import CudaKernel, Launch
+    from kbisect.workloads.cuda.kernel import CudaKernel
+    from kbisect.workloads.cuda.launch import Launch
 
 __version__ = "0.1.0"
 
@@ -42,7 +43,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These need torch, which the command line and the app never import."""
+    """Imports `CudaKernel` and `Launch` on demand: they need torch, which the command line and the app never import."""
     if name in ("CudaKernel", "Launch"):
         return getattr(importlib.import_module("kbisect.workloads.cuda.kernel"), name)
     raise AttributeError(f"module 'kbisect' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""kbisect from Python."""
+"""The Python API: kbisect's commands as functions."""
 
 import inspect
 import os
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kbisect.model.flag_files import read_configurations, read_flags
+from kbisect.model.assignments import read_configurations, read_flags
 from kbisect.model.options import BUNDLE_MEGABYTES, as_words, fuzz_settings
 from kbisect.model.result import Result
 
@@ -52,7 +52,7 @@ def diff(
 
     See the result's `first_divergence` and `divergence`.
     """
-    from kbisect import diffing, hunts
+    from kbisect import followups, hunts
     from kbisect.session.store import Store
 
     store = Store(sessions)
@@ -60,17 +60,17 @@ def diff(
         session = hunts.start_session(_workload(target, store), options | {"may_lack_changes": True}, store, name)
     else:
         session = hunts.reopen(store.find(None if target is None else os.fspath(target)), options, may_follow=False)
-    return diffing.diff(session, lambda _: None, trial, only, finding)
+    return followups.diff(session, lambda _: None, trial, only, finding)
 
 
 def recheck(session: PathLike | None = None, *, sessions: PathLike | None = None, **options: Any) -> Result:
     """Run each finding against today's sources, as `kbisect recheck` does. See each finding's `now`."""
-    from kbisect import hunts, rechecking
+    from kbisect import followups, hunts
     from kbisect.session.store import Store
 
     folder = Store(sessions).find(None if session is None else os.fspath(session))
     with hunts.reopen(folder, options, may_follow=False) as opened:
-        return rechecking.recheck(opened, lambda _: None)
+        return followups.recheck(opened, lambda _: None)
 
 
 def bundle(
@@ -83,7 +83,7 @@ def bundle(
 ) -> Path:
     """Write a zip for a colleague, as `kbisect bundle` does, and return its path. `max_size` is in megabytes."""
     from kbisect.export.bundle import write_bundle
-    from kbisect.export.files import unused_path
+    from kbisect.export.text import unused_path
     from kbisect.session.session import Session
     from kbisect.session.store import Store
 

@@ -1,4 +1,4 @@
-"""Sets of changes are integers, a bit for each change, so that set algebra over thousands of them is one operation."""
+"""Sets of changes as integers, a bit for each change, so that set algebra over thousands is one operation."""
 
 from collections.abc import Iterable
 
@@ -15,7 +15,7 @@ def mask_of(indices: Iterable[int]) -> int:
 
 
 def singles(mask: int) -> list[int]:
-    """Each member as a set of its own, lowest first."""
+    """Returns each member as a set of its own, lowest first."""
     return [1 << index for index in members(mask)]
 
 

@@ -21,8 +21,12 @@ class TroubleError(UsageError):
     """The machine, and not the hunt, kept kbisect from going on. The session is worth resuming."""
 
 
+class UnjudgeableError(UsageError):
+    """Raised in a worker when a trial shows nothing. Its verdict is `invalid`."""
+
+
 class OwnTrouble(BaseException):
-    """In a worker: kbisect's own work failed. It gets past the workload's `except Exception`, and is no verdict.
+    """A failure of kbisect's own work in a worker. It gets past the workload's `except Exception`, and is no verdict.
 
     The message is whole sentences. With `is_fault` the cause is a bug in kbisect, and no state of the machine.
     """
@@ -37,17 +41,13 @@ def could_not_compare(why: str) -> str:
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known names, or nothing."""
+    """Returns a sentence that offers the nearest known names, or "" if none is near."""
     nearest = difflib.get_close_matches(typed, list(known), n=3, cutoff=0.55)
     return f" Did you mean {' or '.join(nearest)}?" if nearest else ""
 
 
 def name_some(ids: list[str], most: int = 6) -> str:
     return ", ".join(ids[:most]) + (f" and {len(ids) - most} more" if len(ids) > most else "")
-
-
-class UnjudgeableError(UsageError):
-    """In a worker: this trial says nothing, and its verdict is `invalid`."""
 
 
 def resume_command(session: object, *options: str) -> str:

@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from kbisect.engine.conclusion import conclude
 from kbisect.engine.events import Event
 from kbisect.engine.loop import Engine
 from kbisect.engine.parts import Analysis, Workload
-from kbisect.engine.planning import SessionPlanner
+from kbisect.engine.planner import SessionPlanner
 from kbisect.errors import UsageError, did_you_mean
 from kbisect.model import secrets
 from kbisect.model.changes import ChangeInfo
@@ -30,7 +30,7 @@ from kbisect.registry import ANALYSES, WORKLOADS
 from kbisect.session.session import Session
 from kbisect.session.state import State
 from kbisect.session.store import Store
-from kbisect.workloads.hunt_file.parent import Demo, HuntFile
+from kbisect.workloads.hunt_file.parent import DemoHunt, HuntFile
 from kbisect.workloads.ordered.parent import ORDERING, ordered
 from kbisect.workloads.script.parent import Command
 
@@ -39,7 +39,7 @@ IN_BUNDLE, THIS_PYTHON = "{bundle}", "{python}"  # stand for paths in the sessio
 
 
 def start_session(workload: Workload, given: dict[str, Any], store: Store, name: str | None = None) -> Session:
-    """`given` are options by name, whoever they belong to. None stands for the default."""
+    """Creates a session. `given` holds its own, its workload's and its analyses' options; None means the default."""
     workload = ordered(workload, *map(given.get, ORDERING))
     given = {name: value for name, value in given.items() if name not in ORDERING}
     others = {name: how for kind in WORKLOADS for name, how in options_of(kind).items()}
@@ -55,40 +55,35 @@ def start_session(workload: Workload, given: dict[str, Any], store: Store, name:
         raise UsageError(f"--gpus-per-trial is {options.gpus_per_trial}, but {len(gpus)} GPUs are visible.")
     analyses = _checked([kind() for kind in ANALYSES], given, workload)
     session = store.create(State(as_saved(workload), options, analyses), name, workload.stem)
-    # With those that hold for this command only, and are not saved.
+    # The saved options lack those that hold for this command only.
     session.state.options = wire.convert(secrets.restored(wire.to_builtins(options)), Options)
     return session
 
 
 def demo_workload(name: str) -> Workload:
     demo = find_demo(name)
-    return (
-        Command(argv=[sys.executable, str(DEMOS / demo.file)], cwd=os.getcwd()) if demo.is_script else Demo(name=name)
-    )
+    if demo.is_script:
+        return Command(argv=[sys.executable, str(DEMOS / demo.file)], cwd=os.getcwd())
+    return DemoHunt(name=name)
 
 
 def typed_workload(words: list[str], store: Store) -> Workload:
-    """A Python file by itself is a hunt file. Variables before a command are set for it, as a shell would."""
+    """Returns a hunt file for a lone Python file, and else a command, which may start with variables as in a shell."""
     if len(words) == 1 and words[0].endswith(".py"):
         return HuntFile.at(words[0], store)
     return Command(argv=["env", *words] if "=" in words[0] else words, cwd=os.getcwd())
 
 
 def discovered(workload: Workload, emit: Callable[[Event], None]) -> tuple[list[ChangeInfo], Verdict, Result]:
-    """The changes that a hunt would search, and how the first run went. It leaves no session."""
-    with tempfile.TemporaryDirectory() as folder:
-        session = start_session(workload, {}, Store(folder))
-        engine = Engine(planner_of(session), emit)
-        try:
+    """Returns the changes that a hunt would search, its first run's verdict and its result. It leaves no session."""
+    with tempfile.TemporaryDirectory() as folder, start_session(workload, {}, Store(folder)) as session:
+        with closing(Engine(planner_of(session), emit)) as engine:
             engine.reload()
-            return session.state.changes, session.history.trials[1].verdict, current_result(session)
-        finally:
-            engine.close()
-            session.close()
+        return session.state.changes, session.history.trials[1].verdict, current_result(session)
 
 
 def workload_of(session: Session) -> Workload:
-    """As it was saved."""
+    """Returns the workload as it was saved, with a bundle's placeholders turned into paths."""
     with _reading(session):
         source = session.state.source
         workload = wire.convert(source, {each.kind: each for each in WORKLOADS}[source["kind"]])
@@ -104,7 +99,7 @@ def located(session: Session) -> Workload:
 
 
 def source_files(session: Session) -> list[Path]:
-    """The user's own files and folders that any trial has depended on."""
+    """Returns the user's own files and folders that any trial has depended on."""
     workload = workload_of(session)
     with suppress(UsageError):
         workload = located(session)
@@ -115,13 +110,12 @@ def source_files(session: Session) -> list[Path]:
 
 def planner_of(session: Session) -> SessionPlanner:
     with _reading(session):
-        return SessionPlanner(
-            session, workload_of(session), [wire.convert(session.state.analyses, each) for each in ANALYSES]
-        )
+        workload = workload_of(session)
+        return SessionPlanner(session, workload, [wire.convert(session.state.analyses, each) for each in ANALYSES])
 
 
 def current_result(session: Session) -> Result:
-    """From the journal alone. Runs nothing and writes nothing."""
+    """Returns the session's result from its journal alone. Runs nothing and writes nothing."""
     if session.history.result:
         session.history.result.session = session.name
         return session.history.result
@@ -133,7 +127,7 @@ def current_result(session: Session) -> Result:
 def hunt_to_the_end(
     session: Session, emit: Callable[[Event], None], ask: Callable[[Trial], str | None] = lambda _: None
 ) -> Result:
-    """`ask` gives a person's verdict on a trial, or None to stop for now."""
+    """Runs the hunt and closes its session. `ask` gives a person's verdict on a trial, or None to stop for now."""
     engine = Engine(planner_of(session), emit)
     try:
         result = engine.run()
@@ -147,14 +141,14 @@ def hunt_to_the_end(
 
 
 def release(session: Session) -> None:
-    """Closes a session. One whose hunt was refused from the start would only be in the way of its name, and goes."""
+    """Closes a session, and deletes it if its hunt was refused from the start, so that its name is free again."""
     if session.is_writable and session.was_refused and not session.state.traits and not session.history.trials:
         shutil.rmtree(session.folder, ignore_errors=True)
     session.close()
 
 
 def reopen(folder: Path, given: dict[str, Any], may_follow: bool, salvage: bool = False) -> Session:
-    """To go on with. With `may_follow`, one that cannot be written to is opened read-only."""
+    """Opens a session to go on with. With `may_follow`, one that cannot be written to is opened read-only."""
     try:
         session = Session(folder, write=True, salvage=salvage)
     except UsageError:
@@ -183,15 +177,15 @@ def _follow(session: Session, path: Path) -> None:
 
 
 def _updated(holder: T, given: dict[str, Any]) -> T:
-    own = {each.name: (each.default, given.get(each.name)) for each in dataclasses.fields(holder)}
-    values: dict[str, Any] = {
-        name: bool(value) if type(usual) is bool else value for name, (usual, value) in own.items() if value is not None
-    }
+    values: dict[str, Any] = {}
+    for field in dataclasses.fields(holder):
+        if (value := given.get(field.name)) is not None:
+            values[field.name] = bool(value) if type(field.default) is bool else value
     return dataclasses.replace(holder, **values)
 
 
 def _checked(analyses: Sequence[Analysis], given: dict[str, Any], workload: Workload) -> dict[str, Any]:
-    """Their options, as a session keeps them."""
+    """Checks each analysis with the given options, and returns all their options as a session saves them."""
     saved: dict[str, Any] = {}
     for analysis in (_updated(each, given) for each in analyses):
         analysis.check(workload)
@@ -203,5 +197,5 @@ def _checked(analyses: Sequence[Analysis], given: dict[str, Any], workload: Work
 def _reading(session: Session) -> Iterator[None]:
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError) as error:  # whole, but not of this kbisect's making
+    except (LookupError, TypeError, ValueError, AttributeError) as error:  # undamaged, but not in a form that we know
         raise UsageError(f"{session.folder} holds something that this kbisect cannot read ({error!r}).") from error

@@ -1,25 +1,23 @@
 """Every workload and every analysis. Analyses run in this order."""
 
-from kbisect.analyses.compiler.caches import GraphCaches
-from kbisect.analyses.compiler.parent import Locator
-from kbisect.analyses.compiler.stages import CompilerStage
-from kbisect.analyses.diagnose.parent import EachKernelAlone
+from kbisect.analyses.compiler.parent import GraphCaches, Locator
+from kbisect.analyses.diagnose import EachKernelAlone
 from kbisect.analyses.divergence.parent import FirstDivergenceFinder
-from kbisect.analyses.patcher.parent import PatcherControl
+from kbisect.analyses.patcher import PatcherControl
 from kbisect.analyses.sanitize.parent import Sanitizer
 from kbisect.analyses.shadow.parent import ShadowRun
 from kbisect.analyses.shrink.parent import Shrinker
 from kbisect.engine.parts import Analysis, Workload
 from kbisect.workloads.autokernel.parent import Workspace
 from kbisect.workloads.cuda.parent import CudaKernels
-from kbisect.workloads.hunt_file.parent import Demo, HuntFile
+from kbisect.workloads.hunt_file.parent import DemoHunt, HuntFile
 from kbisect.workloads.kernelbench.parent import Solutions
 from kbisect.workloads.ordered.parent import OrderedCommand, OrderedHuntFile
 from kbisect.workloads.script.parent import Command
 
 WORKLOADS: list[type[Workload]] = [
     HuntFile,
-    Demo,
+    DemoHunt,
     Command,
     Solutions,
     Workspace,
@@ -29,7 +27,6 @@ WORKLOADS: list[type[Workload]] = [
 ]
 ANALYSES: list[type[Analysis]] = [
     FirstDivergenceFinder,
-    CompilerStage,
     ShadowRun,
     PatcherControl,
     EachKernelAlone,

@@ -30,7 +30,7 @@ def to_builtins(value: object) -> Any:
 
 
 def convert(builtins: object, kind: type[T]) -> T:
-    """Ignores the fields that it does not know, so that one can be added without a new format version."""
+    """Returns builtins as a `kind`. It ignores unknown fields, so that adding one needs no new format version."""
     return msgspec.convert(builtins, kind, builtin_types=(bytes,), dec_hook=_decode)
 
 
@@ -56,7 +56,7 @@ def pack(value: object) -> bytes:
 
 
 def unpack(payload: bytes, kind: type[T]) -> T:
-    """Raises ValueError."""
+    """Returns the `kind` that these bytes hold, or raises ValueError."""
     return convert(msgpack.unpackb(payload, unicode_errors="surrogatepass"), kind)
 
 
@@ -71,7 +71,7 @@ def send(channel: socket.socket, message: object) -> None:
 
 
 def receive(channel: socket.socket, kind: type[T]) -> T:
-    """Wait for a message. The other end must send no more until it has an answer."""
+    """Waits for a message and returns it. The other end must send no more until it has an answer."""
     with channel.makefile("rb", buffering=0) as file:
         for builtins in unpacker(file):
             return convert(builtins, kind)
@@ -79,7 +79,7 @@ def receive(channel: socket.socket, kind: type[T]) -> T:
 
 
 def map_strings(builtins: Any, change: Callable[[str], str]) -> Any:
-    """The same structure with every string changed, keys too."""
+    """Returns the same structure with every string changed, keys too."""
     if type(builtins) is str:
         return change(builtins)
     if isinstance(builtins, dict):

@@ -12,7 +12,7 @@ import tempfile
 import numpy as np
 
 from kbisect import CudaKernel
-from kbisect.workloads.cuda.launching import typed_arguments
+from kbisect.workloads.cuda.launch import typed_arguments
 
 HOST = """
 #define __global__

@@ -20,7 +20,7 @@ from types import SimpleNamespace
 import psutil
 
 from kbisect.cli.main import main
-from kbisect.process import templates
+from kbisect.process import local
 
 with mock.patch.dict(os.environ, TORCHINDUCTOR_COMPILE_THREADS="1"):  # as a template imports them
     for name in ("torch._inductor.compile_fx", "kbisect.workloads.hunt_file.child", "kbisect.analyses.shrink.child"):
@@ -44,12 +44,12 @@ def script_without_kbisect():
 
 
 def command():
-    templates.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": start_keeper})
+    local.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": start_keeper})
     main()
 
 
 def start_keeper(words, env, cwd, stdout, pass_fds, **others):
-    if env != templates.HUGE_PAGES | dict(os.environ):  # an Env change needs a new interpreter
+    if env != local.HUGE_PAGES | dict(os.environ):  # an Env change needs a new interpreter
         return subprocess.Popen(words, env=env, cwd=cwd, stdout=stdout, pass_fds=pass_fds, **others)
     if pid := os.fork():
         return psutil.Process(pid)

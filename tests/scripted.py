@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 from kbisect.errors import UsageError
 from kbisect.instrument.errors import chain_of
-from kbisect.model import deaths
+from kbisect.model import failures
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.failures import verdict_of
 from kbisect.model.places import content_hash
@@ -53,7 +53,7 @@ class ScriptedRunner(Runner):
                 time.sleep(0 if passed else seconds / 5)  # it waits for the test
                 if task.seconds <= task.limit.seconds:
                     continue
-                task.verdict = deaths.timed_out(task.limit.seconds, task.phase, [])
+                task.verdict = failures.timed_out(task.limit.seconds, task.phase, [])
             except StopIteration as end:
                 task.reply, task.verdict = end.value, end.value if isinstance(end.value, Verdict) else None
                 self.left.add(task.job.leaves)

@@ -23,7 +23,7 @@ import pytest
 
 from kbisect.cli import main as cli
 from kbisect.process.gpus import visible_gpus
-from kbisect.process.templates import HUGE_PAGES
+from kbisect.process.local import HUGE_PAGES
 from kbisect.session.session import Session
 
 ROOT = Path(__file__).parent.parent
@@ -43,6 +43,11 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests share the cores, and a spinni
 os.environ.update(HUGE_PAGES)  # for the forks too
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preloaded"])
+
+
+def variants(cases, in_ci):
+    """Parameters for one whole hunt. Those not `in_ci` repeat a capability, and are left to `make variants`."""
+    return [pytest.param(case, marks=[] if case in in_ci else [pytest.mark.variant]) for case in cases]
 
 
 def start_fork_server():

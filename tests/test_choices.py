@@ -13,7 +13,7 @@ from benchmarks.oracle_cases import BF16, F32, Case, op
 from kbisect.execution.calls import Call
 from kbisect.oracle.choices import listening
 from kbisect.oracle.leaves import flatten
-from kbisect.oracle.rules import Criteria
+from kbisect.oracle.tolerance import Criteria
 from kbisect.oracle.weights import Matching, print_of
 
 CHOICES = {

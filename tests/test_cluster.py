@@ -10,8 +10,8 @@ import pytest
 from support import COMMAND, PATIENCE, ROOT, Project, culprits, namespace_or_skip, wait_until
 
 from kbisect import UsageError
-from kbisect.process.cluster.nodes import Node, choose
-from kbisect.process.cluster.shipping import roots_of
+from kbisect.process.cluster.runner import Node, choose
+from kbisect.process.cluster.shipment import roots_of
 
 HUNT = """
     import helpers.kernels

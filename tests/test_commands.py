@@ -101,7 +101,9 @@ def test_flags_reach_child_processes_and_hold_against_the_script(project):
         f"{INDUCTOR}post_grad_fusion_options['b']={{}}",
     ]
     assert (
-        project.json("run", "--flags-from", "flags.toml", "--flag", "settings.tile=8", "--no-compare", "--only", *only, *PYTHON)["exit"]
+        project.json(
+            "run", "--flags-from", "flags.toml", "--flag", "settings.tile=8", "--no-compare", "--only", *only, *PYTHON
+        )["exit"]
         == 0
     )
     assert project.json("show", "--trial", 1)["output"] == "8 True True ['b', 'own']\n"

@@ -3,7 +3,7 @@
 import pytest
 from support import culprits
 
-from kbisect.model.signature import gist, scrub
+from kbisect.model.failures import gist, scrub
 
 INDUCTOR = "torch._inductor.config."
 CASE = """

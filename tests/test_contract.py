@@ -5,6 +5,7 @@ After adding to the public face, record it: python tests/test_contract.py. Nothi
 
 import inspect
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from kbisect.session.session import Session
 from kbisect.session.state import FORMAT_VERSION
 
 STORED = ROOT / "tests/stored"
+INTERNAL = "may_lack_changes|diff_of|is_entry"  # no page of the manual shows these
 
 
 def offered():
@@ -44,7 +46,7 @@ def offered():
     face["options of fuzz"] = list(inspect.signature(fuzz_settings).parameters)
     for name, command in typer.main.get_command(app).commands.items():
         face[f"kbisect {name}"] = [word for each in command.params for word in each.opts + each.secondary_opts]
-    return face
+    return {name: [part for part in parts if not re.search(INTERNAL, part)] for name, parts in face.items()}
 
 
 def test_everything_that_was_offered_still_is():

@@ -8,7 +8,7 @@ from kbisect import CudaKernel, Launch
 from kbisect.analyses.sanitize.child import first_fault, verdict_on
 from kbisect.process.gpus import visible_gpus
 from kbisect.workloads.cuda.mutants import mutants_of
-from kbisect.workloads.cuda.scores import fewest_suites
+from kbisect.workloads.cuda.parent import fewest_suites
 from kbisect.workloads.cuda.shipped import SHIPPED
 
 SOURCE = """

@@ -278,3 +278,16 @@ hunt = kbisect.Hunt(lambda: AutoModelForCausalLM.from_pretrained(NAME),
     assert place(result) == (1, "forward", "transformer.h.0.mlp.act")
     assert ("".join(texts["prompt"]), texts["first"]) == ("The capital of France", 1)
     assert texts["expected"][0] == texts["actual"][0] and texts["expected"][1] != texts["actual"][1]
+
+
+def test_a_nan_that_an_in_place_op_of_an_optimizer_writes_is_traced_to_it(project):
+    script = """
+        import torch
+        model = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.Adam(model.parameters(), eps=0, foreach=True)
+        for step in range(3):
+            model(torch.zeros(3, 4)).sum().backward()
+            optimizer.step()
+    """
+    found = project.json("diff", "--", "python", project.write("train.py", script))["divergence"]["not_finite"]
+    assert (found["step"], found["pass"], "_foreach_addcdiv_" in found["op"]) == (0, "update", True)

@@ -11,7 +11,7 @@ from support import culprits, wait_until
 from kbisect import hunts
 from kbisect.session.store import Store
 from kbisect.workloads.kernelbench.parent import Solutions
-from kbisect.workloads.kernelbench.rocprof import read_database
+from kbisect.workloads.kernelbench.profiles import read_database
 
 PROBLEM = """
     import time

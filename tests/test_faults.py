@@ -25,14 +25,15 @@ def test_kills_at_random_moments_lose_and_repeat_no_recorded_trial(project, tmp_
     project.write("work.sh", WORKLOAD)
     runs = tmp_path_factory.mktemp("runs") / "runs"
     project.environment["RUNS"] = str(runs)
+    hunt = [HUNT[0], f"--allow-writes={runs.parent}", *HUNT[1:]]
     began = time.monotonic()
-    assert culprits(project.json(*HUNT)) == [["a31", "a7"]]
+    assert culprits(project.json(*hunt)) == [["a31", "a7"]]
     whole, uninterrupted, rng, kills = time.monotonic() - began, history(project), random.Random(0), 0
     while kills < KILLS:
         subprocess.run(["rm", "-r", "sessions/s", runs], check=True)
         recorded, kills_before, ended = [], kills, False
         while not ended:
-            process = project.start(*(["resume", "s"] if (project.folder / "sessions/s").exists() else HUNT))
+            process = project.start(*(["resume", "s"] if (project.folder / "sessions/s").exists() else hunt))
             if rng.random() < 0.25:  # anywhere in start-up too
                 time.sleep(rng.uniform(0, whole / 2))
             else:
@@ -99,7 +100,7 @@ def test_of_two_writers_one_is_refused(project):
     project.write("work.sh", 'while [ -e hold ]; do sleep 0.05; done; [ -z "$1" ]')
     project.write("hold", "")
     first = project.start("run", "--name=s", "--arg=x", "--", "sh", "work.sh")
-    wait_until(lambda: (project.folder / "sessions/s/logs/0001.log").exists())
+    wait_until(lambda: list(project.folder.glob("sessions/s/logs/*")))
     for words in (["resume", "s"], ["mark", "s", 1, "bad"]):
         assert "in use by another kbisect" in project.json(*words)["error"]
     (project.folder / "hold").unlink()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from driver import driving
-from support import ROOT, Project, culprits, snapshot, wait_until
+from support import ROOT, Project, culprits, snapshot, variants, wait_until
 
 from kbisect import hunts
 from kbisect.session.session import Session
@@ -78,7 +78,7 @@ def test_a_finding_and_all_that_follows_it_leave_the_files_as_they_were(run):
 
 
 @pytest.mark.slow
-@either_view
+@pytest.mark.parametrize("view", variants(["overlay", "stand-in"], in_ci=["overlay"]))
 def test_every_way_to_judge_leaves_the_files_as_they_were(run):
     run.lay("saves_everywhere", "lay")
     assert culprits(run.json("run", "--shrink=0", "--", "python", "train.py", "raises")) == SILU
@@ -106,8 +106,8 @@ def test_a_hunt_along_values_or_commits_leaves_the_files_as_they_were(run):
 
 
 @pytest.mark.slow
-@either_view
-@pytest.mark.parametrize("framework", ["lightning", "trainer"])
+@pytest.mark.parametrize("view", variants(["overlay", "stand-in"], in_ci=["stand-in"]))
+@pytest.mark.parametrize("framework", variants(["lightning", "trainer"], in_ci=["lightning"]))
 def test_a_framework_that_rotates_checkpoints_gets_its_culprit_and_keeps_them_even_if_killed(run, framework):
     run.lay("rotates_checkpoints", framework, "4")
     assert len(os.listdir(run.folder / "out")) >= 2
@@ -190,15 +190,15 @@ async def test_a_person_judges_by_the_files_and_allows_writes_by_keyboard(projec
     async with driving(hunts.start_session(source, {"env": ["A=1"]}, Store())) as user:
         await user.see("A=1")
         await user.press("A", "r")
-        await user.settle(1)
+        await user.settle(2)  # the baseline comes first
         await user.press("F")
-        await user.told("trial-1")
+        await user.told("trial-2")
         assert [each.read_text() for each in project.folder.rglob("sample.txt")] == ["ran\n"]
         assert not (project.folder / "sample.txt").exists()
         await user.press("w", *".", "enter")
         await user.until(lambda: user.app.live.session.state.options.allow_writes == [str(project.folder)])
         await user.press("r")
-        await user.settle(2)
+        await user.until(lambda: len(user.trials) > 2 and not user.app.live.running)
         assert (project.folder / "sample.txt").exists()
 
 

@@ -6,7 +6,7 @@ import pytest
 from support import culprits
 
 import kbisect
-from kbisect.changes.config_space import space_flags
+from kbisect.changes.catalogues import space_flags
 
 CONFIG = """
     import sys

@@ -106,7 +106,7 @@ def test_a_replacement_that_never_ran_is_no_pass(project, compiles):
     ("model", "inputs", "reason"),
     [
         ("nn.ReLU", "lambda: torch.tensor(list(os.urandom(8))).float()", "input[0] differs from the reference's"),
-        ("lambda: lambda x: x + os.getpid()", "lambda: torch.zeros(3)", "disagrees with itself"),
+        ("lambda: lambda x: x + torch.tensor(list(os.urandom(3)))", "lambda: torch.zeros(3)", "disagrees with itself"),
     ],
 )
 def test_an_unrepeatable_workload_is_invalid(project, model, inputs, reason):

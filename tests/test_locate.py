@@ -4,7 +4,7 @@ import shutil
 import sys
 
 import pytest
-from support import ROOT
+from support import ROOT, variants
 
 sys.path.insert(0, str(CASES_FOLDER := ROOT / "tests/cases"))
 
@@ -47,7 +47,7 @@ def hunt_of(project, name):
     """)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", variants(CASES, in_ci=["double_and_peek", "limit"]))
 @pytest.mark.slow
 def test_a_public_miscompile_is_named_and_reproduced(project, name):
     case = CASES[name]
@@ -68,7 +68,7 @@ def test_a_public_miscompile_is_named_and_reproduced(project, name):
     assert "## Workaround" in report
 
 
-@pytest.mark.slow
+@pytest.mark.variant
 def test_a_repro_whose_values_are_not_yet_made_up_brings_their_file(project):
     hunt_of(project, "projection")
     project.json("run", "hunt.py", "--locate", "--shrink=8")
@@ -167,7 +167,7 @@ def test_static_shapes_are_among_the_cures(project):
     assert "dynamic" in cure["changes"][0]
 
 
-@pytest.mark.slow
+@pytest.mark.variant
 def test_a_fault_in_one_layer_of_twelve_is_traced_to_it(project):
     shutil.copy(CASES_FOLDER / "planted_lowering.py", project.folder)
     result = project.json("run", "planted_lowering.py", "--locate", "--shrink", 0)

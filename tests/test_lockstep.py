@@ -11,18 +11,17 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from kbisect.analyses.divergence.store import ModuleStore
-from kbisect.changes import twins
+from kbisect.changes import module_swaps
 from kbisect.execution.calls import Call
 from kbisect.execution.lockstep import at_the_bottom
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle.conditions import Conditions
 from kbisect.oracle.float64 import Float64Mode
-from kbisect.oracle.following import Calibrating, Judging, PartedError, Recording
+from kbisect.oracle.heads import Calibrator, Judge, Recorder, StopRun
 from kbisect.oracle.leaves import checksum
-from kbisect.oracle.rules import Criteria
-from kbisect.oracle.tape import CHOICE, Tape
-from kbisect.workloads.script.stepping import ScriptSteps
+from kbisect.oracle.tape import CHOICE, Tape, TensorFile
+from kbisect.oracle.tolerance import Criteria
+from kbisect.workloads.script.steps import ScriptSteps
 
 seeded = settings(derandomize=True, deadline=None, max_examples=25, database=None)
 
@@ -37,21 +36,21 @@ def along(run, program):
         return []
 
     hooks = dict.fromkeys(("begin", "before_call", "models", "after_step"), nothing)
-    steps = ScriptSteps(run=run, guarded=nullcontext, notes_settings=True, **hooks)
+    steps = ScriptSteps(head=run, guarded=nullcontext, notes_settings=True, **hooks)
     steps.held = ExitStack()
     torch.manual_seed(0)
-    with suppress(PartedError), steps.held, steps.steps(None, meets_calls=True):
+    with suppress(StopRun), steps.held, steps.steps(None, meets_calls=True):
         at_the_bottom(lambda: program(steps))
 
 
 def verdict_on(reference, trial=None, by_design=False, **criteria):
     """Records one program, calibrates it, and judges another by it."""
     with tempfile.TemporaryDirectory() as folder:
-        along(recording := Recording(Tape(Path(folder)), Criteria()), reference)
+        along(recording := Recorder(Tape(Path(folder)), Criteria()), reference)
         recording.end()
-        along(calibrating := Calibrating(Tape(Path(folder)), Criteria()), reference)
+        along(calibrating := Calibrator(Tape(Path(folder)), Criteria()), reference)
         calibrating.tape.save()
-        judging = Judging(Tape(Path(folder)), Criteria(**criteria))
+        judging = Judge(Tape(Path(folder)), Criteria(**criteria))
         judging.conditions = Conditions(allows_precision=False) if by_design else None
         along(judging, trial or reference)
         return judging.concluded(Verdict(Status.PASS)), [each for each in judging.tape.events if each.kind != CHOICE]
@@ -300,17 +299,16 @@ def test_a_norm_that_stores_one_less_is_right_only_if_its_weights_were_converted
     if by_value:
         old.weight.data.copy_(trained)
     new = OnePlus(trained - is_converted * 1.0)
-    assert torch.allclose(twins.forward_of(old, new, by_value)(new, x), new(x), atol=1e-6) == is_converted
+    assert torch.allclose(module_swaps.forward_of(old, new, by_value)(new, x), new(x), atol=1e-6) == is_converted
 
 
 def test_one_hot_tensors_are_told_apart(tmp_path):
     generator = torch.Generator().manual_seed(0)
     tensors = [nn.functional.one_hot(torch.randint(5000, (8,), generator=generator), 5000).float() for _ in range(20)]
     assert len(set(map(checksum, tensors))) == 20
-    store = ModuleStore(tmp_path, is_new=True)
+    file = TensorFile(tmp_path / "tensors")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("kbisect.analyses.divergence.store.checksum", lambda _: "all alike")
-        for number, tensor in enumerate([*tensors, tensors[-1]]):
-            store.add("edge", str(number), tensor)
-    assert all(store.read(store.entries("edge")[str(number)]).equal(each) for number, each in enumerate(tensors))
-    assert store.entries("edge")["20"] is store.entries("edge")["19"]
+        patch.setattr("kbisect.oracle.tape.checksum", lambda _: "all alike")
+        pickles, size = [file.dump(each, may_share=True) for each in tensors], file.size
+        assert (file.dump(tensors[-1].clone(), may_share=True), file.size) == (pickles[-1], size)
+    assert all(file.load(data).equal(each) for data, each in zip(pickles, tensors, strict=True))

@@ -8,10 +8,9 @@ from torch import nn
 from benchmarks.oracle import verdict_on
 from benchmarks.oracle_cases import BF16, F32, LAYERNORM, MATMUL, RIGHT, RMSNORM, WRONG, Case, edited, op
 from kbisect import Hunt
-from kbisect.execution import passes
 from kbisect.execution.instance import ModelInstance
-from kbisect.execution.observing import observe, observe_in_float64
-from kbisect.oracle import reference, timing
+from kbisect.execution.observation import observe, observe_in_float64
+from kbisect.oracle import limits, timing
 
 CASES = {case.name: case for case in RIGHT + WRONG}
 # In the half types this fault is about one rounding, which honest kernels are allowed too.
@@ -125,8 +124,8 @@ def test_a_kernel_with_random_numbers_of_its_own_cannot_be_judged():
 
 
 def test_large_tensors_are_calibrated_on_some_rows_and_sampled_on_other_suites(monkeypatch):
-    monkeypatch.setattr(reference, "LARGE", 4096)
-    monkeypatch.setattr(passes, "_MOST_BYTES_TO_WIDEN", 20_000)
+    monkeypatch.setattr(limits, "LARGE", 4096)
+    monkeypatch.setattr(limits, "WIDENED_BYTES", 20_000)
     for name in ("layernorm, bfloat16", "split-k matmul, float32"):
         assert verdict_on(CASES[name]).status == "pass"
     assert "in a sample of output" in verdict_on(CASES["layernorm without its weight, float32"]).detail

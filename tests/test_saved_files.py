@@ -4,8 +4,8 @@ import json
 
 from support import culprits
 
-from kbisect.changes.typed_flags import flags_of
-from kbisect.model.flag_files import read_flags
+from kbisect.changes.flags import flags_of
+from kbisect.model.assignments import read_flags
 from kbisect.workloads.autokernel.workspace import entries_of
 
 FOLDER = "mes données 模型"

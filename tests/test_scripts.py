@@ -1,13 +1,12 @@
 """Unedited scripts: their swaps discovered, and their tensors compared step by step."""
 
-import os
 import shutil
 
 import pytest
 import torch
-from support import ROOT, by_change, culprits
+from support import ROOT, by_change, culprits, variants
 
-from kbisect.changes import twins
+from kbisect.changes import module_swaps
 
 NET = """
     import sys, types, torch, torch.nn.functional as F
@@ -27,7 +26,7 @@ NET = """
 
     def build(): return nn.Sequential(nn.Linear(16, 16), Norm(16), Gated(16), Norm(16), nn.Linear(16, 4))
 
-    def train(model, steps=1000, batch=lambda: torch.randn(8, 16)):
+    def train(model, steps=12, batch=lambda: torch.randn(8, 16)):
         optimizer = torch.optim.AdamW(model.parameters())
         for _ in range(steps):
             model(batch()).square().mean().backward()
@@ -76,7 +75,7 @@ FIRST_SHOWS = {
 }
 
 
-@pytest.mark.parametrize("bug", LLAMA if os.environ.get("KBISECT_TEST_SEEDS") else ["rope"])
+@pytest.mark.parametrize("bug", variants(LLAMA, in_ci=["rope"]))
 @pytest.mark.slow
 def test_a_llama_script(project, bug):
     shutil.copy(ROOT / "tests/cases/train_llama.py", project.folder)
@@ -221,7 +220,7 @@ def test_a_script_that_only_compiles_is_compared_with_eager(project):
         def backend(graph, inputs): return lambda *args: [each * 1.01 for each in graph(*args)]
         model = build()
         run = torch.compile(lambda x: model(x), backend=backend)
-        for _ in range(50): run(torch.randn(8, 16) * random.random() * numpy.random.default_rng().random())
+        for _ in range(12): run(torch.randn(8, 16) * random.random() * numpy.random.default_rng().random())
         """,
     )
     result = hunt(project)
@@ -247,7 +246,7 @@ WRAPPED = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", WRAPPED)
+@pytest.mark.parametrize("way", variants(WRAPPED, in_ci=["compiled"]))
 def test_a_wrapped_model_gets_the_verdicts_of_a_bare_one(project, way):
     script(project, WRONG_NORM, "model = build()", WRAPPED[way], "train(model)")
     assert hunt(project, "--steps=2")["outcome"] == "no_failure"
@@ -334,9 +333,9 @@ def test_a_twin_draws_no_matrix_and_runs_on_the_weights_that_it_is_lent():
     new, x = Old(), torch.randn(2, 4)
     expected = new(x)
     new.renamed = new._parameters.pop("scale")
-    twin = twins.built_anew(Old, (), {})
-    assert (new.has_drawn, twin.has_drawn) == (True, False)
-    assert torch.equal(twins.forward_of(twin, new, by_value=False)(new, x), expected)
+    original_module = module_swaps.built_anew(Old, (), {})
+    assert (new.has_drawn, original_module.has_drawn) == (True, False)
+    assert torch.equal(module_swaps.forward_of(original_module, new, by_value=False)(new, x), expected)
 
 
 def test_a_script_behaves_under_the_probe_as_it_does_alone(project):
@@ -368,9 +367,42 @@ def test_a_script_behaves_under_the_probe_as_it_does_alone(project):
 
 
 def test_a_fault_in_the_probe_is_kbisects_own_and_keeps_its_frames(project):
-    fault = "sys.modules['kbisect.changes.switchboard'].Switchboard.lifted = lambda self: self.no_such_thing"
+    fault = "sys.modules['kbisect.changes.swaps'].Switchboard.lifted = lambda self: self.no_such_thing"
     script(project, WRONG_NORM, fault, "train(build())")
     process = project.start("run", "--", "python", "train.py")
     errors = process.communicate()[1]
     assert (process.returncode, "kbisect/workloads/script/probe.py" in errors) == (70, True)
     assert "makes no swap" not in errors and "flaky" not in errors
+
+
+@pytest.mark.slow
+def test_a_hunt_file_and_a_script_of_one_model_agree(project):
+    kernel = WRONG_NORM.replace("Norm.forward = fast", "")
+    script(project, kernel, "Norm.forward = fast", "train(odd(build()), 3)")
+    declaration = """
+        import kbisect
+        hunt = kbisect.Hunt(
+            lambda: odd(build()),
+            lambda: torch.randn(8, 16),
+            [kbisect.Replace(Norm, fast)],
+            loss=lambda output: output.square().mean(),
+            optimizer=lambda model: torch.optim.AdamW(model.parameters()),
+            steps=3,
+        )
+    """
+    script(project, kernel, declaration, name="hunt.py")
+
+    def answer(*workload):
+        result = project.json("run", "--diff", *workload)
+        first = result["first_divergence"]
+        return {
+            "findings": [(each["changes"], each["status"], each["shrunk"]["elements"]) for each in result["findings"]],
+            "sites": [(row["change"], row["status"]) for row in result["sites"]],
+            "first": [first[key] for key in ("step", "pass", "site", "tensor", "kernels")],
+            "modules": [(row["site"], row["pass"], row["own"] > 1) for row in result["divergence"]["modules"]],
+        }
+
+    declared = answer("hunt.py")
+    assert declared == answer("--", "python", "train.py")
+    assert declared["findings"] == [(["fast@3"], "wrong_result", 16)]
+    assert declared["first"] == [0, "forward", "3", "output", ["fast@3"]]

@@ -66,7 +66,7 @@ KERNELS = """
 WATCHING = """
     import contextlib, copy, functools, inspect, os, sys, types, torch, torch._dynamo
     from kbisect.changes.swap_watch import SwapWatch
-    from kbisect.changes.switchboard import Switchboard
+    from kbisect.changes.swaps import Switchboard
 
     watch = SwapWatch()
     import net
@@ -77,7 +77,8 @@ WATCHING = """
     def check(code, wanted, **names):
         if os.fork():
             return os.wait()
-        board, model, x = Switchboard(watch, None), net.Net(), torch.randn(3, 4)
+        board, model, x = Switchboard(None), net.Net(), torch.randn(3, 4)
+        watch.connect(board)
         *building, code = code.split("; then ")
         names |= globals() | {"model": model, "board": board}
         exec("".join(building), names)
@@ -87,11 +88,11 @@ WATCHING = """
             with contextlib.suppress(ValueError):
                 return "x" in inspect.signature(model.own.forward).parameters
         after, took_x = model(x), takes_x()
-        board.update()
+        watch.update()
         is_on = model(x).equal(after) and (takes_x() or not took_x)
         with board.lifted():
             is_off = model(x).equal(before if wanted else after)
-        seen = ([swap.id for swap in board.ran], is_on, is_off)
+        seen = (board.ran, is_on, is_off)
         print("right" if seen == (wanted, True, True) else (code, wanted, seen), flush=True)
         os._exit(0)
 """
@@ -117,7 +118,7 @@ OTHERS = {
     "net.Net.method = Function.apply": ["Function@net.Net.method"],
     "model.method = types.MethodType(bound, model)": ["bound@method"],
     "model.held = Module()": ["Module@held"],
-    "model.own.forward = fast; board.update(); model.own.forward = torch.no_grad()(model.own.forward)": ["fast@own"],
+    "model.own.forward = fast; watch.update(); model.own.forward = torch.no_grad()(model.own.forward)": ["fast@own"],
     "model.own = copy.deepcopy(nn.TransformerEncoderLayer(4, 1).eval()); then model.own.activation = fast": [
         "fast@own.activation"
     ],
@@ -167,7 +168,7 @@ def test_other_ways_to_bind_are_seen_and_wrappers_and_adapters_are_not(project):
     ("swap", "culprit"),
     [
         ("model.own.forward = lambda x: fast(x, SLOPE)", "lambda@own"),
-        ("model.held = lambda x: fast(x, SLOPE)", "lambda@held"),
+        pytest.param("model.held = lambda x: fast(x, SLOPE)", "lambda@held", marks=pytest.mark.variant),
     ],
 )
 def test_such_a_swap_is_blamed_only_when_wrong_and_has_a_repro(project, swap, culprit):

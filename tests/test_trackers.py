@@ -6,7 +6,7 @@ import shutil
 import sys
 
 import pytest
-from support import ROOT, namespace_or_skip, wait_until
+from support import ROOT, namespace_or_skip, variants, wait_until
 from tracker_server import PORT
 
 SERVER = f"http://127.0.0.1:{PORT}"
@@ -37,7 +37,7 @@ def requests(project, tracker):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tracker", SETTINGS)
+@pytest.mark.parametrize("tracker", variants(SETTINGS, in_ci=["wandb", "trackio", "comet_ml"]))
 def test_a_trial_sends_nothing_unless_uploads_are_allowed(project, tracker, requests):
     words = ["--env=A=1", "--only=A=1", "--repeat=1", "--max-trials=1", "--", "python", "tracked.py", tracker, SERVER]
     result = project.json("run", *words)

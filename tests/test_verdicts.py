@@ -101,8 +101,8 @@ def test_with_no_room_for_every_step_the_weights_are_held_and_it_says_so(project
     result = hunt(
         project,
         """
-        import kbisect.oracle.following
-        kbisect.oracle.following.MOST_BYTES = 300_000
+        import kbisect.oracle.heads
+        kbisect.oracle.limits.TAPE_BYTES = 300_000
         hunt = training([kbisect.Replace(nn.RMSNorm, right_norm)], 30, dtype="bf16")
         """,
     )

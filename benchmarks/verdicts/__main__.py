@@ -17,8 +17,7 @@ from pathlib import Path
 from kbisect import hunts
 from kbisect.analyses.shadow.parent import JudgeSites, is_bad
 from kbisect.engine import timeouts
-from kbisect.engine.references import prepare_reference
-from kbisect.engine.workers import Workers
+from kbisect.engine.workers import Workers, prepare_reference
 from kbisect.process.jobs import RunTrial
 from kbisect.session.store import Store
 from kbisect.workloads.hunt_file.parent import HuntFile

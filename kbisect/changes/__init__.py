@@ -1,1 +1,1 @@
-"""From declared or typed changes to the things that a trial switches on. In workers only."""
+"""Listing a workload's changes, and switching them on in a trial. It runs in workers only."""

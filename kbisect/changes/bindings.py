@@ -16,7 +16,7 @@ class Binding:
     key: Any
     old: Any
     new: Any
-    is_entry: bool = False  # of a table, which need be no dict
+    is_entry: bool = False  # the owner is a table, which need not be a dict
 
     def put(self, value: Any) -> None:
         if not (self.is_entry or isinstance(self.owner, dict)):
@@ -25,6 +25,13 @@ class Binding:
             self.owner.pop(self.key, None)
         else:
             self.owner[self.key] = value
+
+    def value_for(self, function: Any) -> Any:
+        """Returns what to bind so that `function` is called, as a static or class method where those were."""
+        marked = next((each for each in (self.new, self.hidden) if isinstance(each, staticmethod | classmethod)), None)
+        if function is plain_function(self.hidden):
+            return self.hidden
+        return type(marked)(function) if marked else function
 
     @property
     def hidden(self) -> Any:
@@ -35,7 +42,7 @@ class Binding:
 
     @property
     def is_function(self) -> bool:
-        """In a class, only a real function is handed `self`."""
+        """Whether the new value is a function. In a class it must be a real one, since only that is handed `self`."""
         new = plain_function(self.new)
         if isinstance(self.owner, type):
             return inspect.isfunction(new)
@@ -47,7 +54,7 @@ def plain_function(value: Any) -> Any:
 
 
 def unbound_forward(module: Any, forward: Any) -> Any:
-    """An instance's `forward`, which may be ABSENT, as a function that takes the module first."""
+    """Returns an instance's `forward`, which may be ABSENT, as a function that takes the module first."""
     if forward is ABSENT:
         return type(module).forward
     if isinstance(forward, MethodType) and forward.__self__ is module:
@@ -56,7 +63,7 @@ def unbound_forward(module: Any, forward: Any) -> Any:
 
 
 def standing_for(method: Any, function: Any) -> Callable[..., Any]:
-    """Marks a method that only calls `function`. Libraries read its signature."""
+    """Gives a method that only calls `function` the signature of that function, which libraries read."""
     method.__wrapped__, method.__signature__ = function, inspect.signature(method)
     with suppress(TypeError, ValueError):
         first = inspect.Parameter("_", inspect.Parameter.POSITIONAL_ONLY)

@@ -1,22 +1,80 @@
-"""A hunt's declared changes as the list of single things that can be on or off."""
+"""All of a session's changes, from its hunt and its options, as a list of single things that can be on or off."""
 
 import dataclasses
 import inspect
 import os
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from kbisect.changes.bindings import Binding, plain_function
-from kbisect.changes.configs import resolve
+from kbisect.changes.catalogues import cure_flags, space_flags
+from kbisect.changes.flags import flags_of, resolve, split_dicts
 from kbisect.errors import UsageError, did_you_mean
 from kbisect.model import secrets
-from kbisect.model.changes import Change, ChangeInfo, Env, Flag, Patch, Patcher, Replace, Toggle, stable_repr
+from kbisect.model.assignments import split_assignment
+from kbisect.model.changes import (
+    STATIC_SHAPES,
+    Change,
+    ChangeInfo,
+    Env,
+    Flag,
+    Patch,
+    Patcher,
+    Replace,
+    Toggle,
+    stable_repr,
+)
+from kbisect.model.options import Options
+from kbisect.model.traits import Traits
 
 MAX_CHANGES = 100_000
 _LONGEST_VALUE = 200
+
+
+@dataclass
+class ChangeList:
+    changes: list[Change] = field(default_factory=list)
+    meanings: dict[str, list[str]] = field(default_factory=dict)  # what the user typed -> the ids that it stands for
+    remedies: list[str] = field(default_factory=list)  # tried only when the baseline fails
+    always_on: list[str] = field(default_factory=list)
+
+    def add(self, changes: list[Any], whole: bool = False) -> list[str]:
+        """Adds the changes that are not there already, and returns the ids of all that were given."""
+        known = {change.id for change in self.changes if not isinstance(change, Replace)}
+        parts = changes if whole else split_dicts(changes)
+        split = {change.id: change for change in parts if not isinstance(change, Replace)}
+        self.changes += [change for change_id, change in split.items() if change_id not in known]
+        return list(split)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(meanings=self.meanings, remedies=self.remedies, always_on=self.always_on)
+
+
+def gather(declared: list[Change], options: Options, known: Collection[str] = ()) -> ChangeList:
+    """Returns the declared changes and those of the options. `known` are ids that the caller has by other means."""
+    gathered = ChangeList(split_dicts(declared))
+    for assignment in options.flags:
+        gathered.meanings[assignment] = gathered.add(flags_of(assignment))
+    gathered.add([Env(*split_assignment(assignment, "--env")) for assignment in options.env])
+    ids = {change.id for change in gathered.changes if not isinstance(change, Replace)}
+    for typed in {typed for exact in options.only for typed in exact} - ids - set(known):
+        if re.match(r"\w+(\.\w+)+=", typed):
+            gathered.meanings[typed] = gathered.add(flags_of(typed))
+    if options.cure:
+        own = {change.dotted_name for change in gathered.changes if isinstance(change, Flag)}
+        cures = [flag for flag in cure_flags() if flag.dotted_name not in own]
+        gathered.remedies = gathered.add([*cures, Toggle(STATIC_SHAPES, tuple)])  # which the job's steering applies
+    if (fuzz := options.fuzz) is not None:
+        # A dict that lacks some of its usual keys would fail, and that would be no bug.
+        gathered.add(space_flags(fuzz, options.seed or 0), whole=True)
+        gathered.always_on = gathered.add([flag for pin in fuzz.get("pins", []) for flag in flags_of(pin)])
+    return gathered
 
 
 def sites_of(change: Replace, model: Any) -> dict[str, Any]:
@@ -54,7 +112,8 @@ def _describe(change: Change, model: Any, folder: Path) -> list[ChangeInfo]:
 
     match change:
         case Replace():
-            sites = sites_of(change, model) or _no_sites(change, model)
+            if not (sites := sites_of(change, model)):
+                raise UsageError(_why_no_sites(change, model))
             shared = about(change.fn, "", "replace", kernel=change.kernel, is_swap=True)
             return [dataclasses.replace(shared, id=site_id(change, site), target=site) for site in sites]
         case Flag(is_entry=True):
@@ -77,7 +136,7 @@ def _describe(change: Change, model: Any, folder: Path) -> list[ChangeInfo]:
 
 
 def _pieces(patcher: Patcher, model: Any) -> list[tuple[str, Any, bool]]:
-    # Late: a command's changes are listed without torch.
+    # Imported late, since a command's changes are listed without torch.
     from kbisect.changes.patchers import pieces_of, takes_model
     from kbisect.oracle.leaves import checksum
 
@@ -107,15 +166,15 @@ def _defined_at(value: Any, folder: Path) -> tuple[str, int] | None:
     return (os.path.relpath(code.co_filename, folder), code.co_firstlineno) if code else None
 
 
-def _no_sites(change: Replace, model: Any) -> dict[str, Any]:
+def _why_no_sites(change: Replace, model: Any) -> str:
     if not hasattr(model, "named_modules"):
-        raise UsageError(f"Replace needs a torch.nn.Module, but model= returned a {type(model).__name__}. Use Patch.")
+        return f"Replace needs a torch.nn.Module, but model= returned a {type(model).__name__}. Use Patch."
     if isinstance(change.target, type):
         classes = ", ".join(sorted({type(module).__name__ for module in model.modules()})[:20])
-        raise UsageError(f"Replace({change.target.__name__}) matches no module. The model has: {classes}.")
+        return f"Replace({change.target.__name__}) matches no module. The model has: {classes}."
     names = [name for name, _ in model.named_modules() if name]
     hint = did_you_mean(change.target, names) or f" Its names look like: {', '.join(names[:6])}."
-    raise UsageError(f"Replace({change.target!r}) matches no module.{hint}")
+    return f"Replace({change.target!r}) matches no module.{hint}"
 
 
 def _brief(value: Any) -> str:

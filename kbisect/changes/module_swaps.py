@@ -1,61 +1,56 @@
-"""The swaps in a script's models: a module that runs another `forward` or another function than it was built with."""
+"""The swaps in a script's models, and the original code of each, run with the weights that are there."""
 
 import itertools
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from kbisect.changes import twins
-from kbisect.changes.applying import Function
 from kbisect.changes.bindings import ABSENT, Binding, unbound_forward
-from kbisect.changes.births import Birth, Births, is_function, sites_in, size_of, unwrapped
-from kbisect.changes.swaps import Swap
-from kbisect.changes.wrappers import (
-    bare,
-    holders_of,
-    home_of,
-    is_other_code,
-    is_users,
-    layers,
-    name_of,
-    switchable,
-)
-
-_CHOSEN = "_forward_method"  # in a module that has a `forward_native`
+from kbisect.changes.module_registry import ModuleRecord, ModuleRegistry, is_function, sites_in, size_of, unwrapped
+from kbisect.changes.swaps import Function, Swap
+from kbisect.changes.wrappers import bare, holders_of, home_of, is_other_code, is_users, layers, name_of, switchable
+from kbisect.instrument import internals
+from kbisect.model import quirks
+from kbisect.oracle.weights import Matching, Weights, print_of
 
 
 class ModuleSwaps:
     def __init__(
-        self, births: Births, pristine_forward: Callable[[type], tuple[Function, str]], put_here: dict[int, Any]
+        self,
+        registry: ModuleRegistry,
+        pristine_forward: Callable[[type], tuple[Function, str]],
+        put_here: dict[int, Any],
     ) -> None:
-        """`pristine_forward` gives a class's own, and the library's module that has it. `put_here` are switches."""
-        self.births, self._pristine_forward, self._put_here = births, pristine_forward, put_here
+        self.registry, self._put_here = registry, put_here  # `put_here` has the switches that kbisect put there, by id
+        self._pristine_forward = pristine_forward  # gives a class's own forward, and the library's module that has it
         self.classes: dict[type, tuple[type, str, str]] = {}  # by the new one: the old one, its module and its name
         self._replaced: dict[int, nn.Module] = {}  # by the id of what took its place
         self._gaps: dict[int, dict[str, int]] = {}  # likewise: the sizes of its neighbours that gave way to an Identity
 
     def scan(self) -> Iterator[Swap]:
         self._note_replacements()
-        for top in self.births.models:
+        for top in self.registry.models:
             for site, module in sites_in(top):
                 forward = self._swapped_forward(site or "model", module)
                 for swap in itertools.chain([forward] if forward else [], self._swapped_functions(site, module)):
-                    self.births.of(module).swaps.append(swap)
+                    self.registry.of(module).swaps.append(swap)
                     yield swap
         self._replaced, self._gaps = {}, {}
 
     def _swapped_functions(self, site: str, module: nn.Module) -> Iterator[Swap]:
-        """Where one module has another method than its class, or another function than it was built with."""
+        """Yields a swap for each method that is not the class's, and each function that is not the one first given."""
         kind, own = type(module), vars(module)
-        now = {key: module._modules[key] for key in self.births.of(module).functions.keys() & module._modules.keys()}
+        now = {key: module._modules[key] for key in self.registry.of(module).functions.keys() & module._modules.keys()}
         now = {key: each for key, each in sorted(now.items()) if home_of(each)[0] != "torch"}
         now |= {key: each for key, each in own.items() if is_function(each) or key in now}
         for key, new in now.items():
-            if hasattr(nn.Module, key) or key == _CHOSEN or id(new) in self._put_here:
+            if hasattr(nn.Module, key) or key == quirks.PICKED_FORWARD or id(new) in self._put_here:
                 continue
-            old, owner = self.births.function(module, key), getattr(new, "__self__", new)
+            old, owner = self.registry.function(module, key), getattr(new, "__self__", new)
             if isinstance(owner, nn.Module) and owner is not module and any(owner.named_parameters()):
                 continue  # an adapter, or a wrapper round the model that takes a job over, as PEFT's does
             if not is_other_code(new, old, home_of(kind)[0]):
@@ -69,24 +64,24 @@ class ModuleSwaps:
             yield Swap(name_of(new), f"{site}.{key}".lstrip("."), old, new, put, key, is_single_call=is_single_call)
 
     def _swapped_forward(self, site: str, module: nn.Module) -> Swap | None:
-        kind, birth = type(module), self.births.of(module)
+        kind, record = type(module), self.registry.of(module)
         own, usual = vars(module).get("forward", ABSENT), getattr(kind, "forward", None)
-        if birth.examined and own is birth.examined[0] and (own is not ABSENT or usual == birth.examined[1]):
+        if record.examined and own is record.examined[0] and (own is not ABSENT or usual == record.examined[1]):
             return None
-        birth.examined = (own, usual)
+        record.examined = (own, usual)
         if usual is None:
-            return None  # TorchScript's
+            return None  # a TorchScript module, whose class has no forward
         if own is not ABSENT and any(home_of(each)[0] == "kbisect" and not is_users(each) for each in layers(own)):
             return None  # it has its switch already, and has since been copied or wrapped
         present, is_handed_it = (module.forward, False) if own is ABSENT else switchable(own, usual)
         replacement = present if is_handed_it else unbound_forward(module, present)
         swap = Swap(name_of(present), site, None, replacement, lambda _: None, "forward", is_site=True)
         try:
-            if not self._find_original(swap, module, birth, is_own=bare(present) is not bare(usual)):
+            if not self._find_original(swap, module, record, is_own=bare(present) is not bare(usual)):
                 return None
             if _is_an_adapter(getattr(present, "__self__", present), module):
                 return None
-        except twins.NoTwinError as error:
+        except NoOriginalError as error:
             swap.why_stuck = str(error)
         holders = [] if present is own or own is ABSENT else list(holders_of(own, present))
         holders += [
@@ -101,51 +96,52 @@ class ModuleSwaps:
                 each.put(MethodType(function, module) if is_bound else function)
             if not holders:
                 vars(module)["forward"] = MethodType(function, module)
-            birth.examined = (vars(module)["forward"], usual)
+            record.examined = (vars(module)["forward"], usual)
 
         swap.put = put
         return swap
 
-    def _find_original(self, swap: Swap, module: nn.Module, birth: Birth, is_own: bool) -> bool:
-        """False if this module runs the code that it was born with."""
+    def _find_original(self, swap: Swap, module: nn.Module, record: ModuleRecord, is_own: bool) -> bool:
+        """Fills in the swap's original. Returns False if the module still runs the code that it was built with."""
         kind = type(module)
         if kind in self.classes:
             old, home, key = self.classes[kind]
             swap.kernel, swap.key, swap.watched = kind.__name__, key, [home]
-            if birth.arguments is None:
-                raise twins.NoTwinError(f"it was built from modules or tensors before it was seen to replace {key}")
-            with self.births.paused():
-                twin = twins.built_anew(old, *birth.arguments)
-            swap.original = self._twins_forward(twin, module, by_value=False)
+            if record.arguments is None:
+                raise NoOriginalError(f"it was built from modules or tensors before it was seen to replace {key}")
+            with self.registry.paused():
+                plain = built_anew(old, *record.arguments)
+            swap.original = self._originals_forward(plain, module, by_value=False)
         elif neighbour := self._fused_with(module):
             swap.kernel, swap.key = kind.__name__, swap.what.rpartition(".")[2]
-            raise twins.NoTwinError(f"it may also do the work of `{neighbour}`, which has been taken out beside it")
-        elif (twin := self._replaced_by(module)) is not None:  # type: ignore[assignment]
+            raise NoOriginalError(f"it may also do the work of `{neighbour}`, which has been taken out beside it")
+        elif (plain := self._replaced_by(module)) is not None:  # type: ignore[assignment]
             swap.kernel, swap.key = kind.__name__, swap.what.rpartition(".")[2]
-            swap.original = self._twins_forward(twin, module, by_value=True)
-        elif native := getattr(kind, "forward_native", None):
-            chosen = vars(module).get(_CHOSEN, swap.replacement)
+            swap.original = self._originals_forward(plain, module, by_value=True)
+        elif native := getattr(kind, quirks.NATIVE_FORWARD, None):
+            chosen = vars(module).get(quirks.PICKED_FORWARD, swap.replacement)
             swap.kernel, swap.key, swap.original = name_of(chosen), name_of(chosen), native
             return bare(chosen) is not native
         else:
-            swap.original, home = self._pristine_forward(birth.kind)
+            swap.original, home = self._pristine_forward(record.kind)
             swap.watched = [home]
-            if birth.kind is not kind and not is_own:
+            if record.kind is not kind and not is_own:
                 swap.kernel, swap.key = kind.__name__, "__class__"
             has_another = swap.original is not nn.Module.forward
-            return has_another and is_other_code(swap.replacement, swap.original, home_of(birth.kind)[0])
+            return has_another and is_other_code(swap.replacement, swap.original, home_of(record.kind)[0])
         return True
 
-    def _twins_forward(self, twin: nn.Module, module: nn.Module, by_value: bool) -> Function:
-        vars(twin)["forward"] = MethodType(self._pristine_forward(type(twin))[0], twin)
-        return twins.forward_of(twin, module, by_value)
+    def _originals_forward(self, plain: nn.Module, module: nn.Module, by_value: bool) -> Function:
+        vars(plain)["forward"] = MethodType(self._pristine_forward(type(plain))[0], plain)
+        return forward_of(plain, module, by_value)
 
     def _predecessor(self, module: nn.Module) -> nn.Module | None:
         old = self._replaced.get(id(module))
         return None if type(old) is type(module) or home_of(type(module))[0] == "torch" else old
 
     def _replaced_by(self, module: nn.Module) -> nn.Module | None:
-        """A new head or an adapter changes the model, and is no swap: it is torch's own, or has other weights."""
+        """Returns the module that this one stands in for, if it is a swap."""
+        # A new head or an adapter changes the model, and is no swap: it is torch's own, or has other weights.
         if (old := self._predecessor(module)) is None:
             return None
         is_packed = any(not each.is_floating_point() for each in (*module.parameters(), *module.buffers()))
@@ -159,10 +155,10 @@ class ModuleSwaps:
         )
 
     def _note_replacements(self) -> None:
-        for parent, birth in self.births.living():
-            if birth.children:
-                birth.let_go(parent)
-            children = [(name, first, parent._modules.get(name)) for name, first in birth.children.items()]
+        for parent, record in self.registry.living():
+            if record.children:
+                record.let_go(parent)
+            children = [(name, first, parent._modules.get(name)) for name, first in record.children.items()]
             for place, (_, first, now) in enumerate(children):
                 if isinstance(first, nn.Module) and now is not None and (new := unwrapped(now)) is not first:
                     near = children[max(0, place - 1) : place + 2]
@@ -173,9 +169,96 @@ class ModuleSwaps:
 
 
 def _is_an_adapter(other: Any, module: nn.Module) -> bool:
-    """Whether the module that now does the work has weights of its own, and so changes the model."""
+    """Returns whether the module that now does the work has weights of its own, and so changes the model."""
     if not isinstance(other, nn.Module) or set(map(id, other.parameters())) <= set(map(id, module.parameters())):
         return False
     if size_of(other) == size_of(module):
-        raise twins.NoTwinError("it runs on a copy of the weights")
+        raise NoOriginalError("it runs on a copy of the weights")
     return True
+
+
+class NoOriginalError(Exception):
+    """The swap cannot be turned off. The message says why."""
+
+
+class _WithoutDrawingMatrices(TorchFunctionMode):
+    """A mode that skips drawing a module's matrices. They are lent to it later, and would cost each trial seconds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        filled = kwargs.get("tensor") if "generator" in kwargs else None  # as nn.init passes them on
+        return filled if isinstance(filled, nn.Parameter) and filled.dim() > 1 else func(*args, **kwargs)
+
+
+def built_anew(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), _WithoutDrawingMatrices():
+            return kind(*args, **kwargs)  # type: ignore[no-any-return]
+    except Exception as error:
+        raise NoOriginalError(f"{kind.__name__} cannot be built from the same arguments ({error!r})") from None
+
+
+@torch.no_grad()
+def _offset(old: torch.Tensor, new: torch.Tensor, by_value: bool) -> int:
+    """Returns what must be added to a vector to give the old one: 1 for a norm that computes with `1 + weight`.
+
+    A module that was built anew has only its class's first values to go by. If the new one's lie round 0 where the old
+    one's start at 1, they have been stored in the other way. Weights that were loaded unconverted have not.
+    """
+    if old.dim() != 1 or old.shape != new.shape or old.is_meta or new.is_meta or type(new.data) is not torch.Tensor:
+        return 0
+    differences = old.float().cpu() - new.float().cpu()
+    offset = round(float(differences.median()))
+    if by_value:
+        is_shifted = bool((differences - offset).abs().max() < 0.01 * max(1.0, float(old.abs().max())))
+    else:
+        is_shifted = bool((old == old[0]).all()) and {float(old[0]), float(old[0]) - offset} == {0.0, 1.0}
+    return offset if is_shifted and abs(offset) == 1 else 0
+
+
+def forward_of(plain: nn.Module, module: nn.Module, by_value: bool) -> Callable[..., Any]:
+    """Returns a `forward` for `module` that runs `plain`. With `by_value`, `module` was made from `plain`'s weights."""
+    if any(part is plain for part in module.modules()):
+        return lambda _, *args, **kwargs: plain.forward(*args, **kwargs)
+    own: Weights = dict(module.named_parameters())
+    # What both have stays one thing, so that a swap inside it has a switch of its own.
+    for name in plain._modules.keys() & module._modules.keys():
+        plain._modules[name] = module._modules[name]
+    shared = set(map(id, own.values()))
+    wanted = {name: each for name, each in plain.named_parameters(remove_duplicate=False) if id(each) not in shared}
+    matching, like = Matching(), next(iter(own.values()), None)
+
+    def sought(name: str, weight: torch.Tensor) -> torch.Tensor:
+        if not by_value and name in own and own[name].shape == weight.shape:
+            return own[name]
+        return weight if like is None else weight.to(like.dtype)
+
+    with torch.no_grad():
+        matching.add({name: print_of(sought(name, each)) for name, each in wanted.items()}, own)
+    is_packed = any(type(each.data) is not torch.Tensor or not each.is_floating_point() for each in own.values())
+    if matching.unmatched or (wanted and is_packed):
+        raise NoOriginalError(f"it has no weight like {(matching.unmatched or list(wanted))[0]}")
+    offsets = {
+        name: offset for name in wanted.keys() & own.keys() if (offset := _offset(wanted[name], own[name], by_value))
+    }
+    if like is not None:
+        internals.mapper_of(plain)(
+            lambda each: each if isinstance(each, nn.Parameter) or each.is_meta else each.to(like.device)
+        )
+
+    def lend(module: nn.Module) -> None:
+        plain.training = module.training
+        weights = matching.gathered(dict(module.named_parameters()))
+        weights |= {name: weights[name] + offset for name, offset in offsets.items()}
+        buffers = dict(module.named_buffers())
+        for path, part in plain.named_modules():
+            for table, tensors in ((part._parameters, weights), (part._buffers, buffers)):
+                table.update({key: tensors[name] for key in table if (name := f"{path}.{key}".lstrip(".")) in tensors})
+
+    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if matching.has_moved or offsets or not torch.compiler.is_compiling():
+            lend(module)
+        return plain.forward(*args, **kwargs)
+
+    lend(module)
+    return forward

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kbisect.changes.bindings import ABSENT, Binding, plain_function
-from kbisect.changes.rebinding import Namespace, rebound_by
+from kbisect.changes.namespaces import Namespace, rebound_by
 from kbisect.errors import UsageError
 from kbisect.model.changes import Patcher
 from kbisect.model.declaration import required_arguments, takes_keyword
@@ -28,7 +28,7 @@ class Piece:
 
     @property
     def is_swap(self) -> bool:
-        """Only functions differ, so the old code still works beside the new."""
+        """Whether only functions differ, so that the old code still works beside the new."""
         if self.own:
             are_methods = all(inspect.isroutine(binding.new) or binding.is_function for binding in self.bindings)
             return are_methods and not self.shared and any(binding.key == "forward" for binding in self.bindings)
@@ -40,7 +40,7 @@ def takes_model(patcher: Patcher) -> bool:
 
 
 def pieces_of(patcher: Patcher, model: Any) -> list[Piece]:
-    """`model` is None before the build."""
+    """Calls a patch function, binds all back, and returns its pieces. `model` is None before the build."""
 
     def call() -> None:
         returned = patcher.fn() if model is None else patcher.fn(model=model)
@@ -72,7 +72,7 @@ def _site(space: Namespace, binding: Binding) -> str:
 
 
 def _joined(pieces: list[Piece]) -> list[Piece]:
-    """Things that only work together are one change."""
+    """Merges the pieces that only work together, so that they are one change."""
     for piece in [piece for piece in pieces if piece.shared]:
         while piece in pieces and (needed := [each for each in pieces if each is not piece and _needs(piece, each)]):
             for other in needed:
@@ -91,10 +91,8 @@ def _needs(piece: Piece, other: Piece) -> bool:
                 return True  # one function under two names
             if is_class and ours.owner is theirs.owner and "__init__" in (ours.key, theirs.key):
                 return True
-            if (
-                theirs.key in named
-                and len({required_arguments(plain_function(each)) for each in (theirs.new, theirs.hidden)}) > 1
-            ):
+            versions = map(plain_function, (theirs.new, theirs.hidden))
+            if theirs.key in named and len(set(map(required_arguments, versions))) > 1:
                 return True  # a helper that is now called in another way
         is_only_data = other.own and not any(callable(binding.new) for binding in other.bindings)
         if is_class and is_only_data and all(isinstance(module, ours.owner) for module, _ in other.own):

@@ -5,50 +5,50 @@ What differs from that when a model is called is a swap, unless it is a library'
 """
 
 import functools
-import importlib._bootstrap
 import inspect
 import math
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from types import MethodType, ModuleType
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import CodeType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.random
 import torch
 from torch import nn
 
-from kbisect.changes.applying import Function
 from kbisect.changes.bindings import ABSENT, Binding, plain_function, standing_for
-from kbisect.changes.births import Births
+from kbisect.changes.module_registry import ModuleRegistry
 from kbisect.changes.module_swaps import ModuleSwaps
+from kbisect.changes.namespaces import Namespace, is_library, take_spaces
 from kbisect.changes.patchers import is_module_class
-from kbisect.changes.rebinding import Namespace, take_spaces
-from kbisect.changes.swaps import ClassSwap, Swap
-from kbisect.changes.watching import mark_ran
-from kbisect.changes.wrappers import (
-    OWN_PACKAGES,
-    bare,
-    holders_of,
-    home_of,
-    inside,
-    is_other_code,
-    is_triton_kernel,
-    is_users,
-    name_of,
-)
+from kbisect.changes.swaps import Function, Swap, Switchboard, mark_ran
+from kbisect.changes.wrappers import OWN_PACKAGES, bare, holders_of, home_of, inside, is_other_code, is_users, name_of
+from kbisect.instrument.patches import after_import, around_imports, patch, wrap
 from kbisect.model.places import is_local_file
+from kbisect.model.quirks import is_triton_kernel
 
 _FULL_SCANS = 12
 
 
+class ClassSwap(NamedTuple):
+    """A class that is no module, in the place of a library's. It cannot be turned off."""
+
+    kernel: str
+    what: str
+    home: str  # the library's module that shows it
+    methods: list[CodeType]  # those that the old class lacks
+
+
 class SwapWatch:
+    """Finds the swaps that a running script makes, and hands each to a switchboard."""
+
     def __init__(self, only: list[str] | None = None) -> None:
-        """`only` are the libraries' modules to watch, where an earlier run has shown which matter."""
+        """Starts to watch. `only` are the libraries' modules to watch, where an earlier run has shown which matter."""
         self._only = only
-        # Is held round the watch's own work in the midst of the script's, which must not take its errors for its own.
+        # Is held round the watch's own work, so that the script does not take the watch's errors for its own.
         self.own_work: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._spaces: dict[int, Namespace] = {}
         self._homes: dict[int, str] = {}  # for each namespace, the module that it was found in
@@ -58,19 +58,37 @@ class SwapWatch:
         self.other_classes: dict[type, ClassSwap] = {}
         self.libraries: list[str] = []  # those that the user's code imported, in that order
         self.is_library_aliased = False  # one of them took in a swap as it was imported
-        for name, module in list(sys.modules.items()):
-            spec = getattr(module, "__dict__", {}).get("__spec__")
-            if getattr(spec, "_initializing", False):  # it is what imports torch
-                _after_its_import(spec, functools.partial(self._take, name, module))
-            else:
-                self._take(name, module)
-        self._watch_imports()
+        for name in list(sys.modules):
+            after_import(name, functools.partial(self._take, name))  # one of them is in the midst of importing torch
+        self._is_in_library = False
+        around_imports(self._importing)
         self._watch_classes()
-        self.births = Births(self._note_classes, lambda kind: kind in self._modules.classes)
-        self._modules = ModuleSwaps(self.births, self._pristine_forward, self._put_here)
+        self.registry = ModuleRegistry(self._note_classes, lambda kind: kind in self._modules.classes)
+        self._modules = ModuleSwaps(self.registry, self._pristine_forward, self._put_here)
 
-    def scan(self) -> Iterator[Swap]:
-        """Those that are new since the last scan."""
+    def connect(self, board: Switchboard) -> None:
+        """Has this board switch the swaps. A kernel over one of torch's own ops is off if it is never registered."""
+
+        def impl(register: Function, library: Any, op: Any, function: Function, *args: Any, **kwargs: Any) -> Any:
+            if library.ns == "aten" and home_of(function)[0] != "torch":
+                name = (op if isinstance(op, str) else op.name()).removeprefix("aten::")
+                swap = Swap(name_of(function), f"torch.ops.aten.{name}", None, function, lambda _: None, name)
+                swap.is_single_call = False
+                self._rebound_names.append(swap)
+                function = board.add(swap)
+            return register(library, op, function, *args, **kwargs) if function is not None else None
+
+        self._board = board
+        wrap(torch.library.Library, "impl", impl)
+
+    def update(self) -> None:
+        """Switches the swaps that are new since the last update."""
+        for swap in self._scan():
+            if swap.is_site and swap.id in self._board.seen:  # two models can have a site of one name
+                swap.what += f"#{sum(each.startswith(swap.id) for each in self._board.seen) + 1}"
+            swap.put(self._board.add(swap))
+
+    def _scan(self) -> Iterator[Swap]:
         # All of torch takes a twentieth of a second, so after the first few scans that is done ever more seldom.
         self._scans += 1
         is_due = self._only is not None or self._scans <= _FULL_SCANS or self._scans % math.isqrt(self._scans) == 0
@@ -87,7 +105,7 @@ class SwapWatch:
                 yield from ((space, binding) for binding in space.bindings())
 
     def _note_classes(self) -> None:
-        """A class may be swapped for the build alone, and be put back before the model is called."""
+        """Notes the swapped classes now, since one may be swapped for the build alone and then be put back."""
         with self.own_work():
             for space, binding in self._bindings():
                 self._note_class(space, binding)
@@ -124,32 +142,20 @@ class SwapWatch:
         keys = reversed(self._spaces)
         self._homes |= {next(keys): home for _ in range(len(self._spaces) - known)}
 
-    def _watch_imports(self) -> None:
-        machinery: Any = importlib._bootstrap
-        load, depth = machinery._load_unlocked, 0
-
-        def watched_load(spec: Any) -> Any:
-            nonlocal depth
-            is_library = not (spec.has_location and is_local_file(spec.origin))
-            # What a library draws as it is imported would otherwise depend on whether a template has imported it.
-            states = (
-                (random.getstate(), np.random.get_state(), torch.get_rng_state()) if is_library and not depth else None
-            )
-            depth += is_library
-            try:
-                module = load(spec)
-            finally:
-                depth -= is_library
-                if states:
-                    random.setstate(states[0])
-                    np.random.set_state(states[1])
-                    torch.set_rng_state(states[2])
-            self.libraries += [spec.name] * bool(states)
-            with self.own_work():
-                self._take(spec.name, module)
-            return module
-
-        machinery._load_unlocked = watched_load
+    @contextmanager
+    def _importing(self, spec: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            if is_outermost := is_library(spec) and not self._is_in_library:
+                stack.enter_context(patch(self, "_is_in_library", True))
+                # What a library draws as it is imported would otherwise depend on whether a template has imported it.
+                stack.callback(random.setstate, random.getstate())
+                stack.callback(np.random.set_state, np.random.get_state())
+                stack.callback(torch.set_rng_state, torch.get_rng_state())
+            yield
+        if is_outermost:
+            self.libraries.append(spec.name)
+        with self.own_work():
+            self._take(spec.name, sys.modules.get(spec.name))
 
     def _watch_classes(self) -> None:
         def subclassed(kind: type, /, **keywords: Any) -> None:
@@ -158,7 +164,7 @@ class SwapWatch:
                 with self.own_work():
                     self._add(f"{kind.__module__}.{kind.__qualname__}", kind, "")
 
-        nn.Module.__init_subclass__ = classmethod(subclassed)  # type: ignore[method-assign,assignment]
+        patch(nn.Module, "__init_subclass__", classmethod(subclassed))
 
     def _rebound(self, space: Namespace, binding: Binding) -> Iterator[Swap]:
         old, new = binding.hidden, binding.new
@@ -179,16 +185,14 @@ class SwapWatch:
         is_wrapped = home_of(new)[0] == space.label.partition(".")[0] and inside(new) is not new
         if holders := list(holders_of(new, inside(new))) if is_wrapped else []:
             self._put_here[id(new)], new = new, inside(new)
-        replacement, marked = plain_function(new), next(filter(_is_marked, (new, old)), None)
+        replacement, marked = plain_function(new), any(plain_function(each) is not each for each in (new, old))
         if isinstance(space.owner, type) and not (marked or space.is_table or inspect.isfunction(new)):
             replacement = _as_a_method(new)
         aliases = list(self._aliases(new, binding))
 
         def put(function: Function) -> None:
-            value = type(marked)(function) if marked else function
-            if function is plain_function(old):
-                value = old
-            elif is_triton_kernel(new):  # it is launched, or compiled into another, so nothing can stand round it
+            value = binding.value_for(function)
+            if value is not old and is_triton_kernel(new):  # it is launched or inlined, so nothing can stand round it
                 value = new
                 mark_ran(swap.id)
             self._put_here[id(value)] = value
@@ -204,7 +208,7 @@ class SwapWatch:
         yield swap
 
     def _added(self, space: Namespace, binding: Binding) -> Iterator[Swap]:
-        """A new entry in a library's registry, as transformers takes an attention kernel."""
+        """Yields a swap for a new entry in a library's registry, as when transformers takes an attention kernel."""
         is_registry = space.is_table and not isinstance(space.owner, dict) and self._homes[id(space.owner)]
         is_foreign = is_users(binding.new) or home_of(binding.new)[0] != space.label.partition(".")[0]
         if is_registry and callable(binding.new) and is_foreign:
@@ -218,17 +222,16 @@ class SwapWatch:
             yield Swap(name_of(binding.new), what, None, binding.new, put, str(binding.key), [home], why)
 
     def _aliases(self, new: Any, binding: Binding) -> Iterator[Binding]:
-        """Where the name was read after it had been rebound: by `from module import name`, or into a module."""
+        """Yields the places that took the name after it was rebound: by `from module import name`, or into a module."""
         home = getattr(bare(new), "__globals__", None)
         for space in self._spaces.values():
             if isinstance(space.owner, dict) and space.owner is not binding.owner:
                 found = dict.get(space.owner, binding.key) is new and space.owner is not home
                 if found and (self._homes[id(space.owner)] or binding.key != name_of(new)):
                     yield Binding(space.owner, binding.key, binding.old, new)
-        for module, _ in self.births.living():
-            yield from (
-                Binding(vars(module), key, binding.old, new) for key, each in vars(module).items() if each is new
-            )
+        for module, _ in self.registry.living():
+            own = vars(module)
+            yield from (Binding(own, key, binding.old, new) for key, each in own.items() if each is new)
 
     def _pristine_forward(self, kind: type) -> tuple[Function, str]:
         for base in kind.__mro__:
@@ -238,24 +241,8 @@ class SwapWatch:
         raise AssertionError
 
 
-def _after_its_import(spec: Any, act: Callable[[], None]) -> None:
-    kind = type(spec)
-
-    def __setattr__(self: Any, name: str, value: Any) -> None:
-        object.__setattr__(self, name, value)
-        if name == "_initializing":
-            object.__setattr__(self, "__class__", kind)
-            act()
-
-    spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": __setattr__})
-
-
-def _is_marked(value: Any) -> bool:
-    return isinstance(value, staticmethod | classmethod)
-
-
 def _as_a_method(value: Any) -> Function:
-    """What a class holds need be no function, and then it decides itself whether it is handed `self`."""
+    """Returns a method that calls a class's attribute, which is no function and decides itself if it takes `self`."""
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_descriptor = hasattr(value, "__get__") and not isinstance(value, MethodType)

@@ -7,17 +7,18 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch._library.custom_ops import CustomOpDef
 
 from kbisect.changes.bindings import Binding, plain_function
+from kbisect.instrument import internals
 from kbisect.model.places import is_user_file
+from kbisect.model.quirks import is_triton_kernel
 
 OWN_PACKAGES = ("kbisect", "_kbisect_instrument")
 _DEEPEST = 8
 
 
 def bare(value: Any) -> Any:
-    """The code in a method or a partial, or in what torch or Triton makes of a kernel."""
+    """Returns the code in a method or a partial, or in what torch or Triton makes of a kernel."""
     value = plain_function(value)
     while isinstance(value, MethodType | functools.partial | functools.partialmethod):
         if isinstance(owner := getattr(value, "__self__", None), torch.autograd.function.FunctionMeta):
@@ -25,21 +26,17 @@ def bare(value: Any) -> Any:
         value = value.__func__ if isinstance(value, MethodType) else value.func
     while is_triton_kernel(value):
         value = value.fn
-    if isinstance(value, CustomOpDef):
+    if isinstance(value, internals.CustomOp):
         return value._init_fn
     return getattr(value, "_torchdynamo_inline", value) if isinstance(value, torch.jit.ScriptFunction) else value
 
 
-def is_triton_kernel(value: Any) -> bool:
-    return str(type(value).__module__).startswith("triton.") and "fn" in getattr(value, "__dict__", {})
-
-
 def home_of(value: Any) -> tuple[str, str]:
-    """The package and the file of the code itself, whatever name it has been given."""
+    """Returns the package and the file of the code itself, whatever name it has been given."""
     value = bare(value)
     if isinstance(value, FunctionType):
         return str(value.__globals__.get("__name__")).partition(".")[0], value.__code__.co_filename
-    if isinstance(value, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+    if internals.is_op(value):
         namespace = str(value).partition(".")[0]
         return "torch" if namespace == "aten" else namespace, "<none>"
     owner = value if isinstance(value, type) or type(value).__module__ == "builtins" else type(value)
@@ -57,7 +54,7 @@ def name_of(value: Any) -> str:
 
 
 def layers(value: Any, stops: tuple[Any, ...] = ()) -> Iterator[Any]:
-    """From the outermost wrapper inwards. It goes no further than the user's own code, or any of `stops`."""
+    """Yields a function and what it wraps, from the outside in, as far as the user's own code or any of `stops`."""
     for _ in range(_DEEPEST):
         yield value
         inner = getattr(value, "__dict__", {}).get("__wrapped__", getattr(bare(value), "__wrapped__", None))
@@ -67,12 +64,12 @@ def layers(value: Any, stops: tuple[Any, ...] = ()) -> Iterator[Any]:
 
 
 def inside(value: Any) -> Any:
-    """What is left without libraries' wrappers."""
+    """Returns what is left of a function without libraries' wrappers."""
     return list(layers(value))[-1]
 
 
 def switchable(forward: Any, usual: Any) -> tuple[Any, bool]:
-    """What a switch replaces in a module's `forward`, and whether the wrappers round that hand it the module."""
+    """Returns what a switch replaces in a module's `forward`, and whether the wrappers round it hand it the module."""
     is_handed_it = False
     for each in (found := list(layers(forward, (usual,)))):
         if each is found[-1] or (isinstance(each, functools.partial) and "__wrapped__" not in vars(each)):
@@ -82,7 +79,7 @@ def switchable(forward: Any, usual: Any) -> tuple[Any, bool]:
 
 
 def holders_of(wrapper: Any, inner: Any, depth: int = _DEEPEST) -> Iterator[Binding]:
-    """The cells and attributes through which a wrapper reaches what it wraps."""
+    """Yields the cells and attributes through which a wrapper reaches what it wraps."""
     wrapper = bare(wrapper)
     cells: tuple[CellType, ...] = getattr(wrapper, "__closure__", None) or ()
     places = [(cell, "cell_contents") for cell in cells if cell != CellType()]
@@ -95,7 +92,7 @@ def holders_of(wrapper: Any, inner: Any, depth: int = _DEEPEST) -> Iterator[Bind
 
 
 def is_other_code(new: Any, old: Any, owners_package: str) -> bool:
-    """For a library's code: it is not the library's own, and does not go on to call what was there."""
+    """Returns whether `new` is other code than `old`: the user's, or another library's that does not call `old`."""
     *_, inner = found = list(layers(new, (old,)))
     if bare(inner) is bare(old) or not (callable(bare(inner)) and callable(bare(old))):
         return False

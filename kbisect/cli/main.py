@@ -8,62 +8,32 @@ import traceback
 from typing import Annotated, Any, NoReturn
 
 import typer
-from typer.core import TyperCommand, TyperGroup
 
 import kbisect
-from kbisect.cli import (
-    browsing,
-    diffing,
-    evaluating,
-    exporting,
-    fuzzing,
-    gating,
-    hunting,
-    rechecking,
-    starting,
-    verifying,
-)
-from kbisect.cli.printing import print_json, say
+from kbisect.cli import findings, hunts, kernels, sessions, setup
+from kbisect.cli.output import print_json, say
 from kbisect.errors import KbisectError
-from kbisect.model.result import SCHEMA_VERSION
 
 # By default the collector takes a third of the time that a long session needs to open.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
-
-
-def _without_types(parameters: list[Any]) -> list[Any]:
-    """Some versions of Typer show a type beside each switch."""
-    for switch in (each for each in parameters if getattr(each, "is_flag", False)):
-        switch.display_type_rich = lambda ctx: None
-    return parameters
-
-
-class _Command(TyperCommand):
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _without_types(super().get_params(ctx))
-
-
-class _Group(TyperGroup):
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _without_types(super().get_params(ctx))
+_TAKE_A_COMMAND = ("run", "diff", "init")  # the words after `--` are not ours to parse, and go in the context
 
 
 app = typer.Typer(
-    cls=_Group,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 for panel, commands in {
-    "Hunt": (hunting.tui, hunting.run, fuzzing.fuzz, hunting.resume),
-    "After the finding": (diffing.diff, rechecking.recheck, exporting.repro, exporting.report, exporting.bundle),
-    "Kernels": (verifying.verify, evaluating.eval, gating.validate, gating.mutate),
-    "Sessions": (browsing.sessions, browsing.show, browsing.mark),
-    "Get started": (hunting.demo, starting.init, starting.doctor),
+    "Hunt": (hunts.tui, hunts.run, hunts.fuzz, hunts.resume),
+    "After the finding": (findings.diff, findings.recheck, findings.repro, findings.report, findings.bundle),
+    "Kernels": (kernels.verify, kernels.eval, kernels.validate, kernels.mutate),
+    "Sessions": (sessions.sessions, sessions.show, sessions.mark),
+    "Get started": (hunts.demo, setup.init, setup.doctor),
 }.items():
     for command in commands:
-        app.command(cls=_Command, rich_help_panel=panel)(command)
+        app.command(rich_help_panel=panel)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -82,7 +52,7 @@ def _about(
 
 
 class _Pipe(io.FileIO):
-    """A reader such as `head` may leave early. The command goes on, and its exit code keeps its meaning."""
+    """An output whose reader, such as `head`, may leave early. The command goes on, and its exit code holds."""
 
     def write(self, data: Any) -> int:
         try:
@@ -104,22 +74,25 @@ def main() -> None:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job starts with it ignored
     # Building the options of every command takes a tenth of a second, and only one of them runs.
-    wanted = [each for each in app.registered_commands if each.callback and [each.callback.__name__] == sys.argv[1:2]]
+    words, command = sys.argv[1:], None
+    wanted = [each for each in app.registered_commands if each.callback and [each.callback.__name__] == words[:1]]
     app.registered_commands = wanted or app.registered_commands
+    if "--" in words and words[0] in _TAKE_A_COMMAND:
+        words, command = words[: words.index("--")], words[words.index("--") + 1 :]
     try:
-        app(prog_name="kbisect")
+        app(words, prog_name="kbisect", obj=command)
     except KbisectError as error:
-        _fail(str(error), error.exit_code)
+        _fail(str(error), error.exit_code, "--json" in words)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
         traceback.print_exc()
-        _fail(f"This is a fault in kbisect ({error!r}). The trials recorded so far are safe.", KbisectError.exit_code)
+        message = f"This is a fault in kbisect ({error!r}). The trials recorded so far are safe."
+        _fail(message, KbisectError.exit_code, "--json" in words)
 
 
-def _fail(message: str, code: int) -> NoReturn:
+def _fail(message: str, code: int, is_json: bool) -> NoReturn:
     say(("error: ", "bold red"), message, error=True)
-    own_arguments = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
-    if "--json" in own_arguments:
-        print_json({"schema_version": SCHEMA_VERSION, "error": message})
+    if is_json:
+        print_json({"error": message})
     sys.exit(code)

@@ -1,20 +1,24 @@
-"""The search's plan, put into the words and ids that a user reads."""
+"""From the search's plan to a result: its findings in the user's words, what it covers, and what a recheck shows."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+from kbisect import wire
 from kbisect.bits import members
-from kbisect.engine.coverage import counted, cover, why_not_finite
-from kbisect.engine.parts import Part
-from kbisect.engine.planning import SessionPlanner
-from kbisect.engine.rechecks import Recheck
+from kbisect.engine.parts import Part, Workload
+from kbisect.engine.planner import SessionPlanner
 from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.errors import name_some, resume_command
 from kbisect.model.changes import settings_as_lines
-from kbisect.model.result import Finding, Outcome, Result
-from kbisect.model.trial import UNSTABLE_REFERENCE, Status
-from kbisect.search.model import PASS, Discovery, Doubt, Plan
+from kbisect.model.result import Finding, FindingKind, Outcome, Result
+from kbisect.model.sections import Coverage, unjudged
+from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Trial, Verdict
+from kbisect.process.jobs import Job
+from kbisect.search.model import PASS, TRIES_WHEN_INVALID, Discovery, Doubt, Plan, Request
+from kbisect.session.history import RECHECK
 
 _LACKS_A_TOOL = re.compile(
     r"ModuleNotFoundError|No module named|TritonMissing|working triton|not compiled with|no NVIDIA driver|not installed"
@@ -23,10 +27,12 @@ _LACKS_A_TOOL = re.compile(
 _COMPARED = (Status.WRONG_RESULT, Status.WRONG_GRADIENT, Status.INVALID)
 _NOTHING_COMPARED = "Nothing could be compared: no tensor was found in the result. Pick some with outputs=."
 _ONLY_ITSELF = "There was no change to turn off, so the workload was only compared with itself. No kernel was judged."
+# A flaky finding is fixed once it would have shown with this chance, at somewhat under the rate that was seen.
+_POWER, _LOWER_RATE = 0.99, 0.7
 
 
 def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | None]:
-    """With the first side trial that a part still needs."""
+    """Returns the result so far, and the first side trial that a part or a recheck still needs."""
     view, session = planner.view, planner.session
     needs: list[tuple[Part, JobNeeded]] = []
 
@@ -42,7 +48,7 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
     for found in plan.discoveries:
         objection = ""
         if found.kind != "cure" and unstable and view.verdict_of(found.witness).status in _COMPARED:
-            objection = unstable
+            objection = unstable  # a difference from an unstable reference proves nothing
         elif found.kind == "unjudged":
             why = view.verdict_of(found.witness).detail
             objection = f"{name_some(session.ids(found.changes))} could not be judged: {why}"
@@ -101,10 +107,8 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
     elif baseline and (excuse := planner.workload.why_no_baseline(view, baseline)):
         result.outcome, result.reason = Outcome.INCONCLUSIVE, excuse
     elif plan.baseline_failure is not None:
-        result.outcome = Outcome.BASELINE_FAILS
-        result.reason = (
-            f"{_baseline_failure(view, plan.baseline_failure, bool(result.location))} {result.reason}".strip()
-        )
+        failure = _baseline_failure(view, plan.baseline_failure, bool(result.location))
+        result.outcome, result.reason = Outcome.BASELINE_FAILS, f"{failure} {result.reason}".strip()
     elif coverage["not_finite"]:
         result.outcome, result.reason = Outcome.BASELINE_FAILS, f"{why_not_finite(coverage)} {result.reason}".strip()
     else:
@@ -120,9 +124,9 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
 
 
 def _why_unstable(view: JournalView) -> str:
-    """The first baseline may repeat the reference by luck. If a later one does not, a difference proves nothing."""
-    unjudged = (view.verdict_of(seen.trial) for seen in view.observations if not (seen.on or seen.judged))
-    return next((verdict.detail for verdict in unjudged if verdict.signature == UNSTABLE_REFERENCE), "")
+    """Returns how a baseline differed from the reference, or "". The first may have matched it by luck."""
+    baselines = (view.verdict_of(seen.trial) for seen in view.observations if not (seen.on or seen.judged))
+    return next((verdict.detail for verdict in baselines if verdict.signature == UNSTABLE_REFERENCE), "")
 
 
 def _finding(view: JournalView, plan: Plan, found: Discovery) -> Finding:
@@ -131,7 +135,7 @@ def _finding(view: JournalView, plan: Plan, found: Discovery) -> Finding:
     verdict = view.verdict_of(witness)
     largest = [session.ids(change)[0] for change, _ in found.contributors if change & found.changes]
     return Finding(
-        kind=found.kind,
+        kind=FindingKind(found.kind),
         changes=list(dict.fromkeys(largest + session.ids(found.changes))),
         status=verdict.status,
         detail=verdict.detail,
@@ -151,11 +155,12 @@ def _finding(view: JournalView, plan: Plan, found: Discovery) -> Finding:
 
 
 def _without_variants(findings: list[Finding]) -> list[Finding]:
-    """A set that holds a culprit, and only makes it fail in another way, is a remark on that culprit."""
+    """Returns the findings, with each set that only makes a culprit fail in another way moved into its variants."""
+    culprits = [each for each in findings if each.kind == FindingKind.CULPRIT and not each.unproven]
     kept = []
     for finding in findings:
-        inner = (other for other in findings if other.kind == "culprit" and set(other.changes) < set(finding.changes))
-        if finding.unproven and (culprit := next((other for other in inner if not other.unproven), None)):
+        inner = (other for other in culprits if set(other.changes) < set(finding.changes))
+        if finding.unproven and (culprit := next(inner, None)):
             more = [change for change in finding.changes if change not in culprit.changes]
             culprit.variants.append(
                 {"with": more, "status": finding.status.value, "detail": finding.detail, "witness": finding.witness}
@@ -167,11 +172,8 @@ def _without_variants(findings: list[Finding]) -> list[Finding]:
 
 def _baseline_failure(view: JournalView, trial: int, is_located: bool) -> str:
     verdict = view.verdict_of(trial)
-    when = (
-        "With only the pinned changes on"
-        if view.problem.pinned
-        else view.traits.baseline[:1].upper() + view.traits.baseline[1:]
-    )
+    baseline = view.traits.baseline
+    when = "With only the pinned changes on" if view.problem.pinned else baseline[:1].upper() + baseline[1:]
     sentence = f"{when} it already fails ({verdict.status.words}, trial {trial}): {verdict.detail}."
     if view.problem.cure:
         return f"{sentence} No cure was found."
@@ -179,8 +181,10 @@ def _baseline_failure(view: JournalView, trial: int, is_located: bool) -> str:
         return f"{sentence} Give an earlier one, or mend what keeps it from running."
     if not (verdict.compile.get("compiles") or view.traits.compiles):
         return sentence
-    locate = f" {resume_command(view.session.name, '--locate')} names the part of the compiler that is at fault."
-    return f"{sentence}{locate * (not is_located)} `kbisect run --cure` looks for flags that make it pass."
+    if not is_located:
+        locate = resume_command(view.session.name, "--locate")
+        sentence += f" {locate} names the part of the compiler that is at fault."
+    return f"{sentence} `kbisect run --cure` looks for flags that make it pass."
 
 
 def _doubt(view: JournalView, doubt: Doubt) -> str:
@@ -214,3 +218,194 @@ def _doubt(view: JournalView, doubt: Doubt) -> str:
             return f"The baseline could not be judged (trial {doubt.trial}): {verdict.detail}"
         case _:
             return f"The remaining changes could not be judged (trial {doubt.trial}): {verdict.detail}"
+
+
+def counted(view: JournalView, verdicts: Iterable[Verdict]) -> Coverage:
+    """Returns the coverage of these trials, with no kernel yet."""
+    judged = [each for each in verdicts if each.status != Status.INVALID]
+    passed = [each for each in judged if each.status == Status.PASS]
+    compared = [each.judged for each in passed or judged if each.compared]
+    is_manual = view.session.state.options.manual
+    return Coverage(
+        compared=bool(compared) and not is_manual,
+        judged_by="your own verdicts" if is_manual else "",
+        forward=min((each.get("calls", 0) for each in compared), default=0),
+        backward=min((each.get("backwards", 0) for each in compared), default=0),
+        update=min((each.get("updates", 0) for each in compared), default=0),
+        kernels=[],
+        never_ran=[],
+        not_finite=next((each.not_finite for each in passed if each.not_finite), None),
+    )
+
+
+def _why_kernels_are_unjudged(view: JournalView, coverage: Coverage) -> str:
+    """Returns a sentence on the kernels that were held against nothing, or "" if there are none."""
+    if not (kernels := unjudged(coverage)):
+        return ""
+    names = list(dict.fromkeys(each["id"].partition("@")[0] for each in kernels))
+    trust = resume_command(view.session.name, *(f"--trust={name}" for name in names[:8]))
+    return (
+        f"{name_some([each['id'] for each in kernels], 4)} ran, and could not be judged. To judge one, put it in the "
+        f"place of plain code by a monkeypatch or in a hunt file. {trust} lets them go unjudged."
+    )
+
+
+def why_not_finite(coverage: Coverage) -> str:
+    return (
+        f"With no change on it is not finite either, so nothing after that is judged ({coverage['not_finite']}). "
+        "`kbisect diff` names the op that makes it."
+    )
+
+
+def cover(view: JournalView, workload: Workload, coverage: Coverage) -> str:
+    """Has the workload complete the coverage. Returns why that is too little for a pass, or "" if it is enough."""
+    reason = workload.cover(view, coverage)
+    for kernel in coverage["kernels"]:
+        if kernel["against"] is None and view.session.state.options.trusts(kernel["id"]):
+            kernel["trusted"] = True
+    return f"{reason} {_why_kernels_are_unjudged(view, coverage)}".strip()
+
+
+def runs_to_settle(finding: Finding) -> int:
+    rate = finding.failure_rate or 1.0
+    return 1 if rate == 1 else math.ceil(math.log(1 - _POWER) / math.log(1 - _LOWER_RATE * rate))
+
+
+class Recheck:
+    """Settles whether findings still fail. Unasked, it settles those from before an edit, once the search has ended."""
+
+    def __init__(self, planner: SessionPlanner, result: Result) -> None:
+        self.planner, self.result = planner, result
+        self.view, self.history = planner.view, planner.session.history
+        self._needs: list[JobNeeded] = []
+
+    @property
+    def is_last_word(self) -> bool:
+        """Whether a recheck was asked for, and the search has not gone on since it ended."""
+        if (after := self.history.recheck_after) is None:
+            return False
+        own = [trial.number for trial in self.history.side_trials.get(RECHECK, []) if trial.number > after]
+        last = max(own, default=after)
+        later = (self.history.trials[number] for number in reversed(self.history.sequence) if number > last)
+        return not (own and any(trial.on for trial in later))
+
+    def explain(self, has_search_ended: bool) -> JobNeeded | None:
+        """Adds the recheck to the result, and returns the next trial that it needs."""
+        result, is_asked = self.result, self.is_last_word
+        if not (self.history.earlier or is_asked):
+            return None
+        current = {(each.kind, *sorted(each.changes)): each for each in result.failures}
+        known = {key: wire.convert(each, Finding) for key, each in self.history.earlier.items()}
+        earlier = [each for key, each in known.items() if key not in current and self._is_due(each)]
+        for finding in [*earlier, *current.values()] if is_asked else earlier:
+            self._settle(finding, is_asked)
+        if not is_asked:
+            result.earlier_findings = earlier
+            return next(iter(self._needs), None) if has_search_ended else None
+        result.findings = [
+            current.get(key, each) for key, each in (known | current).items() if key in current or each in earlier
+        ]
+        if result.divergence and not result.divergence["trials"]:  # it was of the sources as they were
+            result.divergence = None
+        self._conclude()
+        return next(iter(self._needs), None)
+
+    def _is_due(self, finding: Finding) -> bool:
+        """Returns whether an earlier finding is to be rechecked, and was not withdrawn by a mark, a pin or trials."""
+        witness = self.history.trials.get(finding.witness or 0)
+        return self.is_last_word or witness is None or not self.view.is_current(witness)
+
+    def _settle(self, finding: Finding, is_asked: bool) -> None:
+        view, session = self.view, self.planner.session
+        own = 0 if finding.kind == FindingKind.CURE else session.mask(finding.changes) & view.present
+        on = self.planner.workload.as_of_today(view, own | view.problem.pinned)
+        signature = finding.signature or session.history.trials[finding.witness or 0].verdict.signature
+        finding.now = finding.rechecked = None
+        job = next(filter(None, (each.recheck_job(view, finding) for each in self.planner.analyses)), None)
+        if (runs := self._runs(on, runs_to_settle(finding), signature, is_asked, job)) is None:
+            return
+        verdicts = [view.verdict(trial) for trial in runs]
+        failed = sorted((each for each in verdicts if each.status.failed), key=lambda each: each.signature != signature)
+        passes = [each for each in verdicts if each.status == Status.PASS]
+        idle = [change for change in finding.changes if passes and all(change in each.idle for each in passes)]
+        if failed:
+            finding.now, detail = "fails" if failed[0].signature == signature else "changed", failed[0].detail
+        elif len(passes) < runs_to_settle(finding) or idle:
+            detail = f"{idle[0]} never ran" if idle else verdicts[-1].detail
+        elif (witness := session.history.trials.get(finding.witness or 0)) and self._is_unchanged(witness):
+            detail = "it did not show again, although no source, package or option has changed"
+        else:
+            finding.now, detail = "fixed", ""
+        gone = session.ids(session.mask(finding.changes) & ~view.present)
+        finding.rechecked = {"trials": [trial.number for trial in runs], "detail": detail, "gone": gone}
+
+    def _is_unchanged(self, witness: Trial) -> bool:
+        """Returns whether the sources, packages and options are known to be those that the witness ran with."""
+        # A commit's failure is rechecked in the work tree, which no fingerprint holds.
+        return self.view.is_current(witness) and not (witness.at or self.history.kept)
+
+    def _runs(
+        self, on: int, wanted: int, signature: str | None, is_asked: bool = True, job: Job[Any] | None = None
+    ) -> list[Trial] | None:
+        """Returns a set's runs once it has failed with this signature or has had enough. None while it needs more."""
+        view, history = self.view, self.history
+        runs = [trial for trial in view.runs_of(RECHECK, on) if trial.instrumented == bool(job and job.is_instrumented)]
+        if is_asked:
+            runs = [trial for trial in runs if trial.number > (history.recheck_after or 0)]
+        elif job is None:
+            runs += [history.trials[seen.trial] for seen in view.observations if seen.on == on]
+        judged = [verdict for verdict in map(view.verdict, runs) if verdict.status != Status.INVALID]
+        has_failed = any(each.status.failed and signature in (None, each.signature) for each in judged)
+        if has_failed or len(judged) >= wanted or len(runs) - len(judged) >= TRIES_WHEN_INVALID + len(judged):
+            return runs
+        request = Request(on, RECHECK, clean=len(judged) == wanted - 1, variant=RECHECK)
+        request, job = (Request(0, "baseline"), None) if history.baseline.needs_more_runs else (request, job)
+        self._needs.append(JobNeeded(request, job, "Rechecking against today's sources"))
+        return None
+
+    def _conclude(self) -> None:
+        view, result, workload = self.view, self.result, self.planner.workload
+        all_on = baseline = None
+        if view.session.state.options.fuzz is None:  # a fuzz has no all-on: its flags contradict each other
+            wide = [runs_to_settle(each) for each in result.findings if each.kernel_wide and each.now == "fixed"]
+            everything = workload.as_of_today(view, view.allowed & ~view.problem.remedies)
+            all_on = self._outcome(everything, max(wide, default=1))
+        if any(each.now == "changed" for each in result.findings):  # perhaps nothing runs at all
+            baseline = self._outcome(view.problem.pinned, 1)
+        states = {each.now for each in result.findings} | {_now_of(all_on)}
+        gap = self._gap(all_on["trial"]) if all_on and states == {"fixed"} and not self._needs else ""
+        result.recheck = {"complete": not self._needs, "all_on": all_on, "baseline": baseline}
+        result.reason = ""
+        if self._needs:
+            result.outcome, result.reason = Outcome.STOPPED, f"Go on with {resume_command(result.session)}."
+        elif states == {"fixed"}:
+            result.outcome, result.reason = Outcome.INCONCLUSIVE if gap else Outcome.NO_FAILURE, gap
+        else:
+            result.outcome = Outcome.FOUND if states & {"fails", "changed"} else Outcome.INCONCLUSIVE
+            if baseline and baseline["status"] != Status.PASS:
+                result.reason = f"It fails {view.traits.baseline} too: {baseline['detail']}"
+            elif "fails" not in {each.now for each in result.findings}:
+                result.reason = f"{resume_command(result.session)} searches today's sources."
+
+    def _gap(self, all_on: int) -> str:
+        """Returns why the trial with everything on is no pass. A crash is mended although nothing is compared."""
+        self.result.coverage = coverage = counted(self.view, [self.view.verdict_of(all_on)])
+        try:
+            gap = cover(self.view, self.planner.workload, coverage)
+        except JobNeeded as need:
+            self._needs.append(need)
+            return ""
+        if coverage["not_finite"]:
+            return why_not_finite(coverage)
+        return gap if coverage["compared"] else ""
+
+    def _outcome(self, on: int, wanted: int) -> dict[str, Any] | None:
+        if (runs := self._runs(on, wanted, None)) is None:
+            return None
+        trial = max(runs, key=lambda each: (each.verdict.status.failed, each.verdict.status == Status.PASS))
+        return {"status": trial.verdict.status.value, "detail": trial.verdict.detail, "trial": trial.number}
+
+
+def _now_of(outcome: dict[str, Any] | None) -> str | None:
+    status = Status(outcome["status"]) if outcome else Status.PASS
+    return "fails" if status.failed else "fixed" if status == Status.PASS else None

@@ -1,12 +1,12 @@
 """What the engine tells its views."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kbisect.model.result import Result
 from kbisect.model.trial import Trial
 from kbisect.process.messages import Note, Output, Preparing
-from kbisect.process.task import Task
+from kbisect.process.runner import Task
 from kbisect.search.model import Plan, Request
 
 
@@ -24,13 +24,33 @@ class RunningTrial:
         return self.request.on
 
     @property
-    def purpose(self) -> str:
-        return self.request.purpose
+    def clock(self) -> "TrialClock":
+        task, purpose = self.task, self.request.purpose
+        return TrialClock(self.number, self.on, purpose, task.phase, round(task.seconds, 1), task.limit.seconds)
 
     def answers(self, request: Request) -> bool:
         mine = self.request
         is_alike = (mine.on, mine.variant, mine.in_turn) == (request.on, request.variant, request.in_turn)
         return is_alike and mine.clean >= request.clean
+
+
+class TrialClock(NamedTuple):
+    """How far a running trial has come."""
+
+    number: int
+    on: int
+    purpose: str
+    phase: str
+    seconds: float
+    limit: float
+
+
+class Activity(NamedTuple):
+    """What the engine is doing at this moment."""
+
+    is_searching: bool = False
+    awaiting: Trial | None = None  # needs a verdict from a person
+    running: tuple[TrialClock, ...] = ()
 
 
 @dataclass
@@ -41,7 +61,7 @@ class Planned:
 
 @dataclass
 class Started:
-    trial: RunningTrial
+    number: int
 
 
 @dataclass
@@ -51,11 +71,9 @@ class Finished:
 
 @dataclass
 class Halted:
-    """Bad input stopped the hunt. It can go on once that is mended."""
+    """Bad input has stopped the hunt, which can go on once that is mended."""
 
     message: str
 
 
-__all__ = ["Event", "Finished", "Halted", "Note", "Output", "Planned", "Preparing", "RunningTrial", "Started"]
-
-Event = Note | Preparing | Planned | Started | Output | Finished | Halted
+Event = Activity | Note | Preparing | Planned | Started | Output | Finished | Halted

@@ -1,6 +1,7 @@
 """Fingerprints: what a result depended on, and whether any of it has changed since."""
 
 import hashlib
+import importlib.metadata
 import json
 import os
 import platform
@@ -8,9 +9,10 @@ import re
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
 from pathlib import Path
 
-from kbisect.engine.versions import Installed, installed
 from kbisect.model.options import Options
 from kbisect.model.places import content_hash, files_under
 from kbisect.process.messages import Imported
@@ -23,6 +25,42 @@ WORKERS = "the workers"
 _TELLING_VARIABLES = re.compile(r"(TORCHINDUCTOR|TORCHDYNAMO|TORCH_COMPILE|TRITON|NVIDIA_TF32)_(?!.*(DIR|PATH|HOME)$)")
 # A file written this recently may be written again within the same tick of the file system's clock.
 _UNSETTLED_SECONDS = 0.05
+# In a RECORD: a module or a package, at the top or within a namespace.
+_MODULE = re.compile(r"^(\w+)(?:/(\w+))?[./]", re.MULTILINE)
+
+
+class Installed:
+    """The distributions on one search path."""
+
+    def __init__(self, path: Iterable[str]) -> None:
+        self._distributions = list(importlib.metadata.distributions(path=list(path)))
+        self._found: dict[str, dict[str, str]] = {}
+
+    def versions(self, name: str) -> dict[str, str]:
+        """Returns the version of each distribution that has this module, by the distribution's name."""
+        if name not in self._found:
+            owners = self._owners.get(name.lower(), [])
+            self._found[name] = {each.name.lower(): each.version for each in reversed(owners) if each.name}
+        return self._found[name]
+
+    def version(self, distribution: str) -> str | None:
+        return self._by_name.get(distribution)
+
+    @cached_property
+    def _by_name(self) -> dict[str, str]:
+        described = (each.metadata for each in reversed(self._distributions))
+        return {each["Name"].lower(): each["Version"] for each in described if "Name" in each}
+
+    @cached_property
+    def _owners(self) -> dict[str, list[importlib.metadata.Distribution]]:
+        """Each module's distributions. `packages_distributions` is ten times slower, and reads only our own path."""
+        owners: dict[str, list[importlib.metadata.Distribution]] = {}
+        for each in self._distributions:
+            found = set(_MODULE.findall(each.read_text("RECORD") or ""))
+            names = {top for top, _ in found} | {f"{top}.{inner}" for top, inner in found}
+            for name in names or (each.read_text("top_level.txt") or "").split():
+                owners.setdefault(name.lower(), []).append(each)
+        return owners
 
 
 def digest(value: object) -> str:
@@ -44,12 +82,11 @@ class Fingerprinter:
             "Python": platform.python_version(),
             "the compiler's environment variables": digest(variables),  # a digest, since a value may be a secret
         }
-        self.loaded: Fingerprint = {}
         self.forget()
 
     def forget(self) -> None:
-        """The workers are gone, and with them all that they had imported."""
-        self.loaded = {"files": {}, "packages": {}, "settings": self._settings}
+        """Forgets all that the workers had imported, once they are gone."""
+        self.loaded: Fingerprint = {"files": {}, "packages": {}, "settings": self._settings}
 
     def saw_machine(self, machine: str) -> None:
         self._settings[WORKERS] = machine
@@ -69,7 +106,7 @@ class Fingerprinter:
                 self.loaded["packages"] = libraries.versions(module) | self.loaded["packages"]
 
     def present_state(self, fingerprint: Fingerprint) -> Fingerprint:
-        """The same names, as they stand now."""
+        """Returns the fingerprint's files, packages and settings as they stand now."""
         libraries = _libraries(fingerprint)
 
         def version(name: str, old: str) -> str:
@@ -93,7 +130,7 @@ class Fingerprinter:
         return found
 
     def _is_generated(self, path: str) -> bool:
-        """Libraries write modules to temporary and cache folders as they run. Nobody edits those."""
+        """Returns whether a library wrote this module to a temporary or cache folder as it ran. Nobody edits those."""
         if Path(path).is_relative_to(self._root) or not (path.startswith(tempfile.gettempdir()) or "/.cache/" in path):
             return False
         return not os.path.exists(path) or os.path.getctime(path) > self._began
@@ -116,3 +153,14 @@ def _libraries(fingerprint: Fingerprint) -> Installed:
     path = other["path"].split(os.pathsep) if other else sys.path
     given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     return installed(entry for entry in path if entry.endswith("-packages") or entry in given)
+
+
+def installed(path: Iterable[str]) -> Installed:
+    """Returns the distributions on this path. They are cached until an installation touches one of its folders."""
+    folders = [entry for entry in path if os.path.isdir(entry)]
+    return _installed(tuple((folder, os.stat(folder).st_mtime_ns) for folder in folders))
+
+
+@lru_cache(maxsize=4)
+def _installed(stamped: tuple[tuple[str, int], ...]) -> Installed:
+    return Installed(folder for folder, _ in stamped)

@@ -1,18 +1,20 @@
-"""The engine: decide, run, record, until the search ends or someone says stop.
+"""The engine, which decides, runs and records until the search ends, and the controls that steer it.
 
 It runs in one thread. Other threads steer it through `post`.
 """
 
+import functools
 import queue
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any, Concatenate, ParamSpec
 
 from kbisect.engine.conclusion import conclude
-from kbisect.engine.events import Event, Halted, Planned
-from kbisect.engine.planning import SessionPlanner
+from kbisect.engine.events import Activity, Event, Halted, Planned
+from kbisect.engine.planner import SessionPlanner
 from kbisect.engine.scheduler import Scheduler
 from kbisect.engine.view import JobNeeded
 from kbisect.engine.workers import Workers
@@ -24,9 +26,10 @@ from kbisect.search.model import Plan, Request
 from kbisect.search.planner import answers, look_ahead
 
 _TICK = 0.05
-_QUICK, _PAUSE_OVER_CONCLUDING = 0.01, 20
+_QUICK, _PAUSE_OVER_CONCLUDING = 0.01, 20  # after a slow conclusion, the next waits this many times as long
 _SECONDS_BETWEEN_LOOKS_AT_SOURCES = 0.5
 _MOST_RELOADS_IN_A_ROW = 5
+P = ParamSpec("P")
 
 
 class _StopError(Exception):
@@ -56,7 +59,7 @@ class Engine:
         self._need: JobNeeded | None = None  # of a workload or an analysis
         self._next_look = self._next_conclusion = 0.0
         self._reloads = 0
-        self._began = time.monotonic()
+        self._began, self._activity = time.monotonic(), Activity()
 
     @property
     def is_out_of_budget(self) -> bool:
@@ -72,11 +75,11 @@ class Engine:
         self._commands.put(command)
 
     def between_jobs(self, command: Callable[[], None]) -> None:
-        """For a command that reloads: commands also run within waits, where the workers cannot be replaced."""
+        """Queues a command that reloads. A posted one may run within a wait, where the workers cannot be replaced."""
         self._between_jobs.append(command)
 
     def recheck(self) -> None:
-        """Run each finding against today's sources, and pause."""
+        """Has the loop run each finding against today's sources, and then pause."""
         self._unload()  # a source that no fingerprint holds may have changed too
         last = max(self.session.history.trials, default=0)
         self.session.record("recheck", after=last, findings=self.workers.findings())
@@ -87,7 +90,7 @@ class Engine:
         self._stopping = True
 
     def run(self) -> Result:
-        """Search until the end, the trial budget, a verdict that only a person can give, or `stop`."""
+        """Searches until the end, the trial budget, a verdict that only a person can give, or `stop`."""
         self.searching = self._ends_on_time = True
         with suppress(_StopError):
             while self._turn():
@@ -97,7 +100,7 @@ class Engine:
         return self._result
 
     def serve(self) -> None:
-        """Stay ready for commands until `stop`. Bad input pauses the hunt instead of ending it."""
+        """Obeys commands until `stop`. Bad input pauses the hunt instead of ending it."""
         self._must_plan = True
         self._mention_edits()
         with suppress(_StopError):
@@ -121,7 +124,7 @@ class Engine:
                 self.session.record("result", result=self._result.to_json())
 
     def _turn(self) -> bool:
-        """False when there is nothing to do."""
+        """Obeys the waiting commands and does one round of work. Returns False when there is nothing to do."""
         self._take_commands()
         while self._between_jobs:
             self._may_interrupt = False
@@ -155,7 +158,7 @@ class Engine:
         return True
 
     def _mention_edits(self) -> None:
-        """Only looking at a session changes nothing in it."""
+        """Says which sources have changed since the session last ran. It records nothing: the user is only looking."""
         with suppress(UsageError):
             fingerprint = self.session.state.fingerprint
             if fingerprint and (edited := self.workers.fingerprinter.differences(fingerprint)):
@@ -170,6 +173,7 @@ class Engine:
         self._wait_for_command(_TICK)
 
     def _wait_for_command(self, seconds: float | None = None) -> None:
+        self._tell_activity()
         give_up = time.monotonic() + (seconds or float("inf"))
         while not self._stopping and time.monotonic() < give_up:
             with suppress(queue.Empty):
@@ -179,6 +183,7 @@ class Engine:
     def _take_commands(self) -> None:
         while not self._commands.empty():
             self._obey(self._commands.get())
+        self._tell_activity()
         if self._stopping or (self._ends_on_time and self._is_out_of_time):
             raise _StopError
 
@@ -206,7 +211,8 @@ class Engine:
             self._must_plan |= not self._reviewed or revision != self.session.history.revision
             self._reviewed = True
         if not edited:
-            self._reloads = 0 if self.scheduler.started and not self.scheduler.running else self._reloads
+            if self.scheduler.started and not self.scheduler.running:
+                self._reloads = 0
             return
         self._reloads += 1
         if self._reloads > _MOST_RELOADS_IN_A_ROW:
@@ -218,7 +224,7 @@ class Engine:
         self._unload()
         self.workers.load()
         self.scheduler.record_discovery()
-        self._must_plan, self._reviewed = True, False  # only now is it known what the workers are
+        self._must_plan, self._reviewed = True, False  # review old results now that the workers are known
 
     def _unload(self) -> None:
         self.scheduler.abandon()
@@ -257,9 +263,16 @@ class Engine:
             ahead = look_ahead(self.planner.search, self.view.observations, spare, jobs)
             self._wanted = [each for each in ahead if not self.workers.timeouts.must_run_alone(each.on)]
         self.emit(Planned(self.plan, self._result))
+        self._tell_activity()
+
+    def _tell_activity(self) -> None:
+        clocks = tuple(each.clock for each in self.scheduler.running if each.number)
+        if (activity := Activity(self.searching, self.awaiting, clocks)) != self._activity:
+            self._activity = activity
+            self.emit(activity)
 
     def _conclude(self, at_once: bool) -> None:
-        """With thousands of results to put into words, those on show may lag a little behind."""
+        """Updates the result and what it needs. Where that is slow, it does so less often, unless `at_once`."""
         if at_once or time.monotonic() >= self._next_conclusion:
             began = time.monotonic()
             self._result, need = conclude(self.planner, self.plan)
@@ -277,11 +290,8 @@ class Engine:
                 waiting.remove(match)
             elif running.speculative and self.searching:
                 self.scheduler.cancel(running)
-        if (
-            self.is_out_of_budget
-            or not (self.requested or waiting)
-            or len(self.scheduler.running) >= self.scheduler.jobs
-        ):
+        is_full = len(self.scheduler.running) >= self.scheduler.jobs
+        if is_full or self.is_out_of_budget or not (self.requested or waiting):
             return
         if self.workers.runner is None:
             self.reload()  # the hunt may list other changes than it did, so plan again
@@ -296,3 +306,132 @@ class Engine:
             self.steps = max(0, self.steps - 1)
             job = self._need.job if self._need and request is self._need.request else None
             self.scheduler.launch(request, job, request is not self._wanted[0] and not self.plan.in_any_order)
+
+
+def _posted(method: Callable[Concatenate["Controls", P], None]) -> Callable[Concatenate["Controls", P], None]:
+    @functools.wraps(method)
+    def post(controls: "Controls", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        controls.engine.post(lambda: method(controls, *args, **kwargs))
+
+    return post
+
+
+class Controls:
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.session = engine, engine.session
+
+    @_posted
+    def search(self) -> None:
+        self._lift_budget()
+        self.engine.searching, self.engine.until = True, None
+
+    @_posted
+    def analyse(self, until: Callable[[Result], bool] | None = None, /, **options: Any) -> None:
+        """Turns on an analysis by its options, and runs what it needs."""
+        self.engine.planner.ask(options)
+        self.engine.until = None if self.engine.searching else until
+        self._lift_budget()
+        self.engine.searching = True
+
+    @_posted
+    def pause(self) -> None:
+        self.engine.searching, self.engine.steps = False, 0
+
+    @_posted
+    def step(self) -> None:
+        self._lift_budget()
+        self.engine.searching, self.engine.steps = False, 1
+
+    @_posted
+    def kill(self) -> None:
+        """Kills the running trials and pauses, or the search would start them again."""
+        self.engine.searching, self.engine.steps = False, 0
+        for trial in self.engine.scheduler.running:
+            self.engine.scheduler.cancel(trial, by_hand=True)
+
+    @_posted
+    def set_timeout(self, seconds: float) -> None:
+        self.session.set_options(replace(self.session.state.options, timeout=seconds))
+        for trial in self.engine.scheduler.running:
+            trial.task.limit = self.engine.scheduler.limit(trial.task.job, trial.on)
+
+    @_posted
+    def trust(self, kernel: str) -> None:
+        options = self.session.state.options
+        self.session.set_options(replace(options, trust=[*options.trust, kernel]))
+
+    @_posted
+    def allow_writes(self, path: str) -> None:
+        options = self.session.state.options
+        self.session.set_options(replace(options, allow_writes=[*options.allow_writes, path]))
+        self.engine.emit(Note(f"From now on, writes to {self.session.state.options.allow_writes[-1]} are real."))
+        self.engine.between_jobs(self.engine.reload)
+
+    @_posted
+    def try_set(self, on: int) -> None:
+        self._lift_budget()
+        self.engine.requested.append(Request(on & self.session.present, "by hand"))
+
+    @_posted
+    def recheck(self) -> None:
+        self._lift_budget()
+        self.engine.between_jobs(self.engine.recheck)
+
+    @_posted
+    def narrow_from(self, on: int) -> None:
+        self._lift_budget()
+        self.session.record("focus", changes=self.session.ids(on))
+        self.engine.searching = True
+
+    @_posted
+    def mark(self, trial: int, verdict: str) -> None:
+        self.session.mark(trial, verdict)
+
+    @_posted
+    def pin(self, changes: int, state: str) -> None:
+        """Pins these changes. `state` is on, off or free."""
+        self.session.record("pin", changes=self.session.ids(changes), state=state)
+
+    @_posted
+    def undo(self) -> None:
+        if not self.session.history.decisions:
+            raise UsageError("There is nothing to undo.")
+        last = self.session.history.decisions[-1]
+        self.session.record("undo")
+        what = {"mark": f"the verdict on trial {last.get('trial')}", "pin": "the last pin", "focus": "the narrowing"}
+        self.engine.emit(Note(f"Undid {what[last['type']]}."))
+
+    @_posted
+    def select(self, on: int) -> None:
+        self.session.state.selection = None if on == self.session.present else self.session.ids(on)
+        self.session.save_state()
+
+    @_posted
+    def edit_flag(self, change_id: str, text: str) -> None:
+        """Adds the flag's new value as another change. The old one is excluded, so its trials keep their meaning."""
+        old = next(change for change in self.session.state.changes if change.id == change_id)
+        if old.target.endswith("]") or not self.engine.planner.workload.is_editable(self.engine.view, old):
+            raise UsageError("This value comes from the script or from a dict. Edit it there.")
+        self.engine.between_jobs(lambda: self._replace_flag(change_id, f"{old.target}={text}"))
+
+    def _replace_flag(self, change_id: str, assignment: str) -> None:
+        state = self.session.state
+        before, state.options = state.options, replace(state.options, flags=[*state.options.flags, assignment])
+        try:
+            self.engine.reload()
+        except UsageError:
+            state.options = before
+            raise
+        new = self.engine.view.traits.meanings[assignment]
+        if change_id in new:
+            return
+        if self.session.history.pins.keys() & set(new):
+            self.session.record("pin", changes=new, state="free")
+        self.session.record("pin", changes=[change_id], state="off")
+        if state.selection is not None and change_id in state.selection:
+            state.selection = [each for each in state.selection if each != change_id] + new
+            self.session.save_state()
+
+    def _lift_budget(self) -> None:
+        if self.engine.is_out_of_budget:
+            self.session.state.options = replace(self.session.state.options, max_trials=None, time_limit=None)

@@ -12,24 +12,54 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from kbisect import wire
-from kbisect.engine.repros import ReproContext
+from kbisect.engine import timeouts
 from kbisect.engine.view import JournalView
 from kbisect.errors import UsageError
-from kbisect.model.changes import ChangeInfo
-from kbisect.model.coverage import ORIGINAL, Coverage, CoveredKernel
+from kbisect.model.changes import ChangeInfo, settings_as_lines
 from kbisect.model.options import Options
-from kbisect.model.result import Finding, Result
-from kbisect.model.scripts import Script
+from kbisect.model.result import Finding, FindingKind, Result
+from kbisect.model.sections import ORIGINAL, Coverage, CoveredKernel
 from kbisect.model.traits import Traits
-from kbisect.model.trial import Verdict
-from kbisect.process.jobs import Description, Job, RunTrial, Source
+from kbisect.model.trial import Status, Verdict
+from kbisect.process.jobs import ComputeReference, Description, Job, JobState, RunTrial, Source
+from kbisect.process.local import LocalRunner
 from kbisect.process.messages import Imported, Note
-from kbisect.process.task import Limit
+from kbisect.process.runner import Limit, Task
+from kbisect.repro.script import Framing, Script
 from kbisect.search.model import Discovery, Plan, Request
 from kbisect.search.planner import Planner
+
+R = TypeVar("R")
+
+
+class ReproContext:
+    def __init__(self, view: JournalView, plan: Plan, finding: Finding, runner: LocalRunner) -> None:
+        self.view, self.plan, self.finding, self.runner = view, plan, finding, runner
+        self.witness = view.session.history.trials[finding.witness or 0]
+        self.changes = view.session.mask(finding.changes)
+        self.failing = view.problem.pinned | (0 if finding.kind == FindingKind.CURE else self.changes)
+        self._limit = timeouts.trial_limit(self.witness.timeout)
+
+    def run(self, job: Job[R], on: int) -> JobState[R]:
+        limit = self._limit if job.is_trial else timeouts.preparation_limit(None)
+        if job.reads_reference and self.view.traits.has_reference and not self.runner.has(job.reference):
+            self.run(ComputeReference(subject=job.subject, sizes=job.sizes), 0)
+        job = self.view.with_changes(job, on)
+        return job.trials(self.runner.run(Task(job, limit)))[0][1]
+
+    def path_of(self, name: str) -> str:
+        """Returns the path of a file that a job has left."""
+        return str(self.runner.scratch / name)
+
+    def framing(self, on: int) -> Framing:
+        lines = settings_as_lines(self.view.changes(on))
+        variables = [line for line in lines if line == "import os" or line.startswith("os.environ")]
+        hang = [f"faulthandler.dump_traceback_later({self._limit.seconds:.0f} + 1, exit=True)"]
+        flags = [line for line in lines if line not in variables]
+        return Framing(variables, flags, hang if self.finding.status == Status.TIMEOUT else [])
 
 
 class Part:
@@ -38,13 +68,13 @@ class Part:
     is_optional: ClassVar[bool] = False  # the result stands without the trials that it still needs
 
     def amend(self, view: JournalView, job: Job[Any]) -> None:
-        """Alter a job before it starts."""
+        """Alters a job before it starts."""
 
     def explain(self, view: JournalView, plan: Plan, result: Result) -> None:
-        """Add to the result all that is known so far. The search has ended once `plan.request` is None."""
+        """Adds to the result all that is known so far. The search has ended once `plan.request` is None."""
 
     def repro_scripts(self, context: ReproContext) -> Iterator[Script]:
-        """The leanest first. The first that fails as it should is the repro."""
+        """Yields candidate repros, the leanest first. The first that fails as it should is the repro."""
         return iter(())
 
 
@@ -69,7 +99,7 @@ class Workload(Source, Part):
 
     @property
     def stem(self) -> str:
-        """What to name its sessions after."""
+        """The word that its sessions are named after."""
         return self.files[0].stem
 
     @property
@@ -90,32 +120,32 @@ class Workload(Source, Part):
         return []
 
     def moved(self, old: Path | str, new: Path | str) -> Self:
-        """With all that it names in one folder looked for in another."""
+        """Returns a copy with each path under the folder `old` moved to `new`."""
         pattern = re.compile(rf"(?<![^=:\s]){re.escape(str(old).rstrip('/'))}(?:(?=/)|(?<=[^=:\s])(?![^:\s]))")
         fields = wire.map_strings(wire.to_builtins(self), lambda text: pattern.sub(lambda _: str(new), text))
         return wire.convert(fields, type(self))
 
     def found_at(self, path: Path, sessions: Path) -> Self:
-        """For `--hunt`: its main file or its folder is there now."""
+        """Returns a copy for `--hunt`, which says that its main file or its folder is now at `path`."""
         return self.moved(self.folder, path if path.is_dir() else path.parent)
 
     def bundled(self, root: Path, project: str) -> Self:
-        """For the session in a bundle, where `root` has become `project`."""
+        """Returns a copy for the session in a bundle, where `root` has become `project`."""
         return self.moved(root, project)
 
     def described(self, description: Description) -> Description:
         return description
 
     def heard(self, imported: Imported) -> list[Imported | Note]:
-        """What a worker's imports mean for the session."""
+        """Returns what a worker's imports mean for the session: imports to fingerprint, and notes."""
         return [imported]
 
     def as_of_today(self, view: JournalView, on: int) -> int:
-        """What shows whether the failure of this set has been mended."""
+        """Returns the set whose trial shows whether the failure of this set has been mended."""
         return on
 
     def cover(self, view: JournalView, coverage: Coverage) -> str:
-        """Adds its kernels and its rule. Returns why the trials are too little for a pass, if it knows a reason."""
+        """Adds its kernels and its rule to the coverage. Returns why that is too little for a pass, or ""."""
         if not (coverage["compared"] or coverage["judged_by"] or view.traits.has_reference):
             coverage["judged_by"] = "its test alone"
         rows = (row for trials in view.session.history.side_trials.values() for row in trials[-1].verdict.sites)
@@ -137,10 +167,10 @@ class Workload(Source, Part):
         return ""
 
     def check(self, options: Options) -> None:
-        """Refuse the options that it would ignore."""
+        """Refuses the options that it would ignore."""
 
     def located(self, session_folder: Path) -> Self:
-        """With the paths that hold on this machine now."""
+        """Returns the workload with the paths that hold on this machine now."""
         for path in self.files:
             if not path.exists():
                 raise gone(str(path))
@@ -151,11 +181,11 @@ class Workload(Source, Part):
         return replace(self, cwd=str(self.folder))
 
     def discovery(self, view: JournalView) -> Job[Any] | None:
-        """A run that must come before the changes can be listed. It is a trial too: the one with everything on."""
+        """Returns the run that must come before the changes can be listed, if any. It counts as the all-on trial."""
         return None
 
     def planner(self, view: JournalView) -> Planner | None:
-        """In the place of the search."""
+        """Returns a planner to take the search's place, if it has one."""
         return None
 
     def trial_job(self, view: JournalView, request: Request) -> Job[Any]:
@@ -165,7 +195,7 @@ class Workload(Source, Part):
         return usual
 
     def kernels(self, view: JournalView) -> list[dict[str, Any]]:
-        """Each with its `name`, `kernel_type`, `rank` and `path`. A change without sites is a kernel of its own."""
+        """Returns each kernel's `name`, `kernel_type`, `rank` and `path`. A change without sites is its own kernel."""
         paths: dict[str, str | None] = {}
         for change in view.changes(view.allowed):
             path = change.defined_at and os.path.normpath(self.folder / change.defined_at[0])
@@ -183,10 +213,10 @@ class Analysis(Part):
     """A question about a hunt or its findings."""
 
     def check(self, workload: Workload) -> None:
-        """Refuse a workload that it was asked for and cannot work on."""
+        """Refuses a workload that it was asked for and cannot work on."""
 
     def suspects(self, view: JournalView) -> dict[str, float]:
-        """Changes for the search to try first, each with its share of the suspicion."""
+        """Returns changes for the search to try first, each with its share of the suspicion."""
         return {}
 
     def recheck_job(self, view: JournalView, finding: Finding) -> Job[Any] | None:
@@ -194,7 +224,7 @@ class Analysis(Part):
         return None
 
     def objection(self, view: JournalView, plan: Plan, discovery: Discovery) -> str:
-        """Why this is no finding, if it is none."""
+        """Returns why this discovery is no finding, or "" if it is one."""
         return ""
 
 

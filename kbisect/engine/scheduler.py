@@ -6,17 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from kbisect.engine.events import Event, Finished, RunningTrial, Started
-from kbisect.engine.planning import SessionPlanner
-from kbisect.engine.references import lacks_reference, prepare_reference
+from kbisect.engine.planner import SessionPlanner
 from kbisect.engine.view import KILLED
-from kbisect.engine.workers import Steps, Workers
+from kbisect.engine.workers import Steps, Workers, lacks_reference, prepare_reference
 from kbisect.model.trial import Status, Trial, Verdict
 from kbisect.process.gpus import gpus_variable, visible_gpus
 from kbisect.process.jobs import Job, JobState
 from kbisect.process.messages import Output
-from kbisect.process.task import Limit, Task
+from kbisect.process.runner import Limit, Task
 from kbisect.search.model import Request
-from kbisect.session import written
+from kbisect.session import logs
 from kbisect.session.logs import LogWriter
 
 CANCELLED = "cancelled: no longer needed"
@@ -57,26 +56,22 @@ class Scheduler:
         if (most := self.session.state.options.max_trials) is not None:
             job = job.cut_to(most - self.started)
         task = Task(job, self.limit(job, request.on), clean=request.clean)
-        failed, others = None, [each.task.job for each in self.running]
+        failed = None
         if lacks_reference(self.workers, job):
-            steps = prepare_reference(
-                self.workers, job, others + [job] * (self.jobs > 1 and not self._must_run_alone(request))
-            )
+            beside = [each.task.job for each in self.running]
+            if self.jobs > 1 and not self.workers.timeouts.must_run_alone(request.on):
+                beside.append(job)
+            steps = prepare_reference(self.workers, job, beside)
             if job.subject and not job.at and self.jobs > 1 and not self.session.state.options.ray:
-                self._add(request, task, speculative)
-                self._held.append(self.running[-1])
+                self._held.append(self._add(request, task, speculative))
                 self._preparing.setdefault(job.reference, (steps, None))
                 return
             failed = self.workers.finish(steps)
-        self._add(request, task, speculative)
-        self._start(self.running[-1], failed)
+        self._start(self._add(request, task, speculative), failed)
         self.workers.status("")
 
-    def _must_run_alone(self, request: Request) -> bool:
-        return self.workers.timeouts.must_run_alone(request.on)
-
     def _start(self, trial: RunningTrial, failed: Task[Any] | None) -> None:
-        """Or end it as its reference has."""
+        """Starts the trial or, if its reference has failed, ends it with that failure."""
         if failed:
             trial.task.on_output((failed.verdict.traceback if failed.verdict else "").encode(errors="replace"))
             trial.task = replace(failed, job=trial.task.job, clean=True, progress={})
@@ -85,7 +80,7 @@ class Scheduler:
             self.workers.load().start(trial.task)
 
     def _advance_references(self) -> None:
-        """Where each trial has a model of its own, their references are computed side by side."""
+        """Moves each pending reference on, and starts the trials that waited for one. References run side by side."""
         for name, (steps, task) in list(self._preparing.items()):
             if task and not task.ended:
                 continue
@@ -117,7 +112,7 @@ class Scheduler:
             self.workers.runner.cancel(trial.task)
 
     def collect(self) -> bool:
-        """Record the trials that have ended. True if there were any."""
+        """Records the trials that have ended, and returns whether there were any."""
         self._advance_references()
         ended = [each for each in self.running if each.task.ended]
         for running in ended:
@@ -131,22 +126,24 @@ class Scheduler:
                 self.session.record("trial", **trial.to_record())
                 if number:
                     if state.files:
-                        written.keep(self.session.folder, number, state.files)
+                        logs.keep(self.session.folder, number, state.files)
                     self.started += 1
                     self._emit(Finished(self.session.history.trials[number]))
         return bool(ended)
 
     def abandon(self) -> None:
-        """The workers are going away, and what they were running with them."""
+        """Drops the running trials unrecorded, as the workers are going away."""
         self._held, self._preparing = [], {}
         for running in list(self.running):
             self._remove(running)
 
     def _number(self, job: Job[Any]) -> int:
-        self._last_number += job.is_trial
-        return self._last_number if job.is_trial else 0
+        if not job.is_trial:
+            return 0
+        self._last_number += 1
+        return self._last_number
 
-    def _add(self, request: Request, task: Task[Any], speculative: bool = False, announce: bool = True) -> None:
+    def _add(self, request: Request, task: Task[Any], speculative: bool = False, announce: bool = True) -> RunningTrial:
         number = self._number(task.job)
         trial = RunningTrial(number, request, task, speculative, alone=not self.running)
         for other in self.running:
@@ -162,7 +159,8 @@ class Scheduler:
 
             task.on_output = output
             if announce:
-                self._emit(Started(trial))
+                self._emit(Started(number))
+        return trial
 
     def _remove(self, running: RunningTrial) -> None:
         self.running.remove(running)
@@ -190,7 +188,7 @@ class Scheduler:
             on,
             verdict,
             phase=state.phase,
-            purpose=running.purpose,
+            purpose=running.request.purpose,
             seconds=state.seconds + state.loading_seconds,
             timeout=min(limit.seconds, self.session.state.options.timeout or limit.seconds),
             fingerprint=self.workers.record_fingerprint(),

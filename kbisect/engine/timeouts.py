@@ -6,7 +6,7 @@ from typing import Any
 from kbisect.engine.view import JournalView
 from kbisect.model.trial import Status
 from kbisect.process.jobs import Job, JobState
-from kbisect.process.task import Limit
+from kbisect.process.runner import Limit
 
 RETRY_ALONE = "tried again alone"
 RETRY_LONGER = "tried again with more time"
@@ -19,7 +19,7 @@ _RETRY_FACTOR = 3.0
 _COLD_COMPILE = 300.0
 # The reference runs in float64 too, which some GPUs do 64 times slower.
 _REFERENCE_FACTOR = 10.0
-_CALLS_FACTOR = 4.0  # it makes two calls, and eagerly
+_CALLS_FACTOR = 4.0  # the reference makes two calls, and eagerly
 
 
 def trial_limit(chosen: float | None) -> Limit:
@@ -31,7 +31,7 @@ def preparation_limit(chosen: float | None, in_float64: bool = False) -> Limit:
 
 
 class Timeouts:
-    """The user's limit, or else one that is derived from the trials so far."""
+    """The time limits of trials: the user's, or else one that is derived from the trials so far."""
 
     def __init__(self, view: JournalView) -> None:
         self._view = view
@@ -56,7 +56,7 @@ class Timeouts:
         return bool(self._view.traits.slower_than) or on in self._crowded
 
     def reason_to_retry(self, state: JobState[Any], on: int, limit: Limit, was_alone: bool) -> str:
-        """A trial may have run out of time or memory for its neighbours, or because the derived limit was too short."""
+        """Returns why to run it again, or "". Its neighbours or a short derived limit may have made it fail."""
         self._catch_up()
         status = state.verdict and state.verdict.status
         if status in (Status.TIMEOUT, Status.OUT_OF_MEMORY) and not was_alone:
@@ -68,9 +68,9 @@ class Timeouts:
         view.update()
         if self._problem is not view.problem:
             self._problem, self._seen = view.problem, 0
-            self._slowest: float | None = None  # of those that ran to their end
-            self._hurried: set[int] = set()
-            self._crowded: set[int] = set()
+            self._slowest: float | None = None  # seconds, of the trials that ran to their end
+            self._hurried: set[int] = set()  # sets that were given more time
+            self._crowded: set[int] = set()  # sets that must run alone
         for trial in islice(reversed(trials.values()), len(trials) - self._seen):
             if trial.instrumented or not view.is_current(trial):
                 continue

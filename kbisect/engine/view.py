@@ -69,19 +69,19 @@ class JournalView:
         )
 
     def side_trial(self, variant: str, on: int | None = None) -> Trial | None:
-        """The latest that still holds. One that the user killed is not wanted again."""
+        """Returns the latest side trial that still holds. One that the user killed counts, so that it is not rerun."""
         for trial in reversed(self.session.history.side_trials.get(variant, [])):
             if on in (None, trial.on) and trial.set_aside in ("", KILLED) and self.is_current(trial):
                 return trial
         return None
 
     def runs_of(self, variant: str, on: int) -> list[Trial]:
-        """All that still hold, for a side question that takes more than one."""
+        """Returns all of a set's side trials that still hold, for a question that takes more than one."""
         trials = self.session.history.side_trials.get(variant, [])
         return [trial for trial in trials if trial.on == on and not trial.set_aside and self.is_current(trial)]
 
     def require(self, need: JobNeeded) -> Trial:
-        """The side trial that it asks for. If that has not run yet, the need is raised."""
+        """Returns the side trial that `need` asks for, or raises `need` if that has not run yet."""
         if (trial := self.side_trial(need.request.variant, need.request.on)) is None:
             raise need
         return trial
@@ -104,7 +104,7 @@ class JournalView:
         return [self.observe(trial) for trial in self.session.history.spare.values() if self.counts(trial)]
 
     def verdict(self, trial: Trial) -> Verdict:
-        """As the search sees it. A mark speaks for every run of its set, being about what no run can see."""
+        """Returns the verdict after the user's marks. A mark is about what no run sees, so it covers its whole set."""
         mark = self.session.history.marks.get(trial.number) or self._marked_sets.get(trial.on)
         if mark == "good":
             return Verdict(Status.PASS, idle=trial.verdict.idle)
@@ -116,12 +116,13 @@ class JournalView:
         return self.verdict(self.session.history.trials[number])
 
     def worst_at(self, on: int) -> Verdict | None:
-        """A failure, if this set ever showed one."""
+        """Returns this set's worst verdict: a failure if it ever showed one, or else a pass if it had one."""
         verdicts = [self.verdict_of(seen.trial) for seen in self.observations if seen.on == on | self.problem.pinned]
         return max(verdicts, key=lambda verdict: (verdict.status.failed, verdict.status == Status.PASS), default=None)
 
     def observe(self, trial: Trial) -> Observation:
         verdict = self.verdict(trial)
+        as_wrong_result = verdict.signature.replace(Status.WRONG_GRADIENT, Status.WRONG_RESULT, 1)
         return Observation(
             trial.number,
             trial.on,
@@ -132,9 +133,7 @@ class JournalView:
             idle=mask_of(self._places[change] for change in verdict.idle if change in self._places),
             family=verdict.family,
             in_turn=trial.in_turn,
-            may_follow=verdict.signature.replace(Status.WRONG_GRADIENT, Status.WRONG_RESULT, 1)
-            if verdict.status == Status.WRONG_GRADIENT
-            else "",
+            may_follow=as_wrong_result if verdict.status == Status.WRONG_GRADIENT else "",
         )
 
     def _start_over(self) -> None:
@@ -151,11 +150,8 @@ class JournalView:
             trial.on: mark for trial, mark in marked if self.is_current(trial) and (mark != "skip" or options.manual)
         }
         # A trial marked bad shows the failure that is being hunted, if there is one.
-        failures = (
-            trial
-            for trial in history.trials.values()
-            if trial.verdict.status.failed and self.is_current(trial) and not trial.variant
-        )
+        failed = (trial for trial in history.trials.values() if trial.verdict.status.failed)
+        failures = (trial for trial in failed if self.is_current(trial) and not trial.variant)
         hunted = next((trial.verdict for trial in failures if self._marked_sets.get(trial.on) != "good"), _BAD)
         self._bad = _BAD if options.manual else replace(_BAD, status=hunted.status, signature=hunted.signature)
         pins = dict.fromkeys(self.traits.always_on, "on") | history.pins

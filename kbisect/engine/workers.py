@@ -1,9 +1,10 @@
-"""What must be in place before a trial can run: workers, and the list of changes."""
+"""What must be in place before a trial can run: workers, the list of changes, and a calibrated reference."""
 
 import copy
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from kbisect import wire
@@ -12,18 +13,17 @@ from kbisect.engine.conclusion import conclude
 from kbisect.engine.events import Event
 from kbisect.engine.fingerprints import WORKERS, Fingerprinter, digest
 from kbisect.engine.parts import Workload
-from kbisect.engine.planning import SessionPlanner
-from kbisect.engine.rechecks import as_recorded
+from kbisect.engine.planner import SessionPlanner
 from kbisect.errors import KbisectError, TroubleError, UsageError, did_you_mean, name_some, resume_command
 from kbisect.model import secrets
-from kbisect.model.frames import blamed_frame
+from kbisect.model.divergence import TraceMode
+from kbisect.model.failures import blamed_frame
 from kbisect.model.trial import Status, Verdict
 from kbisect.process.gpus import gpus_variable, visible_gpus
-from kbisect.process.jobs import Describe, Description, Job, Spec
+from kbisect.process.jobs import Calibrate, Calibration, ComputeReference, Describe, Description, Job, RunTrial, Spec
 from kbisect.process.local import LocalRunner
 from kbisect.process.messages import Imported, Note, Notice, Output, Preparing
-from kbisect.process.runner import Runner
-from kbisect.process.task import Limit, Task
+from kbisect.process.runner import Limit, Runner, Task
 from kbisect.session.logs import HEAD_BYTES, LogWriter
 from kbisect.session.session import Session
 
@@ -34,7 +34,7 @@ _TRIES_WHEN_LOST = 3
 
 
 def located(session: Session, workload: Workload) -> Workload:
-    """Ready to load, from any folder and after the project has moved."""
+    """Returns the workload ready to load, from any folder and after the project has moved."""
     if names := secrets.lacking([workload, session.state.options]):
         raise UsageError(
             f"The hunt was given a secret, which no session keeps. Set {' and '.join(f'${each}' for each in names)} to "
@@ -63,7 +63,7 @@ class Workers:
         return Fingerprinter(self.workload.folder, self.session.state.options, self.workload.settings)
 
     def note(self, text: str) -> None:
-        """Said once."""
+        """Records and emits a note, but only once."""
         if text not in self._said:
             self._said.add(text)
             if text not in self.session.history.notes:
@@ -104,18 +104,19 @@ class Workers:
             self._log = None
 
     def record_fingerprint(self) -> str:
-        """Of what the workers have loaded so far."""
+        """Records the fingerprint of what the workers have loaded so far, and returns its id."""
         parts = self.fingerprinter.loaded
         if (name := digest(parts)) not in self.session.history.fingerprints:
             self.session.record("fingerprint", id=name, parts=copy.deepcopy(parts))
         return name
 
     def findings(self) -> list[dict[str, Any]]:
-        """As they stand, to be kept in view through an edit."""
-        return as_recorded(conclude(self._planner, self._planner.plan())[0].failures)
+        """Returns the findings as they stand, in the form in which the journal keeps them through an edit."""
+        result, _ = conclude(self._planner, self._planner.plan())
+        return [wire.to_builtins(replace(each, now=None, rechecked=None)) for each in result.failures]
 
     def review_results(self) -> None:
-        """Decide anew which recorded results still hold, and say what changed."""
+        """Decides anew which recorded results still hold, and says what changed."""
         history, keep = self.session.history, self.session.state.options.keep_results
         outdated: set[str] = set()
         kept: set[str] = set()
@@ -124,8 +125,10 @@ class Workers:
             if differences := self.fingerprinter.differences(parts):
                 # Vouching for old results covers the sources as they are now, and no later edit.
                 voucher = f"{name}:{digest(self.fingerprinter.present_state(parts))}"
-                kept |= {voucher} if keep or voucher in history.kept else set()
-                outdated |= set() if voucher in kept else {name}
+                if keep or voucher in history.kept:
+                    kept.add(voucher)
+                else:
+                    outdated.add(name)
                 if voucher not in history.kept and (name not in history.outdated or keep):
                     changed |= dict.fromkeys(differences)
         if (outdated, kept) != (history.outdated, history.kept):
@@ -135,8 +138,8 @@ class Workers:
             last = max(history.trials, default=0)
             self.note(f"Changed since trial {last}: {name_some(list(changed))}. Earlier results {fate}.")
 
-    def run(self, job: Job[R], limit: Limit, refusal_is_fatal: bool = True, kept: bytearray | None = None) -> Task[R]:
-        return self.finish(self.attempts(job, limit, refusal_is_fatal, kept))
+    def run(self, job: Job[R], limit: Limit, kept: bytearray | None = None) -> Task[R]:
+        return self.finish(self.attempts(job, limit, kept=kept))
 
     def finish(self, steps: Steps[R]) -> R:
         while True:
@@ -149,7 +152,7 @@ class Workers:
     def attempts(
         self, job: Job[R], limit: Limit, refusal_is_fatal: bool = True, kept: bytearray | None = None
     ) -> Steps[Task[R]]:
-        """A job that trials have to wait for. The end of its output is left in `kept`."""
+        """Yields tries at a job that trials wait for, and returns the last. The end of its output is left in `kept`."""
 
         def output(data: bytes) -> None:
             self._notice(Output(None, data))
@@ -172,7 +175,7 @@ class Workers:
         raise KbisectError(f"The worker keeps dying before it can answer. See {self.session.log_path('loading')}.")
 
     def check(self, task: Task[Any]) -> None:
-        """kbisect's own trouble is never recorded as a verdict on a change, so a resume tries again."""
+        """Raises if a task met kbisect's own trouble. That is no verdict on a change, so a resume tries again."""
         if not task.trouble:
             return
         if not task.job.subject:
@@ -202,10 +205,8 @@ class Workers:
             raise UsageError(f"{doing} failed: {verdict.detail}{place}\nMend that and run again.")
         assert described.reply is not None
         self._save(self.workload.described(described.reply))
-        runner.spec, runner.warms_up = (
-            replace(runner.spec, traits=wire.Tagged(self.view.traits)),
-            self.view.traits.warms_up,
-        )
+        runner.spec = replace(runner.spec, traits=wire.Tagged(self.view.traits))
+        runner.warms_up = self.view.traits.warms_up
 
     def _save(self, description: Description) -> None:
         state, traits = self.session.state, description.traits.value
@@ -222,12 +223,113 @@ class Workers:
         self.view.update()
 
     def _notice(self, notice: Notice) -> None:
-        if isinstance(notice, Note):
-            self.note(notice.text)
-        elif isinstance(notice, Imported):
-            for each in self.workload.heard(notice):
-                self.note(each.text) if isinstance(each, Note) else self.fingerprinter.saw(each)
-        else:
-            if isinstance(notice, Output) and self._log:
-                self._log.write(notice.data)
-            self._emit(notice)
+        notices: Sequence[Notice] = self.workload.heard(notice) if isinstance(notice, Imported) else [notice]
+        for each in notices:
+            if isinstance(each, Note):
+                self.note(each.text)
+            elif isinstance(each, Imported):
+                self.fingerprinter.saw(each)
+            else:
+                if isinstance(each, Output) and self._log:
+                    self._log.write(each.data)
+                self._emit(each)
+
+
+def lacks_reference(workers: Workers, job: Job[Any]) -> bool:
+    """Returns whether the job's reference is yet to be computed. Each model has one for each choice of sizes."""
+    reads_one = _is_optional(workers, job) or (job.reads_reference and workers.view.traits.has_reference)
+    return reads_one and job.reference not in workers.references
+
+
+def _is_optional(workers: Workers, job: Job[Any]) -> bool:
+    traits = workers.view.traits
+    return isinstance(job, RunTrial) and (traits.may_lack_reference if traits.has_reference else job.keeps_step)
+
+
+def prepare_reference(workers: Workers, job: Job[Any], running: list[Job[Any]]) -> Steps[Task[Any] | None]:
+    """Computes the job's reference. Returns the task that failed, if the model does not run or repeat itself."""
+    is_optional = _is_optional(workers, job)
+    for unused in workers.references - {each.reference for each in running}:
+        workers.load().discard(unused)
+        workers.references.remove(unused)
+    try:
+        failed = yield from _compute(workers, job, is_optional, is_crowded=bool(running))
+    finally:
+        workers.status("")
+    if is_optional and failed and failed.verdict and not job.focus:
+        workers.load().discard(job.reference)
+        if not job.sizes:
+            is_a_test = not workers.view.traits.has_reference
+            rule = "their numbers are judged, against the baseline's spread" if is_a_test else "how they end is judged"
+            workers.note(
+                f"Trials cannot be kept in step with a reference, so only {rule}. With no change on: "
+                f"{failed.verdict.detail}"
+            )
+        failed = None
+    if failed is None:
+        workers.references.add(job.reference)
+    elif running and _ran_out_of_memory(failed):
+        return failed  # to be tried again alone
+    elif failed.verdict and (job.sizes or (job.subject and not job.at)):
+        whose = "The problem itself" if job.subject else "At these sizes the untouched model"
+        detail = f"{whose} fails: {failed.verdict.detail}"
+        failed.verdict = replace(failed.verdict, status=Status.INVALID, detail=detail, signature="invalid: reference")
+    return failed
+
+
+def _compute(workers: Workers, job: Job[Any], is_optional: bool, is_crowded: bool) -> Steps[Task[Any] | None]:
+    subject, sizes, focus = job.subject, job.sizes, job.focus
+    traits, is_main = workers.view.traits, not (subject or sizes)
+    limit = timeouts.preparation_limit(workers.timeouts.chosen)
+    if not sizes:
+        workers.status("Computing the reference" + (f" for {Path(subject).stem}" if subject and not job.at else ""))
+    reference = ComputeReference(subject=subject, sizes=sizes, focus=focus)
+    task = yield from workers.attempts(reference, limit, refusal_is_fatal=is_main and not is_optional)
+    if task.verdict:
+        return task
+    if task.reply != "cpu":
+        workers.load().warms_up = False
+    if focus:
+        yield from _in_float64(workers, Calibrate(focus=replace(focus, mode=TraceMode.OWN)))
+        yield from _calibrate(workers, Calibrate(focus=replace(focus, mode=TraceMode.FREE)), False)
+        return None
+    if traits.calibrates:
+        starved = yield from _calibrate(workers, Calibrate(subject=subject, sizes=sizes), is_crowded)
+        if starved:
+            return starved
+    # In an eager hunt the baseline is the reference's second run. Otherwise that takes a run of its own.
+    if (traits.compiles and is_main) or subject or is_optional:
+        second_run = RunTrial(parts=[], keeps_step=is_optional, subject=subject, sizes=sizes)
+        again = yield from workers.attempts(second_run, limit)
+        return again if again.verdict and again.verdict.status != Status.PASS else None
+    return None
+
+
+def _in_float64(workers: Workers, job: Calibrate) -> Steps[Task[Calibration]]:
+    workers.status("" if job.sizes or job.subject else "Calibrating against float64")
+    limit = timeouts.preparation_limit(workers.timeouts.chosen, in_float64=True)
+    task = yield from workers.attempts(job, limit)
+    is_refused = task.verdict and task.verdict.status == Status.EXCEPTION
+    return (yield from workers.attempts(replace(job, whole=True), limit)) if is_refused else task
+
+
+def _calibrate(workers: Workers, job: Calibrate, is_crowded: bool) -> Steps[Task[Any] | None]:
+    """Calibrates. Returns the task if it lacked memory that others held, as limits must not depend on neighbours."""
+    task = yield from _in_float64(workers, job)
+    if is_crowded and _ran_out_of_memory(task):
+        return task
+    for sign in (1, -1) if task.reply and task.reply.has_ties else ():
+        yield from workers.attempts(replace(job, flip=sign), task.limit)
+    if job.sizes:
+        return None
+    model = f"The model of {Path(job.subject).stem}" if job.subject else "The model"
+    if task.verdict:
+        workers.note(f"{model} does not run in float64 ({task.verdict.detail}), so tolerances go by dtype alone.")
+    elif task.reply and task.reply.failed:
+        names = name_some(task.reply.failed)
+        workers.note(f"Float64 gave another result for {names}, so the tolerance there goes by dtype alone.")
+    return None
+
+
+def _ran_out_of_memory(task: Task[Any]) -> bool:
+    return task.verdict is not None and task.verdict.status == Status.OUT_OF_MEMORY

@@ -2,35 +2,41 @@
 
 import inspect
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from kbisect.changes.swaps import Function
+from kbisect.execution.driver import Driver
 from kbisect.execution.instance import ModelInstance, seed_everything
 from kbisect.execution.lockstep import Lockstep
-from kbisect.execution.observing import Enter, cotangents_for, observe
-from kbisect.execution.passes import Passes
+from kbisect.execution.observation import Enter, cotangents_for, observe, wait_for_device
+from kbisect.execution.runner import ModelRunner
+from kbisect.execution.trouble import may_fail, users_failure
 from kbisect.instrument.errors import chain_of
+from kbisect.instrument.patches import patch
 from kbisect.model.declaration import Hunt
 from kbisect.model.failures import verdict_of
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
+from kbisect.oracle import limits
 from kbisect.oracle.draws import Draw, judge_draws
-from kbisect.oracle.following import Following
+from kbisect.oracle.heads import Judge, Player, TapeHead
 from kbisect.oracle.layouts import deep_copy, exact_copy, map_aliased
-from kbisect.oracle.leaves import Leaves, flatten
-from kbisect.oracle.observed import GRADIENT, Observed, generator_states, is_inexact
+from kbisect.oracle.leaves import GRADIENT, Leaves, Observed, checksum, flatten, generator_states, is_inexact
+from kbisect.oracle.poison import poisoned_allocations
 from kbisect.oracle.reference import Reference
-from kbisect.oracle.rules import Criteria
-from kbisect.oracle.tape import Recorded
+from kbisect.oracle.tape import Recording
+from kbisect.oracle.tolerance import Criteria
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
-# A call that stays within this share of the least limits is right whatever a calibration would say, and gets none.
-PLAIN_MARGIN = 0.5
+_MOST_ELEMENTS = 1 << 20  # past this, the arithmetic costs more than the oracle's bookkeeping
+_CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
 @dataclass
@@ -76,7 +82,7 @@ class Call:
         kwargs: dict[str, Any],
         has_backward: bool,
     ) -> "Call":
-        """As a running model makes it. `has_backward`: a backward pass may follow."""
+        """Returns the call that a running model is making. With `has_backward`, a backward pass may follow."""
         module = args[0] if args and isinstance(args[0], torch.nn.Module) else None
         call = cls(original, replacement, module, args[module is not None :], kwargs)
         call.backward = has_backward and torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors.values())
@@ -92,16 +98,15 @@ class Call:
 
     @property
     def names(self) -> dict[str, str]:
-        """For each input, what the function calls it."""
+        """The function's own name for each input."""
         known: list[str] = []
         for function in (self.original, self.replacement):
             with suppress(TypeError, ValueError):
                 parameters = inspect.signature(self.bound(function)).parameters.values()
                 named = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
                 known[: len(named)] = named
-        roots = {f"input[{place}]": name for place, name in enumerate(known)} | {
-            f"input.{name}": name for name in self.kwargs
-        }
+        roots = {f"input[{place}]": name for place, name in enumerate(known)}
+        roots |= {f"input.{name}": name for name in self.kwargs}
         return {
             leaf: name + leaf.removeprefix(root)
             for leaf in self.tensors
@@ -116,85 +121,89 @@ class Call:
     def bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function if self.module is None else partial(function, self.module)
 
-    def expected(self, criteria: Criteria = Criteria()) -> Recorded:  # noqa: B008
-        with self._passes(self.original, criteria) as passes:
-            return passes.record()
+    def expected(self, criteria: Criteria = Criteria()) -> Recording:  # noqa: B008
+        with self.copy() as instance:
+            return ModelRunner(instance, self.bound(self.original), criteria).record()
 
-    def calibrate(self, recorded: Recorded) -> None:
+    def reference(self, criteria: Criteria) -> Reference:
+        """Returns what the original gives, calibrated if the criteria need that."""
+        recording = self.expected()
+        if criteria.is_calibrated:
+            self.calibrate(recording)
+        return recording.result
+
+    def calibrate(self, recording: Recording) -> None:
         for whole in (False, True):
-            with suppress(Exception):
-                with self._passes(self.original) as passes:
-                    passes.calibrate(recorded, whole)
-                for sign in (1, -1) if recorded.tape.has_ties else ():
-                    with self._passes(self.original) as passes:
-                        passes.flip(recorded, sign)
+            with may_fail():
+                for flip in (0, 1, -1):
+                    if not flip or recording.tape.has_ties:
+                        with self.copy() as instance:
+                            runner = ModelRunner(instance, self.bound(self.original), Criteria())
+                            runner.calibrate(recording, whole, flip)
                 return
 
     def judge(
         self, criteria: Criteria, enter: Enter = lambda _: None, must_be_finite: bool = False, earlier: Any = None
     ) -> Verdict:
-        """`earlier` is an output that the replacement has already given for this call. It must be right too."""
+        """Returns the verdict on the replacement. `earlier`, an output that it has already given, is judged too."""
         criteria = replace(criteria, allows_autocast=True)
         enter("reference")
         try:
-            recorded = self.expected(criteria)
+            recording = self.expected(criteria)
         except Exception as error:
             return _unjudged(f"the original fails on a copy of its arguments: {verdict_of(chain_of(error)).detail}")
-        if must_be_finite and recorded.observed.finite_share < 1:
+        if must_be_finite and recording.result.observed.finite_share < 1:
             return _unjudged("the original's result is not finite")
         needs_calibration = criteria.is_calibrated
-        if needs_calibration and recorded.tape.events:  # which says what is a near-tie
-            self.calibrate(recorded)
+        if needs_calibration and recording.tape.events:  # only calibration says which choices are near-ties
+            self.calibrate(recording)
             needs_calibration = False
         enter("run")
         try:
-            observed = self._follow(self.replacement, recorded, criteria)
+            observed = self._follow(self.replacement, recording, criteria)
         except Exception as error:
             return verdict_of(chain_of(error))
         enter("reference")
-        wanted, given = _filled(recorded.observed), _filled(observed)
+        wanted, given = _filled(recording.result.observed), _filled(observed)
         if self.backward and (unshared := frozenset(wanted ^ given)) - self.left_out and wanted & given:
             return replace(self, left_out=self.left_out | unshared).judge(criteria, enter, must_be_finite)
-        if earlier is not None and not recorded.tape.events and "output" in observed.results:
+        if earlier is not None and not recording.tape.events and "output" in observed.results:
             observed.results["output"] = earlier
-        rough = recorded.judge(observed, replace(criteria, explains=False, at_its_least=needs_calibration))
-        if rough.margin == 0 or (
-            rough.status == Status.PASS and (rough.margin or 0) <= PLAIN_MARGIN and not observed.draws
-        ):
+        rough = recording.result.judge(observed, replace(criteria, explains=False, at_its_least=needs_calibration))
+        is_plainly_right = rough.status == Status.PASS and (rough.margin or 0) <= limits.PLAIN_MARGIN
+        if rough.margin == 0 or (is_plainly_right and not observed.draws):
             return Verdict(Status.PASS, margin=rough.margin)
-        if recorded.observed.draws:
+        if recording.result.observed.draws:
             if drawn := self.judge_draws(enter):
                 return drawn
-            observed.draws = recorded.observed.draws
+            observed.draws = recording.result.observed.draws
         if needs_calibration:
-            self.calibrate(recorded)
-        verdict = _essentials_first(recorded, observed, criteria)
+            self.calibrate(recording)
+        verdict = _essentials_first(recording.result, observed, criteria)
         del observed
-        if (
-            verdict.status.failed
-            and recorded.judge(self._follow(self.original, recorded, criteria), criteria).status.failed
-        ):
-            return _unjudged("the original gives another result each time")
+        if verdict.status.failed:
+            repeated = self._follow(self.original, recording, criteria)
+            if recording.result.judge(repeated, criteria).status.failed:
+                return _unjudged("the original gives another result each time")
         return verdict
 
     @property
     def draws(self) -> bool:
-        """Whether the original does."""
-        with suppress(Exception), replace(self, backward=False).copy() as instance:
+        """Whether the original draws random numbers."""
+        with may_fail(), replace(self, backward=False).copy() as instance:
             return bool(observe(instance, self.bound(self.original)).draws)
         return False
 
     def judge_draws(self, enter: Enter) -> Verdict | None:
-        """None if the replacement draws the same numbers as the original."""
+        """Judges the replacement by its statistics, or returns None if it draws the same numbers as the original."""
 
         def draw(function: Callable[..., Any], seed: int) -> Draw:
             roots: Leaves = {}
             enter("run" if function is self.replacement else "reference")
             with self.copy() as instance:
                 instance.seed = seed + 1
-                given = {
-                    GRADIENT + name: leaf.detach().clone() for name, leaf in instance.inputs.items() if is_inexact(leaf)
-                }
+                inputs = instance.inputs.items()
+                given = {GRADIENT + name: leaf.detach().clone() for name, leaf in inputs if is_inexact(leaf)}
                 observed = observe(instance, partial(_noting_roots, roots, self.bound(function)))
             roots = {name: root for name, root in roots.items() if name not in self.left_out}
             cotangents = dict(zip(roots, cotangents_for(list(roots.values()), 0), strict=True))
@@ -203,27 +212,21 @@ class Call:
         try:
             return judge_draws(partial(draw, self.original), partial(draw, self.replacement))
         except Exception as error:
-            return verdict_of(chain_of(error))
+            return users_failure(error)
 
-    def _follow(self, function: Callable[..., Any], recorded: Recorded, criteria: Criteria) -> Observed:
-        following = Following(recorded.tape, criteria)
+    def _follow(self, function: Callable[..., Any], recording: Recording, criteria: Criteria) -> Observed:
+        player = Player(recording.tape, criteria)
         with self.copy() as instance:
-            return following.marked(observe(instance, self.bound(function), lockstep=Lockstep(following)))
-
-    @contextmanager
-    def _passes(self, function: Callable[..., Any], criteria: Criteria = Criteria()) -> Iterator[Passes]:  # noqa: B008
-        with self.copy() as instance:
-            yield Passes(instance, self.bound(function), criteria)
+            return player.marked(observe(instance, self.bound(function), lockstep=Lockstep(player)))
 
     @contextmanager
     def copy(self) -> Iterator[_CallInstance]:
-        """The arguments anew. Afterwards the module and the random generators are as they were."""
-        # These first, since a Parameter would copy itself.
-        loose = [each for each in (*self.args, *self.kwargs.values()) if isinstance(each, torch.Tensor)]
+        """Yields a copy of the arguments, and afterwards puts the module and the random generators back."""
+        arguments = (*self.args, *self.kwargs.values())
+        # Tensors are copied before the deep copy, in which a Parameter would copy itself.
+        loose = [each for each in arguments if isinstance(each, torch.Tensor)]
         known: dict[int, Any] = dict(zip(map(id, loose), map_aliased(copied_argument, loose), strict=True))
-        modules = [
-            each for each in (self.module, *self.args, *self.kwargs.values()) if isinstance(each, torch.nn.Module)
-        ]
+        modules = [each for each in (self.module, *arguments) if isinstance(each, torch.nn.Module)]
         known |= {id(part): part for module in modules for part in module.modules()}
         instance = self._subject(*deep_copy((self.args, self.kwargs), copied_argument, known))
         with ExitStack() as stack:
@@ -243,7 +246,7 @@ class Call:
 
 
 def _noting_roots(roots: Leaves, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The outputs that a backward pass starts from."""
+    """Calls a function, and adds to `roots` the outputs that a backward pass starts from."""
     output = function(*args, **kwargs)
     roots |= {name: leaf for name, leaf in flatten(output, "output").items() if getattr(leaf, "requires_grad", False)}
     return output
@@ -279,7 +282,7 @@ def left_as_it_was(module: torch.nn.Module) -> Iterator[None]:
 
 
 def _is_filled(leaf: Any) -> bool:
-    """An empty tensor stands in for one that was not computed, as the logits beside a fused loss are not."""
+    """Tells whether a leaf was computed. An empty tensor stands in otherwise, as for logits beside a fused loss."""
     return isinstance(leaf, torch.Tensor) and leaf.numel() > 0
 
 
@@ -292,7 +295,7 @@ def _unjudged(reason: str) -> Verdict:
 
 
 def _essentials_first(reference: Reference, observed: Observed, criteria: Criteria) -> Verdict:
-    """A wrong value is wrong anywhere. Whether the rest matters, only the model can say."""
+    """Judges the values first. Any other difference is a side effect: only the model can say if that matters."""
     expected, results = reference.observed.results, dict(observed.results)
     has_output = not _filled(observed).isdisjoint(reference.observed.outputs)
     for name, leaf in expected.items():
@@ -305,3 +308,109 @@ def _essentials_first(reference: Reference, observed: Observed, criteria: Criter
     if essentials.status != Status.PASS or (whole := reference.judge(observed, criteria)).status == Status.PASS:
         return essentials
     return replace(whole, signature=SIDE_EFFECT, margin=essentials.margin)
+
+
+class Screened(NamedTuple):
+    margin: float | None = None  # None unless it is plainly right
+    output: torch.Tensor | None = None  # the replacement's, if nothing but its values are in doubt
+
+
+def screen(call: Call, criteria: Criteria, before_the_replacement: Callable[[], object]) -> Screened:
+    """Compares a small, plain call cheaply, without calibration. It raises what the replacement raises."""
+    tensors = [each for each in (*call.args, *call.kwargs.values()) if not isinstance(each, _CONSTANTS)]
+    if call.backward or call.picks or not all(map(_is_plain, tensors)):
+        return Screened()
+    if len({each.untyped_storage().data_ptr() for each in tensors}) < len(tensors):
+        return Screened()
+    weights = list(call.module.parameters()) if call.module is not None else []
+    sums = list(map(checksum, weights))
+    try:
+        expected, state = _run_plainly(call, call.original)
+    except Exception:
+        return Screened()
+    if not _is_plain(expected) or _has_drawn(call):
+        return Screened()
+    before_the_replacement()
+    with poisoned_allocations(sum(each.nbytes for each in tensors)):
+        actual, own_state = _run_plainly(call, call.replacement)
+    is_alike = len(state) == len(own_state) and all(map(_is_equal, state, own_state))
+    if _has_drawn(call) or not (is_alike and _is_plain(actual) and sums == list(map(checksum, weights))):
+        return Screened()
+    least = replace(criteria, at_its_least=True, explains=False)
+    difference = Reference(Observed({})).difference("output", actual, expected, least, missed_a_tie=False)
+    return Screened(difference.margin) if difference.margin <= limits.PLAIN_MARGIN else Screened(output=actual)
+
+
+def _run_plainly(call: Call, function: Callable[..., Any]) -> tuple[Any, list[torch.Tensor]]:
+    """Runs a function on copies, and returns its output, and the inputs and buffers as it left them."""
+    args, kwargs = list(map(_copied, call.args)), {name: _copied(each) for name, each in call.kwargs.items()}
+    with torch.no_grad(), nullcontext() if call.module is None else left_as_it_was(call.module):
+        output = call.bound(function)(*args, **kwargs)
+        wait_for_device()
+        buffers = [] if call.module is None else [each.data for each in call.module.buffers()]
+    return output, [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)] + buffers
+
+
+def _copied(argument: Any) -> Any:
+    return copied_argument(argument) if isinstance(argument, torch.Tensor) else argument
+
+
+def _is_plain(value: Any) -> bool:
+    is_tensor = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return is_tensor and not (value.is_nested or value.is_quantized) and 0 < value.numel() <= _MOST_ELEMENTS
+
+
+def _is_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.dtype == second.dtype and torch.equal(first, second)
+
+
+def _has_drawn(call: Call) -> bool:
+    """Tells whether the random generators have moved since the call was met, and if so puts them back."""
+    if has_drawn := not all(map(torch.equal, call.generators, generator_states())):
+        set_generators(call.generators)
+    return has_drawn
+
+
+@dataclass
+class RandomSwaps:
+    """Stands at each swap, and judges by its statistics one that does not draw as its original does."""
+
+    driver: Driver
+    has_backward: bool
+    found: set[str] = field(default_factory=set)  # the changes that draw in their own way
+    _calls: Counter[object] = field(default_factory=Counter)
+    _draws_otherwise: dict[object, bool] = field(default_factory=dict)
+    _is_judging: bool = False
+
+    def around(self, change_id: str, original: Function, replacement: Function) -> Function:
+        def site(*args: Any, **kwargs: Any) -> Any:
+            lockstep = self.driver.lockstep
+            if self._is_judging or lockstep is None:
+                return (original if self._is_judging else replacement)(*args, **kwargs)
+            module = args[0] if args and isinstance(args[0], torch.nn.Module) else None
+            switches = [each for each in (*args, *kwargs.values()) if isinstance(each, bool | float)]
+            likeness = (change_id, module, module is not None and module.training, *switches)
+            self._calls[likeness] += 1
+            # The test takes eighty runs, so it is repeated ever more seldom.
+            if self._draws_otherwise.get(likeness, True) and self._calls[likeness].bit_count() == 1:
+                with patch(self, "_is_judging", True), lockstep.paused(), lockstep.aside():
+                    call = Call.met(original, replacement, args, kwargs, self.has_backward)
+                    self._draws_otherwise[likeness] = self._judge(change_id, call, lockstep.head)
+            # With the original's result, the rest of the run can still be held against the reference.
+            return (original if self._draws_otherwise[likeness] else replacement)(*args, **kwargs)
+
+        return site
+
+    def _judge(self, change_id: str, call: Call, head: TapeHead) -> bool:
+        """Judges a call by its statistics. Returns False if it draws as the original does, and needs no such test."""
+        verdict = call.judge_draws(self._enter) if call.draws else None
+        if verdict is None:
+            return False
+        self.found.add(change_id)
+        if verdict.status != Status.PASS and isinstance(head, Judge):
+            head.part(replace(verdict, detail=f"at {change_id}: {verdict.detail}"))
+        return True
+
+    def _enter(self, phase: str) -> None:
+        self.driver.reporter.phase("run" if phase == "run" else "compare")
+        self.driver.reporter.restart_clock()  # the limit is for one run of a swap, and not for all that its test takes

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from kbisect.errors import UsageError
+from kbisect.instrument import internals
 from kbisect.model.declaration import Hunt, takes_keyword
 from kbisect.oracle.layouts import map_aliased
 from kbisect.oracle.leaves import Leaves, flatten
@@ -35,7 +36,7 @@ def as_dtype(value: Any, keyword: str) -> torch.dtype | None:
 
 
 def device_in_words(device: Any) -> str:
-    """Raises if the device cannot be used."""
+    """Returns a device's name, with a GPU's model. It raises a `UsageError` if the device cannot be used."""
     try:
         kind = torch.empty(0, device=device).device.type
     except Exception as error:
@@ -84,7 +85,9 @@ class ModelInstance:
         model, dtype = build_model(hunt, shared), as_dtype(hunt.dtype, "dtype=")
         if isinstance(model, torch.nn.Module) and (hunt.device or dtype):
             # Module.to would make complex buffers real.
-            model._apply(lambda tensor: tensor.to(hunt.device, dtype if tensor.is_floating_point() else None))
+            internals.mapper_of(model)(
+                lambda tensor: tensor.to(hunt.device, dtype if tensor.is_floating_point() else None)
+            )
         instance = cls(hunt, shared, model)
         instance.load(GIVEN)
         return instance
@@ -93,7 +96,7 @@ class ModelInstance:
         seed_everything(self.hunt.seed + 2)
 
     def prepare_for_suites(self) -> None:
-        """Each suite starts from the same buffers, and the inputs' memory is this subject's own to write to."""
+        """Keeps the buffers that each suite starts from, and makes the inputs' memory safe to write to."""
         self.args, self.kwargs = map_aliased(self._owned, (self.args, self.kwargs))
         self._first_buffers = {name: buffer.clone() for name, buffer in self.buffers.items()}
 
@@ -122,12 +125,12 @@ class ModelInstance:
             self._reset(suite)
 
     def outputs_of(self, call: Callable[..., Any]) -> list[Any]:
-        """Of each call in turn. With several calls, `kwargs` holds the inputs of each."""
+        """Runs each of the hunt's calls and returns their outputs. With several, `kwargs` holds each one's inputs."""
         calls = map(_as_arguments, self.kwargs.values()) if self.hunt.later_inputs else [(self.args, self.kwargs)]
         return [call(*args, **kwargs) for args, kwargs in calls]
 
     def _owned(self, tensor: torch.Tensor) -> torch.Tensor:
-        """`inputs` may return a tensor that it keeps. Only a contiguous one is ever written to."""
+        """Copies a tensor that `inputs` may have kept. Only a contiguous one is ever written to, and needs that."""
         if self.inputs_are_new or not tensor.is_contiguous():
             return tensor
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
@@ -140,13 +143,9 @@ class ModelInstance:
                 tensor.detach().copy_(first[name])
         self._first_weights = {}
         if suite.randomises_parameters and isinstance(self.model, torch.nn.Module):
-            self._first_weights = {
-                name: weight.detach().to("cpu", copy=True) for name, weight in self.parameters.items()
-            }
-            self.randomise()
-
-    def randomise(self) -> None:
-        randomise_parameters(self.model)
+            for name, weight in self.parameters.items():
+                self._first_weights[name] = weight.detach().to("cpu", copy=True)
+            randomise_parameters(self.model)
 
     @property
     def inputs(self) -> Leaves:
@@ -164,10 +163,6 @@ class ModelInstance:
     @property
     def input_tensors(self) -> list[torch.Tensor]:
         return [leaf for leaf in self.inputs.values() if isinstance(leaf, torch.Tensor)]
-
-    @property
-    def input_types(self) -> set[torch.dtype]:
-        return {tensor.dtype for tensor in self.input_tensors}
 
     @property
     def float_types(self) -> list[torch.dtype]:
@@ -191,7 +186,7 @@ def _as_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def _at_an_old_address(tensor: torch.Tensor, old: list[torch.Tensor], otherwise: Change) -> torch.Tensor:
-    """New values in the memory of the last suite's input, which exposes a kernel that caches by address."""
+    """Puts new values in the memory of the last suite's input, which exposes a kernel that caches by address."""
     for index, candidate in enumerate(old):
         alike = (candidate.shape, candidate.dtype, candidate.device) == (tensor.shape, tensor.dtype, tensor.device)
         if alike and candidate.is_contiguous() and tensor.is_contiguous():

@@ -13,41 +13,51 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, ClassVar, TypeVar
-from unittest import mock
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import _disable_current_modes
 
 from kbisect.execution.trouble import own_work
+from kbisect.instrument import internals
+from kbisect.instrument.internals import uncompiled, uncompiled_name, untraced, without_dispatch_modes
+from kbisect.instrument.patches import patch
+from kbisect.model import quirks
 from kbisect.model.places import DEMOS, PACKAGE
-from kbisect.model.rows import Steps
+from kbisect.model.trial import Steps
 from kbisect.oracle.choices import Choice, intercepting, listening
 from kbisect.oracle.conditions import Settings, optimizer_settings, precision_settings
 from kbisect.oracle.float64 import Float64Mode, widen, widened_for_a_call
-from kbisect.oracle.following import Calibrating, Pass
-from kbisect.oracle.leaves import Leaves, dense, leaf_name, leaves_with_paths, map_tensors
-from kbisect.oracle.observed import GRADIENT, LOSS, Observed, generator_hash, narrowest
+from kbisect.oracle.heads import Calibrator, TapeHead
+from kbisect.oracle.leaves import (
+    GRADIENT,
+    LOSS,
+    Leaves,
+    Observed,
+    dense,
+    generator_hash,
+    is_inexact,
+    map_tensors,
+    named_tensors,
+    narrowest,
+)
 from kbisect.oracle.reference import Reference
-from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, Tape
-from kbisect.oracle.untraced import untraced
+from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, EventKind, Tape
 from kbisect.oracle.weights import Matching, Weights, print_of
 
 T = TypeVar("T")
 Scope = Callable[[], AbstractContextManager[Any]]
 _NOT_THE_USERS = (f"{PACKAGE}{os.sep}", os.path.dirname(torch.__file__) + os.sep)
 _WEIGHT, _AFTERWARDS = "updated ", " after the call"
-_module_call = torch.nn.Module.__call__
 
 
 @dataclass
 class Lockstep:
-    run: Pass = field(default_factory=lambda: Pass(Tape()))
+    head: TapeHead = field(default_factory=lambda: TapeHead(Tape()))
     aside: Scope = nullcontext  # is held while the oracle works
     whole: bool = False  # in float64, widen all weights before a call
     counts: Steps = field(default_factory=lambda: Steps(calls=0, backwards=0, updates=0))
     matching: Matching = field(default_factory=Matching)
-    watching: Callable[["Lockstep"], AbstractContextManager[Any]] = nullcontext  # an onlooker's
+    watching: Scope = nullcontext  # is held round the run, in a diff
     will_train: bool = False  # so the calls before its first backward pass are no steps
     notes_settings: bool = False
     spans_versions: ClassVar[bool] = False  # the reference ran other source, so its lines say nothing
@@ -66,22 +76,23 @@ class Lockstep:
         self._depth, self._has_batch = 0, False  # of calls in progress; whether this step has been given its batch
         self._stepped: list[torch.optim.Optimizer] = []  # since the last update was met
         self._consumed: Weights = {}  # the gradients that optimizers have used up within a backward pass
-        self._real_weights: Weights = {}  # during one
+        self._real_weights: Weights = {}  # during a backward pass, the weights behind any wide stand-ins
         self._due: Weights = {}  # those whose update is yet to be met, which their model may not live to see
         self._settings: Settings = {}
-        self._is_checked = False
+        self._is_checked = False  # a loss scaler watches the optimizer that stepped last
+        self._module_call = torch.nn.Module.__call__  # as it was before calls were met
 
     @property
     def narrowest(self) -> torch.dtype:
-        return narrowest(torch.float64, *self._types, *([self._mode.narrowest] if self._mode else []))
+        return narrowest(*self._types, self._mode.narrowest if self._mode else torch.float64)
 
     @contextmanager
     def whole_run(self) -> Iterator[None]:
-        is_needed = self.run.makes_choices
+        is_needed = self.head.makes_choices
         with (
             intercepting() if is_needed else nullcontext(),
             listening(self._choose if is_needed else None),
-            self.watching(self),
+            self.watching(),
         ):
             yield
 
@@ -95,20 +106,17 @@ class Lockstep:
 
     @property
     def is_in_workload(self) -> bool:
-        """And not in a data loader's thread, nor in work of the oracle's own."""
-        return (
-            torch._C._current_graph_task_id() >= 0
-            if self._is_in_backward
-            else self._is_own_thread and not self._is_paused
-        )
+        """Whether the running code is the workload's, and not a data loader's thread or the oracle's own work."""
+        return internals.backward_task() >= 0 if self._is_in_backward else self._is_own_thread and not self._is_paused
 
     @contextmanager
     def steps(self, model: Any, meets_calls: bool) -> Iterator[None]:
-        """Without `meets_calls`, the run is one call of `model`, and is judged by what that returns."""
+        """Hooks backward passes and updates, and with `meets_calls` calls too. Else the run is one call of `model`."""
         if isinstance(model, torch.nn.Module):
             self._know(model)
         self._first_draws = generator_hash()
-        backward, grad = torch.autograd.backward, torch.autograd.grad
+        backward, grad, call = torch.autograd.backward, torch.autograd.grad, torch.nn.Module.__call__
+        self._module_call = call
         add_group, enter_autocast = torch.optim.Optimizer.add_param_group, torch.autocast.__enter__
 
         def on_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
@@ -118,7 +126,7 @@ class Lockstep:
 
         @functools.wraps(grad)
         def on_grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            is_transformed = torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling()
+            is_transformed = torch.compiler.is_compiling() or internals.is_transforming()
             if self._is_paused or self._depth or is_transformed or not self._is_own_thread:
                 return grad(outputs, inputs, *args, **kwargs)
             return self._grad(grad, outputs, inputs, args, kwargs)
@@ -143,36 +151,34 @@ class Lockstep:
 
         def on_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             # torch.compile keeps the `__call__` that it finds, so this can be reached from inside a call too.
-            if torch.compiler.is_compiling() or torch._C._is_tracing() or not self.is_event(module):
-                return _module_call(module, *args, **kwargs)
+            if torch.compiler.is_compiling() or internals.is_jit_tracing() or not self.is_event(module):
+                return call(module, *args, **kwargs)
             return self.outermost(module, args, kwargs)
 
         with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(torch.autograd, "backward", untraced(on_backward)))
-            stack.enter_context(mock.patch.object(torch.optim.Optimizer, "add_param_group", untraced(on_group)))
-            stack.enter_context(mock.patch.object(torch.autograd, "grad", untraced(on_grad, with_callees=False)))
-            stack.enter_context(mock.patch.object(torch.autocast, "__enter__", untraced(on_autocast)))
+            stack.enter_context(patch(torch.autograd, "backward", untraced(on_backward)))
+            stack.enter_context(patch(torch.optim.Optimizer, "add_param_group", untraced(on_group)))
+            stack.enter_context(patch(torch.autograd, "grad", untraced(on_grad, with_callees=False)))
+            stack.enter_context(patch(torch.autocast, "__enter__", untraced(on_autocast)))
             stack.enter_context(register_optimizer_step_pre_hook(untraced(before_step)))
             stack.enter_context(register_optimizer_step_post_hook(untraced(after_step)))
             if meets_calls:
-                stack.enter_context(
-                    mock.patch.object(torch.nn.Module, "__call__", untraced(on_call, with_callees=False))
-                )
+                stack.enter_context(patch(torch.nn.Module, "__call__", untraced(on_call, with_callees=False)))
             yield
             self.finish()
 
     def finish(self) -> None:
         """Meets the run's last update, if that is still due."""
-        if self._stepped or (self._has_gradients and self.run.is_at(UPDATE)):
+        if self._stepped or (self._has_gradients and self.head.is_at(UPDATE)):
             self._update()
 
     def detach(self) -> None:
         """Lets the run go on by itself."""
-        self._owner, self.run = (0, 0), Pass(Tape())
+        self._owner, self.head = (0, 0), TapeHead(Tape())
 
     def note_autocast(self, dtype: torch.dtype) -> None:
         self._types.add(dtype)
-        self.run.autocast = dtype if dtype.itemsize < 4 else self.run.autocast
+        self.head.autocast = dtype if dtype.itemsize < 4 else self.head.autocast
 
     @untraced
     def is_event(self, called: Any) -> bool:
@@ -180,14 +186,14 @@ class Lockstep:
 
     @untraced
     def outermost(self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Of a module or a function. Inside, modules are as torch made them."""
-        with mock.patch.object(torch.nn.Module, "__call__", _module_call), mock.patch.object(self, "_is_in_call", True):
+        """Runs and meets the outermost call of a module or a function. Inside it, modules are as torch made them."""
+        with patch(torch.nn.Module, "__call__", self._module_call), patch(self, "_is_in_call", True):
             return self._call(called, args, kwargs)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For work of the oracle's own that runs the user's code."""
-        with mock.patch.object(self, "_is_paused", True), listening(None):
+        """Meets no events, while the oracle's own work runs the user's code."""
+        with patch(self, "_is_paused", True), listening(None):
             yield
 
     @property
@@ -201,24 +207,24 @@ class Lockstep:
     def _choose(self, choice: Choice) -> Any:
         if self._owner == (0, 0):
             return choice.decide()
-        with self.aside(), own_work(), torch._C.DisableTorchFunction():
-            return self.run.choose(choice, _site())
+        with self.aside(), own_work(), internals.without_function_modes():
+            return self.head.choose(choice, _site())
 
     def _call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._stepped or (self._has_gradients and (not self._optimizers or self.run.is_at(UPDATE))):
+        if self._stepped or (self._has_gradients and (not self._optimizers or self.head.is_at(UPDATE))):
             self._update()  # by some of the optimizers, by hand, or by a compiled one
-        site, model = _site(), getattr(module, "_orig_mod", module)
+        site, model = _site(), uncompiled(module)
         with self.oracle():
             if isinstance(model, torch.nn.Module):
                 self._know(model)
-            inputs = _tensors((args, kwargs), "input")
+            inputs = named_tensors((args, kwargs), "input")
             batch = self._batch(inputs)
-            site = _likeness(model, inputs) if self.spans_versions else self.run.locate(site, batch)
+            site = _likeness(model, inputs) if self.spans_versions else self.head.locate(site, batch)
             self._types |= {leaf.dtype for leaf in inputs.values() if leaf.is_floating_point()}
-            tokens = {name: leaf for name, leaf in inputs.items() if _is_discrete(leaf)}
+            tokens = {name: x for name, x in inputs.items() if not is_inexact(x) and x.layout == torch.strided}
             given = {name: leaf.clone() for name, leaf in tokens.items()}
-            reference = self.run.ahead(CALL, site)
-            expected = reference.whole_leaves if reference and self.run.is_led else {}
+            reference = self.head.ahead(CALL, site)
+            expected = reference.whole_leaves if reference and self.head.is_led else {}
             self._check_batch(batch, reference)
             is_new_batch = not self.counts["calls"] or (self.trains and torch.is_grad_enabled() and not self._has_batch)
             self._has_batch |= torch.is_grad_enabled()
@@ -230,18 +236,18 @@ class Lockstep:
             }
         if forced:
             args, kwargs = map_tensors(lambda tensor: forced.get(id(tensor), tensor), (args, kwargs))
-        with mock.patch.object(self, "_depth", self._depth + 1):
-            output = self._call_in_float64(module, args, kwargs) if self.run.is_wide else module(*args, **kwargs)
+        with patch(self, "_depth", self._depth + 1):
+            output = self._call_in_float64(module, args, kwargs) if self.head.is_wide else module(*args, **kwargs)
         with self.oracle():
-            outputs = _tensors(output, "output") or _tensors(output, "output", opens_objects=True)
+            outputs = named_tensors(output, "output") or named_tensors(output, "output", opens_objects=True)
             # The compiler turns a write to an argument into a copy afterwards, which it may get wrong or leave out.
-            after = _tensors((args, kwargs), "input") if _is_compiled(module) else {}
+            after = named_tensors((args, kwargs), "input") if _is_compiled(module) else {}
             results = given | outputs | {name + _AFTERWARDS: leaf for name, leaf in after.items()}
             settings = precision_settings() if self.notes_settings else {}
             self._meet(CALL, site, Observed(results, batch=batch, is_new_batch=is_new_batch, settings=settings))
             self.counts["calls"] += 1
-            self.run.step += not self.trains and not any(x.requires_grad for x in outputs.values())
-        if not (self.run.is_wide and reference):
+            self.head.step += not self.trains and not any(x.requires_grad for x in outputs.values())
+        if not (self.head.is_wide and reference):
             return output
         # What is done with the result then runs as it did in the reference.
         types = {name: leaf.dtype for name, leaf in reference.observed.results.items()}
@@ -262,16 +268,15 @@ class Lockstep:
         types = [each.dtype for each in tensors if each.is_floating_point()]
         self._mode = mode = self._mode or Float64Mode(next(iter(types), torch.get_default_dtype()))
         wide = {id(each): widen(each) for each in given}
-        versions = {key: each._version for key, each in wide.items() if not each.is_inference()}
+        versions = {key: internals.version_of(each) for key, each in wide.items() if not each.is_inference()}
         with widened_for_a_call(models, self.whole), mode:
             output = module(
                 *(wide.get(id(each), each) for each in args),
                 **{name: wide.get(id(each), each) for name, each in kwargs.items()},
             )
         for each in given:
-            if (copy := wide[id(each)]) is not each and (
-                id(each) not in versions or copy._version > versions[id(each)]
-            ):
+            copy, version = wide[id(each)], versions.get(id(each))
+            if copy is not each and (version is None or internals.version_of(copy) > version):  # it may be written to
                 each.data.copy_(copy)
         return output
 
@@ -315,20 +320,20 @@ class Lockstep:
 
     @contextmanager
     def _in_backward(self) -> Iterator[None]:
-        self._real_weights = self._weights  # in float64, stand-ins are about to take the places of some
         with ExitStack() as stack:
-            stack.callback(setattr, self, "_real_weights", {})
-            stack.enter_context(mock.patch.multiple(self, _is_paused=True, _is_in_backward=True))
-            if self._mode and self.run.is_wide:  # a checkpoint runs the forward pass again
+            # In float64, stand-ins are about to take the places of some weights.
+            for name, value in {"_real_weights": self._weights, "_is_paused": True, "_is_in_backward": True}.items():
+                stack.enter_context(patch(self, name, value))
+            if self._mode and self.head.is_wide:  # a checkpoint runs the forward pass again
                 stack.enter_context(widened_for_a_call(self._models, self.whole, keeps_buffers=False))
                 stack.enter_context(self._mode)
             yield
 
     def _seeded(self, roots: Any, args: tuple[Any, ...], given: Any) -> tuple[Any, ...]:
         """Returns a backward pass's arguments. In float64 its first gradient must have the loss's own type."""
-        if not (self._mode and self.run.is_wide and isinstance(roots, torch.Tensor)):
+        if not (self._mode and self.head.is_wide and isinstance(roots, torch.Tensor)):
             return args
-        with _disable_current_modes():
+        with without_dispatch_modes():
             is_left_out = given is None and next(iter(args), None) is None
             return (torch.ones_like(roots), *args[1:]) if is_left_out else args
 
@@ -336,12 +341,10 @@ class Lockstep:
         """Meets a backward pass, and overwrites `gradients` with the reference's, to keep the optimizer in step."""
         prints = {name: print_of(weights[name]) for name in gradients.keys() - self._printed}
         self._printed |= prints.keys()
-        if (reference := self.run.ahead(BACKWARD, 0)) is None:
+        if (reference := self.head.ahead(BACKWARD, 0)) is None:
             shown = gradients
         else:
-            self.matching.add(reference.observed.prints, weights, unused=weights.keys() - gradients.keys())
-            lacking = {name: torch.zeros_like(each) for name, each in weights.items() if name not in gradients}
-            shown = self.matching.gathered(lacking | {name: dense(each) for name, each in gradients.items()})
+            shown = self.matching.gradients(reference.observed.prints, weights, gradients)
         loss = {LOSS: roots} if isinstance(roots, torch.Tensor) and roots.numel() == 1 else {}
         observed = Observed(loss, _named(GRADIENT, shown) | (others or {}), prints=prints)
         observed.may_be_skipped = bool(self._optimizers) and not self._stepped
@@ -350,7 +353,7 @@ class Lockstep:
             self.matching.scatter(_unnamed(GRADIENT, reference.observed.gradients), strided)
         self.counts["backwards"] += 1
         self._has_gradients, self._has_batch = self._has_gradients or bool(gradients), False
-        self._due = weights if self.run.is_at(UPDATE) else self._due
+        self._due = weights if self.head.is_at(UPDATE) else self._due
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._is_in_backward:  # from a hook, which then drops the gradient
@@ -364,7 +367,7 @@ class Lockstep:
     def _consume(self, optimizer: torch.optim.Optimizer) -> None:
         """Keeps the gradients that an optimizer is about to use up, and hands it the reference's."""
         own = {id(each) for group in optimizer.param_groups for each in group["params"]}
-        reference = self.run.ahead(BACKWARD, 0) if self.run.is_led else None
+        reference = self.head.ahead(BACKWARD, 0) if self.head.is_led else None
         expected = reference.whole_leaves if reference else {}
         for name, weight in self._real_weights.items():
             if id(weight) in own and weight.grad is not None:
@@ -373,9 +376,9 @@ class Lockstep:
                     weight.grad.copy_(given)
 
     def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """An update is whole once each optimizer that has gradients has stepped. If not, the next event meets it."""
+        """Meets the update once each optimizer that has gradients has stepped. Else the next event meets it."""
         self._stepped.append(optimizer)
-        self._is_checked = hasattr(optimizer, "found_inf")  # by a loss scaler, within a fused step
+        self._is_checked = hasattr(optimizer, quirks.SCALER_MARK)
         if self._is_in_backward or self._depth:
             return
         waiting = (other for each in self._optimizers if (other := each()) and other not in self._stepped)
@@ -391,29 +394,29 @@ class Lockstep:
         with self.oracle():
             weights, self._due = {name: each.data for name, each in (self._due or self._weights).items()}, {}
             own = {name: weight for name, weight in weights.items() if name in self._printed}
-            follows = self.run.ahead(UPDATE, 0) is not None
+            follows = self.head.ahead(UPDATE, 0) is not None
             results = _named(_WEIGHT, self.matching.gathered(weights) if follows else own)
-            if reference := self._meet(
-                UPDATE, 0, Observed(results, settings=settings, may_be_skipped=self._is_checked)
-            ):
+            observed = Observed(results, settings=settings, may_be_skipped=self._is_checked)
+            if reference := self._meet(UPDATE, 0, observed):
                 values = _unnamed(_WEIGHT, reference.observed.results)
                 if follows:
                     self.matching.scatter(values, weights)
-                for name in () if follows else values.keys() & own.keys():
-                    own[name].copy_(values[name])
+                else:
+                    for name in values.keys() & own.keys():
+                        own[name].copy_(values[name])
             self.counts["updates"] += 1
-            self._has_gradients, self.run.step = False, self.counts["updates"]
+            self._has_gradients, self.head.step = False, self.counts["updates"]
             if self.matching.unmatched:
-                self.run.lose_step(self.matching.unmatched)
+                self.head.lose_step(self.matching.unmatched)
 
-    def _meet(self, kind: str, site: int, observed: Observed) -> Any:
+    def _meet(self, kind: EventKind, site: int, observed: Observed) -> Any:
         for leaves in (observed.results, observed.gradients):
             leaves |= {name: dense(leaf) for name, leaf in leaves.items()}
-        if isinstance(self.run, Calibrating):
-            self.run.narrowest = self.narrowest
-        observed.narrowest, observed.autocast = self.narrowest, None if kind == UPDATE else self.run.autocast
+        if isinstance(self.head, Calibrator):
+            self.head.narrowest = self.narrowest
+        observed.narrowest, observed.autocast = self.narrowest, None if kind == UPDATE else self.head.autocast
         observed.draws = now if (now := generator_hash()) != self._first_draws else ""
-        return self.run.meet(kind, site, observed)
+        return self.head.meet(kind, site, observed)
 
     def _forget_dropped_models(self) -> None:
         """Collects a model that has become garbage, whose old gradients must not linger in some runs by chance."""
@@ -426,7 +429,7 @@ class Lockstep:
 
     def _know(self, model: torch.nn.Module) -> None:
         is_new = model not in self._models and not any(model in each.modules() for each in self._models)
-        if is_new and any(True for _ in model.parameters()):
+        if is_new and has_weights(model):
             self._models[model] = next(self._prefixes)
         self._called.add(self._models.get(model, ""))
         self._types |= {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
@@ -444,16 +447,22 @@ class Lockstep:
 
     @contextmanager
     def oracle(self) -> Iterator[None]:
-        """Round the oracle's own work, in the midst of the user's."""
+        """Turns choices, modes and gradients off, for the oracle's own work in the midst of the user's."""
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # a fault on the device is the workload's, and so is the wait
-        modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
-        with self.aside(), own_work(), listening(None), modes, torch._C.DisableTorchFunction(), torch.no_grad():
+        with (
+            self.aside(),
+            own_work(),
+            listening(None),
+            without_dispatch_modes(),
+            internals.without_function_modes(),
+            torch.no_grad(),
+        ):
             yield
 
 
 def _site() -> int:
-    """The same in two runs if the same lines of the user's and their libraries led here."""
+    """Returns a hash of the stack, equal in two runs if the same lines of the user's and their libraries led here."""
     frame: FrameType | None = sys._getframe(1)
     lines = []
     while frame and frame.f_code is not at_the_bottom.__code__:
@@ -467,31 +476,26 @@ def _site() -> int:
 
 def _likeness(called: Any, inputs: Leaves) -> int:
     """Tells calls apart in a way that outlasts edits: by whether they have weights, and by their first input."""
-    has_weights = isinstance(called, torch.nn.Module) and any(True for _ in called.parameters())
-    return zlib.crc32(repr((has_weights, [tuple(each.shape) for each in inputs.values()][:1])).encode())
+    is_model = isinstance(called, torch.nn.Module) and has_weights(called)
+    return zlib.crc32(repr((is_model, [tuple(each.shape) for each in inputs.values()][:1])).encode())
 
 
 def at_the_bottom(run: Callable[[], T]) -> T:
-    """Sites are told from here up: what lies below differs from one process to the next."""
+    """Runs `run` as the bottom of the stack that sites are told by. What lies below differs between processes."""
     return run()
 
 
-def _tensors(value: Any, root: str, opens_objects: bool = False) -> Leaves:
-    """A cache is left closed, since it grows with each token and the next call shows what is in it."""
-    found = leaves_with_paths(value, tensors_only=True, opens_objects=opens_objects)
-    return {leaf_name(root, path): leaf for path, leaf in found}
-
-
 def _is_compiled(called: Any) -> bool:
-    return not isinstance(called, torch.nn.Module) or hasattr(called, "_orig_mod") or bool(called._compiled_call_impl)
+    is_plain = isinstance(called, torch.nn.Module) and uncompiled(called) is called
+    return not is_plain or bool(internals.compiled_call_of(called))
 
 
-def _is_discrete(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex()) and tensor.layout == torch.strided
+def has_weights(module: torch.nn.Module) -> bool:
+    return any(True for _ in module.parameters())
 
 
 def _trained(model: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
-    return ((name.replace("_orig_mod.", ""), each) for name, each in model.named_parameters() if each.requires_grad)
+    return ((uncompiled_name(name), each) for name, each in model.named_parameters() if each.requires_grad)
 
 
 def _named(prefix: str, tensors: Weights) -> Leaves:

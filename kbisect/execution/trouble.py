@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kbisect.errors import OwnTrouble, UsageError, could_not_compare
-from kbisect.instrument.errors import chain_of
+from kbisect.instrument import internals
+from kbisect.instrument.errors import chain_of, is_own_fault
 from kbisect.model.failures import own_fault, verdict_of
-from kbisect.model.trial import Status
+from kbisect.model.trial import Cause, Status, Verdict
 
 
 @contextmanager
@@ -18,11 +19,11 @@ def own_work(is_for_the_user: bool = True) -> Iterator[None]:
     """
     try:
         yield
-    except UsageError:
+    except (UsageError, internals.MovedError):
         raise
     except Exception as error:
         verdict = verdict_of(chain := chain_of(error))
-        if "device fault" in verdict.signature or (is_for_the_user and any(each.mine for each in verdict.frames)):
+        if verdict.cause == Cause.DEVICE_FAULT or (is_for_the_user and any(each.mine for each in verdict.frames)):
             raise
         if isinstance(error, OSError | NotImplementedError) or verdict.status == Status.OUT_OF_MEMORY:
             raise OwnTrouble(could_not_compare(verdict.detail)) from error
@@ -30,3 +31,19 @@ def own_work(is_for_the_user: bool = True) -> Iterator[None]:
         above = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_stack(None)]
         chain[0]["places"] = [*reversed(above), *chain[0]["places"]]
         raise OwnTrouble(own_fault(chain), is_fault=True) from error
+
+
+def users_failure(error: Exception) -> Verdict:
+    """Returns the verdict on an exception in code that is on trial. One that kbisect's own code made is raised."""
+    if is_own_fault(error):
+        raise OwnTrouble(own_fault(chain_of(error)), is_fault=True) from error
+    return verdict_of(chain_of(error))
+
+
+@contextmanager
+def may_fail() -> Iterator[None]:
+    """Swallows a failure of the user's code, but no fault of kbisect's."""
+    try:
+        yield
+    except Exception as error:
+        users_failure(error)

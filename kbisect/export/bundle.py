@@ -6,26 +6,38 @@ import shutil
 import sys
 import tempfile
 import zipfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypedDict
+
+from kingfisher_sdk import Scanner
 
 from kbisect import hunts
 from kbisect.errors import UsageError, name_some
-from kbisect.export import scanning
-from kbisect.export.bug_report import versions
-from kbisect.export.files import unused_path, write_export
 from kbisect.export.report import render_report
-from kbisect.export.repro import refuse_to_overwrite_sources, run_script, write_standalone
+from kbisect.export.repro import refuse_to_overwrite_sources, run_script, versions, write_standalone
+from kbisect.export.text import unused_path, write_export
 from kbisect.model import secrets
 from kbisect.model.places import files_under, is_user_file
 from kbisect.session import journal
+from kbisect.session.logs import WRITTEN
 from kbisect.session.session import Session
 from kbisect.session.state import STATE_FILE, State, read_state, write_state
 from kbisect.session.store import Store
-from kbisect.session.written import WRITTEN
 
 _MOST_UNPACKED_BYTES = 4 << 30
 _PROJECT, _SESSIONS = "project", "sessions"
+# Kingfisher hides a match that only supports another rule. That may be a user's name, or the secret half of a pair.
+_SECRET_HALF = re.compile(r"secret|password|token")
+
+
+class Blanked(TypedDict):
+    """A place at which a secret has been taken out."""
+
+    file: str
+    line: int | None  # None in a file that is no text
+    secret: str  # its name
 
 
 @dataclass
@@ -35,7 +47,7 @@ class Bundle:
     left_out: list[str] = field(default_factory=list)  # logs and tensors for which there was no room
     reproduces: bool = False
     output: str = ""  # of its repro
-    blanked: list[scanning.Blanked] = field(default_factory=list)
+    blanked: list[Blanked] = field(default_factory=list)
 
     @property
     def blanked_lines(self) -> list[str]:
@@ -95,21 +107,18 @@ def write_bundle(session: Session, path: Path, added: list[Path], most_megabytes
 
 
 def unpack(path: Path) -> Path:
-    """Into a new folder in the working one. Returns its session's folder. Nothing in it is run."""
+    """Unpacks a bundle into a new folder in the working one, and returns its session's folder. Nothing in it is run."""
     folder = unused_path(Path.cwd() / path.stem.replace(".", "-"))
     try:
         with zipfile.ZipFile(path) as archive:
             members = _as_written(archive.infolist())
-            for name in (
-                each.filename
-                for each in members
-                if not (folder / each.filename).resolve().is_relative_to(folder.resolve())
-            ):
-                raise UsageError(f"{path} would write outside its folder ({name}), so it was not unpacked.")
+            for name in [each.filename for each in members]:
+                if not (folder / name).resolve().is_relative_to(folder.resolve()):
+                    raise UsageError(f"{path} would write outside its folder ({name}), so it was not unpacked.")
             if sum(each.file_size for each in members) > _MOST_UNPACKED_BYTES:
                 raise UsageError(f"{path} would take over {_MOST_UNPACKED_BYTES >> 30} GiB, so it was not unpacked.")
             for member in members:
-                written = Path(archive.extract(member, folder))  # which makes no links
+                written = Path(archive.extract(member, folder))  # `extract` makes no links
                 written.chmod(written.stat().st_mode | member.external_attr >> 16 & 0o100)
         found = Store(folder / _SESSIONS).folders()
         if len(found) != 1 or not read_state(found[0]).traits:  # without them, opening it would load its hunt
@@ -137,46 +146,44 @@ def _write_session(folder: Path, state: State, session: Session) -> None:
     (folder / journal.JOURNAL_FILE).write_bytes(b"".join(map(journal.frame, session.history.records)))
 
 
-def _blank_secrets(stage: Path, copy: Path, state: State, session: Session) -> list[scanning.Blanked]:
+def _blank_secrets(stage: Path, copy: Path, state: State, session: Session) -> list[Blanked]:
     """Takes each secret that any staged file holds out of all of them, and returns where."""
     files = sorted(each for each in stage.rglob("*") if each.is_file())
-    scanning.learn_from(files)
+    learn_from(files)
     for each in files:
         if secrets.may_be_in(data := each.read_bytes()):
             each.chmod(each.stat().st_mode | 0o200)
             each.write_bytes(secrets.hidden(data))
-    _write_session(copy, state, session)  # its files have lengths and checksums
-    return [place for each in files for place in scanning.blanked_in(each, str(each.relative_to(stage)))]
+    _write_session(copy, state, session)  # anew, since blanking breaks the lengths and checksums in its files
+    return [place for each in files for place in blanked_in(each, str(each.relative_to(stage)))]
 
 
 def _sources(session: Session, added: list[Path]) -> list[Path]:
-    for path in (each for each in added if not each.exists()):
-        raise UsageError(f"--add names {path}, which does not exist.")
+    for path in added:
+        if not path.exists():
+            raise UsageError(f"--add names {path}, which does not exist.")
     own = [each for each in hunts.source_files(session) if each.exists() and is_user_file(str(each))]
     files = (file for each in [*own, *added] for file in files_under(os.path.abspath(each)))
     return sorted(set(map(Path, files)))
 
 
 def _import_roots(sources: list[Path]) -> set[str]:
-    """The folders that the modules were found in, be it through PYTHONPATH or an editable install."""
+    """Returns the folders that the modules were found in, be it through PYTHONPATH or an editable install."""
     modules = [each for each in sources if each.suffix == ".py"]
     return {str(next(folder for folder in each.parents if folder / "__init__.py" not in modules)) for each in modules}
 
 
 def _extras(session: Session) -> list[Path]:
-    """The smallest first."""
+    """Returns the files of a session that go in only if there is room, such as logs, the smallest first."""
     files = [Path(each) for each in files_under(str(session.folder)) if Path(each).parent.name != WRITTEN]
     return sorted((each for each in files if each.name not in (STATE_FILE, journal.JOURNAL_FILE)), key=os.path.getsize)
 
 
 def _check_room(sizes: dict[str, int], room: int) -> int:
+    """Returns the total of the sizes, and refuses one that is over `room`."""
     if (total := sum(sizes.values())) > room:
-        largest = name_some(
-            [
-                f"{os.path.basename(name)} ({sizes[name] / 1e6:.1f} MB)"
-                for name in sorted(sizes, key=lambda name: -sizes[name])
-            ]
-        )
+        by_size = sorted(sizes, key=lambda name: -sizes[name])
+        largest = name_some([f"{os.path.basename(name)} ({sizes[name] / 1e6:.1f} MB)" for name in by_size])
         raise UsageError(
             f"It would hold {total / 1e6:.1f} MB, and the limit is {room / 1e6:g}: {largest}. Raise it with --max-size."
         )
@@ -204,3 +211,28 @@ def _zip(stage: Path, bundle: Bundle) -> None:
             bundle.files = {each.filename: each.file_size for each in archive.infolist() if not each.is_dir()}
     except OSError as error:
         raise UsageError(f"Cannot write {bundle.path}: {error.strerror}.") from error
+
+
+def learn_from(files: Iterable[Path]) -> None:
+    """Remembers each secret in these files, so that it is hidden from now on. Nothing leaves this machine."""
+    scanner = Scanner()
+    for path in files:
+        data = path.read_bytes()
+        for found in scanner.scan(data):
+            place = found.to_dict()["location"]
+            value = os.fsdecode(data[place["start_offset"] : place["end_offset"]])
+            is_secret = found.visible or _SECRET_HALF.search(found.rule_id)
+            if is_secret and len(value) >= secrets.SHORTEST and "${secret" not in value:
+                secrets.remember(found.rule_id.rpartition(".")[2], value)
+        for name, value in secrets.settings_in(os.fsdecode(data), is_code=path.suffix == ".py"):
+            secrets.remember(name, value)
+
+
+def blanked_in(path: Path, name: str) -> Iterator[Blanked]:
+    """Yields the first place of each secret that is hidden in a file."""
+    text, seen = os.fsdecode(path.read_bytes()), set()
+    for found in secrets.PLACEHOLDER.finditer(text):
+        if found[1] not in seen:
+            seen.add(found[1])
+            line = None if "\0" in text else text.count("\n", 0, found.start()) + 1
+            yield Blanked(file=name, line=line, secret=found[1])

@@ -31,18 +31,14 @@ class Sides(NamedTuple):
 
 
 def times(margin: float | None) -> str:
-    """An error as a multiple of its limit."""
-    if margin is None or margin >= BEYOND_MEASURE:
-        return "–" if margin is None else "∞"
-    return (
-        "0"
-        if not margin
-        else f"{margin:.2f}×"
-        if margin < 10
-        else f"{margin:,.0f}×"
-        if margin < 1e6
-        else f"{margin:.0e}×"
-    )
+    """Returns an error in words, as a multiple of its limit."""
+    if margin is None:
+        return "–"
+    if margin >= BEYOND_MEASURE:
+        return "∞"
+    if margin < 10:
+        return f"{margin:.2f}×" if margin else "0"
+    return f"{margin:,.0f}×" if margin < 1e6 else f"{margin:.0e}×"
 
 
 def headline(first: FirstDivergence | None, divergence: Divergence) -> str:
@@ -63,7 +59,7 @@ def changes_in_words(divergence: Divergence) -> str:
 def facts(first: FirstDivergence | None, divergence: Divergence) -> list[str]:
     lines = []
     if first:
-        size = f"{times(first['margin'])} the limit in " * (first["margin"] < BEYOND_MEASURE)
+        size = f"{times(first['margin'])} the limit in " if first["margin"] < BEYOND_MEASURE else ""
         lines += (size + first["detail"]).split("\n")
         lines += [f"What ran there: {name_some(first['kernels'])}"] if first["kernels"] else []
     if found := divergence["not_finite"]:
@@ -77,7 +73,7 @@ def facts(first: FirstDivergence | None, divergence: Divergence) -> list[str]:
         lines.append(f"This is on the inputs '{divergence['suite']}'.")
     if (steps := divergence["module_steps"]) and len(steps) < len(divergence["steps"]):
         lines.append(
-            f"Each module was compared in step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))}; "
+            f"Each module was compared in {'steps' if len(steps) > 1 else 'step'} {', '.join(map(str, steps))}; "
             "in the others, the model's outputs, gradients and weights."
         )
     return lines + divergence["remarks"]
@@ -93,7 +89,7 @@ def step_to_show(first: FirstDivergence | None, divergence: Divergence) -> int:
 
 
 def telling_rows(first: FirstDivergence | None, divergence: Divergence) -> list[ModuleRow]:
-    """For a short table: those round the divergence and those that are wrong by themselves; or else the worst."""
+    """Returns the rows of a short table: those round the divergence and those wrong by themselves, else the worst."""
     rows = [row for row in divergence["modules"] if row["step"] == step_to_show(first, divergence)]
     by_error = sorted(range(len(rows)), key=lambda place: -(rows[place]["own"] or 0))
     places = [place for place, row in enumerate(rows) if is_at(row, first)]
@@ -121,7 +117,7 @@ def texts_title(texts: Texts) -> str:
 
 
 def ran_lines(rows: Iterable[RanRow]) -> list[tuple[str, list[str], bool]]:
-    """For each kernel: a title, a line for each kind of call, and whether anything is amiss. Like sites go together."""
+    """Returns each kernel's title, a line for each kind of call, and whether any is amiss. Like sites go together."""
     alike: dict[tuple[str, tuple[str, ...], bool], list[str]] = {}
     for row in rows:
         lines = tuple(
@@ -132,18 +128,15 @@ def ran_lines(rows: Iterable[RanRow]) -> list[tuple[str, list[str], bool]]:
         )
         is_amiss = not lines or any(each["fallback"] for each in row["by_inputs"])
         alike.setdefault((row["change"].partition("@")[0], lines or ("NEVER RAN",), is_amiss), []).append(row["change"])
-    return [
-        (
-            ids[0] if len(ids) == 1 else f"{kernel} at {name_some([each.partition('@')[2] for each in ids], 2)}, each",
-            list(lines),
-            is_amiss,
-        )
-        for (kernel, lines, is_amiss), ids in alike.items()
-    ]
+    entries = []
+    for (kernel, lines, is_amiss), ids in alike.items():
+        sites = name_some([each.partition("@")[2] for each in ids], 2)
+        entries.append((ids[0] if len(ids) == 1 else f"{kernel} at {sites}, each", list(lines), is_amiss))
+    return entries
 
 
 def height(margin: float) -> float:
-    """On a chart's axis, in powers of ten, with the limit at 0."""
+    """Returns a margin's height on a chart, in powers of ten, with the limit at 0."""
     return min(max(math.log10(margin), _LOWEST), _HIGHEST) if margin else _LOWEST
 
 
@@ -155,16 +148,14 @@ def ticks(heights: Iterable[float], most: int) -> dict[int, str]:
 
 
 def layer_series(rows: list[ModuleRow]) -> Series:
-    """In order of execution."""
+    """Returns the modules' inherited and own errors as points of a chart, in order of execution."""
     inherited = [(place, height(row["inherited"])) for place, row in enumerate(rows) if row["inherited"] is not None]
-    return {
-        "inherited": inherited,
-        "own": [(place, height(own)) for place, row in enumerate(rows) if (own := row["own"])],
-    }
+    own = [(place, height(margin)) for place, row in enumerate(rows) if (margin := row["own"])]
+    return {"inherited": inherited, "own": own}
 
 
 def passes_of(rows: list[ModuleRow]) -> dict[int, str]:
-    """Each by the middle of its rows."""
+    """Returns the name of each pass, by the place of its middle row."""
     places = {name: [place for place, row in enumerate(rows) if row["pass"] == name] for name in PASSES}
     return {each[len(each) // 2]: name for name, each in places.items() if each}
 

@@ -24,7 +24,7 @@ class Element(NamedTuple):
 
 @dataclass
 class Grid:
-    """Each cell stands for its worst element."""
+    """The cells of a heat map, each of which stands for its worst element."""
 
     rows: list[range]
     columns: list[range]
@@ -32,7 +32,7 @@ class Grid:
 
 
 class ErrorMap:
-    """Two axes are laid out. Over the others a cell shows the worst, unless they are held at one index."""
+    """A kept tensor's errors along two axes. Over the others a cell shows the worst, unless they are held still."""
 
     def __init__(self, folder: Path, kept: KeptTensor) -> None:
         self.kept, path = kept, folder / kept["view"]
@@ -59,7 +59,7 @@ class ErrorMap:
         return f"axis {axis - self._padding}" if axis >= self._padding else "no axis"
 
     def index(self, axis: int, place: int) -> int:
-        """In the whole tensor."""
+        """Returns the index in the whole tensor of a place in the part that was kept."""
         return self._origin[axis] + place
 
     def grid(self, rows: range, columns: range, height: int, width: int) -> Grid:
@@ -73,7 +73,7 @@ class ErrorMap:
         return Grid(cuts[0], cuts[1], np.where(cells >= BEYOND_MEASURE, LEVELS + 1, levels).astype(int).tolist())
 
     def worst(self, rows: range | None = None, columns: range | None = None) -> tuple[list[int], Element]:
-        """With its place in the view."""
+        """Returns the worst element of these rows and columns, after its place in the part that was kept."""
         slices = self._slices({axis: part for axis, part in zip(self.axes, (rows, columns), strict=True) if part})
         block = self._margins[slices]
         offsets = np.unravel_index(block.argmax(), block.shape)
@@ -89,7 +89,7 @@ class ErrorMap:
         )
 
     def _telling_axes(self) -> tuple[int, int]:
-        """The two along which the wrong elements are spread least evenly; or else the last two."""
+        """Returns the two axes along which the wrong elements are spread least evenly; or else the last two."""
         wrong, every = self._margins > 1, range(len(self.shape))
 
         def unevenness(axis: int) -> tuple[Any, ...]:
@@ -101,6 +101,6 @@ class ErrorMap:
 
 
 def _cut(whole: range, count: int) -> list[range]:
-    """Where there are more parts than elements, an element takes several."""
+    """Cuts a range into `count` parts. Where there are more parts than elements, an element takes several."""
     edges = [whole.start + place * len(whole) // count for place in range(count + 1)]
     return [range(start, max(stop, start + 1)) for start, stop in pairwise(edges)]

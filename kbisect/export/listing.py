@@ -5,7 +5,6 @@ from pathlib import Path
 
 from kbisect import hunts
 from kbisect.errors import UsageError, name_some
-from kbisect.hunts import current_result
 from kbisect.model.result import Result
 from kbisect.session.session import Session
 from kbisect.session.store import Store, last_activity
@@ -40,7 +39,7 @@ def list_sessions(store: Store) -> list[Listing]:
 def _listing(folder: Path) -> Listing:
     try:
         session = Session(folder)
-        result, title = current_result(session), hunts.workload_of(session).title
+        result, title = hunts.current_result(session), hunts.workload_of(session).title
     except UsageError as error:
         return Listing(folder, last_activity(folder), "unreadable", error=str(error))
     state = "running" if session.is_running_elsewhere else result.outcome.value

@@ -13,7 +13,7 @@ _MOST_ROWS, _MOST_COLUMNS = 64, 150
 
 
 @dataclass
-class Chart:
+class Drawing:
     title: str
     series: dict[str, list[tuple[float, float, str]]]  # x, y and a tooltip
     across: dict[float, str]
@@ -31,7 +31,7 @@ class Heat:
     down: dict[float, int]
 
 
-def charts(first: FirstDivergence | None, divergence: Divergence) -> list[Chart]:
+def charts(first: FirstDivergence | None, divergence: Divergence) -> list[Drawing]:
     step, steps = words.step_to_show(first, divergence), divergence["steps"]
     rows = [row for row in divergence["modules"] if row["step"] == step]
     sites = {
@@ -49,7 +49,7 @@ def charts(first: FirstDivergence | None, divergence: Divergence) -> list[Chart]
 
 def _chart(
     title: str, series: words.Series, across: dict[int, str], tips: dict[int, str] | None = None, has_limit: bool = True
-) -> Chart | None:
+) -> Drawing | None:
     if not (points := [point for each in series.values() for point in each]):
         return None
     xs, ys = [*across, *(x for x, _ in points)], [y for _, y in points]
@@ -66,7 +66,7 @@ def _chart(
     def tip(x: int, y: float) -> str:
         return tips[x] if tips else f"step {x}: {words.times(10**y) if has_limit else f'{y:.6g}'}"
 
-    return Chart(
+    return Drawing(
         title,
         {name: [(x_at(x), y_at(y), tip(x, y)) for x, y in each] for name, each in series.items()},
         {x_at(x): label for x, label in across.items()},
@@ -76,7 +76,7 @@ def _chart(
 
 
 def heat_map(folder: Path, kept: KeptTensor) -> Heat | None:
-    from kbisect.export.heat import ErrorMap
+    from kbisect.export.heat import ErrorMap  # late: it needs NumPy
 
     try:
         errors = ErrorMap(folder, kept)
@@ -91,16 +91,15 @@ def heat_map(folder: Path, kept: KeptTensor) -> Heat | None:
             length = len(list(cells))
             if level:
                 worst = errors.worst(grid.rows[y], range(grid.columns[x].start, grid.columns[x + length - 1].stop))[1]
-                runs.append(
-                    (x, y, length, level, f"{worst.place}: expected {worst.expected:.6g}, actual {worst.actual:.6g}")
-                )
+                tip = f"{worst.place}: expected {worst.expected:.6g}, actual {worst.actual:.6g}"
+                runs.append((x, y, length, level, tip))
             x += length
 
     def marks(axis: int) -> dict[float, int]:
         length = errors.shape[axis]
         return {place / length: errors.index(axis, place) for place in range(0, length, max(1, length // 8))}
 
-    rest = "; each cell is the worst over the other axes" * (len(errors.shape) > 2)
+    rest = "; each cell is the worst over the other axes" if len(errors.shape) > 2 else ""
     caption = (
         f"Down: {errors.label(down)}. Across: {errors.label(across)}{rest}. Blank is within the limit, the darkest is "
         f"{words.times(errors.top)} the limit, and blue is NaN or Inf."

@@ -1,19 +1,20 @@
-"""How results and trials are put into words, the same in every view."""
+"""How results, findings and trials are put into words, the same in every view."""
 
 import re
 from collections import Counter
 from typing import Any, cast
 
-from kbisect.engine.events import RunningTrial
+from kbisect.engine.events import TrialClock
 from kbisect.errors import name_some
-from kbisect.export.gate_wording import gate_headline, gate_lines
 from kbisect.export.text import count, one_line
-from kbisect.model.coverage import CoveredKernel
-from kbisect.model.result import Outcome, Result
+from kbisect.model.result import Finding, FindingKind, Outcome, Result
+from kbisect.model.sections import CoveredKernel, KernelDiagnosis, Location, SourceLine
 from kbisect.model.trial import Status, Trial, Verdict
 from kbisect.session.history import History
 
 _MOST_HIDDEN, _MOST_KERNELS = 3, 12
+_MOST_COMMITS = 8
+Row = dict[str, Any]
 
 
 def headline(result: Result) -> str:
@@ -28,7 +29,7 @@ def headline(result: Result) -> str:
     kinds = {finding.kind for finding in result.findings}
     found = count(len(result.findings), kinds.pop() if kinds in ({"culprit"}, {"cure"}) else "finding")
     if first := next((each for each in result.findings if each.first_bad), None):
-        found = f"{'a range that holds ' * (first.kind == 'range')}the first bad {first.first_bad}"
+        found = f"{'a range that holds ' if first.kind == FindingKind.RANGE else ''}the first bad {first.first_bad}"
     hidden = "a site is" if len(result.hidden_sites) == 1 else f"each of {len(result.hidden_sites)} sites is"
     return {
         Outcome.FOUND: f"Found {found if result.findings else 'the fault in the compiler'} in {trials}",
@@ -69,9 +70,9 @@ def coverage_lines(result: Result) -> list[str]:
         lines.append(f"  {where}, {count(calls, 'call')}: {fate}" if calls else f"  {where}: {fate}")
     if len(groups) > _MOST_KERNELS:
         lines.append(f"  and {count(len(groups) - _MOST_KERNELS, 'more kernel')}, which --json lists")
-    return lines + (
-        [f"Patched in, and never ran: {name_some(coverage['never_ran'])}."] if coverage["never_ran"] else []
-    )
+    if coverage["never_ran"]:
+        lines.append(f"Patched in, and never ran: {name_some(coverage['never_ran'])}.")
+    return lines
 
 
 def _recheck_headline(result: Result) -> str:
@@ -100,19 +101,17 @@ def score_lines(result: Result) -> list[str]:
 
 
 def diagnosis(result: Result) -> list[str]:
-    """All that a result says beside its findings."""
+    """Returns all that a result says beside its findings."""
     stages = {
         "eager": "eager (Dynamo alone)",
         "aot_eager": "aot_eager (Dynamo passes)",
         "inductor": "inductor (eager and aot_eager pass)",
     }
     lines = [f"It first fails at the stage {stages[result.stage]}."] if result.stage else []
-    if result.submodule is not None:
-        lines.append(
-            f"Compiling {result.submodule} alone is enough to fail."
-            if result.submodule
-            else "No submodule fails when it alone is compiled."
-        )
+    if result.submodule:
+        lines.append(f"Compiling {result.submodule} alone is enough to fail.")
+    elif result.submodule is not None:
+        lines.append("No submodule fails when it alone is compiled.")
     if (all_on := result.recheck and result.recheck["all_on"]) and all_on["status"] != Status.PASS:
         lines.append(f"With everything on (trial {all_on['trial']}): {all_on['detail']}")
     if result.steps:
@@ -129,7 +128,7 @@ def diagnosis(result: Result) -> list[str]:
 
 
 def site_remarks(result: Result) -> list[str]:
-    """What the shadow run saw and no finding says."""
+    """Returns what the shadow run saw and no finding says."""
     if any(set(finding.changes) & set(result.hidden_sites) for finding in result.findings):
         return []
     rows = {row["change"]: row for row in result.sites}
@@ -153,7 +152,7 @@ def verification_lines(result: Result) -> list[str]:
 
 
 def kernel_lines(result: Result) -> list[str]:
-    def error(row: dict[str, Any]) -> str:
+    def error(row: KernelDiagnosis) -> str:
         return "" if row["max_abs_error"] is None else f"max error {row['max_abs_error']:.3g}"
 
     rows = [
@@ -163,13 +162,13 @@ def kernel_lines(result: Result) -> list[str]:
     return ["Each kernel alone:", *rows] if rows else []
 
 
-def purpose(trial: Trial | RunningTrial) -> str:
-    """A proof runs the baseline again and again, which would look like a loop."""
+def purpose(trial: Trial | TrialClock) -> str:
+    """Returns why a trial ran. A proof's many baselines are called controls, or they would look like a loop."""
     return "control" if trial.purpose == "proof" and not trial.on else trial.purpose
 
 
 def remarks(history: History, trial: Trial) -> str:
-    """Why a trial does not count as it stands, in brackets."""
+    """Returns remarks on a trial, each in brackets, such as why it does not count as it stands."""
     found = [
         one_line(re.sub(r"^([0-9a-f]{10})[0-9a-f]{30,}$", r"\1", trial.at), 50),
         trial.set_aside,
@@ -177,11 +176,8 @@ def remarks(history: History, trial: Trial) -> str:
         "ran ahead" if trial.number in history.spare else "",
         "all off again, to rule out luck or an outage" if purpose(trial) == "control" and not trial.at else "",
     ]
-    found += (
-        [one_line(trial.variant.partition("=")[2].partition(" #")[0], 50)]
-        if trial.purpose not in ("capture", "gate")
-        else []
-    )
+    if trial.purpose not in ("capture", "gate"):
+        found.append(one_line(trial.variant.partition("=")[2].partition(" #")[0], 50))
     found += [f"marked {history.marks[trial.number]}"] if trial.number in history.marks else []
     found += [f"{len(trial.verdict.idle)} never ran"] if trial.verdict.idle else []
     return "".join(f"({remark}) " for remark in found if remark and remark != trial.verdict.detail)
@@ -193,3 +189,206 @@ def written_lines(verdict: Verdict) -> list[str]:
         f"wrote {row['path']} ({count(row['bytes'], 'byte')}{'' if row['kept'] else ', too large to keep'})"
         for row in verdict.wrote
     ]
+
+
+def recheck_fact(finding: Finding) -> str:
+    about = finding.rechecked
+    assert about
+    trials = f"{'trials' if len(about['trials']) > 1 else 'trial'} {_runs(about['trials'])}"
+    gone = f", without {name_some(about['gone'])}, which the hunt no longer has" if about["gone"] else ""
+    words = {"fixed": "it passes", "fails": "it fails as before", "changed": "it fails in another way"}
+    ending = f": {about['detail']}" if about["detail"] and about["detail"] != finding.detail else "."
+    return f"Now {words.get(finding.now or '', 'it cannot be judged')} ({trials}){gone}{ending}"
+
+
+def location_lines(location: Location) -> list[str]:
+    """Returns the descent into the compiler, as far as it has come."""
+
+    def at(source: SourceLine | None) -> str:
+        if not source:
+            return ""
+        return f"{source['file']}:{source['line']}" + (f", in {source['module']}" if source["module"] else "")
+
+    unknown = "not known" if location["complete"] else "..."
+    source, left = location["source"], location.get("suspects")
+    decision = (
+        f"{location['name']} ({location['kind']})".replace("_shapes)", " shapes)") if location["name"] else unknown
+    )
+    rows = [("stage", location["stage"] or unknown), ("graph", location["graph"] or unknown)]
+    rows.append(("decision", f"{count(left, 'suspect')} left" if left else decision))
+    rows += [("line", at(source)), ("", source["text"])] if source else []
+    rows += [("with", f"{each['name']} ({each['kind']})  {at(each['source'])}".strip()) for each in location["with"]]
+    rows += [("when on", name_some(location["changes"]))] if location["changes"] else []
+    rows += [("proof", f"trials {_runs(location['proof'])}")] if location["proof"] else []
+    if shrunk := location.get("shrunk"):
+        more = "; resume with --shrink N for more steps" if "out_of_budget" in shrunk else ""
+        rows.append(("shrunk", f"to {shrunk['ops']} of {count(shrunk['captured_ops'], 'op')}{more}"))
+    return [f"{label:<10}{text}" for label, text in rows] + location["remarks"]
+
+
+def location_listings(location: Location) -> dict[str, str]:
+    """Returns the pieces of Python to show under the descent, by their titles."""
+    shrunk = location.get("shrunk") or {}
+    listings = {
+        "The smallest graph that fails": shrunk.get("function", ""),
+        "A workaround, to paste before torch.compile runs": "\n".join(location["workaround"]),
+    }
+    return {title: text for title, text in listings.items() if text}
+
+
+def finding_title(finding: Finding) -> str:
+    return (f"[{finding.now}] " if finding.now else "") + _kind_of(finding)
+
+
+def _kind_of(finding: Finding) -> str:
+    size = len(finding.changes)
+    if finding.kind == FindingKind.RANGE:
+        return f"The first bad {finding.first_bad} is one of these {size}: {finding.status.words}"
+    if finding.first_bad:
+        return f"First bad {finding.first_bad}: {finding.status.words}"
+    if not finding.minimal:
+        return f"This configuration fails ({finding.status.words}); it was not narrowed down"
+    if finding.kind == FindingKind.CUMULATIVE:
+        return f"Cumulative {finding.status.words}: no one change is at fault; small effects add up, as in these {size}"
+    if finding.kind == FindingKind.LOCATION:
+        return f"Under torch.compile: {finding.status.words}"
+    if finding.kind == FindingKind.CURE:
+        return f"Cure for the {finding.status.words}" + (f": these {size} together" if size > 1 else "")
+    when = " in eager" if finding.phase == "reference" else ""
+    return f"Culprit: {finding.status.words}{when}" + (f", only with these {size} together" if size > 1 else "")
+
+
+def finding_facts(finding: Finding) -> list[str]:
+    """Returns what there is to know about a finding, beyond its changes."""
+    facts = [recheck_fact(finding)] if finding.rechecked else []
+    facts += ["{hash:.10} {subject} ({author}, {date})".format(**each) for each in finding.commits[-_MOST_COMMITS:]]
+    facts += [finding.detail] if finding.detail else []
+    if finding.kind == FindingKind.RANGE:
+        facts.append(
+            f"The last one fails. The others gave no verdict on it: {name_some(finding.stepped_round) or 'excluded'}."
+        )
+    facts += [f"Kernel-wide: {kernel} failed at every other site tried too." for kernel in finding.kernel_wide]
+    facts += [f"{change} is put in at {place}." for change, place in finding.made_at.items()]
+    facts += [f"Sanitizer: {finding.sanitizer['detail']}"] if finding.sanitizer else []
+    for kernel in dict.fromkeys(row["kernel"] for row in finding.configs):
+        rows = [row for row in finding.configs if row["kernel"] == kernel]
+        wrong = [row["config"] for row in rows if row["status"] in ("wrong_result", "wrong_gradient")]
+        right = sum(row["status"] == "pass" for row in rows)
+        which = f"wrong with {'; '.join(wrong)}, and right with {right}" if right else "right with none"
+        facts.append(f"Of the {len(rows)} autotuning configs of {kernel}, it is {which}.")
+    if finding.only_covers:
+        facts.append("This only covers the fault: the compiler still makes the decision that is at fault.")
+    if finding.hidden_by:
+        facts.append(f"Hidden when this is on too: {name_some(finding.hidden_by)}.")
+    if finding.unproven:
+        facts.append(f"Not proved: without {name_some(finding.unproven)} it fails in another way or cannot be judged.")
+    facts += [f"With {name_some(each['with'])} too, it fails otherwise: {each['detail']}" for each in finding.variants]
+    if finding.contributors:
+        shares = [
+            f"{each['change']} ({each['margin']:.0%})" for each in finding.contributors if each["margin"] is not None
+        ]
+        facts.append(f"Largest alone, as a share of the limit: {', '.join(shares)}.")
+    sentence, rate = "", finding.failure_rate
+    if rate is not None and finding.kind != FindingKind.CURE:
+        sentence = "Fails every time. " if rate == 1 else f"Flaky: fails {rate:.0%} of the time. "
+    sentence += f"Confidence {finding.confidence:.1%}. " if finding.confidence else ""
+    sentence += f"Proof: trials {_runs(finding.proof)}." if finding.proof else ""
+    return [*facts, *([sentence.strip()] if sentence else []), *shrunk_facts(finding.shrunk or {})]
+
+
+def shrunk_facts(shrunk: dict[str, Any]) -> list[str]:
+    facts = []
+    if "sizes" in shrunk:
+        facts.append(f"Smallest sizes: {', '.join(f'{name}={size}' for name, size in shrunk['sizes'].items())}.")
+    if "inputs" in shrunk:
+        inputs = []
+        for each in shrunk["inputs"].values():
+            name, shape = each.get("name") and f"{each['name']}:", "×".join(map(str, each["shape"])) or "scalar"
+            inputs.append(" ".join(filter(None, [name, each["layout"], each["dtype"], shape])))
+        sizes = f"{count(shrunk['elements'], 'element')}, from {shrunk['captured_elements']:,}"
+        facts.append(f"Smallest call: {shrunk['change']} on {name_some(inputs) or 'no tensor'} ({sizes}).")
+    facts += shrunk.get("facts", [])
+    if "out_of_budget" in shrunk:
+        facts.append("Shrinking has used its budget; resume with --shrink N for more steps.")
+    return facts
+
+
+def finding_text(finding: Finding) -> str:
+    changes = [f"    {change}" for change in finding.changes]
+    return "\n".join([finding_title(finding), *changes, *finding_facts(finding), *finding.lines])
+
+
+def _runs(numbers: list[int]) -> str:
+    """Returns numbers as text with their runs joined, such as "1, 4-7, 9"."""
+    spans: list[list[int]] = []
+    for number in numbers:
+        if spans and number == spans[-1][-1] + 1:
+            spans[-1].append(number)
+        else:
+            spans.append([number])
+    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 2 else ", ".join(map(str, span)) for span in spans)
+
+
+def part_in_proof(finding: Finding, on: list[str], pinned: list[str]) -> str:
+    """Returns in words how a trial's changes differ from the finding's."""
+    if finding.first_bad:
+        return (on[-1] if on else "the good end") + (", before it" if not set(on) & set(finding.changes) else "")
+    lacking = [change for change in finding.changes if change not in on]
+    beyond = [change for change in on if change not in finding.changes and change not in pinned]
+    if not lacking and not beyond:
+        return "the set itself"
+    return "; ".join(f"{word} {name_some(ids)}" for word, ids in (("without", lacking), ("with", beyond)) if ids)
+
+
+def gate_headline(result: Result) -> str:
+    passed, total = sum(row["passed"] for row in result.validation), len(result.validation)
+    did = "pass the gate" if any(row["suites"] for row in result.validation) else "compile"
+    gate = f"{passed} of {total} kernels {did}"
+    if not result.mutation:
+        return gate
+    refused = f"; {gate}, and only those are mutated" if passed < total else ""
+    return f"{_share(result.mutation)} mutants killed{refused}"
+
+
+def gate_lines(result: Result) -> list[str]:
+    lines = []
+    for kernel in (row for row in result.validation if not (result.mutation and row["passed"])):
+        for suite in kernel["suites"]:
+            if suite["status"] == Status.PASS:
+                remark = f"{suite['margin']:.2f} of the limit"
+            else:
+                remark = "" if suite["max_diff"] is None else f"largest difference {suite['max_diff']:.3g}; "
+                remark += suite["detail"]
+            lines.append(f"{_word(suite['status'])}  {kernel['kernel']:<11} {suite['suite']:<22} {remark}")
+        if not kernel["suites"]:
+            lines.append(f"{_word(kernel['status'])}  {kernel['kernel']:<11} {kernel['detail'] or 'compiles'}")
+    return lines + (_mutation_lines(result.mutation) if result.mutation and result.mutation["total"] else [])
+
+
+def _mutation_lines(scores: Row) -> list[str]:
+    lines = [
+        f"\nSurvived: {each['id']} ({each['family']})\n{each['diff'].split(chr(10), 3)[3]}"
+        for each in scores["survivors"]
+    ]
+    lines += ["", *(f"{name:<17}{_share(tally)}" for name, tally in scores["by_family"].items())]
+    for name, kernel in scores["by_kernel"].items():
+        fewest = "; ".join(kernel["fewest_suites"]) or "none"
+        lines += ["", f"{name}: {_share(kernel)}. As many are killed by: {fewest}."]
+        lines += [f"  {suite:<24}{_share(kernel | {'killed': killed})}" for suite, killed in kernel["by_suite"].items()]
+    dropped, theirs = scores["dropped"], scores | {"killed": scores["killed_by_kernelbench_rule"]}
+    return [
+        *lines,
+        "",
+        f"KernelBench's rule, on the same runs, kills {_share(theirs)}.",
+        f"{scores['crashed_or_hung']} crashed or hung, and {scores['unjudged']} could not be judged. Dropped: "
+        f"{dropped['not_compiling']} that do not compile, and {dropped['same_code']} that compile to the same code.",
+    ]
+
+
+def _share(tally: Row) -> str:
+    killed, total = tally["killed"], tally["total"]
+    return f"{killed} of {total}" + (f" ({killed / total:.0%})" if total else "")
+
+
+def _word(status: str) -> str:
+    return "PASS" if status == Status.PASS else "FAIL"

@@ -16,7 +16,7 @@ from kbisect.files.linux import MS_BIND, MS_REC
 from kbisect.files.syscalls import Effect, Use
 from kbisect.files.view import KERNEL_FOLDERS, SHARED_MEMORY, View, deepest, link_target, resolved, within, would_change
 
-# What a path has been covered with, if not with an overlay, which goes by the folder of its upper layer.
+# A path's cover is one of these, or else the folder of its overlay's upper layer.
 _AS_IT_IS, _READ_ONLY = "as it is", "read-only"
 
 
@@ -88,15 +88,12 @@ class Overlay(View):
         except PermissionError:
             self._owner = user, group = os.geteuid(), os.getegid()
             linux.unshare(linux.CLONE_NEWUSER | linux.CLONE_NEWNS)
-            for name, text in (
-                ("setgroups", "deny"),
-                ("uid_map", f"{user} {user} 1"),
-                ("gid_map", f"{group} {group} 1"),
-            ):
+            settings = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+            for name, text in settings.items():
                 Path("/proc/self", name).write_text(text)
 
     def _choose_layers(self) -> None:
-        """The upper layers go on the disk. If that cannot hold one, as in many containers, they go in memory."""
+        """Chooses where the upper layers go: on the disk, or in memory if that cannot hold one, as in containers."""
         for place in (self._layers, self._memory):
             self._layers = place
             # Only the machine's own root can have an old folder renamed, or a file's mode changed, without a copy.
@@ -170,7 +167,7 @@ class Overlay(View):
         return self._covers[deepest(path, self._covers)]
 
     def _connect_sockets(self) -> None:
-        """A socket that is seen through an overlay is another one, at which no server listens."""
+        """Binds each Unix socket into the view. Seen through an overlay it is another, at which no server listens."""
         with suppress(OSError):
             for found in set(re.findall(rb" \d+ (/.*)", Path("/proc/net/unix").read_bytes())):
                 path = os.path.realpath(os.fsdecode(found))
@@ -180,7 +177,7 @@ class Overlay(View):
                             linux.mount(path, self._root + path, MS_BIND)
 
     def _check_working_folder(self) -> None:
-        """Where ordinary checkpoints would be refused, another kind of view does better."""
+        """Raises `OSError` if writes in the working folder would be refused, so that another kind of view is tried."""
         cwd = self.access.cwd
         if not os.access(cwd, os.W_OK) or self.access.is_shared(cwd):
             return
@@ -190,7 +187,7 @@ class Overlay(View):
             raise OSError("the working folder's files belong to a group that a user namespace cannot have")
 
     def _is_foreign(self, place: str) -> bool:
-        """Whether it has an owner that the overlay cannot give to a copy."""
+        """Returns whether a file has an owner that the overlay cannot give to a copy."""
         with suppress(OSError):
             status = os.lstat(place)
             return self._owner is not None and (status.st_uid, status.st_gid) != self._owner

@@ -15,7 +15,7 @@ from kbisect.errors import KbisectError, OwnTrouble
 from kbisect.files import syscalls
 from kbisect.files.overlay import Overlay
 from kbisect.files.stand_in import StandIn
-from kbisect.files.syscalls import Call, Use
+from kbisect.files.syscalls import SystemCall, Use
 from kbisect.files.view import Access, View
 
 _KINDS = (Overlay, StandIn)
@@ -34,9 +34,6 @@ class RealFiles(View):
         os.chdir(self.access.cwd)
         return None, [], None
 
-    def attach(self, descriptors: list[int], facts: Any) -> None:
-        pass
-
     def place_of(self, path: str) -> str:
         return path
 
@@ -51,7 +48,7 @@ class ViewedProcess:
     """A fork of this process that does its work in a private view."""
 
     def __init__(self, folder: str, access: Access, work: Callable[[View], NoReturn]) -> None:
-        """Raises `OwnTrouble`, with nothing run, if no view can be had. `folder` is the caller's to remove."""
+        """Starts the fork, or raises `OwnTrouble` if no view can be had. `folder` is the caller's to remove."""
         self.returncode: int | None = None
         self._fault = ""
         reasons = []
@@ -112,7 +109,7 @@ class ViewedProcess:
             threading.Thread(target=syscalls.answer, args=(listener, self._decide), daemon=True).start()
 
     def _enter(self, supervisor: socket.socket, work: Callable[[View], NoReturn]) -> NoReturn:
-        """Runs in the fork, and must never return into the code that the supervising process goes on with."""
+        """Enters the view and does the work, in the fork. It must never return into the supervisor's code."""
         try:
             with supervisor:
                 try:
@@ -120,7 +117,8 @@ class ViewedProcess:
                 except OSError as error:
                     supervisor.sendall(json.dumps({"error": str(error.strerror or error)}).encode())
                     os._exit(0)
-                held += [] if listener is None else [listener]
+                if listener is not None:
+                    held.append(listener)
                 socket.send_fds(supervisor, [b" "], held)
                 supervisor.sendall(json.dumps({"listens": listener is not None, "facts": facts}).encode())
             for descriptor in held:
@@ -131,7 +129,7 @@ class ViewedProcess:
         finally:
             os._exit(KbisectError.exit_code)
 
-    def _decide(self, call: Call) -> int | None:
+    def _decide(self, call: SystemCall) -> int | None:
         try:
             return self.view.decide(call)
         except Exception as error:  # such as a full disk. The call must not go on to a file that is not ready for it

@@ -16,12 +16,12 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from kbisect.files import linux, syscalls
-from kbisect.files.syscalls import Call, Effect, Use
+from kbisect.files.syscalls import Effect, SystemCall, Use
 from kbisect.files.view import KERNEL_FOLDERS, SHARED_MEMORY, View, deepest, link_target, resolved, within, would_change
 from kbisect.instrument.process import ROOT_VARIABLE
 from kbisect.model.places import PACKAGE, STAND_IN, remove_tree
 
-# A placeholder's target begins so. No other link's does, and it still leads to the real path.
+# The start of a placeholder's target. No other link has it, and the link still leads to the real path.
 _MARK = "/./."
 _ABSOLUTE_PATH = re.compile(r"""(?<![^\s=:,'"<>(\[])/(?!/)[^\s:,'"<>)\];&|]+""")
 # A command that only looks at a placeholder gets the real thing too, within these limits for one run.
@@ -51,9 +51,6 @@ class StandIn(View):
         linux.confine_writes(filter(os.path.exists, writable), self._version)
         return syscalls.hand_over(reads_too=True), [], None
 
-    def attach(self, descriptors: list[int], facts: Any) -> None:
-        pass
-
     def place_of(self, path: str) -> str:
         return self._root + path.rstrip("/")
 
@@ -78,7 +75,7 @@ class StandIn(View):
         }
         return variables | moved | {"PWD": self.place_of(self.access.cwd), ROOT_VARIABLE: self._root}
 
-    def decide(self, call: Call) -> int | None:
+    def decide(self, call: SystemCall) -> int | None:
         error = super().decide(call)
         if error is None and call.is_plain_rename and self._version < 2:
             # Before Linux 5.19, Landlock forbids every move from one folder to another.
@@ -200,7 +197,7 @@ class StandIn(View):
         return any(within(each, folder) and not self.access.is_shared(each) for each in self.access.private)
 
     def _show_entries(self, folder: str) -> None:
-        """A listing tells which entries are links, and a search for files would not go into those."""
+        """Replaces a listed folder's placeholders, since they show as links and a search for files would skip them."""
         room = _MOST_ENTRIES_AT_THE_TOP if folder in self._tops else None
         for name in sorted(os.listdir(folder)) if os.access(folder, os.R_OK) and os.path.isdir(folder) else ():
             target = link_target(place := os.path.join(folder, name))

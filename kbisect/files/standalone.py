@@ -15,7 +15,7 @@ from kbisect.files.view import Access, View, caches
 from kbisect.instrument import trackers
 from kbisect.instrument.process import ROOT_VARIABLE
 from kbisect.model.places import SCRATCH, booting, python_calling, real_path, remove_tree
-from kbisect.process.child import reaping
+from kbisect.process.child import orphans
 
 _TICK = 0.05
 
@@ -44,7 +44,7 @@ def kind_in_force() -> tuple[bool, str]:
 
 
 def main() -> None:
-    reaping.adopt_orphans()
+    orphans.adopt_orphans()
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     folder = tempfile.mkdtemp(prefix=SCRATCH)
@@ -54,7 +54,7 @@ def main() -> None:
         print(trouble, file=sys.stderr)
         status = UsageError.exit_code
     finally:
-        reaping.kill_children()
+        orphans.kill_children()
         remove_tree(folder)
     if status < 0:
         with suppress(OSError):

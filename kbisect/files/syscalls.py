@@ -46,7 +46,7 @@ class Use(NamedTuple):
     follows: bool  # a link at its end stands for the link's target
 
 
-class Call(NamedTuple):
+class SystemCall(NamedTuple):
     pid: int
     uses: list[Use]
     is_plain_rename: bool
@@ -159,7 +159,7 @@ def hand_over(reads_too: bool) -> int:
     return linux.add_seccomp_filter(program, _NEW_LISTENER)
 
 
-def answer(listener: int, decide: Callable[[Call], int | None]) -> None:
+def answer(listener: int, decide: Callable[[SystemCall], int | None]) -> None:
     """Answers calls until no process is left to make one.
 
     `decide` returns None to let a call go on, 0 if it has done the call's work itself, or an error number.
@@ -177,20 +177,21 @@ def answer(listener: int, decide: Callable[[Call], int | None]) -> None:
         try:
             call = _decoded(pid, _NAMES[number], arguments)
         except (OSError, OverflowError, struct.error):  # a bad pointer or descriptor, which the kernel will report
-            call = Call(pid, [], False)
+            call = SystemCall(pid, [], False)
         error = decide(call)
         with suppress(OSError):
             fcntl.ioctl(listener, _SEND, _RESPONSE.pack(identity, 0, -(error or 0), _CONTINUE if error is None else 0))
     os.close(listener)
 
 
-def _decoded(pid: int, name: str, arguments: list[int]) -> Call:
+def _decoded(pid: int, name: str, arguments: list[int]) -> SystemCall:
     memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
     try:
         uses = [use for each in _SYSCALLS[name].operands if (use := _use(pid, memory, name, each, arguments))]
     finally:
         os.close(memory)
-    return Call(pid, uses, name in ("rename", "renameat") or (name == "renameat2" and not arguments[4] & 0xFFFFFFFF))
+    is_plain_rename = name in ("rename", "renameat") or (name == "renameat2" and not arguments[4] & 0xFFFFFFFF)
+    return SystemCall(pid, uses, is_plain_rename)
 
 
 def _use(pid: int, memory: int, name: str, operand: _Operand, arguments: list[int]) -> Use | None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from kbisect.files.syscalls import Call, Effect, Use
+from kbisect.files.syscalls import Effect, SystemCall, Use
 
 SHARED_MEMORY = "/dev/shm"
 KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
@@ -65,21 +65,21 @@ class Access:
 class View(ABC):
     """The files as one run of a command sees them.
 
-    `prepare` runs in the supervising process, `enter` in its fork that becomes the command, and all else in the first.
+    `enter` runs in the fork that becomes the command. `prepare` and `attach` run in the supervising process.
     """
 
     name: ClassVar[str]
     why_refused: ClassVar[str]  # why it cannot keep some path private, to follow "because"
 
     def __init__(self, folder: str, access: Access) -> None:
-        """`folder` holds all that the run writes. It lies in a shared folder, and is the caller's to remove."""
+        """Makes a view that keeps the run's writes in `folder`, which is in a shared one and the caller's to remove."""
         self.folder, self.access = os.path.realpath(folder), access
         self.refused: list[str] = []
         self._unborn = [each for each in access.allowed if not os.path.lexists(each)]
 
     @abstractmethod
     def prepare(self) -> None:
-        """Raises `OSError` if this kind of view cannot be had here."""
+        """Gets the view ready before the fork, or raises `OSError` if this kind cannot be had here."""
 
     @abstractmethod
     def enter(self) -> tuple[int | None, list[int], Any]:
@@ -88,8 +88,8 @@ class View(ABC):
         Returns the listener for its system calls if there is one, and the descriptors and values for `attach`.
         """
 
-    @abstractmethod
-    def attach(self, descriptors: list[int], facts: Any) -> None: ...
+    def attach(self, descriptors: list[int], facts: Any) -> None:  # noqa: B027
+        """Takes over, in the supervising process, the descriptors and values that `enter` returned, if any."""
 
     @abstractmethod
     def place_of(self, path: str) -> str:
@@ -114,12 +114,12 @@ class View(ABC):
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
         return variables
 
-    def decide(self, call: Call) -> int | None:
+    def decide(self, call: SystemCall) -> int | None:
         """Returns None to let a system call go on, 0 if its work is done, or the error with which it fails."""
         for use in call.uses:
             if path := self._admit(use, call.pid):
-                # Python's own cache of compiled modules is not worth stopping a hunt for.
-                self.refused += [] if "/__pycache__" in path else [path]
+                if "/__pycache__" not in path:  # Python's own cache is not worth stopping a hunt for
+                    self.refused.append(path)
                 return errno.EACCES
         return None
 
@@ -133,7 +133,7 @@ class View(ABC):
         return sizes
 
     def close(self) -> None:
-        """An allowed path that did not exist could not be shared, so what the run has made of it is copied out."""
+        """Copies out what the run made at each allowed path that did not exist, and so could not be shared."""
         for path in self._unborn:
             if os.path.islink(place := self.place_of(path)) or not os.path.exists(place) or os.path.lexists(path):
                 continue
@@ -177,7 +177,7 @@ def link_target(path: str) -> str | None:
 
 
 def would_change(path: str, effect: Effect) -> bool:
-    """Whether a call would alter a real file if it were let through. If not, it gets the kernel's own answer."""
+    """Returns whether a call would alter a real file if let through. If not, it gets the kernel's own answer."""
     may_edit_folder = os.access(os.path.dirname(path), os.W_OK | os.X_OK)
     try:
         status = os.lstat(path)

@@ -9,74 +9,50 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .hooks import after_import
+from . import internals
+from .patches import after_import, patch
 
 _FALLBACKS = {"hit config.": "the recompile limit was reached", "WON'T CONVERT": "a compile error was suppressed"}
 
 
 def share_toolchain(folder: str) -> None:
-    """Precompiled headers and probes of the CPU hold nothing of any model, so all trials share them."""
+    """Has all trials share precompiled headers and probes of the CPU, which hold nothing of any model."""
 
     def move_headers(codecache: Any) -> None:
-        codecache._HEADER_DIR = os.path.join(folder, "headers")
-        codecache._HEADER_LOCK_DIR = os.path.join(folder, "headers", "locks")
+        patch(codecache, "_HEADER_DIR", os.path.join(folder, "headers"))
+        patch(codecache, "_HEADER_LOCK_DIR", os.path.join(folder, "headers", "locks"))
 
-    def remember_probes(module: Any) -> None:
-        probe = module.VecISA.check_build
+    def check_build(probe: Callable[..., bool], isa: Any, code: str) -> bool:
+        question = code + internals.cpu_probe_key(isa.build_arch_flags())
+        answer = os.path.join(folder, f"builds-{hashlib.sha256(question.encode()).hexdigest()[:16]}")
+        # Only a yes is kept: a no may have come from a flag of this one trial.
+        if not os.path.exists(answer) and probe(isa, code):
+            os.makedirs(answer, exist_ok=True)
+        return os.path.exists(answer)
 
-        def check_build(isa: Any, code: str) -> bool:
-            question = code + module._get_isa_dry_compile_fingerprint(isa.build_arch_flags())
-            answer = os.path.join(folder, f"builds-{hashlib.sha256(question.encode()).hexdigest()[:16]}")
-            # Only a yes is kept: a no may have come from a flag of this one trial.
-            if not os.path.exists(answer) and probe(isa, code):
-                os.makedirs(answer, exist_ok=True)
-            return os.path.exists(answer)
-
-        module.VecISA.check_build = check_build
-
-    after_import("torch._inductor.cpp_builder", build_atomically)
+    internals.intercept("object_is_built", build_atomically)
+    internals.intercept("cpu_is_probed", check_build)
     after_import("torch._inductor.codecache", move_headers)
-    after_import("torch._inductor.cpu_vec_isa", remember_probes)
 
 
-def build_atomically(builder: Any) -> None:
-    """Inductor trusts any file that exists, so a trial killed in mid-build would make later ones fail."""
-    run = getattr(builder, "_run_compile_cmd", None)
-    if run is None:
+def build_atomically(run: Callable[[str, str], None], cmd_line: str, cwd: str) -> None:
+    """Builds under another name, then renames. Inductor trusts any file that exists, even a killed build's."""
+    words = shlex.split(cmd_line)
+    if "-o" not in words[:-1]:
+        run(cmd_line, cwd)
         return
-
-    def _run_compile_cmd(cmd_line: str, cwd: str) -> None:
-        words = shlex.split(cmd_line)
-        if "-o" not in words[:-1]:
-            run(cmd_line, cwd)
-            return
-        place = words.index("-o") + 1
-        folder, name = os.path.split(os.path.join(cwd, words[place]))
-        words[place] = draft = os.path.join(folder, f"draft-{os.getpid()}-{name}")
-        run(shlex.join(words), cwd)
-        if os.path.exists(draft):
-            os.replace(draft, os.path.join(folder, name))
-
-    builder._run_compile_cmd = _run_compile_cmd
+    place = words.index("-o") + 1
+    folder, name = os.path.split(os.path.join(cwd, words[place]))
+    words[place] = draft = os.path.join(folder, f"draft-{os.getpid()}-{name}")
+    run(shlex.join(words), cwd)
+    if os.path.exists(draft):
+        os.replace(draft, os.path.join(folder, name))
 
 
-def around_each_compile(before: Callable[[], None], after: Callable[[], None]) -> None:
-    def register(dynamo: Any) -> None:
-        handler = dynamo.callback_handler
-        start, end = handler.run_start_callbacks, handler.run_end_callbacks
-
-        # Not registered as callbacks: torch._dynamo.reset() would forget those.
-        def run_start_callbacks(*arguments: Any) -> None:
-            before()
-            start(*arguments)
-
-        def run_end_callbacks(*arguments: Any) -> None:
-            end(*arguments)
-            after()
-
-        handler.run_start_callbacks, handler.run_end_callbacks = run_start_callbacks, run_end_callbacks
-
-    after_import("torch._dynamo", register)
+def around_each_compile(before: Callable[[], object], after: Callable[[], object]) -> None:
+    """Has `before` and `after` called round each compile. As Dynamo's callbacks, they would be lost in a reset."""
+    internals.intercept("compile_starts", lambda start, *arguments: (before(), start(*arguments)))
+    internals.intercept("compile_ends", lambda end, *arguments: (end(*arguments), after()))
 
 
 class CompileWatch:
@@ -86,13 +62,14 @@ class CompileWatch:
         self.compiles = 0
         self.fallbacks: list[str] = []
         self.reads: set[str] = set()
-        self._copying = 0
+        self._copying = False
         around_each_compile(self._count, lambda: None)
-        after_import("torch._dynamo.convert_frame", self._listen)
-        after_import("torch.utils._config_module", self._record_reads)
+        internals.intercept("dynamo_warns", self._warn)  # and not a handler, since a script may turn warnings off
+        internals.intercept("flag_is_read", self._read)
+        internals.intercept("flags_are_copied", self._copy)
 
     def summary(self) -> dict[str, Any]:
-        counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+        counters = internals.counters if "torch._dynamo" in sys.modules else {}
         return {
             "compiles": self.compiles,
             "graphs": counters.get("stats", {}).get("unique_graphs", 0),
@@ -104,31 +81,18 @@ class CompileWatch:
     def _count(self) -> None:
         self.compiles += 1
 
-    def _listen(self, convert_frame: Any) -> None:
-        """By wrapping the call, since a script may have turned Dynamo's warnings off."""
-        warn = convert_frame.log.warning
+    def _warn(self, warn: Callable[..., None], message: Any, *arguments: Any, **keywords: Any) -> None:
+        for sign, why in _FALLBACKS.items():
+            if sign in str(message) and why not in self.fallbacks:
+                self.fallbacks.append(why)
+        warn(message, *arguments, **{"stacklevel": 3, **keywords})
 
-        def warning(message: Any, *arguments: Any, **keywords: Any) -> None:
-            self.fallbacks += [
-                why for words, why in _FALLBACKS.items() if words in str(message) and why not in self.fallbacks
-            ]
-            warn(message, *arguments, **{"stacklevel": 2, **keywords})
+    def _read(self, read: Callable[..., Any], config: Any, name: str) -> Any:
+        if not self._copying:
+            self.reads.add(f"{config.__name__}.{name}")
+        return read(config, name)
 
-        convert_frame.log.warning = warning
-
-    def _record_reads(self, module: Any) -> None:
-        read, copy_all = module.ConfigModule.__getattr__, module.ConfigModule._get_dict
-
-        def __getattr__(config: Any, name: str) -> Any:
-            if not self._copying:
-                self.reads.add(f"{config.__name__}.{name}")
-            return read(config, name)
-
-        def _get_dict(*arguments: Any, **keywords: Any) -> Any:
-            self._copying += 1  # a copy of every flag, for a log or a cache key, says nothing about any of them
-            try:
-                return copy_all(*arguments, **keywords)
-            finally:
-                self._copying -= 1
-
-        module.ConfigModule.__getattr__, module.ConfigModule._get_dict = __getattr__, _get_dict
+    def _copy(self, copy_all: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """Copies every flag, as for a log or a cache key, without counting any as read."""
+        with patch(self, "_copying", True):
+            return copy_all(*arguments, **keywords)

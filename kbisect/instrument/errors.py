@@ -16,16 +16,18 @@ _DELIBERATE = ("CALL_FUNCTION_EX", "RAISE_VARARGS", "RERAISE")
 
 
 def is_own_file(path: str) -> bool:
-    """Whether this is a source file of kbisect's. A demo counts as the user's."""
+    """Returns whether a path is a source file of kbisect's. A demo counts as the user's."""
     return path.startswith(_PACKAGE) and not path.startswith(f"{_PACKAGE}demos{os.sep}")
 
 
 def is_own_fault(error: BaseException) -> bool:
-    """Whether the exception arose in kbisect's own code, which did not mean to raise it or merely to pass it on."""
+    """Returns whether an exception arose in kbisect's own code, which meant neither to raise it nor to pass it on."""
     last, step = None, error.__traceback__
     while step:
         is_standard = str(step.tb_frame.f_globals.get("__name__")).partition(".")[0] in _STANDARD_MODULES
-        last, step = last if is_standard else step, step.tb_next
+        if not is_standard:
+            last = step
+        step = step.tb_next
     # A script that kbisect compiles or imports for the user may not be sound.
     if not last or not isinstance(error, Exception) or isinstance(error, (SyntaxError, ImportError)):
         return False
@@ -34,16 +36,13 @@ def is_own_fault(error: BaseException) -> bool:
 
 
 def chain_of(error: BaseException) -> list[dict[str, Any]]:
-    """From what was raised down to what caused it."""
+    """Returns an exception and its causes as plain values, from what was raised down to the first cause."""
     chain = [error]
     while True:
         cause = getattr(chain[-1], "inner_exception", None) or chain[-1].__cause__
         # A failed build wraps the bare exit status of its tool, and is itself the one that holds the log.
-        if (
-            not isinstance(cause, BaseException)
-            or type(cause).__name__ == "CalledProcessError"
-            or any(cause is link for link in chain)
-        ):
+        is_exit_status = type(cause).__name__ == "CalledProcessError"
+        if not isinstance(cause, BaseException) or is_exit_status or any(cause is link for link in chain):
             return [_plain(link) for link in chain]
         chain.append(cause)
 

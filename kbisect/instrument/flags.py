@@ -5,6 +5,7 @@ Only the script is overruled. torch changes its own flags as it compiles, and mu
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 import sys
@@ -12,8 +13,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from . import internals
 from .compiler import around_each_compile
-from .hooks import after_import
+from .patches import after_import, wrap
 from .steering.caches import NO_GRAPH_CACHES
 
 CONFIGS = ("torch._inductor.config", "torch._dynamo.config", "torch._functorch.config", "torch.compiler.config")
@@ -22,33 +24,28 @@ _NOTHING = object()
 
 
 def config_entries(owner: Any) -> dict[str, Any]:
-    """torch's record of each flag, if this is one of its config modules."""
+    """Returns torch's record of each flag if `owner` is one of its config modules, and else nothing."""
     return owner._config if isinstance(owner, ModuleType) and hasattr(type(owner), "get_config_copy") else {}
 
 
 def set_flag(owner: Any, key: str, value: Any) -> None:
-    """For a hunt file and a script alike. It wins over a variable that forces the flag, and holds in every thread."""
+    """Sets a flag so that it wins over a variable that forces it, and holds in every thread."""
     setattr(owner, key, value)
     while (entry := config_entries(owner).get(key)) and entry.alias:
         module, _, key = entry.alias.rpartition(".")
         owner = importlib.import_module(module)
     if entry:
         # torch keeps an assignment to the thread that made it. The others read this.
-        entry.env_value_force, entry.env_value_default = (
-            sys.modules["torch.utils._config_module"]._UNSET_SENTINEL,
-            value,
-        )
+        entry.env_value_force, entry.env_value_default = internals.UNSET, value
 
 
 class FlagOverrides:
-    """`held` flags have the given value whatever the script says. `dropped` ones keep torch's default.
-
-    `entries` says the same of single keys of a dict-valued flag: a value to hold, or None to drop the key.
-    """
+    """A trial's rulings on the flags that a script sets, and the hooks that enforce them."""
 
     def __init__(self, plan: dict[str, Any], report: Callable[..., None]) -> None:
-        self.held: dict[str, Any] = plan["held"]
-        self.dropped: list[str] = plan["dropped"]
+        self.held: dict[str, Any] = plan["held"]  # these have the given value whatever the script says
+        self.dropped: list[str] = plan["dropped"]  # these keep torch's default
+        # For single keys of a dict-valued flag: a list with the value to hold, or None to drop the key.
         self.entries: dict[str, dict[Any, list[Any] | None]] = plan["entries"]
         self.discovering: bool = plan["discover"]
         self._report = report
@@ -57,7 +54,7 @@ class FlagOverrides:
 
     def install(self) -> None:
         after_import("torch.utils._config_module", self._intercept)
-        after_import("torch", self._intercept_compile_options)
+        internals.intercept("options_are_applied", self._apply_options)
         around_each_compile(self._catch_up_with_dicts, lambda: None)
         for module in {*CONFIGS, *(module for module, _ in self._places())}:
             after_import(module, self._take_over)
@@ -87,15 +84,17 @@ class FlagOverrides:
             set_flag(config, key, usual if value is _NOTHING else value)
 
     def _rename(self, alias: str, real: str) -> None:
-        """A ruling holds under both of a flag's names. Its own module is not imported early for that."""
-        self.dropped += [real] * (alias in self.dropped)
+        """Makes an alias's ruling hold under the flag's real name too, without importing that name's module early."""
+        if alias in self.dropped:
+            self.dropped.append(real)
         for rulings in (self.held, self.entries):
-            rulings.update({real: rulings[alias]} if alias in rulings else {})
+            if alias in rulings:
+                rulings[real] = rulings[alias]
         owner, _, key = real.partition(":")
         after_import(owner, lambda config: self._enforce(config, key))
 
     def _read_environment(self, config: Any) -> None:
-        """A flag that a variable has set is told by loading the config module again without the variables."""
+        """Finds the flags that variables have set, by loading the config module again without the variables."""
         variables = {
             name: value
             for name, value in os.environ.items()
@@ -128,7 +127,7 @@ class FlagOverrides:
         return self.held.get(name, _NOTHING if name in self.dropped else value)
 
     def _filtered(self, config: Any, changes: dict[str, Any]) -> dict[str, Any]:
-        """What the script asked for, as the trial will have it."""
+        """Returns the changes that the script asked for, as the trial's rulings leave them."""
         allowed = {}
         for key, value in changes.items():
             if key in config._config:
@@ -138,59 +137,44 @@ class FlagOverrides:
         return allowed
 
     def _saw(self, config: Any, key: str, value: Any) -> None:
-        if self.discovering and config.__name__ in CONFIGS:
-            entry = config._config[key]
-            default = self._defaults.get(
-                f"{config.__name__}:{key}", getattr(config, key) if entry.alias else entry.default
-            )
-            if value is default or (type(value) is type(default) and value == default):
-                return
-            several = isinstance(value, dict) and isinstance(default or {}, dict)
-            changed = (
-                {each: item for each, item in value.items() if (default or {}).get(each, _NOTHING) != item}
-                if several
-                else {}
-            )
-            if changed and all(isinstance(each, (str, int)) for each in changed):
-                for each, item in changed.items():
-                    self._report(
-                        "flag", module=config.__name__, key=key, entry=each, value=_text(item), default="unset"
-                    )
-            else:
-                self._report(
-                    "flag", module=config.__name__, key=key, entry=None, value=_text(value), default=_text(default)
-                )
+        if not self.discovering or config.__name__ not in CONFIGS:
+            return
+        entry = config._config[key]
+        default = self._defaults.get(f"{config.__name__}:{key}", getattr(config, key) if entry.alias else entry.default)
+        if value is default or (type(value) is type(default) and value == default):
+            return
+        report = functools.partial(self._report, "flag", module=config.__name__, key=key)
+        changed = {}
+        if isinstance(value, dict) and isinstance(default or {}, dict):
+            changed = {each: item for each, item in value.items() if (default or {}).get(each, _NOTHING) != item}
+        if changed and all(isinstance(each, (str, int)) for each in changed):
+            for each, item in changed.items():
+                report(entry=each, value=_text(item), default="unset")
+        else:
+            report(entry=None, value=_text(value), default=_text(default))
 
     def _intercept(self, module: Any) -> None:
-        assign = module.ConfigModule.__setattr__
-        patch = module.ConfigModule.patch
-
-        def __setattr__(config: Any, key: str, value: Any) -> None:
+        def assigned(assign: Callable[..., None], config: Any, key: str, value: Any) -> None:
             mine = key in config._bypass_keys or not _is_called_by_the_script()
             for allowed in [value] if mine else self._filtered(config, {key: value}).values():
                 assign(config, key, allowed)
 
-        def patched(config: Any, arg1: Any = None, arg2: Any = None, **changes: Any) -> Any:
+        def patched(usual: Callable[..., Any], config: Any, arg1: Any = None, arg2: Any = None, **changes: Any) -> Any:
             if not _is_called_by_the_script():
-                return patch(config, arg1, arg2, **changes)
+                return usual(config, arg1, arg2, **changes)
             asked = {arg1: arg2} if isinstance(arg1, str) else {**(arg1 or {}), **changes}
-            return patch(config, self._filtered(config, asked))
+            return usual(config, self._filtered(config, asked))
 
-        module.ConfigModule.__setattr__, module.ConfigModule.patch = __setattr__, patched
+        wrap(module.ConfigModule, "__setattr__", assigned)
+        wrap(module.ConfigModule, "patch", patched)
 
-    def _intercept_compile_options(self, torch: Any) -> None:
-        """torch.compile(mode=..., options=...) sets flags too."""
-        wrapper = torch._TorchCompileInductorWrapper
-        apply = wrapper.apply_options
-
-        def apply_options(backend: Any, options: dict[str, Any] | None) -> None:
-            asked = {key.replace("-", "_"): value for key, value in (options or {}).items()}
-            apply(backend, self._filtered(importlib.import_module(CONFIGS[0]), asked))
-
-        wrapper.apply_options = apply_options
+    def _apply_options(self, apply: Callable[..., None], backend: Any, options: dict[str, Any] | None) -> None:
+        """Filters the flags that `torch.compile(mode=..., options=...)` sets."""
+        asked = {key.replace("-", "_"): value for key, value in (options or {}).items()}
+        apply(backend, self._filtered(importlib.import_module(CONFIGS[0]), asked))
 
     def _catch_up_with_dicts(self) -> None:
-        """`config.options["key"] = value` assigns nothing that can be intercepted, so look as each compile starts."""
+        """Reports and overrules dict-valued flags as a compile starts, since `flag["key"] = value` meets no hook."""
         if self.discovering and not self._dicts_seen and (config := sys.modules.get(CONFIGS[0])):
             self._dicts_seen = True  # later on, torch adds keys of its own
             for key, entry in config._config.items():
@@ -208,7 +192,7 @@ def _real_name(config: Any, key: str) -> str:
 
 
 def _is_called_by_the_script() -> bool:
-    frame = sys._getframe(2)
+    frame = sys._getframe(3)  # past the hook and its wrapper
     if frame.f_globals.get("__name__") == "torch.utils._config_module":
         # A patch was filtered when it was made. A dotted key or a loaded config has only passed through.
         if frame.f_code.co_name not in ("__setattr__", "load_config") or frame.f_back is None:
@@ -219,11 +203,9 @@ def _is_called_by_the_script() -> bool:
 
 
 def _hold_attribute(module: Any, path: str, value: Any) -> None:
-    """For any other object: set it, and give it a class that ignores later assignments."""
+    """Sets an attribute of what is no torch config, and gives its owner a class that ignores later assignments."""
     *steps, attribute = path.split(".")
-    owner = module
-    for step in steps:
-        owner = getattr(owner, step)
+    owner: Any = functools.reduce(getattr, steps, module)
     if isinstance(owner, type) or not hasattr(owner, "__dict__"):
         setattr(owner, attribute, value)
         return
@@ -238,7 +220,7 @@ def _hold_attribute(module: Any, path: str, value: Any) -> None:
 
 
 def _text(value: Any) -> str:
-    """The same in every process, as part of an id must be."""
+    """Returns a value as text that is the same in every process, as part of an id must be."""
     if isinstance(value, (set, frozenset)):
         return "{" + ", ".join(sorted(map(_text, value))) + "}"
     text = repr(value)

@@ -17,12 +17,11 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from . import trackers
+from . import internals, trackers
 from .compiler import CompileWatch, around_each_compile, share_toolchain
 from .errors import chain_of, is_own_fault, is_own_file
 from .flags import FlagOverrides
-from .hooks import after_import, shorten_socket_paths
-from .imports import packages_since
+from .patches import after_import, packages_since, patch, shorten_socket_paths, wrap
 from .steering import steer
 from .steering.decisions import Steering
 
@@ -37,10 +36,8 @@ def start() -> None:
     stand_in = json.dumps(os.environ.get(ROOT_VARIABLE, ""))[1:-1]
 
     def report(kind: str, **fields: Any) -> None:
-        line = json.dumps(
-            {"type": kind, "pid": os.getpid(), "time": time.time(), "rank": os.environ.get("RANK"), **fields}
-        )
-        line = line.replace(stand_in, "")
+        event = {"type": kind, "pid": os.getpid(), "time": time.time(), "rank": os.environ.get("RANK"), **fields}
+        line = json.dumps(event).replace(stand_in, "")
         with suppress(OSError), open(plan["events"], "ab", buffering=0) as events:
             events.write(line.encode() + b"\n")
 
@@ -48,7 +45,8 @@ def start() -> None:
     faulthandler.enable(dump)
     faulthandler.register(signal.SIGUSR2, dump)
     # torchrun's @record and pytest would send a crash's stack elsewhere.
-    faulthandler.enable = faulthandler.disable = lambda *_, **__: None  # type: ignore[assignment]
+    for name in ("enable", "disable"):
+        patch(faulthandler, name, lambda *_, **__: None)
     report("start")
     at_start = set(sys.modules)
 
@@ -71,24 +69,25 @@ def start() -> None:
         seen = {"trackers": trackers.in_use(), "files": paths, "packages": packages_since(at_start), "python": python}
         report("summary", compile=watch.summary(), reads=sorted(watch.reads), **seen)
 
-    variables: list[bytes] = []
+    awaits_variable = plan["discover"]  # only the first that the script sets is reported
 
     # Python audits every uncaught exception, whichever sys.excepthook the script or torch has put in place.
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        nonlocal awaits_variable
         if event == "sys.excepthook":
             report("error", **_about(arguments[2]))
-        elif event == "os.putenv" and plan["discover"] and not variables and (frame := sys._getframe().f_back):
+        elif event == "os.putenv" and awaits_variable and (frame := sys._getframe().f_back):
             while frame.f_back and frame.f_code.co_filename.startswith("<frozen"):
                 frame = frame.f_back
             if "-packages/" not in frame.f_code.co_filename and not is_own_file(frame.f_code.co_filename):
-                variables.append(arguments[0])
+                awaits_variable = False
                 report("variable", imported=list(sys.modules))
 
     sys.addaudithook(audit)
     atexit.register(summarise)
     after_import("_pytest.runner", lambda runner: _report_failed_tests(runner, report))
     if plan["compares"]:
-        after_import("_pytest.config", _keep_tests_in_one_process)
+        after_import("_pytest.config", lambda module: wrap(module.Config, "parse", _parse_without_workers))
     if plan["order"]:
         unseeded: dict[str, str] = {}  # to tell later whether the script has seeded them itself
         after_import("random", lambda module: unseeded.update(random=repr(module.getstate())))
@@ -99,7 +98,10 @@ def start() -> None:
 def _start_probe(
     plan: dict[str, Any], report: Callable[..., None], summarise: Callable[[], None], unseeded: dict[str, str]
 ) -> None:
-    """The probe needs all of kbisect, which this Python may not have installed."""
+    """Starts the probe, or reports why it cannot. It needs all of kbisect, which this Python may not have."""
+    if lacks := internals.self_check([internals.COMPARING]):
+        report("unprobed", why=lacks.rstrip("."))
+        return
     home, libraries, version = plan["kbisect"]
     usual = sys.path[:]
     sys.path[:] = [*usual, *(libraries if version == sys.implementation.cache_tag else [])]
@@ -112,7 +114,7 @@ def _start_probe(
         probe = importlib.import_module("kbisect.workloads.script.probe")
         probe.Probe.of(plan["order"], report, summarise).install(unseeded)
     except (ImportError, SyntaxError) as error:
-        report("unprobed", why=f"{sys.executable} cannot import kbisect ({error})")
+        report("unprobed", why=f"{sys.executable} cannot import kbisect ({error}). Install it there")
     except Exception as error:
         report("error", chain=chain_of(error), is_own=True)
         raise
@@ -124,30 +126,25 @@ def _about(error: BaseException) -> dict[str, Any]:
     return {"chain": chain_of(error), "tracker": trackers.blamed(error), "is_own": is_own_fault(error)}
 
 
-def _keep_tests_in_one_process(module: Any) -> None:
-    """pytest-xdist deals its tests out otherwise in each run, so no worker could follow its counterpart's tape."""
-    parse = module.Config.parse
-
-    def parse_without_workers(config: Any, *args: Any, **kwargs: Any) -> None:
-        parse(config, *args, **kwargs)
-        if getattr(config.option, "numprocesses", None):
-            config.option.numprocesses = 0
-
-    module.Config.parse = parse_without_workers
+def _parse_without_workers(parse: Callable[..., None], config: Any, *args: Any, **kwargs: Any) -> None:
+    """Turns pytest-xdist off. It deals tests out otherwise in each run, so no worker could follow a tape."""
+    parse(config, *args, **kwargs)
+    if getattr(config.option, "numprocesses", None):
+        config.option.numprocesses = 0
 
 
 def _report_failed_tests(runner: Any, report: Callable[..., None]) -> None:
-    run, make = runner.call_and_report, runner.TestReport.from_item_and_call
     errors = {}
 
-    def from_item_and_call(item: Any, call: Any) -> Any:
+    def note_error(make_report: Callable[..., Any], item: Any, call: Any) -> Any:
         errors[item.nodeid] = call.excinfo and _about(call.excinfo.value)
-        return make(item, call)
+        return make_report(item, call)
 
-    def call_and_report(item: Any, *args: Any, **kwargs: Any) -> Any:
+    def report_failure(run: Callable[..., Any], item: Any, *args: Any, **kwargs: Any) -> Any:
         outcome = run(item, *args, **kwargs)
         if (about := errors.pop(item.nodeid, None)) and outcome.failed:  # and not, say, expected to fail
             report("error", **about, test=item.nodeid)
         return outcome
 
-    runner.call_and_report, runner.TestReport.from_item_and_call = call_and_report, from_item_and_call
+    wrap(runner, "call_and_report", report_failure)
+    wrap(runner.TestReport, "from_item_and_call", note_error)

@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 
-from .hooks import after_import
+from .patches import after_import, patch, wrap
 
 # Names a folder for what the trackers keep locally. Where it is set, each Python process switches them off.
 FOLDER_VARIABLE = "KBISECT_TRACKERS_OFF"
@@ -38,7 +38,7 @@ _VARIABLES = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "TRACKIO_DIR": "{folder}/trackio",
 }
-# Each of these names something on a server.
+# These variables name something on a server, and are removed.
 _DROPPED = (
     *("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "MLFLOW_REGISTRY_URI", "MLFLOW_TRACE_STORE_URI", "CLEARML_TASK_ID"),
     *("TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL", "TRACKIO_WEBHOOK_URL", "TRACKIO_DATASET_ID", "TRACKIO_BUCKET_ID"),
@@ -48,7 +48,6 @@ _HTTP_LIBRARIES = ("requests", "urllib3", "httpx", "httpx2", "httpcore")
 _READING_POSTS = ("/paths-info", "/validate-yaml")  # requests to the Hub that change nothing there
 
 _Function = Callable[..., Any]
-_Wrapping = Callable[[_Function], _Function]
 _suspects = set(_TRACKERS)  # the Hub joins them once an upload has been dropped
 _made_repositories: set[str] = set()  # as far as the script knows
 _is_installed = False
@@ -88,8 +87,8 @@ def switch_off(folder: str) -> None:
     _hold_variables()
     if not _is_installed:
         _is_installed = True
-        for module, wrappings in _WRAPPINGS.items():
-            after_import(module, functools.partial(_wrap, wrappings))
+        for module, hooks in _HOOKS.items():
+            after_import(module, functools.partial(_install, hooks))
 
 
 def blamed(error: BaseException) -> str:
@@ -116,115 +115,90 @@ def _hold_variables() -> None:
         os.environ.pop(name, None)
 
 
-def _wrap(wrappings: dict[str, _Wrapping], module: ModuleType) -> None:
-    """A version that lacks one of the functions cannot be called through it either."""
+def _install(hooks: dict[str, _Function], module: ModuleType) -> None:
+    """Wraps a module's functions with their hooks. A version that lacks one cannot be called through it either."""
     _hold_variables()
-    for dotted, wrapping in wrappings.items():
+    for dotted, hook in hooks.items():
         kind, _, name = dotted.rpartition(".")
         owner = getattr(module, kind, None) if kind else module
         if function := getattr(owner, name, None):
-            wrapper = functools.wraps(function)(wrapping(function))
-            setattr(owner, name, wrapper)
-            # The Hub also offers each method of one instance as a function.
-            if kind and getattr(alias := vars(module).get(name), "__func__", None) is function:
-                setattr(module, name, wrapper.__get__(alias.__self__))  # type: ignore[union-attr]
+            wrap(owner, name, hook)
+            alias: Any = vars(module).get(name)  # the Hub also offers each method of one instance as a function
+            if kind and getattr(alias, "__func__", None) is function:
+                patch(module, name, getattr(alias.__self__, name))
 
 
-def _holding(**held: Any) -> _Wrapping:
-    """The function gets these arguments, whatever it is given. `{folder}` in one is the trackers' local folder."""
+def _holding(**held: Any) -> _Function:
+    """Returns a hook that forces these arguments on a function. `{folder}` in one is the trackers' local folder."""
 
-    def wrapping(function: _Function) -> _Function:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            _hold_variables()
-            signature, folder = inspect.signature(function), os.environ[FOLDER_VARIABLE]
-            bound = signature.bind(*args, **kwargs)
-            for name in held.keys() & signature.parameters.keys():
-                value = held[name]
-                bound.arguments[name] = value.format(folder=folder) if isinstance(value, str) else value
-            return function(*bound.args, **bound.kwargs)
+    def hook(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
+        _hold_variables()
+        signature, folder = inspect.signature(function), os.environ[FOLDER_VARIABLE]
+        bound = signature.bind(*args, **kwargs)
+        for name in held.keys() & signature.parameters.keys():
+            value = held[name]
+            bound.arguments[name] = value.format(folder=folder) if isinstance(value, str) else value
+        return function(*bound.args, **bound.kwargs)
 
-        return wrapper
-
-    return wrapping
+    return hook
 
 
-def _dropped(_: _Function) -> _Function:
-    return lambda *args, **kwargs: None
+def _dropped(*args: Any, **kwargs: Any) -> None:
+    """Does nothing, in the place of a function."""
 
 
-def _refused(function: _Function) -> _Function:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        raise SwitchedOffError(function.__module__.partition(".")[0], function.__name__)
-
-    return wrapper
+def _refused(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
+    raise SwitchedOffError(function.__module__.partition(".")[0], function.__name__)
 
 
-def _fetching(function: _Function) -> _Function:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        fetched = function(*args, **kwargs)
-        return _Absent("wandb", "An artifact") if fetched is None else fetched
-
-    return wrapper
+def _fetching(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
+    fetched = function(*args, **kwargs)
+    return _Absent("wandb", "An artifact") if fetched is None else fetched
 
 
-def _uploading(function: _Function) -> _Function:
-    """Nothing is sent, and the caller gets the kind of answer that the Hub would have given."""
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        _suspects.add(_HUB)
-        api, given = sys.modules[f"{_HUB}.hf_api"], inspect.signature(function).bind(*args, **kwargs).arguments
-        name = given["repo_id"] if "/" in given["repo_id"] else f"user/{given['repo_id']}"
-        url, answer = f"{given['self'].endpoint}/{name}", None
-        if function.__name__ == "create_repo":
-            _made_repositories.update((name, given["repo_id"]))
-            answer = api.RepoUrl(url, endpoint=given["self"].endpoint)
-        elif function.__name__ in ("create_commit", "upload_folder", "upload_file"):
-            answer = api.CommitInfo(f"{api.constants.ENDPOINT}/{name}/commit/{'0' * 40}", "", "", "0" * 40)
-        if not given.get("run_as_future"):
-            return answer
-        future: Future[Any] = Future()
-        future.set_result(answer)
-        return future
-
-    return wrapper
+def _uploading(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Sends nothing, and returns the kind of answer that the Hub would have given."""
+    _suspects.add(_HUB)
+    api, given = sys.modules[f"{_HUB}.hf_api"], inspect.signature(function).bind(*args, **kwargs).arguments
+    name = given["repo_id"] if "/" in given["repo_id"] else f"user/{given['repo_id']}"
+    url, answer = f"{given['self'].endpoint}/{name}", None
+    if function.__name__ == "create_repo":
+        _made_repositories.update((name, given["repo_id"]))
+        answer = api.RepoUrl(url, endpoint=given["self"].endpoint)
+    elif function.__name__ in ("create_commit", "upload_folder", "upload_file"):
+        answer = api.CommitInfo(f"{api.constants.ENDPOINT}/{name}/commit/{'0' * 40}", "", "", "0" * 40)
+    if not given.get("run_as_future"):
+        return answer
+    future: Future[Any] = Future()
+    future.set_result(answer)
+    return future
 
 
-def _downloading(function: _Function) -> _Function:
-    """A repository whose making was dropped is empty, and not missing."""
-
-    def wrapper(repo_id: str, *args: Any, **kwargs: Any) -> Any:
-        errors = sys.modules[f"{_HUB}.errors"]
-        try:
-            return function(repo_id, *args, **kwargs)
-        except errors.RepositoryNotFoundError:
-            if repo_id not in _made_repositories:
-                raise
-            raise errors.EntryNotFoundError(f"{repo_id} has no files") from None
-
-    return wrapper
+def _downloading(function: _Function, /, repo_id: str, *args: Any, **kwargs: Any) -> Any:
+    """Downloads a file. A repository whose making was dropped counts as empty, and not as missing."""
+    errors = sys.modules[f"{_HUB}.errors"]
+    try:
+        return function(repo_id, *args, **kwargs)
+    except errors.RepositoryNotFoundError:
+        if repo_id not in _made_repositories:
+            raise
+        raise errors.EntryNotFoundError(f"{repo_id} has no files") from None
 
 
-def _only_reading(hook: _Function) -> _Function:
-    """Any other request that would change something on the Hub is refused."""
-
-    def wrapper(request: Any) -> Any:
-        url, endpoint = str(request.url), sys.modules[f"{_HUB}.constants"].ENDPOINT
-        is_change = request.method not in ("GET", "HEAD") and not any(each in url for each in _READING_POSTS)
-        if is_change and url.startswith(f"{endpoint}/api/"):
-            raise SwitchedOffError(_HUB, f"{request.method} {request.url.path}")
-        return hook(request)
-
-    return wrapper
+def _only_reading(function: _Function, request: Any) -> Any:
+    """Refuses a request that would change something on the Hub, where no other hook has dropped it."""
+    url, endpoint = str(request.url), sys.modules[f"{_HUB}.constants"].ENDPOINT
+    is_change = request.method not in ("GET", "HEAD") and not any(each in url for each in _READING_POSTS)
+    if is_change and url.startswith(f"{endpoint}/api/"):
+        raise SwitchedOffError(_HUB, f"{request.method} {request.url.path}")
+    return function(request)
 
 
 _UPLOADS = ("create_repo", "create_commit", "upload_folder", "upload_file", "upload_large_folder", "create_branch")
-_LOCAL_STORE = {
-    "resolved_store_uri": _VARIABLES["MLFLOW_TRACKING_URI"],
-    "resolved_tracking_uri": _VARIABLES["MLFLOW_TRACKING_URI"],
-    "trace_store_uri": _VARIABLES["MLFLOW_TRACKING_URI"],
-}
+_STORE_ARGUMENTS = ("resolved_store_uri", "resolved_tracking_uri", "trace_store_uri")
+_LOCAL_STORE = dict.fromkeys(_STORE_ARGUMENTS, _VARIABLES["MLFLOW_TRACKING_URI"])
 _NO_SERVER = dict.fromkeys(("space_id", "server_url", "dataset_id", "bucket_id", "webhook_url"))
-_WRAPPINGS: dict[str, dict[str, _Wrapping]] = {
+_HOOKS: dict[str, dict[str, _Function]] = {
     "wandb": {"init": _holding(mode="disabled"), "sweep": _refused, "agent": _refused},
     "wandb.sdk.lib.noop_run": {f"NoopRun.{name}": _fetching for name in ("use_artifact", "use_model", "restore")},
     "comet_ml": {"Experiment.__init__": _holding(disabled=True), "start": _holding(online=False)},

@@ -29,7 +29,7 @@ def short_flag_name(name: str) -> str:
 
 
 def stable_repr(value: Any) -> str | None:
-    """A repr that is the same in every process, or None where there is none."""
+    """Returns a repr that is the same in every process, or None where there is none."""
     if isinstance(value, set | frozenset):
         parts = [stable_repr(item) for item in value]
         if None in parts:
@@ -208,12 +208,10 @@ STATIC_SHAPES_LINES = [
 
 def settings_as_lines(changes: list[ChangeInfo]) -> list[str]:
     flags = [change for change in changes if change.kind == "flag"]
-    modules = {
-        "".join(flag.target.partition(".config.")[:2]).rstrip(".")
-        if ".config." in flag.target
-        else flag.target.partition(".")[0]
-        for flag in flags
-    }
+    modules = set()
+    for flag in flags:
+        package, is_config, _ = flag.target.partition(".config.")
+        modules.add(f"{package}.config" if is_config else flag.target.partition(".")[0])
     variables = [f"os.environ[{change.target!r}] = {change.value!r}" for change in changes if change.kind == "env"]
     return [
         *(["import os", *variables] if variables else []),

@@ -66,11 +66,12 @@ class Hunt:
 
     @property
     def is_one_call(self) -> bool:
-        """Of the model, or one for each of `later_inputs`. Anything else is judged call by call."""
+        """Whether a run is a plain call of the model, with one more for each of `later_inputs`."""
+        # Anything else is judged call by call.
         return self.test is None and self.optimizer is None and self.generate is None
 
     def sized(self, sizes: Mapping[str, int]) -> "Hunt":
-        """With the sizes, these in the place of its own, handed to each function that takes them."""
+        """Returns this hunt with its sizes handed to each function that takes them. `sizes` override its own."""
         sizes = {**self.sizes, **sizes}
 
         def given(function: Callable[..., Any]) -> Any:

@@ -4,6 +4,8 @@ Each error is a margin: the error over its calibrated limit, so that above 1 is 
 """
 
 from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
 from typing import NotRequired, TypedDict
 
 FORWARD, BACKWARD, UPDATE = PASSES = ("forward", "backward", "update")
@@ -11,8 +13,35 @@ OUTSIDE = "(outside the model)"
 BEYOND_MEASURE = 1e12  # the margin of a NaN, an Inf, another shape or an exception
 
 
+class TraceMode(StrEnum):
+    FREE = "free"  # errors flow on, as in any trial
+    OWN = "own"  # each module is handed the reference's tensors, so that an error is its own
+    COMPILED = "compiled"  # no module is hooked
+    FINITE = "finite"  # each op of one step is watched for NaN and Inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class Focus:
+    """What one run of a diff looks at."""
+
+    suite: str
+    steps: list[int]  # in which each module is compared. A few, so that the disk holds no more for a longer run
+    mode: TraceMode = TraceMode.FREE
+    agreeing: list[str] = field(default_factory=list)  # the calls whose results were right in the free run
+    watched_step: int = 0
+    keep_in: str = ""  # the session's folder
+    keep_as: str = ""
+
+    def make_folder(self) -> Path | None:
+        """Makes the folder for the tensors that it keeps, unless the session is out of reach, as on a cluster."""
+        if not (self.keep_in and Path(self.keep_in).is_dir()):
+            return None
+        (folder := Path(self.keep_in, "divergence")).mkdir(exist_ok=True)
+        return folder
+
+
 class KeptTensor(TypedDict):
-    """Paths are from the session's folder."""
+    """A wrong tensor that a diff has saved. Paths are from the session's folder."""
 
     name: str
     file: str  # for torch.load: expected, actual, and the reference's inputs of the site

@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import functools
 import math
 import os
 import re
@@ -13,15 +14,13 @@ from kbisect.errors import UsageError
 
 ORACLES = ("calibrated", "kernelbench", "autokernel", "loose")
 PRECISIONS = ("tf32", "bf16", "fp16")
-BUNDLE_MEGABYTES = 50  # the most that one holds, unless told
+BUNDLE_MEGABYTES = 50  # the most that a bundle holds by default
 _MOST_CONFIGURATIONS = 100_000
-
-
-JUDGING, SAFETY = "Judging", "What a trial may touch"
+JUDGING, SAFETY, CHANGES = "Judging", "What a trial may touch", "Changes"
 
 
 class Flagged(NamedTuple):
-    """How an option is spelt on the command line. With `help`, every command that runs trials takes it."""
+    """How an option is spelt on the command line. With `help`, each command that runs trials takes it."""
 
     help: str = ""
     metavar: str | None = None
@@ -29,19 +28,25 @@ class Flagged(NamedTuple):
     flags: tuple[str, ...] = ()  # where they are not the field's name
     in_repro: bool = False  # a repro must give it again
     keeps_trials: bool = False  # although it is in a repro, trials that ran under another value still count
+    at_start: bool = False  # only `kbisect run` takes it
     only_for: str = ""  # what to tell someone who gives it to another workload
 
 
 def option(default: Any, *args: Any, **kwargs: Any) -> Any:
-    """A dataclass field that is an option. The arguments after the default are those of `Flagged`."""
+    """Returns a dataclass field that is an option. The arguments after the default are those of `Flagged`."""
     metadata = {Flagged: Flagged(*args, **kwargs)}
-    return (
-        field(default_factory=list, metadata=metadata) if default == [] else field(default=default, metadata=metadata)
-    )
+    if default == []:
+        return field(default_factory=list, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+_of_run = functools.partial(option, in_repro=True, at_start=True)
+_of_safety = functools.partial(option, panel=SAFETY, in_repro=True)
+_of_judging = functools.partial(option, panel=JUDGING, in_repro=True)
 
 
 def options_of(holder: Any) -> dict[str, Flagged]:
-    """By the field's name, and always with its flags."""
+    """Returns the options that a dataclass declares, by the field's name, each with its flags filled in."""
     given = {each.name: each.metadata[Flagged] for each in dataclasses.fields(holder) if Flagged in each.metadata}
     return {name: how._replace(flags=how.flags or (f"--{name.replace('_', '-')}",)) for name, how in given.items()}
 
@@ -83,34 +88,25 @@ class Options:
     device: str | None = option(None, "Such as cpu or cuda. Overrides the hunt's.", in_repro=True)
     seed: int | None = option(None, "Overrides the hunt's.", in_repro=True)
     manual: bool = option(False, "Ask me for each verdict.")
-    allow_writes: list[str] = option(
-        [],
-        "Let a command's writes there reach your real files. Can be repeated.",
-        "PATH",
-        SAFETY,
-        in_repro=True,
-        keeps_trials=True,
+    allow_writes: list[str] = _of_safety(
+        [], "Let a command's writes there reach your real files. Can be repeated.", "PATH", keeps_trials=True
     )
-    allow_uploads: bool = option(False, "Leave trackers and uploads to the Hub on.", None, SAFETY, in_repro=True)
+    allow_uploads: bool = _of_safety(False, "Leave trackers and uploads to the Hub on.")
     keep_results: bool = option(False, "Let old results count although sources changed.")
-    oracle: str = option(
-        "calibrated", "calibrated (the default), kernelbench, autokernel or loose.", "RULE", JUDGING, in_repro=True
+    oracle: str = _of_judging("calibrated", "calibrated (the default), kernelbench, autokernel or loose.", "RULE")
+    precision: str | None = _of_judging(None, "Allow that much rounding error.", "tf32|bf16|fp16")
+    suites: bool = _of_judging(False, "Try other seeds, values and parameters too.")
+    strict: bool = _of_judging(False, "Fail on odd shapes and strides as well.")
+    second_call: bool = _of_judging(True, "Judge a second call, with other values. Default: on.")
+    trust: list[str] = _of_judging([], "Let this kernel go unjudged. Can be repeated.", "KERNEL", keeps_trials=True)
+    dtype: str | None = _of_run(None, "Such as bfloat16. Overrides the hunt's.")
+    compile: bool = _of_run(False, "Use torch.compile, although the hunt does not.")
+    gpus_per_trial: int | None = _of_run(None, "GPUs that each trial sees.", "N")
+    flags: list[str] = _of_run(
+        [], "Such as inductor.freezing=true.", "NAME=VALUE", CHANGES, ("--flag",), keeps_trials=True
     )
-    precision: str | None = option(None, "Allow that much rounding error.", "tf32|bf16|fp16", JUDGING, in_repro=True)
-    suites: bool = option(False, "Try other seeds, values and parameters too.", None, JUDGING, in_repro=True)
-    strict: bool = option(False, "Fail on odd shapes and strides as well.", None, JUDGING, in_repro=True)
-    second_call: bool = option(
-        True, "Judge a second call, with other values. Default: on.", None, JUDGING, in_repro=True
-    )
-    trust: list[str] = option(
-        [], "Let this kernel go unjudged. Can be repeated.", "KERNEL", JUDGING, in_repro=True, keeps_trials=True
-    )
-    dtype: str | None = option(None, in_repro=True)
-    compile: bool = option(False, in_repro=True)  # although the hunt does not say so
-    gpus_per_trial: int | None = option(None, in_repro=True)
-    flags: list[str] = option([], flags=("--flag",), in_repro=True, keeps_trials=True)  # NAME=VALUE: more changes
-    env: list[str] = option([], in_repro=True, keeps_trials=True)
-    cure: bool = False
+    env: list[str] = _of_run([], "An environment variable.", "NAME=VALUE", CHANGES, keeps_trials=True)
+    cure: bool = option(False, "It fails on the stock config: find the flags that make it pass.", at_start=True)
     may_lack_changes: bool = False  # the session was not begun for a search
     fuzz: FuzzSettings | None = None
     only: list[list[str]] = field(default_factory=list)  # exact sets of ids to run once, in place of a search
@@ -123,12 +119,10 @@ class Options:
         for flag, seconds in (("--timeout", self.timeout), ("--time-limit", self.time_limit)):
             if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
                 raise UsageError(f"{flag} takes a positive number of seconds, not {seconds!r}.")
-        for flag, value, choices in (
-            ("--oracle", self.oracle, ORACLES),
-            ("--precision", self.precision, (None, *PRECISIONS)),
-        ):
-            if value not in choices:
-                raise UsageError(f"{flag} is one of {', '.join(filter(None, choices))}, not {value!r}.")
+        if self.oracle not in ORACLES:
+            raise UsageError(f"--oracle is one of {', '.join(ORACLES)}, not {self.oracle!r}.")
+        if self.precision not in (None, *PRECISIONS):
+            raise UsageError(f"--precision is one of {', '.join(PRECISIONS)}, not {self.precision!r}.")
         # From Python, each may come in another form than it is saved in.
         tidied: dict[str, object] = {
             "flags": as_words(self.flags),
@@ -145,10 +139,8 @@ class Options:
     @property
     def deciding(self) -> dict[str, str]:
         """The options on which a trial's result depends, by their flags."""
-        declared = options_of(self).items()
-        return {
-            how.flags[0]: str(getattr(self, name)) for name, how in declared if how.in_repro and not how.keeps_trials
-        }
+        flags = {name: how.flags[0] for name, how in options_of(self).items() if how.in_repro and not how.keeps_trials}
+        return {flag: str(getattr(self, name)) for name, flag in flags.items()}
 
     def trusts(self, kernel: str) -> bool:
         """Whether `--trust` names this id, its name or a pattern that it matches."""
@@ -156,7 +148,7 @@ class Options:
         return any(name == each or fnmatch.fnmatchcase(name, each) for each in self.trust for name in names)
 
     def lasting(self) -> "Options":
-        """Without the options that hold for one command only."""
+        """Returns a copy without the options that hold for one command only."""
         return dataclasses.replace(self, max_trials=None, time_limit=None, keep_results=False)
 
 
@@ -181,7 +173,7 @@ def fuzz_settings(
     tuples: int | None = None,
     max_combinations: int | None = None,
 ) -> FuzzSettings:
-    """The options of `kbisect fuzz`, checked, as the value of `Options.fuzz`."""
+    """Checks the options of `kbisect fuzz`, and returns them as the value of `Options.fuzz`."""
     if sampling not in (None, "toggle", "random"):
         raise UsageError(f"--sampling is toggle or random, not {sampling!r}.")
     for flag, count in (("--attempts", attempts), ("--tuples", tuples), ("--max-combinations", max_combinations)):

@@ -15,20 +15,20 @@ PACKAGE = Path(__file__).resolve().parent.parent
 DEMOS = PACKAGE / "demos"
 BOOT = PACKAGE / "instrument" / "boot"  # on PYTHONPATH, it gets kbisect into each Python that is started
 SCRATCH = "kbisect-scratch-"  # begins the name of a run's temporary folder
-CHECKOUTS = "checkouts"  # within that
+CHECKOUTS = "checkouts"  # the folder of checkouts within that one
 STAND_IN = "/.kbisect-root"  # in a path of a command's stand-in for the file system, the real path follows this
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
 
 
 @functools.cache
 def _torch_folder() -> str:
-    """A checkout of torch is fingerprinted like the user's code, but its frames are a library's."""
+    """Returns torch's folder. A checkout is fingerprinted like the user's code, but its frames are a library's."""
     spec = importlib.util.find_spec("torch")
     return os.path.dirname(spec.origin) + os.sep if spec and spec.origin else "\0"
 
 
 def content_hash(path: str) -> str:
-    """Of a file, or of all the files under a folder."""
+    """Returns a hash of a file or of all the files under a folder, or "missing" if one cannot be read."""
     digest = hashlib.sha256()
     try:
         for file in files_under(path):
@@ -46,7 +46,7 @@ def files_under(path: str) -> list[str]:
 
 
 def cache_folder(name: str) -> Path | None:
-    """A lasting folder of kbisect's own, if one can be written to."""
+    """Returns a lasting folder of kbisect's own, or None if it cannot be written to."""
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kbisect" / name
         folder.mkdir(parents=True, exist_ok=True)
@@ -56,7 +56,7 @@ def cache_folder(name: str) -> Path | None:
 
 
 def remove_tree(path: str | Path) -> None:
-    """Removes a file or a folder of kbisect's own, also where a run has taken away the right to. It follows no link."""
+    """Removes a file or a folder of kbisect's own, even one that a run has made read-only. It follows no link."""
     with suppress(OSError):
         os.unlink(path)
     shutil.rmtree(path, ignore_errors=True)
@@ -88,7 +88,7 @@ def is_kbisect_file(path: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_local_file(path: str) -> bool:
-    """Not installed, and so liable to be edited."""
+    """Tells whether a file is neither installed nor generated, and so is liable to be edited."""
     path = real_path(path)
     if path.startswith("<") or ("/site-packages/" in path and not path.startswith(str(PACKAGE))):
         return False
@@ -106,7 +106,7 @@ def booting(environment: dict[str, str]) -> dict[str, str]:
 
 
 def python_calling(module: str, *arguments: str) -> list[str]:
-    """The command that runs `main()` of one of kbisect's modules in a new interpreter.
+    """Returns the command that runs `main()` of one of kbisect's modules in a new interpreter.
 
     kbisect may not be installed, so its folder is on the path, but only for as long as its own import takes.
     """

@@ -2,15 +2,27 @@
 
 import dataclasses
 import math
+import shlex
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum
 from typing import Any
 
 from kbisect import wire
-from kbisect.model.coverage import Coverage
+from kbisect.errors import UsageError
 from kbisect.model.divergence import Divergence, FirstDivergence
-from kbisect.model.location import Location
-from kbisect.model.trial import Status, Verdict
+from kbisect.model.sections import (
+    Contributor,
+    Correctness,
+    Coverage,
+    KernelDiagnosis,
+    Location,
+    Rechecked,
+    RecheckSummary,
+    Scores,
+    StuckSwap,
+    Variant,
+)
+from kbisect.model.trial import ConfigRow, SiteRow, Status, Verdict
 
 SCHEMA_VERSION = 1
 
@@ -29,11 +41,19 @@ class Outcome(StrEnum):
         return {Outcome.NO_FAILURE: 0, Outcome.FOUND: 1}.get(self, 3)
 
 
+class FindingKind(StrEnum):
+    CULPRIT = "culprit"
+    CURE = "cure"
+    CUMULATIVE = "cumulative"
+    RANGE = "range"
+    LOCATION = "location"  # a failure in the compiler that no change causes
+
+
 @dataclass
 class Finding:
     """A smallest set of changes that makes the workload fail, or that makes it pass."""
 
-    kind: str  # culprit, cure, cumulative or range
+    kind: FindingKind  # culprit, cure, cumulative or range
     changes: list[str]  # their ids
     status: Status  # of the failure that these changes cause or cure
     detail: str  # the failure, in a sentence
@@ -45,14 +65,14 @@ class Finding:
     kernel_wide: list[str] = field(default_factory=list)  # kernels that failed at every site tried
     hidden_by: list[str] = field(default_factory=list)  # changes with which it no longer shows
     unproven: list[str] = field(default_factory=list)  # members without which it failed otherwise, or was invalid
-    variants: list[dict[str, Any]] = field(default_factory=list)  # other ways it fails with more changes on
+    variants: list[Variant] = field(default_factory=list)  # other ways it fails with more changes on
     phase: str = ""  # in which the witness failed
     lines: list[str] = field(default_factory=list)  # for a cure: Python to paste
     minimal: bool = True  # False for an exact configuration that was only run, not searched
-    contributors: list[dict[str, Any]] = field(default_factory=list)  # of a cumulative one: the largest
+    contributors: list[Contributor] = field(default_factory=list)  # of a cumulative one: the largest
     sanitizer: dict[str, Any] | None = None  # with --sanitize: what compute-sanitizer said
     made_at: dict[str, str] = field(default_factory=dict)  # for each swap of a script: the file and line that made it
-    configs: list[dict[str, Any]] = field(default_factory=list)  # of an autotuned Triton kernel: how each did
+    configs: list[ConfigRow] = field(default_factory=list)  # of an autotuned Triton kernel: how each did
     like: list[str] | None = None  # an earlier finding's changes: the same kernels, failing alike at other sites
     is_hidden: bool = False  # wrong on its own call, although the workload's result does not show it
     only_covers: bool = False  # a cure with which the faulty decision of the compiler is still made
@@ -60,11 +80,11 @@ class Finding:
     commits: list[dict[str, str]] = field(default_factory=list)  # each one's hash, subject, author and date
     stepped_round: list[str] = field(default_factory=list)  # of a range: why its other members gave no verdict
     now: str | None = None  # against today's sources: fixed, fails or changed
-    rechecked: dict[str, Any] | None = None  # the trials behind that, and the detail of the one that failed
+    rechecked: Rechecked | None = None  # the trials behind that, and the detail of the one that failed
     shrunk: dict[str, Any] | None = None  # the smallest sizes and the smallest call that still fail
 
     def __post_init__(self) -> None:
-        self.status = Status(self.status)
+        self.kind, self.status = FindingKind(self.kind), Status(self.status)
 
 
 @dataclass
@@ -79,25 +99,25 @@ class Result:
     never_ran: list[str] = field(default_factory=list)  # changes that were on but were never reached
     pinned: list[str] = field(default_factory=list)  # on in every trial
     excluded: list[str] = field(default_factory=list)  # on in none
-    stage: str | None = None  # with --cure: eager, aot_eager or inductor
+    stage: str | None = None  # the backend that first has the location's stage: eager, aot_eager or inductor
     submodule: str | None = None  # with --cure: the smallest that fails when it alone is compiled; "" is the model
     location: Location | None = None  # with --locate
     first_divergence: FirstDivergence | None = None  # of `kbisect diff`
     divergence: Divergence | None = None  # its errors by module and by step
     earlier_findings: list[Finding] = field(default_factory=list)  # from before an edit, and not found again
-    recheck: dict[str, Any] | None = None  # while a recheck is the last word: `complete`, `all_on` and `baseline`
+    recheck: RecheckSummary | None = None  # while a recheck is the last word: `complete`, `all_on` and `baseline`
     missing_tools: list[Finding] = field(default_factory=list)  # of a fuzz: failures that are no bugs
     evaluations: list[dict[str, Any]] = field(default_factory=list)  # of `kbisect eval`: a row for each solution
-    scores: dict[str, Any] | None = None  # of those rows: `counts` by status, and `fast_p`
-    sites: list[dict[str, Any]] = field(default_factory=list)  # from the shadow run, the worst first
-    first_bad_call: dict[str, Any] | None = None  # the earliest of those that is wrong
+    scores: Scores | None = None  # of those rows: `counts` by status, and `fast_p`
+    sites: list[SiteRow] = field(default_factory=list)  # from the shadow run, the worst first
+    first_bad_call: SiteRow | None = None  # the earliest of those that is wrong
     hidden_sites: list[str] = field(default_factory=list)  # wrong by themselves, though the model's output passes
-    diagnosis: list[dict[str, Any]] = field(default_factory=list)  # with --diagnose: each kernel alone
+    diagnosis: list[KernelDiagnosis] = field(default_factory=list)  # with --diagnose: each kernel alone
     verification: dict[str, Any] | None = None  # of `kbisect verify`
     validation: list[dict[str, Any]] = field(default_factory=list)  # of the gate: a row for each CUDA kernel
     mutation: dict[str, Any] | None = None  # of `kbisect mutate`: the scores
     steps: int | None = None  # after which each trial of a script was ended
-    stuck: list[dict[str, Any]] = field(default_factory=list)  # swaps that could not be turned off, and why
+    stuck: list[StuckSwap] = field(default_factory=list)  # swaps that could not be turned off, and why
     compared: int | None = None  # how many tensors a trial held against the reference's
     coverage: Coverage | None = None  # what was compared, and each kernel that ran
     notes: list[str] = field(default_factory=list)  # what was assumed, or could not be judged
@@ -117,22 +137,18 @@ class Result:
 
     @property
     def failures(self) -> list[Finding]:
-        """What a repro can be made of: the findings, or else a located failure that no change causes."""
+        """The findings that a repro can be made of: `findings`, or else a located failure that no change causes."""
         if self.findings or not (location := self.location):
             return self.findings
-        status, proof = Status(location["status"]), location["proof"]
-        return [
-            Finding(
-                "location",
-                location["changes"],
-                status,
-                location["detail"],
-                None,
-                None,
-                proof,
-                witness=location["witness"],
-            )
-        ]
+        failure = (location["changes"], Status(location["status"]), location["detail"])
+        return [Finding(FindingKind.LOCATION, *failure, None, None, location["proof"], witness=location["witness"])]
+
+    def failure(self, number: int) -> Finding:
+        """Returns one of `failures`, counting from 1."""
+        if not 1 <= number <= len(self.failures):
+            showing = f"`kbisect show {shlex.quote(self.session)}`"
+            raise UsageError(f"{self.session} has no finding {number}. {showing} prints what it has.")
+        return self.failures[number - 1]
 
     def to_json(self) -> dict[str, Any]:
         return {"schema_version": self.schema_version, **strict_json(dataclasses.asdict(self))}
@@ -142,8 +158,8 @@ class Result:
         return wire.convert(document, cls)
 
 
-def correctness(verdict: Verdict) -> dict[str, Any]:
-    """In AutoKernel's words."""
+def correctness(verdict: Verdict) -> Correctness:
+    """Returns a verdict in AutoKernel's words."""
     is_wrong = verdict.status in (Status.WRONG_RESULT, Status.WRONG_GRADIENT, Status.SLOW)
     return {
         "correctness": "PASS" if verdict.status == Status.PASS else "FAIL" if is_wrong else "ERROR",
@@ -154,7 +170,7 @@ def correctness(verdict: Verdict) -> dict[str, Any]:
 
 
 def strict_json(value: Any) -> Any:
-    """The same value in JSON's own types, with null for each number that is not finite."""
+    """Returns the same value in JSON's own types, with null for each number that is not finite."""
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, float) and not math.isfinite(value):

@@ -32,17 +32,17 @@ _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 _QUOTED_SETTING = re.compile(r"""(?<![\w-])([A-Za-z_][\w-]{0,63})["']?\]? ?[:=] {0,3}(["'])([^\s"']+)\2""")
 _BARE_SETTING = re.compile(r"""^[ \t]*(?:export )?([A-Za-z_][\w-]{0,63}) ?[:=] {0,3}([^\s"']+)\r?$""", re.MULTILINE)
 
-_given: dict[str, str] = {}  # by name: those that are not in the environment
-_leads: dict[str, str] = {}  # for a short one, the option or variable that it follows
+_given: dict[str, str] = {}  # by name: the secrets that are not found in the environment
+_leads: dict[str, str] = {}  # by name: for a short secret, the option or variable that it follows
 
 
 def known() -> dict[str, str]:
     """Returns the value of each secret by its name, the longest first."""
-    return _among(tuple(os.environ._data.items()), tuple(_given.items()))  # type: ignore[attr-defined]
+    return _find_secrets(tuple(os.environ._data.items()), tuple(_given.items()))  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=1)
-def _among(*_: object) -> dict[str, str]:
+def _find_secrets(*_cache_key: object) -> dict[str, str]:
     found = {}
     for name, value in os.environ.items():
         if _SECRET_VARIABLE.search(name.upper()) and not (os.path.isabs(value) and os.path.exists(value)):
@@ -69,7 +69,8 @@ def remember(lead: str, value: str, suffix: str = "") -> None:
     if name is None:
         stem = _as_variable(lead) + suffix
         names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-        give(name := next(each for each in names if each not in _given and os.environ.get(each, value) == value), value)
+        name = next(each for each in names if each not in _given and os.environ.get(each, value) == value)
+        give(name, value)
     if len(value) < SHORTEST:
         _leads[name] = lead
 

@@ -24,7 +24,7 @@ def as_value(number: str | int | float) -> int | float:
 
 
 def sample(baselines: list[list[float]]) -> list[list[float]] | None:
-    """The runs to judge against, or None if more are needed. Always the first ones, so that the rule holds still."""
+    """Returns the runs to judge against, or None if more are needed: the first ones, so that the rule stays put."""
     first = baselines[:_RUNS_IF_STEADY]
     if len(first) == _RUNS_IF_STEADY and all(run == first[0] for run in first):
         return first
@@ -34,9 +34,7 @@ def sample(baselines: list[list[float]]) -> list[list[float]] | None:
 def not_finite(verdict: Verdict) -> Verdict | None:
     for step, value in enumerate(verdict.values or []):
         if not math.isfinite(value):
-            return _wrong(
-                verdict, "NaN" if math.isnan(value) else "Inf", f"{_name(verdict, step)} is {value}", math.inf
-            )
+            return _wrong(verdict, "NaN" if math.isnan(value) else "Inf", f"{_name(verdict, step)} is {value}")
     return None
 
 
@@ -44,7 +42,7 @@ def judge(verdict: Verdict, runs: list[list[float]], atol: float | None, rtol: f
     values = verdict.values or []
     lengths = sorted({len(run) for run in runs})
     if not lengths[0] <= len(values) <= lengths[-1]:
-        return _wrong(verdict, "shape", f"{len(values)} values; the baseline gives {lengths[0]}", math.inf)
+        return _wrong(verdict, "shape", f"{len(values)} values; the baseline gives {lengths[0]}")
     steps = list(zip(*runs, strict=False))
     means = [statistics.fmean(step) for step in steps]
     spreads = [statistics.stdev(step) for step in steps]
@@ -58,11 +56,9 @@ def judge(verdict: Verdict, runs: list[list[float]], atol: float | None, rtol: f
 
     # A count or a checksum that the baseline repeats has no rounding to allow for.
     for step, (value, usual) in enumerate(zip(values, steps, strict=False)):
-        is_exact = atol is rtol is None and not least_spread and len(set(usual)) == 1
+        is_exact = atol is None and rtol is None and not least_spread and len(set(usual)) == 1
         if is_exact and isinstance(value, int) and isinstance(usual[0], int) and value != usual[0]:
-            return _wrong(
-                verdict, "values", f"{_name(verdict, step)} is {value}; the baseline gives {usual[0]}", math.inf
-            )
+            return _wrong(verdict, "values", f"{_name(verdict, step)} is {value}; the baseline gives {usual[0]}")
     limits = [max(allowed(mean, spread), 1e-300) for mean, spread in zip(means, spreads, strict=True)]
     margins = [abs(value - mean) / limit for value, mean, limit in zip(values, means, limits, strict=False)]
     if (margin := max(margins)) <= 1:
@@ -76,5 +72,5 @@ def _name(verdict: Verdict, step: int) -> str:
     return "the value" if len(verdict.values or []) == 1 else f"step {step}"
 
 
-def _wrong(verdict: Verdict, kind: str, detail: str, margin: float) -> Verdict:
+def _wrong(verdict: Verdict, kind: str, detail: str, margin: float = math.inf) -> Verdict:
     return replace(verdict, status=Status.WRONG_RESULT, signature=f"wrong_result: {kind}", detail=detail, margin=margin)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 @dataclass(kw_only=True)
 class Traits:
-    """A workload that learns more declares a subclass. The fields are saved in the session under these names."""
+    """The facts about a loaded hunt, saved in the session by name. A workload that learns more has a subclass."""
 
     device: str = ""  # in words
-    baseline: str = "with no change on"  # likewise
+    baseline: str = "with no change on"  # in words
     compiles: bool = False
     warms_up: bool = False  # trials gain from a template in which the compiler has run
     has_reference: bool = False  # trials are judged against saved tensors
@@ -28,3 +28,15 @@ class Traits:
     uncommitted: list[str] = field(default_factory=list)  # of a hunt over commits: the files with edits that none has
     patchers: list[str] = field(default_factory=list)
     variables: list[str] = field(default_factory=list)  # the Env changes in their order, since the later wins
+
+    def ids_of(self, typed: list[str]) -> list[str]:
+        """Returns the ids of the changes that the user means by these words."""
+        return [each for words in typed for each in self.meanings.get(words, [words])]
+
+
+@dataclass(kw_only=True)
+class CudaTraits(Traits):
+    """What the description of a CUDA workload adds: the suites of inputs, and the mutants that were not made."""
+
+    suites: dict[str, list[str]] = field(default_factory=dict)  # by kernel
+    dropped: dict[str, int] = field(default_factory=dict)  # mutants, by the reason

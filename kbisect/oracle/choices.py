@@ -1,6 +1,6 @@
 """Ops that turn a rounding error into a jump: rankings, thresholds, coarse casts, and kinks in a gradient.
 
-They are met in the dispatcher, below autograd. So it does not matter how a model spells them, and no graph changes.
+These ops are met in the dispatcher, below autograd, so how a model spells them does not matter and no graph changes.
 """
 
 import functools
@@ -13,12 +13,14 @@ from typing import Any, Literal
 
 import torch
 
-from kbisect.oracle.untraced import untraced
+from kbisect.instrument import internals
+from kbisect.instrument.internals import untraced
+from kbisect.oracle import limits
 
 Kind = Literal["ranking", "threshold", "kink", "pooling"]
 _COMPARISONS = [f"{name}.{other}" for name in ("lt", "le", "gt", "ge") for other in ("Scalar", "Tensor")]
 _ROUNDINGS = [f"{name}{in_place}" for name in ("round", "floor", "ceil", "trunc", "sign") for in_place in ("", "_")]
-# Where each one's slope changes, apart from the bounds that it is given.
+# The inputs at which each op's slope changes, apart from the bounds that it is given.
 _KINKS = {"relu": [0], "leaky_relu": [0], "abs": [0], "hardtanh": [-1, 1], "hardswish": [-3, 3], "hardsigmoid": [-3, 3]}
 _KINKS |= {name: [] for name in ("clamp", "clamp_min", "clamp_max", "threshold")}
 _OPS: dict[Kind, list[str]] = {
@@ -28,16 +30,12 @@ _OPS: dict[Kind, list[str]] = {
     "kink": [f"{name}{in_place}" for name in _KINKS for in_place in ("", "_")],
     "pooling": ["max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d"],
 }
-_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-# How far a choice is pushed, in units of the noise of its input. A ranking's rivals are both pushed. A kink's flips
-# count by their number, and not one by one.
-_PUSH: dict[Kind, float] = {"ranking": 4.0, "threshold": 7.0, "kink": 1.5, "pooling": 1.0}
-_SINGLE_FACTOR, _SINGLE_FACTOR_UP_TO = 32.0, 1e-4  # an honest float32 kernel may be far noisier than torch's
+_BELOW = internals.dispatch_keys_after(internals.DispatchKey.BackendSelect)
 
 
 @dataclass
 class Choice:
-    """One call of such an op."""
+    """One call of an op that a rounding error could flip."""
 
     op: Any
     kind: Kind
@@ -48,7 +46,7 @@ class Choice:
 
     @property
     def name(self) -> str:
-        return "a cast" if self.op is torch.ops.aten.copy_.default else str(self.op._opname).rstrip("_")
+        return "a cast" if self.op is torch.ops.aten.copy_.default else _base_name(self.op).rstrip("_")
 
     @property
     def operands(self) -> list[torch.Tensor]:
@@ -59,28 +57,27 @@ class Choice:
         return self.kind in ("kink", "pooling")
 
     def decide(self, deciding: list[torch.Tensor] | None = None) -> Any:
-        """The op's result, with the choice made on other values. Values that it only passes on stay its own."""
+        """Runs the op, with its choice made on `deciding` if given. Values that it only passes on stay its own."""
         args, own = list(self.args), self.operands[0]
         for place, values in zip(self.places, deciding or [], strict=False):
             if self.kind == "kink":
                 values = torch.where(self.outcome(values) != self.outcome(own), values, own)
-            is_overwritten = place == 0 and self.op._opname.endswith("_")
+            is_overwritten = place == 0 and _base_name(self.op).endswith("_")
             args[place] = own.copy_(values) if is_overwritten else values
         result = self.op.redispatch(self.keys, *args, **self.kwargs)
         if deciding is None or not isinstance(result, tuple):
             return result
         indices = result[1]
-        if self.kind == "pooling":  # they count along the flattened plane
+        if self.kind == "pooling":  # its indices count along the flattened plane
             first = -3 if "3d" in self.name else -2
-            return torch.empty_like(result[0], dtype=own.dtype).copy_(
-                own.flatten(first).gather(-1, indices.flatten(first)).view(indices.shape)
-            ), indices
+            picked = own.flatten(first).gather(-1, indices.flatten(first)).view(indices.shape)
+            return torch.empty_like(result[0], dtype=own.dtype).copy_(picked), indices
         dim = self._given["dim"]
         kept = indices if indices.dim() == own.dim() else indices.unsqueeze(dim)
         return own.gather(dim, kept).view(indices.shape), indices
 
     def outcome(self, values: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-        """What it would choose for these operands."""
+        """Returns what the op would choose for these operands."""
         if self.kind == "kink":
             bounds = [*_KINKS[self.name], *(each for each in self.args[1:] if isinstance(each, int | float))]
             sides = ((values > bound).char() + (values >= bound) for bound in bounds)
@@ -88,7 +85,7 @@ class Choice:
         args, kwargs = list(self.args), dict(self.kwargs)
         for place, operand in zip(self.places, (values, *others), strict=True):
             args[place] = operand
-        if self.op._opname.endswith("_"):
+        if _base_name(self.op).endswith("_"):
             args[0] = args[0].clone()
         if "out" in kwargs:
             kwargs["out"] = kwargs["out"].clone()
@@ -96,9 +93,9 @@ class Choice:
         return result[1] if isinstance(result, tuple) else result.float()  # type: ignore[no-any-return]
 
     def pushed(self, values: torch.Tensor, noise: float, scale: float, sign: int) -> torch.Tensor:
-        """Moved as far as rounding could move them. Between them, the two signs flip every near-tie."""
-        reach = _PUSH[self.kind] * noise
-        reach = max(reach, min(_SINGLE_FACTOR * reach, _SINGLE_FACTOR_UP_TO))
+        """Returns the values moved as far as rounding could move them. One sign or the other flips each near-tie."""
+        reach = limits.PUSH[self.kind] * noise
+        reach = max(reach, min(limits.SINGLE_FACTOR * reach, limits.PUSH_UP_TO))
         if self.kind != "ranking":
             generator = torch.Generator(values.device).manual_seed(0)
             ways = torch.randint(2, values.shape, generator=generator, device=values.device, dtype=torch.int8) * 2 - 1
@@ -115,7 +112,7 @@ class Choice:
 
     @property
     def _given(self) -> dict[str, Any]:
-        defaults = {each.name: each.default_value for each in self.op._schema.arguments}
+        defaults = {each.name: each.default_value for each in internals.schema_of(self.op).arguments}
         return defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs
 
 
@@ -130,7 +127,7 @@ class _State:
 
 @contextmanager
 def intercepting() -> Iterator[None]:
-    """Hold this round many short spells of `listening`, each of which would otherwise register the ops anew."""
+    """Registers the ops for `listening`. Held round many short spells of that, it saves registering them anew."""
     if _State.is_registered:
         yield
         return
@@ -145,12 +142,12 @@ def intercepting() -> Iterator[None]:
         yield
     finally:
         _State.is_registered = False
-        library._destroy()
+        internals.remover_of(library)()
 
 
 @contextmanager
 def listening(listener: Listener | None) -> Iterator[None]:
-    """Within `intercepting`: the listener makes each choice. With None, nobody does."""
+    """Lets the listener make each choice, or nobody if it is None. It works only within `intercepting`."""
     outer = _State.listener, _State.owner
     _State.listener, _State.owner = listener, (os.getpid(), threading.get_ident())
     try:
@@ -162,31 +159,32 @@ def listening(listener: Listener | None) -> Iterator[None]:
 @untraced
 def _kernel(op: Any, kind: Kind, keys: Any, *args: Any, **kwargs: Any) -> Any:
     keys, listener = keys & _BELOW, _State.listener
-    takes_two = op._overloadname == "Tensor" or op is torch.ops.aten.copy_.default
-    if not all(isinstance(each, torch.Tensor) for each in args[: 1 + takes_two]):
+    takes_two = op.__name__.endswith(".Tensor") or op is torch.ops.aten.copy_.default
+    count = 2 if takes_two else 1
+    if not all(isinstance(each, torch.Tensor) for each in args[:count]):
         # A number that torch had wrapped in a tensor is unwrapped on its way here.
-        wrapped = (_as_tensor(each) for each in args[: 1 + takes_two])
-        return op.redispatch(keys, *wrapped, *args[1 + takes_two :], **kwargs)
+        return op.redispatch(keys, *map(_as_tensor, args[:count]), *args[count:], **kwargs)
     # A data loader's threads and processes keep no order. Autograd's own threads do.
-    if listener and (_State.owner == (os.getpid(), threading.get_ident()) or torch._C._current_graph_task_id() >= 0):
+    if listener and (_State.owner == (os.getpid(), threading.get_ident()) or internals.backward_task() >= 0):
         places = [0, 1] if takes_two else [0]
         if op is torch.ops.aten.copy_.default:
             target = args[0].dtype
-            is_coarse = target != torch.bool and (target.itemsize == 1 or not _is_inexact(target))
-            places = [1] if is_coarse and getattr(args[1], "shape", None) == args[0].shape else []
+            is_inexact = target.is_floating_point or target.is_complex
+            is_coarse = target != torch.bool and (target.itemsize == 1 or not is_inexact)
+            places = [1] if is_coarse and args[1].shape == args[0].shape else []
         if places := [place for place in places if _decides(args[place], kind)]:
             with listening(None):
                 return listener(Choice(op, kind, keys, args, kwargs, places))
     return op.redispatch(keys, *args, **kwargs)
 
 
+def _base_name(op: Any) -> str:
+    return str(op.overloadpacket.__name__)
+
+
 def _as_tensor(value: Any) -> torch.Tensor:
     kind: Any = type(value)
     return value if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=kind, device="cpu")
-
-
-def _is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
 
 
 def _decides(operand: Any, kind: Kind) -> bool:
@@ -196,5 +194,5 @@ def _decides(operand: Any, kind: Kind) -> bool:
         and operand.element_size() > 1
         and operand.layout == torch.strided
         and not (operand.is_meta or operand.is_nested)
-        and operand.numel() > (kind == "ranking")
+        and operand.numel() >= (2 if kind == "ranking" else 1)
     )

@@ -1,6 +1,6 @@
 """What a trial was given, as opposed to what it computed: its batches, its precision and its optimizer's settings.
 
-An option may alter those by design. A trial that then differs from the reference shows no fault, and cannot be judged.
+An option may alter these by design. A trial that then differs from the reference shows no fault, and cannot be judged.
 """
 
 import math
@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from kbisect.oracle.observed import Observed, is_inexact, narrowest
-from kbisect.oracle.tape import CALL, UPDATE
+from kbisect.oracle.leaves import Observed, is_inexact, narrowest
+from kbisect.oracle.tape import CALL, UPDATE, EventKind
 
 Settings = dict[str, float | str]
 # These choose among an optimizer's implementations, which is what is on trial.
@@ -25,7 +25,7 @@ def precision_settings() -> Settings:
 
 
 def optimizer_settings(optimizer: torch.optim.Optimizer) -> Settings:
-    """Returns its hyperparameters as it is about to step, and the gradients' norm, which shows how they are clipped."""
+    """Returns an optimizer's hyperparameters before a step, and the gradients' norm, which shows any clipping."""
     settings: Settings = {}
     if type(optimizer).__module__.startswith("torch."):
         settings["class"] = type(optimizer).__name__
@@ -54,13 +54,13 @@ class Conditions:
         self._allows_precision = allows_precision
         self._of_all = self._of_updates = ""
 
-    def note(self, kind: str, expected: Observed, observed: Observed) -> None:
+    def note(self, kind: EventKind, expected: Observed, observed: Observed) -> None:
         if kind == CALL and not self._of_all:
             self._of_all = self._other_precision(expected, observed) or _other_batch(expected, observed)
         elif kind == UPDATE and (names := _differing(expected.settings, observed.settings)):
             self._of_updates = f"it changes the optimizer's settings ({names[0].partition(' ')[2]})"
 
-    def excuse_for(self, kind: str) -> str:
+    def excuse_for(self, kind: EventKind) -> str:
         """Returns why an event of this kind may differ by design, or "" if it may not."""
         return self._of_all or (self._of_updates if kind == UPDATE else "")
 

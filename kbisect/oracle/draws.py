@@ -10,26 +10,23 @@ from typing import NamedTuple
 import torch
 
 from kbisect.model.trial import Status, Verdict
+from kbisect.oracle import limits
 from kbisect.oracle.leaves import Leaves
 from kbisect.oracle.tolerance import roundoff
 
-_PILOT_RUNS, _RUNS = 16, 32
-# Student's t with 31 degrees of freedom passes this once in ten million.
-_DEVIATIONS = 7.0
-_RATE_ROOM = 0.01  # a fused kernel may round its rate to 8 bits
-_ALIKE = 0.1  # of the squared distance between two draws
+_PILOT_RUNS = limits.DRAWS // 2
 _MOST_ROWS = 256
 
 
 class Draw(NamedTuple):
-    """One run."""
+    """The tensors of one seeded run of a function."""
 
     outputs: Leaves
     cotangents: Leaves  # by the output's name
     gradients: Leaves
     inputs: Leaves  # by the gradient's name
     narrowest: torch.dtype
-    generators: str = ""  # their state afterwards
+    generators: str = ""  # the random generators' state after the run
 
 
 class _Statistic(NamedTuple):
@@ -38,12 +35,12 @@ class _Statistic(NamedTuple):
 
 
 def judge_draws(original: Callable[[int], Draw], replacement: Callable[[int], Draw]) -> Verdict | None:
-    """Each is run with a seed. None if they draw alike: then a plain comparison sees far more."""
+    """Judges two functions over many seeds. Returns None if they draw alike: a plain comparison then sees more."""
     usual, own, another = original(0), replacement(0), original(1)
     unit, apart, by_chance = roundoff(usual.narrowest), _distance(usual, own), _distance(usual, another)
     # The draws may move the output less than rounding does, as those before an adapter that starts at zero.
     is_rounding = own.generators == usual.generators and apart <= len(usual.outputs) * max(8 * unit, 1e-5) ** 2
-    if apart <= _ALIKE * by_chance or not by_chance or is_rounding:
+    if apart <= limits.SAME_DRAWS * by_chance or not by_chance or is_rounding:
         return None
     means: Leaves = {}
     for seed in range(_PILOT_RUNS):
@@ -51,7 +48,7 @@ def judge_draws(original: Callable[[int], Draw], replacement: Callable[[int], Dr
             means[name] = means.get(name, 0) + leaf / _PILOT_RUNS
     expected, actual = (
         _sample(run, means, unit, first)
-        for run, first in ((original, _PILOT_RUNS), (replacement, _PILOT_RUNS + _RUNS + 1))
+        for run, first in ((original, _PILOT_RUNS), (replacement, _PILOT_RUNS + limits.DRAWS + 1))
     )
     margins = {key: _margin(actual.get(key, []), wanted) for key, wanted in expected.items()}
     wrong = [key for key, margin in margins.items() if not margin <= 1]
@@ -65,7 +62,7 @@ def judge_draws(original: Callable[[int], Draw], replacement: Callable[[int], Dr
     if actual.get(key) and actual[key][0].value.numel() == 1:
         got, wanted = (float(torch.stack([each.value for each in side[key]]).mean()) for side in (actual, expected))
         detail = f"{name}: {words} is {got:.4g}; expected {wanted:.4g}"
-    return Verdict(status, f"over {_RUNS} draws, {detail}", f"{status}: values", margin=margins[key])
+    return Verdict(status, f"over {limits.DRAWS} draws, {detail}", f"{status}: values", margin=margins[key])
 
 
 def _sample(
@@ -73,7 +70,7 @@ def _sample(
 ) -> dict[tuple[str, str], list[_Statistic]]:
     sample: dict[tuple[str, str], list[_Statistic]] = {}
     last = run(first)
-    for seed in range(first + 1, first + _RUNS + 1):
+    for seed in range(first + 1, first + limits.DRAWS + 1):
         draw = run(seed)
         for name, words, statistic in _statistics(draw, last, means, unit):
             sample.setdefault((name, words), []).append(statistic)
@@ -93,15 +90,12 @@ def _statistics(draw: Draw, last: Draw, means: Leaves, unit: float) -> Iterator[
         def statistic(value: torch.Tensor, share: float = 0.0, least: float = rounding) -> _Statistic:
             return _Statistic(value, share * float(value.abs().max()) + least)
 
-        yield (
-            name,
-            "the share of zeros",
-            statistic((leaf.abs() <= 1e-5 * power.sqrt()).float().mean(), least=_RATE_ROOM / 2),
-        )
-        yield name, "the scale", statistic((leaf * mean).mean() / power, _RATE_ROOM / 2)
-        yield name, "the variance", statistic(deviation.square().mean() / power, 4 * _RATE_ROOM, rounding**2)
+        zeros = (leaf.abs() <= 1e-5 * power.sqrt()).float().mean()
+        yield name, "the share of zeros", statistic(zeros, least=limits.RATE_ROOM / 2)
+        yield name, "the scale", statistic((leaf * mean).mean() / power, limits.RATE_ROOM / 2)
+        yield name, "the variance", statistic(deviation.square().mean() / power, 4 * limits.RATE_ROOM, rounding**2)
         change = (leaf - earlier[name]).square().mean() / power
-        yield name, "the change from one draw to the next", statistic(change, 4 * _RATE_ROOM, rounding**2)
+        yield name, "the change from one draw to the next", statistic(change, 4 * limits.RATE_ROOM, rounding**2)
         if leaf.dim() > 1:
             # Weighted by the mean, the elements of a row that shares one draw add up, and others cancel.
             weighted = (deviation * mean / power).flatten(0, -2)
@@ -118,7 +112,7 @@ def _statistics(draw: Draw, last: Draw, means: Leaves, unit: float) -> Iterator[
             forward = off[output] * draw.cotangents[output].float()
             spread = (forward.norm() * backward.norm()).clamp(min=1e-30)
             if forward.shape == backward.shape:
-                agreement = _Statistic((forward * backward).sum() / spread, 4 * _RATE_ROOM)
+                agreement = _Statistic((forward * backward).sum() / spread, 4 * limits.RATE_ROOM)
                 yield name, f"its agreement with the draws of {output}", agreement
             # Where the output is linear in this input, the two sums are equal in every run.
             whole = (leaves[output] * draw.cotangents[output]).sum() - (leaves[name] * draw.inputs[name]).sum()
@@ -127,13 +121,15 @@ def _statistics(draw: Draw, last: Draw, means: Leaves, unit: float) -> Iterator[
 
 
 def _margin(actual: list[_Statistic], expected: list[_Statistic]) -> float:
-    if len(expected) < _RUNS or len(actual) < _RUNS:
-        return 0.0 if len(expected) < _RUNS else math.inf
+    if len(expected) < limits.DRAWS:
+        return 0.0
+    if len(actual) < limits.DRAWS:
+        return math.inf
     got, wanted = (torch.stack([each.value for each in side]).double() for side in (actual, expected))
     if not wanted.isfinite().all():
         return 0.0
-    error = ((got.var(0) + wanted.var(0)) / _RUNS).sqrt()
-    limit = _DEVIATIONS * error + max(each.room for each in expected)
+    error = ((got.var(0) + wanted.var(0)) / limits.DRAWS).sqrt()
+    limit = limits.DRAW_DEVIATIONS * error + max(each.room for each in expected)
     return float(((got.mean(0) - wanted.mean(0)).abs() / limit).nan_to_num(math.inf).max())
 
 

@@ -2,19 +2,16 @@
 
 import torch
 
-from kbisect.oracle.leaves import Leaves
-from kbisect.oracle.observed import LOSS, Observed, is_inexact
-from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, Event
-
-# A loss scaler halves its scale at each skip, so it soon finds one that fits. A step may have several backward passes.
-_MOST_SKIPS_IN_A_ROW = 32
+from kbisect.oracle import limits
+from kbisect.oracle.leaves import LOSS, Leaves, Observed, computable, is_inexact
+from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, TapeEvent
 
 
 def first_not_finite(leaves: Leaves, counts_inf: bool = True) -> str:
     """Returns words for the first of these tensors that holds a NaN or an Inf, or "" if none does."""
     for name, leaf in leaves.items():
         if is_inexact(leaf) and type(leaf) is torch.Tensor and not leaf.is_meta:
-            values = leaf.float() if leaf.element_size() == 1 else leaf
+            values = computable(leaf)
             if not values.isfinite().all() and ((is_nan := bool(values.isnan().any())) or counts_inf):
                 return f"{name} is {'NaN' if is_nan else 'Inf'}"
     return ""
@@ -24,11 +21,11 @@ class FinitenessCheck:
     """Marks the events of a tape at which something is not finite, as they are recorded."""
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[Event, str]] = []  # backward passes that a scaler may yet skip
-        self._first_output: tuple[Event, str] | None = None
+        self._waiting: list[tuple[TapeEvent, str]] = []  # backward passes that a scaler may yet skip
+        self._first_output: tuple[TapeEvent, str] | None = None
         self._has_backward = self._has_finite_backward = False
 
-    def note(self, event: Event, observed: Observed) -> None:
+    def note(self, event: TapeEvent, observed: Observed) -> None:
         if event.kind == CALL and not (self._has_backward or self._first_output):
             if words := first_not_finite(observed.outputs, counts_inf=False):  # an Inf may be a mask's
                 self._first_output = event, words
@@ -45,7 +42,7 @@ class FinitenessCheck:
 
     def end(self) -> None:
         has_nan_loss = any(words == f"{LOSS} is NaN" for _, words in self._waiting)
-        if has_nan_loss or not self._has_finite_backward or len(self._waiting) > _MOST_SKIPS_IN_A_ROW:
+        if has_nan_loss or not self._has_finite_backward or len(self._waiting) > limits.MOST_SKIPS_IN_A_ROW:
             self._mark_waiting()
         # In training, a loss may well mask out a NaN among the outputs.
         if self._first_output and not self._has_backward:

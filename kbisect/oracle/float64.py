@@ -10,10 +10,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from kbisect.oracle.observed import narrowest
+from kbisect.instrument import internals
+from kbisect.oracle.leaves import narrowest, pytree
 from kbisect.oracle.tolerance import PRECISIONS
 
 aten = torch.ops.aten
@@ -22,7 +21,7 @@ _WIDE |= dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.flo
 # These read a few rows of a large table. It is cheaper to widen what they return.
 _LOOKUPS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor, aten.gather.default)
 
-# By the name of torch's own setting for the precision of each.
+# Ops that may run in TF32, each with the name of torch's setting for its precision.
 _MAY_BE_COARSE = dict.fromkeys((aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm), "matmul")
 _MAY_BE_COARSE |= dict.fromkeys((aten.convolution, aten.convolution_backward), "conv")
 
@@ -32,23 +31,16 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def dithered(tensor: torch.Tensor) -> torch.Tensor:
-    """A wide copy, moved by one float32 rounding, so that calibration sees how much the model magnifies one.
-
-    Round values, as in masks and counts, stay exact.
-    """
+    """Returns a wide copy, moved by one float32 rounding, so that calibration sees how the model magnifies one."""
     if tensor.dtype != torch.float32 or tensor.layout != torch.strided:
         return widen(tensor) if tensor.dtype in _WIDE else tensor.clone()
     generator = torch.Generator(tensor.device).manual_seed(0)
     nudges = torch.rand(tensor.shape, generator=generator, device=tensor.device).sub_(0.5).mul_(2.0**-23)
-    wide = widen(tensor)
-    return wide.add_(
-        nudges.mul_(tensor)
-        .masked_fill_((tensor.bfloat16() == tensor) | (tensor == tensor.round()), 0)
-        .nan_to_num_(0, 0, 0)
-    )
+    is_round = (tensor.bfloat16() == tensor) | (tensor == tensor.round())  # as in masks and counts, which stay exact
+    return widen(tensor).add_(nudges.mul_(tensor).masked_fill_(is_round, 0).nan_to_num_(0, 0, 0))
 
 
-class Float64Mode(TorchDispatchMode):
+class Float64Mode(internals.DispatchMode):  # type: ignore[misc]
     def __init__(self, drawn_in: torch.dtype) -> None:
         super().__init__()
         self.drawn_in = drawn_in
@@ -60,11 +52,14 @@ class Float64Mode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        self._note_types(tree_leaves((args, kwargs)))
+        for operand in pytree.tree_leaves((args, kwargs)):
+            dtype = operand.dtype if isinstance(operand, torch.Tensor) else operand
+            if isinstance(dtype, torch.dtype) and dtype.is_floating_point:
+                self.narrowest = narrowest(self.narrowest, dtype)
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__:
             return self._draw(func, args, kwargs)
         # Autograd narrows each parameter's gradient to the parameter's type, and checks that it did.
-        is_autograds = torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled()
+        is_autograds = internals.backward_task() >= 0 and not torch.is_grad_enabled()
         if "c10d" in func.namespace:  # a collective writes to its arguments, and does not say so
             return func(*args, **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags or (is_autograds and func is aten._to_copy.default):
@@ -73,7 +68,7 @@ class Float64Mode(TorchDispatchMode):
             return widen(func(*args, **kwargs))
         if kwargs.get("dtype") in _WIDE:
             kwargs["dtype"] = _WIDE[kwargs["dtype"]]
-        wide_args, wide_kwargs = tree_map_only(torch.Tensor, widen, (args, kwargs))
+        wide_args, wide_kwargs = pytree.tree_map_only(torch.Tensor, widen, (args, kwargs))
         if func.overloadpacket in _MAY_BE_COARSE and self.narrowest == torch.float32:
             wide_args = _as_coarse_as_allowed(wide_args, _MAY_BE_COARSE[func.overloadpacket])
         try:
@@ -82,16 +77,13 @@ class Float64Mode(TorchDispatchMode):
             raise
         except (RuntimeError, TypeError, ValueError, AssertionError, KeyError) as error:
             result, wide_args, wide_kwargs = self._narrowly(func, args, kwargs, error)
-        if not func._schema.is_mutable:
-            return tree_map_only(torch.Tensor, widen, result)
-        for index, parameter in enumerate(func._schema.arguments):
+        if not internals.schema_of(func).is_mutable:
+            return pytree.tree_map_only(torch.Tensor, widen, result)
+        for index, parameter in enumerate(internals.schema_of(func).arguments):
             if parameter.alias_info and parameter.alias_info.is_write:
-                given, wide = (
-                    (args[index], wide_args[index])
-                    if index < len(args)
-                    else (kwargs.get(parameter.name), wide_kwargs.get(parameter.name))
-                )
-                for target, written in zip(tree_leaves(given), tree_leaves(wide), strict=True):
+                given = args[index] if index < len(args) else kwargs.get(parameter.name)
+                wide = wide_args[index] if index < len(args) else wide_kwargs.get(parameter.name)
+                for target, written in zip(pytree.tree_leaves(given), pytree.tree_leaves(wide), strict=True):
                     if target is not written:
                         target.copy_(written)
                         result = target if result is written else result
@@ -111,35 +103,30 @@ class Float64Mode(TorchDispatchMode):
                     return value if value.is_complex() or value.dtype in kept else value.to(dtype)
                 return dtype if value is torch.float64 else value
 
-            narrow_args, narrow_kwargs = tree_map(narrow, (args, kwargs))
+            narrow_args, narrow_kwargs = pytree.tree_map(narrow, (args, kwargs))
             with suppress(RuntimeError, TypeError, ValueError, AssertionError, KeyError):
                 return func(*narrow_args, **narrow_kwargs), narrow_args, narrow_kwargs
         raise error
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A generator gives other numbers in float64. Draw as the reference did, and widen those."""
+        """Runs a random op in the reference's type and widens its result, since float64 would draw other numbers."""
 
         def narrow(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.to(self.drawn_in) if tensor.dtype == torch.float64 else tensor
 
         if kwargs.get("dtype") == torch.float64 and any(isinstance(item, torch.Tensor) for item in args):
             kwargs["dtype"] = self.drawn_in
-        result = func(*tree_map_only(torch.Tensor, narrow, args), **kwargs)
+        result = func(*pytree.tree_map_only(torch.Tensor, narrow, args), **kwargs)
         if func is aten.native_dropout.default and args[2] and args[1] < 1:
             return widen(args[0]) * result[1] / (1 - args[1]), result[1]
-        if func._schema.is_mutable and not kwargs.get("out"):
+        if internals.schema_of(func).is_mutable and not kwargs.get("out"):
             return args[0].copy_(result)
-        return tree_map_only(torch.Tensor, widen, result)
-
-    def _note_types(self, operands: list[Any]) -> None:
-        for operand in operands:
-            dtype = operand.dtype if isinstance(operand, torch.Tensor) else operand
-            if isinstance(dtype, torch.dtype) and dtype.is_floating_point:
-                self.narrowest = narrowest(self.narrowest, dtype)
+        return pytree.tree_map_only(torch.Tensor, widen, result)
 
 
 def _as_coarse_as_allowed(args: tuple[Any, ...], kind: str) -> tuple[Any, ...]:
-    """Where torch may use TF32, one kernel does and the next does not, and the reference's choice says nothing."""
+    """Nudges the operands by as much as TF32 would round them, if torch's settings allow it here."""
+    # One kernel then uses TF32 and the next does not, so the reference's choice says nothing.
     backends, device = torch.backends, args[0].device
     owners = {"cpu": backends.mkldnn, "cuda": backends.cuda if kind == "matmul" else backends.cudnn}
     allowed = getattr(getattr(owners.get(device.type), kind, None), "fp32_precision", None)
@@ -151,12 +138,12 @@ def _as_coarse_as_allowed(args: tuple[Any, ...], kind: str) -> tuple[Any, ...]:
         nudges = torch.rand(tensor.shape, generator=generator, device=device, dtype=torch.float32)
         return tensor.addcmul(tensor, nudges.sub_(0.5), value=2 * PRECISIONS[allowed]) if tensor.dim() > 1 else tensor
 
-    return tree_map_only(torch.Tensor, nudged, args)  # type: ignore[no-any-return]
+    return pytree.tree_map_only(torch.Tensor, nudged, args)  # type: ignore[no-any-return]
 
 
 @contextmanager
 def widened_for_a_call(models: Iterable[torch.nn.Module], whole: bool, keeps_buffers: bool = True) -> Iterator[None]:
-    """Wide stand-ins for buffers and small weights. Gradients flow on to the real ones, which an optimizer holds."""
+    """Puts wide stand-ins in for buffers and small weights. Gradients flow on to the optimizer's real ones."""
     tables: list[Any] = [(part._parameters, part._buffers) for model in models for part in model.modules()]
     places = [
         (table, name, tensor, table is buffers)
@@ -172,7 +159,7 @@ def widened_for_a_call(models: Iterable[torch.nn.Module], whole: bool, keeps_buf
         yield
     finally:
         for table, name, tensor, is_buffer in places:
-            if table.get(name) is stand_ins[id(tensor)]:
+            if name in table and table[name] is stand_ins[id(tensor)]:  # a scripted module's table has no `get`
                 table[name] = tensor
                 if is_buffer and keeps_buffers:
                     tensor.data.copy_(stand_ins[id(tensor)])

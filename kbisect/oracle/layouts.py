@@ -15,7 +15,7 @@ _ALIGNMENT = 16  # elements
 
 
 def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """With the same strides, gaps and alignment, and no history."""
+    """Returns a copy with the same strides, gaps and alignment, and no history."""
     source = tensor.detach()
     if type(source) is not torch.Tensor or source.layout != torch.strided or source.is_nested or not source.numel():
         return source.clone()
@@ -26,7 +26,7 @@ def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def map_aliased(change: Callable[[torch.Tensor], torch.Tensor], value: T) -> T:
-    """`map_tensors`, for a change that goes element by element. Views of one memory stay views of one memory."""
+    """Applies an elementwise change to each tensor in a value. Views of one memory stay views of one memory."""
     groups: dict[object, dict[int, torch.Tensor]] = defaultdict(dict)
     for _, tensor in leaves_with_paths(value, tensors_only=True):
         if type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.numel():
@@ -41,9 +41,8 @@ def map_aliased(change: Callable[[torch.Tensor], torch.Tensor], value: T) -> T:
             continue
         for key, each in group.items():
             offset = changed.storage_offset() + each.storage_offset() - first
-            views[key] = (
-                changed.as_strided(each.shape, each.stride(), offset).detach().requires_grad_(each.requires_grad)
-            )
+            view = changed.as_strided(each.shape, each.stride(), offset)
+            views[key] = view.detach().requires_grad_(each.requires_grad)
     return map_tensors(lambda tensor: views[id(tensor)] if id(tensor) in views else change(tensor), value)  # type: ignore[no-any-return]
 
 
@@ -64,7 +63,7 @@ class Writable(torch.autograd.Function):
 
 
 def deep_copy(value: T, copy_tensor: Callable[[torch.Tensor], torch.Tensor], known: dict[int, Any]) -> T:
-    """Also inside objects such as a key-value cache. `known` says, by id, what stands for an object in the copy."""
+    """Copies a value, also inside objects such as a key-value cache. `known` maps an id to its stand-in."""
 
     class Copying(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -75,7 +74,7 @@ def deep_copy(value: T, copy_tensor: Callable[[torch.Tensor], torch.Tensor], kno
 
 
 def layout_in_words(tensor: torch.Tensor) -> str:
-    """Empty for a contiguous one."""
+    """Returns "broadcast", "transposed" or "strided", or "" for a contiguous tensor."""
     if tensor.layout != torch.strided or tensor.is_contiguous():
         return ""
     if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
@@ -84,7 +83,7 @@ def layout_in_words(tensor: torch.Tensor) -> str:
 
 
 def laid_like(values: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    """`values`, whatever their shape, with the order of dimensions, the gaps and the broadcasting of `model`."""
+    """Returns `values`, of any shape, with the order of dimensions, the gaps and the broadcasting of `model`."""
     if model.is_contiguous():
         return values.contiguous()
     strides, reach, their_reach = [0] * model.dim(), 1, 1

@@ -1,4 +1,4 @@
-"""Nested outputs as named leaves, and walks over the tensors in nested inputs."""
+"""One run of a model as the oracle sees it: its nested inputs and outputs as named leaves."""
 
 import copy
 import dataclasses
@@ -6,45 +6,63 @@ import functools
 import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from enum import Enum
 from types import CellType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from kbisect.errors import UsageError
+from kbisect.instrument import internals
+from kbisect.instrument.internals import without_dispatch_modes
+from kbisect.model import quirks
 
 Leaves = dict[str, Any]  # a tensor, or the text of something that is compared as text
+
+KeyPath = tuple[Any, ...]
+pytree = internals.pytree
 
 MAX_NESTING = 64
 # An object such as a key-value cache is searched this deep for tensors.
 _OBJECT_DEPTH = 6
 CHUNK = 1 << 23
 _ROW = 4093  # a prime, so that the rows of a checksum line up with those of few tensors
+GRADIENT = "gradient of "  # and then the tensor's name
+LOSS = "the loss"
 
 
 def flatten(value: Any, name: str, drains: bool = False) -> Leaves:
-    """With `drains`, generators and other iterators are run to their ends."""
+    """Returns a value's leaves by name. With `drains`, generators and other iterators are run to their ends."""
     return {leaf_name(name, path): leaf for path, leaf in leaves_with_paths(value, drains=drains)}
 
 
-def leaf_name(root: str, path: pytree.KeyPath) -> str:
+def named_tensors(value: Any, root: str, opens_objects: bool = False) -> Leaves:
+    """Returns the tensors in a value. Objects stay closed: a cache grows, and the next call shows what is in it."""
+    found = leaves_with_paths(value, tensors_only=True, opens_objects=opens_objects)
+    return {leaf_name(root, path): leaf for path, leaf in found}
+
+
+def tensors_among(leaves: Leaves) -> Leaves:
+    return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
+
+
+def leaf_name(root: str, path: KeyPath) -> str:
     return root + "".join(map(_step, path))
 
 
-def _step(key: pytree.KeyEntry) -> str:
+def _step(key: Any) -> str:
     is_word = isinstance(key, pytree.MappingKey) and isinstance(key.key, str) and key.key.isidentifier()
-    return f".{key.key}" if is_word else str(key)  # type: ignore[attr-defined]
+    return f".{key.key}" if is_word else str(key)
 
 
 def leaves_with_paths(
     value: Any, tensors_only: bool = False, opens_objects: bool = True, drains: bool = False
-) -> Iterator[tuple[pytree.KeyPath, Any]]:
-    """It opens one level at a time, since pytree alone would follow a cycle for ever."""
+) -> Iterator[tuple[KeyPath, Any]]:
+    """Yields each leaf with its path. It opens one level at a time, since pytree would follow a cycle for ever."""
 
-    def walk(value: Any, parents: tuple[int, ...], objects: int) -> Iterator[tuple[pytree.KeyPath, Any]]:
+    def walk(value: Any, parents: tuple[int, ...], objects: int) -> Iterator[tuple[KeyPath, Any]]:
         if len(parents) > MAX_NESTING:
             raise UsageError(f"An output is nested more than {MAX_NESTING} deep. Pick what to judge with outputs=.")
         if (leaf := _as_leaf(value)) is not None:
@@ -62,7 +80,7 @@ def leaves_with_paths(
 
 
 def _snapshot(item: Any) -> Any:
-    """A stream may fill one buffer again and again."""
+    """Copies an item of a stream, which may fill one buffer again and again."""
     return item.clone() if isinstance(item, torch.Tensor) else item
 
 
@@ -107,7 +125,7 @@ def _attributes(value: Any) -> list[tuple[Any, Any]]:
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """The same structure with each tensor changed. A tensor that is given twice stays one tensor."""
+    """Returns the same structure with each tensor changed. A tensor that is given twice stays one tensor."""
     return pytree.tree_map(functools.partial(_mapped, change, {}), value)
 
 
@@ -126,10 +144,10 @@ def _mapped(change: Callable[[torch.Tensor], torch.Tensor], done: dict[int, torc
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """An ordinary strided tensor with the same values."""
+    """Returns an ordinary strided tensor with the same values."""
     tensor = tensor.detach()
-    if hasattr(tensor, "full_tensor"):
-        tensor = tensor.full_tensor()
+    if quirks.is_sharded(tensor):
+        tensor = tensor.full_tensor()  # type: ignore[attr-defined]
     if tensor.is_quantized:
         return tensor.dequantize()
     return (tensor if tensor.layout == torch.strided else tensor.to_dense()).resolve_conj().resolve_neg()
@@ -140,7 +158,7 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def checksum(leaf: Any) -> str:
-    """Cheap enough for gigabytes: a CRC of the wrapping sums of the bits, by row and by column. It is no proof."""
+    """Returns a CRC of the wrapping sums of the bits, by row and by column: cheap for gigabytes, but no proof."""
     if not isinstance(leaf, torch.Tensor):
         return str(leaf)
     if leaf.is_meta or not leaf.numel() or type(leaf.data) is not torch.Tensor:
@@ -151,3 +169,60 @@ def checksum(leaf: Any) -> str:
     rows = bits[: bits.numel() // _ROW * _ROW].view(-1, _ROW)
     sums = torch.cat([rows.sum(0, dtype=bits.dtype), rows.sum(1, dtype=bits.dtype), bits[rows.numel() :]])
     return f"{leaf.dtype}{tuple(leaf.shape)}{leaf.stride()}:{zlib.crc32(sums.cpu().numpy().tobytes())}"
+
+
+@dataclass
+class Observed:
+    results: Leaves  # outputs, then inputs and buffers after the call
+    gradients: Leaves = field(default_factory=dict)
+    before: dict[str, str] = field(default_factory=dict)  # checksums of the weights, inputs and buffers
+    overwritten: list[str] = field(default_factory=list)  # those of them that the call changed
+    subclassed: list[str] = field(default_factory=list)  # outputs that are no plain tensors
+    narrowest: torch.dtype = torch.float64
+    draws: str = ""  # the state of the generators after the call, if it drew random numbers
+    prints: dict[str, Any] = field(default_factory=dict)  # to find each weight by, should a change move it
+    batch: dict[str, str] = field(default_factory=dict)  # checksums of the inputs of a call in a script
+    is_new_batch: bool = False  # those inputs are data, and owe nothing to an earlier call
+    settings: dict[str, float | str] = field(default_factory=dict)  # of the precision or the optimizer
+    autocast: torch.dtype | None = None  # the type of the autocast region that the run has entered
+    may_be_skipped: bool = False  # a loss scaler could discard this backward pass or update
+    missed_a_tie: bool = True  # it may have decided a near-tie otherwise than the reference did
+
+    @property
+    def leaves(self) -> Leaves:
+        return self.results | self.gradients
+
+    @property
+    def outputs(self) -> dict[str, torch.Tensor]:
+        return {name: leaf for name, leaf in tensors_among(self.results).items() if name.startswith("output")}
+
+    @property
+    def finite_share(self) -> float:
+        """The share of the floating-point outputs' elements that are finite, or 1 if there are none."""
+        floats = list(filter(is_inexact, self.outputs.values()))
+        pieces = (piece for leaf in floats for piece in leaf.reshape(-1).split(1 << 26))
+        total = sum(leaf.numel() for leaf in floats)
+        return sum(int(computable(piece).isfinite().sum()) for piece in pieces) / total if total else 1.0
+
+
+def is_inexact(leaf: object) -> bool:
+    return isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+
+
+def narrowest(*dtypes: torch.dtype) -> torch.dtype:
+    """Returns the least precise of these types. The 8-bit ones do not count, since values are only stored in them."""
+    computed_in = (dtype for dtype in (*dtypes, torch.float64) if dtype.itemsize > 1)
+    return max(computed_in, key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def computable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.element_size() == 1 else tensor
+
+
+def generator_states() -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
+def generator_hash() -> str:
+    with without_dispatch_modes():
+        return "".join(str(zlib.crc32(state.numpy().tobytes())) for state in generator_states())

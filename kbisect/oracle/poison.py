@@ -35,7 +35,7 @@ def _perturb(value: int) -> None:
 
 
 def _poison_cuda_cache(expected_bytes: int) -> None:
-    """torch serves the next allocations from what has just been freed: one pool for large blocks, one for small."""
+    """Fills and frees blocks of both of torch's pools, large and small, which serve the next allocations."""
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info()
     sizes = [min(max(2 * expected_bytes, _LEAST_LARGE_BYTES), free // 4)] + [_SMALL_BLOCK] * _SMALL_BLOCKS

@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 
+from kbisect.instrument import internals
+from kbisect.instrument.patches import wrap
 from kbisect.oracle.layouts import laid_like
-from kbisect.oracle.leaves import flatten, leaves_with_paths, map_tensors
+from kbisect.oracle.leaves import flatten, is_inexact, leaves_with_paths, map_tensors
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 _MOST_ODD_SHAPES = 3
+_DELAY_CYCLES = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Suite:
 
     @property
     def is_advisory(self) -> bool:
-        """A kernel may well be written for one shape and layout."""
+        """Whether a failure is only a warning, since a kernel may well be written for one shape and layout."""
         return self.layout is not None
 
     def applied_to(self, inputs: Any) -> Any:
@@ -50,7 +53,7 @@ def seeds(count: int) -> list[Suite]:
 
 
 def all_suites(sizes: list[int]) -> list[Suite]:
-    """`sizes` are those of the inputs' dimensions, from `dimension_sizes`."""
+    """Returns every suite, for inputs whose dimensions have these sizes, from `dimension_sizes`."""
     return [
         *seeds(3),
         Suite("negated", values=torch.neg),
@@ -72,7 +75,7 @@ def dimension_sizes(inputs: Any) -> list[int]:
 
 
 def _shifted(x: torch.Tensor) -> torch.Tensor:
-    """Values of one sign come to have both; centred ones move off centre."""
+    """Shifts values of one sign to have both, and moves centred ones off centre."""
     sample = x.reshape(-1)[: 1 << 20].float()
     sample = sample[sample.isfinite()]
     mean, spread = (float(sample.mean()), float(sample.std(correction=0))) if sample.numel() else (0.0, 0.0)
@@ -80,7 +83,7 @@ def _shifted(x: torch.Tensor) -> torch.Tensor:
 
 
 def _rotated(x: torch.Tensor) -> torch.Tensor:
-    """Tokens stay tokens, and a number keeps its sign and shrinks, so it is likely still in its domain."""
+    """Returns other values that are likely still valid: tokens stay tokens, and a number keeps its sign and shrinks."""
     moved = x.detach().roll(1, -1) if x.dim() else x.detach()
     return laid_like(moved * 0.75 if x.is_floating_point() else moved, x).requires_grad_(x.requires_grad)
 
@@ -100,7 +103,7 @@ def _strided(x: torch.Tensor) -> torch.Tensor:
 
 
 def randomise_parameters(model: torch.nn.Module) -> None:
-    """Norms start with ones and zeros, which hide a weight or a bias that is never applied."""
+    """Adds noise to each weight, since a norm's first ones and zeros hide a weight or bias that is never applied."""
     statistics = [
         (name, buffer) for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))
     ]
@@ -110,3 +113,42 @@ def randomise_parameters(model: torch.nn.Module) -> None:
                 generator = torch.Generator(tensor.device).manual_seed(zlib.crc32(name.encode()))
                 noise = torch.rand(tensor.shape, generator=generator, device=tensor.device) - 0.5
                 tensor.add_(noise * (float(tensor.float().std(correction=0)) or 1.0))
+
+
+def with_late_inputs(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a call so that a stream which does not wait for the current one reads NaN."""
+
+    def delayed(*args: Any, **kwargs: Any) -> Any:
+        tensors = [leaf.detach() for leaf in flatten((args, kwargs), "").values() if is_inexact(leaf) and leaf.is_cuda]
+        inputs = [(tensor, tensor.clone()) for tensor in tensors if tensor.is_contiguous()]
+        for tensor, _ in inputs:
+            tensor.fill_(torch.nan)
+        torch.cuda.synchronize()
+        internals.delay_device(_DELAY_CYCLES)
+        while inputs:
+            torch.Tensor.copy_(*inputs.pop())
+        return map_tensors(torch.clone, call(*args, **kwargs))
+
+    return delayed
+
+
+def with_late_side_streams(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a call so that its outputs are read unwritten, unless the current stream waits for the others."""
+
+    def delayed(*args: Any, **kwargs: Any) -> Any:
+        current, held_up = torch.cuda.current_stream(), set()
+
+        def set_stream(switch: Callable[..., None], stream: torch.cuda.Stream) -> None:
+            switch(stream)
+            if stream != current and stream not in held_up and not torch.cuda.is_current_stream_capturing():
+                held_up.add(stream)
+                internals.delay_device(_DELAY_CYCLES)
+
+        with wrap(torch.cuda, "set_stream", set_stream):
+            return map_tensors(torch.clone, call(*args, **kwargs))
+
+    return delayed
+
+
+# A probe wraps a call, and writes its inputs and reads its outputs in the current stream's order, as a real model does.
+PROBES = {"late inputs": with_late_inputs, "late side streams": with_late_side_streams}

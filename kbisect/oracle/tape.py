@@ -1,68 +1,142 @@
-"""What the reference did on its way, event by event, so that a later run can be kept in step with it.
+"""The tape: what the reference did on its way, event by event, so that a later run can be kept in step with it.
 
 Rounding that is left to grow makes two honest runs part for good: another token, another expert, other weights. So a
 later run is judged at each event, and then given the reference's side of it. Each event is judged as a call is.
 """
 
-import dataclasses
-from dataclasses import dataclass, field
+import io
+import pickle
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple
 
-import msgspec
+import numpy as np
 import torch
 
-from kbisect.oracle.observed import Observed
+from kbisect.model.divergence import FORWARD, OUTSIDE, row_key
+from kbisect.oracle import limits
+from kbisect.oracle.layouts import layout_in_words
+from kbisect.oracle.leaves import Leaves, Observed, checksum, dense, map_tensors
 from kbisect.oracle.reference import Reference
 
-CHOICE, CALL, BACKWARD, UPDATE = "choice", "call", "backward", "update"
-TAPE = "tape"  # its folder, within the reference's
-_SAMPLE = 1 << 14
+RESULT = "result"  # the name of a run's last event
+_ALIGNMENT = 64
 _ROOM_TO_SPARE = 8  # weights stay on the GPU only where it has this many times their size free
 
 
+class EventKind(StrEnum):
+    CHOICE = "choice"
+    CALL = "call"
+    BACKWARD = "backward"
+    UPDATE = "update"
+    NAMED = "named"  # looked up by its name, and not met in order: a module's edge, or the run's result
+
+
+CHOICE, CALL, BACKWARD, UPDATE, NAMED = EventKind
+
+
 @dataclass
-class Event:
-    kind: str
-    site: int  # a hash of the user's stack
-    step: int
-    shapes: list[tuple[int, ...]]  # of a choice's operands
-    is_whole: bool = True  # and not a sample
+class TapeEvent:
+    kind: EventKind
+    site: int = 0  # a hash of the user's stack
+    step: int = 0
+    shapes: list[tuple[int, ...]] = field(default_factory=list)  # of a choice's operands
+    is_whole: bool = True  # its tensors are kept whole, and not as samples
     is_close: bool = False  # a choice that rounding could flip
     is_kink: bool = False  # a choice that only moves gradients
-    number: int = 0
+    number: int = 0  # how many ordered events came before it
     batch: dict[str, str] = field(default_factory=dict)  # checksums of a call's inputs
     not_finite: str = ""  # which tensor is not finite, unless a loss scaler skips the step
+    observed: bytes | Reference = b""  # pickled, unless the tape is in memory
+    calibrations: dict[str, bytes] = field(default_factory=dict)  # pickled, by the way in which float64 was run
+
+
+class TensorFile:
+    """Pickles values with their tensors in one file, from which those are mapped and not read."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.size = path, path.stat().st_size if path.exists() else 0
+        self._by_checksum: dict[str, int] = {}
+
+    def dump(self, value: Any, may_share: bool = False) -> bytes:
+        """Returns the pickle. With `may_share`, a tensor that equals an earlier one takes no more room."""
+        store, data = self._store, io.BytesIO()
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, each: Any) -> Any:
+                return store(each, may_share) if isinstance(each, torch.Tensor) else None
+
+        Pickler(data).dump(value)
+        return data.getvalue()
+
+    def load(self, data: bytes) -> Any:
+        path = str(self._path)
+        memory = torch.from_file(path, False, self.size, dtype=torch.uint8, device="cpu") if self.size else None
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, place: Any) -> torch.Tensor:
+                start, length, dtype, shape = place
+                if memory is None or not length:
+                    return torch.empty(shape, dtype=dtype, device="cpu")
+                return memory[start : start + length].view(dtype).view(shape)
+
+        return Unpickler(io.BytesIO(data)).load()
+
+    def _store(self, tensor: torch.Tensor, may_share: bool) -> tuple[int, int, torch.dtype, tuple[int, ...]]:
+        values = dense(tensor).as_subclass(torch.Tensor).contiguous().cpu()
+        data = values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy()
+        start = self._by_checksum.get(digest := checksum(tensor) if may_share else "")
+        if start is None or not np.array_equal(data, np.fromfile(self._path, np.uint8, len(data), offset=start)):
+            with self._path.open("ab") as file:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                start = file.tell()
+                self.size = start + file.write(data.data)
+        if may_share:
+            self._by_checksum[digest] = start
+        return start, len(data), values.dtype, tuple(values.shape)
 
 
 class Tape:
     """The events of the reference's run: in a folder, or else in memory."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self.folder, self._kept = folder, list[Reference]()
-        self._weights: tuple[Event, Reference] | None = None
-        is_there = folder is not None and self._index.exists()
-        self.events = msgspec.msgpack.decode(self._index.read_bytes(), type=list[Event]) if is_there else []
+        self.folder, self.tensors = folder, TensorFile(folder / "tensors") if folder else None
+        self.events: list[TapeEvent] = []
+        self.named: dict[str, TapeEvent] = {}
+        self.tokens: dict[int, list[list[int]]] = {}  # in a diff of a generation: what each step was fed
+        self._weights: tuple[TapeEvent, Reference] | None = None
+        if folder and (folder / "events").exists():  # written by this very run of kbisect, in its private folder
+            self.events, self.named, self.tokens = pickle.loads((folder / "events").read_bytes())
 
-    @property
-    def _index(self) -> Path:
-        assert self.folder is not None
-        return self.folder / "events"
-
-    def append(self, event: Event, observed: Observed) -> None:
+    def add(self, event: TapeEvent, observed: Observed, name: str = "", most: int = limits.SAMPLE) -> None:
+        """Appends an event, or files it under a name. Unless it is whole, `most` elements of each tensor are kept."""
         event.number = len(self.events)
-        self.events.append(event)
-        if self.folder:
-            Reference.save(self.folder / str(event.number), observed, None if event.is_whole else _SAMPLE)
+        if self.folder and self.tensors:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            kept = Reference.portable(observed, None if event.is_whole else most)
+            event.observed = self.tensors.dump(kept, may_share=name not in ("", RESULT))
         else:
-            copies = {name: leaf.clone() for name, leaf in observed.results.items()}
-            self._kept.append(Reference(dataclasses.replace(observed, results=copies)))
+            event.observed = Reference(replace(observed, results=map_tensors(torch.clone, observed.results)))
+        if name:
+            self.named[name] = event
+        else:
+            self.events.append(event)
 
-    def reference(self, event: Event) -> Reference:
-        return Reference.load(self.folder / str(event.number)) if self.folder else self._kept[event.number]
+    def reference(self, event: TapeEvent, calibration: str = "") -> Reference:
+        """Returns what the reference had at an event. If that is then calibrated, the tape keeps the calibration."""
+        if isinstance(event.observed, Reference):
+            return event.observed
+        tensors = self.tensors
+        assert tensors is not None
+        reference = Reference(*tensors.load(event.observed))
+        if calibration in event.calibrations:
+            reference.calibration = tensors.load(event.calibrations[calibration])
+        reference.on_calibrated = lambda made: event.calibrations.update({calibration: tensors.dump(made)})
+        return reference
 
-    def weights_at(self, event: Event) -> Reference:
-        """The latest that were kept whole. A large model is given the same ones after every step."""
+    def weights_at(self, event: TapeEvent) -> Reference:
+        """Returns the latest weights that were kept whole. A large model is given the same ones after every step."""
         kept = next(each for each in self.events[event.number :: -1] if each.kind == UPDATE and each.is_whole)
         if self._weights is None or self._weights[0] is not kept:
             self._weights = kept, self.reference(kept)
@@ -75,10 +149,11 @@ class Tape:
         return weights
 
     def save(self) -> None:
-        if self.folder and self.events:
-            self._index.write_bytes(msgspec.msgpack.encode(self.events))
+        if self.folder and (self.events or self.named):
+            (self.folder / "draft").write_bytes(pickle.dumps((self.events, self.named, self.tokens)))
+            (self.folder / "draft").replace(self.folder / "events")
 
-    def has(self, kind: str) -> bool:
+    def has(self, kind: EventKind) -> bool:
         return any(event.kind == kind for event in self.events)
 
     @property
@@ -91,13 +166,61 @@ class Tape:
         return any(event.is_close for event in self.events)
 
 
-class Recorded(Reference):
-    """A whole run of the reference: what it returned, and its tape."""
+class Recording(NamedTuple):
+    """A whole run of the reference: its tape, and what it returned."""
 
     tape: Tape
+    result: Reference
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        recorded = super().load(folder)
-        recorded.tape = Tape(folder / TAPE)
-        return recorded
+    def load(cls, folder: Path) -> "Recording":
+        return cls(tape := Tape(folder), tape.reference(tape.named[RESULT]))
+
+    def save(self, most: int | None = None) -> None:
+        self.tape.add(TapeEvent(NAMED, is_whole=most is None), self.result.observed, RESULT, most or 0)
+        self.tape.save()
+
+
+@dataclass(eq=False)
+class ModuleCall:
+    step: int
+    site: str
+    number: int = 0  # among the module's calls in the step
+    caller: "ModuleCall | None" = None
+    kernels: list[str] = field(default_factory=list)  # the changes that ran in it, and not in its parts
+    has_missed_a_tie: bool = False
+
+    def key(self, direction: str) -> str:
+        return row_key(self.step, direction, self.site, self.number)
+
+    @property
+    def callers(self) -> list["ModuleCall"]:
+        return [self.caller, *self.caller.callers] if self.caller else []
+
+
+class Edge(NamedTuple):
+    """A place where tensors cross the border of a module's call. In a diff, each is an event."""
+
+    call: ModuleCall
+    is_result: bool  # the call made them; or else its caller did
+    gradient: str = ""  # in a backward pass, the name of the one that crosses
+
+    @property
+    def direction(self) -> str:
+        return BACKWARD.value if self.gradient else FORWARD
+
+    @property
+    def name(self) -> str:
+        return f"{self.call.key(self.direction)} {'made' if self.is_result else 'got'} {self.gradient}"
+
+    @property
+    def maker(self) -> ModuleCall:
+        return self.call if self.is_result else self.call.caller or ModuleCall(self.call.step, OUTSIDE)
+
+    def observed(self, tensors: Leaves) -> Observed:
+        return Observed({}, tensors) if self.gradient else Observed(tensors)
+
+    def can_force(self, reference: Reference, name: str, tensor: torch.Tensor) -> bool:
+        """Tells whether the reference's values can be written over this tensor."""
+        is_broadcast = layout_in_words(tensor) == "broadcast" and not self.gradient
+        return name not in reference.sampled and reference.shape_of(name) == tensor.shape and not is_broadcast

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kbisect.model.rows import Report
+from kbisect.model.trial import Report
 
 Timer = Callable[[], float]  # seconds for one call
 
@@ -17,12 +17,11 @@ _TURN_SECONDS, _MOST_CALLS_A_TURN = 0.01, 25
 _LEAST_ROUNDS, _MOST_ROUNDS = 9, 61
 _BUDGET_SECONDS, _LONG_CALL_SECONDS = 5.0, 0.25
 _PLAIN_ROUNDS, _PLAIN_FACTOR = 3, 4.0  # so far from the threshold, a slow thing needs no more rounds
-# Of the sign test on the rounds' ratios.
-_DEVIATIONS = 2.6
+_DEVIATIONS = 2.6  # of the sign test on the rounds' ratios
 
 
 def timer_of(call: Callable[[], object], warm_up: int | None = None) -> Timer:
-    """A turn is the median of a few calls. Each starts with a cold L2, and ends when the whole device is idle."""
+    """Returns a timer of the median of a few calls. Each starts with a cold L2, and ends when the device is idle."""
     on_gpu = torch.cuda.is_initialized()
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size if on_gpu else 0
     evictor = torch.empty(2 * l2_bytes, dtype=torch.uint8, device="cuda") if on_gpu else None
@@ -73,14 +72,14 @@ class Timings:
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """Between which the typical ratio lies, with about 99% confidence, however the noise is distributed."""
+        """The bounds of the typical ratio, with about 99% confidence, however the noise is distributed."""
         ratios = sorted(after / before for before, after in zip(self.before, self.after, strict=True))
         outside = max(0, math.floor((len(ratios) - _DEVIATIONS * math.sqrt(len(ratios))) / 2))
         return ratios[outside], ratios[-1 - outside]
 
 
 def race(before: Timer, after: Timer, threshold: float, rounds: int | None = None) -> Timings:
-    """In turns, so that drift hits both alike, until it is clear on which side of `threshold` the ratio lies."""
+    """Times both in turns, so that drift hits them alike, until their ratio is clearly on one side of `threshold`."""
     result, start = Timings([], []), time.monotonic()
     while len(result.before) < (rounds or _MOST_ROUNDS):
         turns = [(before, result.before), (after, result.after)]
@@ -88,16 +87,13 @@ def race(before: Timer, after: Timer, threshold: float, rounds: int | None = Non
             times.append(timer())
         low, high = result.bounds
         is_late, is_plain = time.monotonic() - start > _BUDGET_SECONDS, low > _PLAIN_FACTOR * threshold
-        if (
-            len(result.before) >= (_PLAIN_ROUNDS if is_late and is_plain else _LEAST_ROUNDS)
-            and not rounds
-            and (is_late or not low <= threshold <= high)
-        ):
+        has_enough = len(result.before) >= (_PLAIN_ROUNDS if is_late and is_plain else _LEAST_ROUNDS)
+        if not rounds and has_enough and (is_late or not low <= threshold <= high):
             break
     return result
 
 
 def _spread(times: list[float]) -> float:
-    """The interquartile range."""
+    """Returns the interquartile range."""
     low, _, high = statistics.quantiles(times, n=4) if times[1:] else [0.0] * 3
     return high - low

@@ -1,6 +1,6 @@
 """Finding the reference's weights in a model that a change has fused, split, transposed or renamed.
 
-They are found by their values, row by row. A vector's values say little, so it goes where its layer's matrix went.
+A weight is found by its values, row by row. A vector's values say little, so it goes where its layer's matrix went.
 """
 
 import math
@@ -9,6 +9,8 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 import torch
+
+from kbisect.oracle.leaves import dense
 
 Weights = dict[str, torch.Tensor]
 Print = tuple[tuple[int, ...], torch.Tensor, torch.Tensor]  # a weight's shape, and a hash of each row and each column
@@ -44,11 +46,13 @@ class Matching:
         sought = [name for name in expected if name not in equal or (has_new and name in unused)]
         for name in sorted(sought, key=lambda name: len(expected[name][0]) < 2):
             shape = expected[name][0]
-            for by_columns in (False, True)[: 1 + (len(shape) > 1)]:
-                find = _find_rows if len(shape) > 1 else self._find_vector
-                if pieces := find(name, expected[name], by_columns, free):
-                    self._moved[name] = (shape, by_columns, pieces)
-                    break
+            if len(shape) < 2:
+                if pieces := self._find_vector(name, expected[name], free):
+                    self._moved[name] = (shape, False, pieces)
+            elif pieces := _find_rows(expected[name], free, by_columns=False):
+                self._moved[name] = (shape, False, pieces)
+            elif pieces := _find_rows(expected[name], free, by_columns=True):
+                self._moved[name] = (shape, True, pieces)
         holders = {piece.holder for _, _, pieces in self._moved.values() for piece in pieces}
         has_strangers = bool(free.keys() - expected.keys() - holders)
         for name in expected.keys() - self._moved.keys():
@@ -63,7 +67,7 @@ class Matching:
         return bool(self._moved)
 
     def gathered(self, own: Weights) -> Weights:
-        """Tensors that are laid out as this model's weights are, as the reference would have them."""
+        """Returns tensors that are laid out as this model's weights are, in the reference's layout."""
         found = {name: tensor for name, tensor in own.items() if name in self._same}
         for name, (shape, by_columns, pieces) in self._moved.items():
             if all(piece.holder in own for piece in pieces):
@@ -73,8 +77,14 @@ class Matching:
                 found[name] = whole
         return found
 
+    def gradients(self, expected: dict[str, Print], weights: Weights, gradients: Weights) -> Weights:
+        """Matches the weights that the reference trained, and returns their gradients as it would have them."""
+        self.add(expected, weights, unused=weights.keys() - gradients.keys())
+        lacking = {name: torch.zeros_like(each) for name, each in weights.items() if name not in gradients}
+        return self.gathered({name: dense(each) for name, each in (lacking | gradients).items()})
+
     def scatter(self, values: Weights, own: Weights) -> None:
-        """The other way: write tensors of the reference's into `own`."""
+        """Writes tensors in the reference's layout into `own`, which is the inverse of `gathered`."""
         for name, value in values.items():
             if name in self._same and name in own:
                 own[name].copy_(value)
@@ -82,7 +92,7 @@ class Matching:
             for piece in (piece for piece in pieces if piece.holder in own):
                 _put(own[piece.holder], piece.is_turned, piece.held_at, _rows(value, by_columns)[piece.rows])
 
-    def _find_vector(self, name: str, sought: Print, _: bool, free: dict[str, Print]) -> list[_Piece]:
+    def _find_vector(self, name: str, sought: Print, free: dict[str, Print]) -> list[_Piece]:
         hashes, layer = sought[1], name.rpartition(".")[0]
 
         def nearest(to: str, fits: Callable[[torch.Tensor], bool]) -> str | None:
@@ -97,17 +107,16 @@ class Matching:
             return piece._replace(holder=holder, is_turned=False) if holder else None
 
         for other, (shape, by_columns, pieces) in self._moved.items():
-            is_sibling = (
-                other.rpartition(".")[0] == layer and shape[:1] == sought[0] and len(shape) > 1 and not by_columns
-            )
+            has_its_rows = len(shape) > 1 and shape[:1] == sought[0] and not by_columns
+            is_sibling = has_its_rows and other.rpartition(".")[0] == layer
             if is_sibling and len(found := list(filter(None, map(beside, pieces)))) == len(pieces):
                 return found
         everything = torch.arange(len(hashes))
         return [_Piece(everything, whole, False, everything)] if (whole := nearest(name, hashes.equal)) else []
 
 
-def _find_rows(_: str, sought: Print, by_columns: bool, free: dict[str, Print]) -> list[_Piece]:
-    """Only if each row is there exactly once."""
+def _find_rows(sought: Print, free: dict[str, Print], by_columns: bool) -> list[_Piece]:
+    """Returns where a matrix's rows or columns now lie, or nothing unless each is there exactly once."""
     hashes, pieces = sought[2] if by_columns else sought[1], []
     width = math.prod(sought[0]) // max(1, len(hashes))
     for holder, (shape, *both) in free.items():
@@ -140,7 +149,7 @@ def _put(tensor: torch.Tensor, is_turned: bool, places: torch.Tensor, values: to
 
 
 def _hashes(weight: torch.Tensor, is_turned: bool) -> torch.Tensor:
-    """Of each row's first few values, whatever their type."""
+    """Returns a hash of each row's first few values, whatever their type."""
     if type(weight.data) is not torch.Tensor or weight.layout != torch.strided:
         return torch.zeros(0, dtype=torch.int64, device="cpu")
     starts = _as_matrices(weight.detach().real, is_turned)[..., : len(_PRIMES)].flatten(0, -2)

@@ -13,14 +13,14 @@ def usable_cores() -> int:
 
 
 def gpus_variable() -> str:
-    """ROCm obeys CUDA's, unless its own is set."""
+    """Returns the name of the variable that chooses the GPUs. ROCm obeys CUDA's, unless its own is set."""
     return "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
 
 
 def visible_gpus() -> list[str]:
     if (chosen := os.environ.get(gpus_variable())) is not None:
         return _listed(chosen)
-    if (chosen := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None:  # those that are left are counted anew
+    if (chosen := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None:  # HIP numbers these anew, from 0
         return [str(index) for index, _ in enumerate(_listed(chosen))]
     count = 0
     with suppress(OSError):

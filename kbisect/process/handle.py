@@ -16,10 +16,10 @@ import psutil
 
 from kbisect import wire
 from kbisect.errors import could_not_compare
-from kbisect.model import deaths
-from kbisect.model.frames import frames_at, frames_from_dump
+from kbisect.model import failures
+from kbisect.model.failures import frames_at, frames_from_dump
 from kbisect.model.places import remove_tree
-from kbisect.model.trial import Frame, Status, Verdict
+from kbisect.model.trial import Frame, Status, SuiteRow, Verdict
 from kbisect.process.jobs import Order
 from kbisect.process.messages import (
     Decided,
@@ -35,7 +35,7 @@ from kbisect.process.messages import (
     Stack,
     Wrote,
 )
-from kbisect.process.task import Task
+from kbisect.process.runner import Task
 
 _READ_BYTES = _LEAST_FREE_BYTES = 1 << 20
 _SECONDS_FOR_A_DUMP = 0.15
@@ -48,12 +48,11 @@ _COMPILER_PATHS = (
     "<frozen importlib",
 )
 
-
 Said = Phase | Decided | Stack | Progress | Fallback | Wrote | Imported | Note | Forked | Exited
 
 
 class Process:
-    """A template outlives its task: once that has ended well, the process goes on to fork others."""
+    """One worker process. A template outlives its task: once that has ended well, it goes on to fork others."""
 
     def __init__(
         self,
@@ -75,13 +74,13 @@ class Process:
         self._unforked: deque[Process] = deque()
         self._children: dict[int, Process] = {}
         self._stack: list[tuple[str, int, str]] = []
-        self._oom_kills = deaths.oom_kills()
+        self._oom_kills = failures.oom_kills()
         self._fallback: Verdict | None = None  # stands if the process dies in checks that only warn
         self._overdue: float | None = None
         self._compiled_until = 0.0
         self._progressed = self._stretch_began = 0.0
         self._excess: tuple[int, int] | None = None  # the memory in use, and its limit
-        self._next_look = 1.0  # a look reads all of /proc, and a short trial needs none
+        self._next_look = 1.0  # when to look for a compiler: that reads all of /proc, which short trials are spared
         os.set_blocking(output, False)
         selector.register(channel, selectors.EVENT_READ, self._read_channel)
         selector.register(output, selectors.EVENT_READ, self._read_output)
@@ -110,7 +109,7 @@ class Process:
         self._kill()
 
     def tick(self, seconds: float, most_memory: int | None) -> None:
-        """Advance the clock, and enforce the limit: first a stack dump, then SIGKILL, which nothing can ignore."""
+        """Advances the clock and enforces the limits: first a stack dump, then SIGKILL, which nothing can ignore."""
         task, limit = self.task, self.task.limit
         if self._overdue is not None:
             self._overdue += seconds
@@ -137,7 +136,7 @@ class Process:
                 os.kill(self.pid, signal.SIGUSR2)
 
     def lose(self) -> None:
-        """This process is gone, and nobody will say how. So are all that it forked."""
+        """Marks this process, and all that it forked, as gone with no exit status to tell how."""
         for child in [*self._unforked, *self._children.values()]:
             child.lose()
         self._unforked.clear()
@@ -152,10 +151,13 @@ class Process:
         return self.task.phase == "run" and 0 < self.task.limit.stretch < self.task.seconds - self._stretch_began
 
     def _memory(self) -> int:
-        """Resident and not backed by a file, with that of all its descendants."""
+        """Returns the resident bytes of this process and its descendants that no file backs."""
+        if not self.pid:
+            return 0
         total = 0
         with suppress(psutil.Error):
-            for each in [own := psutil.Process(self.pid), *own.children(recursive=True)] if self.pid else []:
+            own = psutil.Process(self.pid)
+            for each in [own, *own.children(recursive=True)]:
                 memory = each.memory_info()
                 total += memory.rss - memory.shared
         return total
@@ -256,12 +258,10 @@ class Process:
             task.on_output(f"\n{death.traceback}\n".encode(errors="replace"))
             if self._fallback:
                 task.verdict = self._fallback
-                task.verdict.suites.append(
-                    {"suite": "odd shapes and strides", "status": "warning", "detail": death.detail}
-                )
-                self._notify(
-                    Note("It crashes or hangs on odd shapes or strides. That is only a warning; --strict hunts it.")
-                )
+                row: SuiteRow = {"suite": "odd shapes and strides", "status": "warning", "detail": death.detail}
+                task.verdict.suites.append(row)
+                text = "It crashes or hangs on odd shapes or strides. That is only a warning; --strict hunts it."
+                self._notify(Note(text))
         has_failed = task.verdict.status.failed if task.verdict else task.trouble
         if has_failed and (why := self._own_trouble(task.verdict)):
             task.trouble, task.is_fault = could_not_compare(why), False
@@ -276,12 +276,12 @@ class Process:
 
     def _death(self, code: int) -> Verdict:
         if self._overdue is None:
-            return deaths.died(code, self._last_frames(), deaths.oom_kills() != self._oom_kills)
+            return failures.died(code, self._last_frames(), failures.oom_kills() != self._oom_kills)
         if self._excess:
-            return deaths.over_memory_limit(*self._excess, self._last_frames())
+            return failures.over_memory_limit(*self._excess, self._last_frames())
         phase, limit = self.task.phase, self.task.limit
         seconds = limit.loading if phase in ("load", "compare") else limit.seconds + self._compiled_until
-        return deaths.timed_out(limit.stretch if self._is_stuck else seconds, phase, self._last_frames())
+        return failures.timed_out(limit.stretch if self._is_stuck else seconds, phase, self._last_frames())
 
     def _last_frames(self) -> list[Frame]:
         with suppress(OSError):

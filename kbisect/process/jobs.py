@@ -1,4 +1,4 @@
-"""What a worker can be asked to do, and the two things that it needs of a workload.
+"""What a worker can be asked to do, and what it needs of a workload: its source and its loaded half.
 
 The parent makes a job, and the worker calls its `perform`, whose return annotation is the type of the reply.
 """
@@ -18,12 +18,12 @@ from kbisect import wire
 from kbisect.instrument.steering.decisions import Decision, Steering
 from kbisect.model import secrets
 from kbisect.model.changes import ChangeInfo
+from kbisect.model.divergence import Focus
 from kbisect.model.options import Options
 from kbisect.model.places import python_calling
 from kbisect.model.traits import Traits
 from kbisect.model.trial import Verdict
-from kbisect.process.messages import Progress
-from kbisect.process.reporter import Reporter
+from kbisect.process.messages import Progress, Reporter
 from kbisect.wire import Tagged
 
 R = TypeVar("R")
@@ -34,7 +34,7 @@ T = TypeVar("T")
 class JobState(Generic[R]):
     """How far a job has come, or how it ended."""
 
-    clean: bool = False  # asked for; once ended, whether it was so
+    clean: bool = False  # a clean process is asked for; once the job has ended, whether it had one
     phase: str = "load"
     seconds: float = 0.0  # since loading ended
     loading_seconds: float = 0.0
@@ -51,29 +51,6 @@ class JobState(Generic[R]):
     lost: bool = False  # its template died, which says nothing about the job
 
 
-@dataclass(frozen=True, kw_only=True)
-class Onlooking(ABC):
-    """The order for an onlooker, which goes along with a trial and with the runs of a reference of its own."""
-
-    @property
-    @abstractmethod
-    def reference(self) -> object:
-        """Jobs share a reference if this is equal."""
-
-    @property
-    @abstractmethod
-    def calibrations(self) -> list[Self]:
-        """One for each run in float64 that it needs. The last is what the trial is judged by."""
-
-    @abstractmethod
-    def make_folders(self) -> list[str]:
-        """Makes and returns the folders in which it keeps files, which a command's private view must let it reach."""
-
-    @abstractmethod
-    def start(self, worker: "Worker", process: str) -> object:
-        """In each process that runs the user's code: an `Onlooker`."""
-
-
 @dataclass(kw_only=True)
 class Job(ABC, Generic[R]):
     on: list[str] = field(default_factory=list)  # the ids of the changes
@@ -84,7 +61,7 @@ class Job(ABC, Generic[R]):
     leaves: str = ""  # a file that it leaves in the scratch folder for later jobs
     needs: str = ""  # one that an earlier job left
     steering: Steering = field(default_factory=Steering)
-    onlooker: Tagged[Onlooking] | None = None
+    focus: Focus | None = None  # of a diff, which has a reference of its own
 
     is_trial: ClassVar[bool] = True  # runs the whole workload, and so gets a number and a log
     is_instrumented: ClassVar[bool] = False
@@ -95,28 +72,32 @@ class Job(ABC, Generic[R]):
 
     @abstractmethod
     def perform(self, worker: "Worker") -> R:
-        """In the worker. Import what needs torch here, and not at the top of the module."""
+        """Does the job, in the worker. Import what needs torch here, and not at the top of the module."""
 
     def trials(self, state: JobState[R]) -> list[tuple[list[str], JobState[R]]]:
-        """In the parent, once it has ended: what to record, each with the changes that were on."""
+        """Returns the trials that the parent records for the ended job, each with the changes that were on."""
         return [(self.on, state)]
 
     @property
     def is_retried(self) -> bool:
-        """If it runs out of time or memory, and may not be to blame."""
+        """Whether the job runs again after running out of time or memory, for which it may not be to blame."""
         return not self.is_instrumented
 
     @property
     def trial_count(self) -> int:
         return int(self.is_trial)
 
+    def tracer(self, worker: "Worker", process: str) -> Callable[..., Any] | None:
+        """Returns a function that makes the job's head from a tape and criteria, or None for a plain `Judge`."""
+        return None
+
     def cut_to(self, trials: int) -> Self:
         return self
 
     @property
     def reference(self) -> str:
-        """The name of the reference that judges it."""
-        about = [self.subject, self.sizes, self.onlooker and self.onlooker.value.reference]
+        """The file name of the reference that judges this job."""
+        about = [self.subject, self.sizes, self.focus and [self.focus.suite, self.focus.steps]]
         return f"reference-{hashlib.sha256(ascii(about).encode()).hexdigest()[:12]}"
 
     @classmethod
@@ -193,7 +174,7 @@ class Interposition(Protocol):
     ) -> Callable[..., Any]: ...
 
     def running(self, lifted: Callable[[], AbstractContextManager[Any]]) -> AbstractContextManager[Any]:
-        """Is held round the workload. Within `lifted`, no function is swapped."""
+        """Returns the context that is held round the workload. Within `lifted`, no function is swapped."""
 
 
 @dataclass(kw_only=True)
@@ -206,7 +187,7 @@ class Interposed(Job[Verdict]):
 
     @abstractmethod
     def interposition(self, worker: "Worker") -> Interposition:
-        """In the process that runs the user's code."""
+        """Returns what stands at each swap. It is called in the process that runs the user's code."""
 
     def perform(self, worker: "Worker") -> Verdict:
         return worker.workload.interposed(self, worker)
@@ -219,7 +200,7 @@ class Preloaded(ABC):
     def for_job(self, worker: "Worker") -> "LoadedWorkload": ...
 
     def warm_up(self, worker: "Worker") -> bool:
-        """Slow work for a template to do once. False for the usual: one small compile."""
+        """Does a template's slow work, once. Returns False to ask for the usual instead: one small compile."""
         return False
 
 
@@ -231,7 +212,7 @@ class LoadedWorkload(Preloaded):
         return self
 
     def adapt(self, worker: "Worker") -> None:
-        """Before each job."""
+        """Gets the workload ready for the worker's job."""
 
     @abstractmethod
     def describe(self, worker: "Worker") -> Description: ...
@@ -240,11 +221,11 @@ class LoadedWorkload(Preloaded):
     def trial(self, job: RunTrial, worker: "Worker") -> Verdict: ...
 
     def interposed(self, job: Interposed, worker: "Worker") -> Verdict:
-        """Only for a workload with swaps."""
+        """Runs the workload with the job's interposition. Only a workload with swaps is asked."""
         raise NotImplementedError
 
     def reference(self, worker: "Worker") -> str:
-        """Save it in `worker.reference`, and return the type of its device. Only for `Traits.has_reference`."""
+        """Saves the reference in `worker.reference` and returns its device's type, if `Traits.has_reference`."""
         raise NotImplementedError
 
     def calibrate(self, job: Calibrate, worker: "Worker") -> Calibration:
@@ -267,7 +248,7 @@ class Source(ABC):
 
     @property
     def files(self) -> list[Path]:
-        """The files and folders that it names, the main one first."""
+        """The files and folders that the source names, the main one first."""
         return []
 
     @property
@@ -277,12 +258,12 @@ class Source(ABC):
 
     @property
     def variables(self) -> dict[str, str]:
-        """For its templates, where it `starts_interpreter`."""
+        """The environment variables of the templates, for a source that `starts_interpreter`."""
         return {}
 
     @abstractmethod
     def load(self, options: Options) -> Preloaded:
-        """In the worker. Import the child's half here."""
+        """Loads the workload, in the worker. Import the child's half here."""
 
 
 @dataclass
@@ -295,7 +276,7 @@ class Spec:
 
     @classmethod
     def of(cls, source: Source, options: Options, traits: Traits) -> Self:
-        # It goes with every job. A worker needs the names in the exact sets, and not thousands of sets.
+        # A spec is sent with every job, so `only` is cut down from perhaps thousands of sets to the names in them.
         names = list(dict.fromkeys(typed for exact in options.only for typed in exact))
         return cls(Tagged(source), replace(options, only=[names] if options.only else []), Tagged(traits))
 
@@ -329,7 +310,7 @@ class Worker:
         if Worker._loaded is None:
             spec = self.order.spec
             secrets.learn_changes(spec.options.env)
-            secrets.learn(wire.to_builtins(spec.source.value))  # or half of one might be quoted
+            secrets.learn(wire.to_builtins(spec.source.value))  # or a message might quote half of a secret
             Worker._loaded = spec.source.value.load(spec.options)
         return Worker._loaded
 
@@ -338,7 +319,7 @@ class Worker:
         return self.load().for_job(self)
 
     def workload_as(self, kind: Callable[..., T]) -> T:
-        """`kind` is a class, which may be abstract."""
+        """Returns the workload, which must be a `kind`. That class is typed as a callable, so it may be abstract."""
         assert isinstance(self.workload, cast(type, kind))
         return cast(T, self.workload)
 
@@ -348,7 +329,7 @@ class Worker:
         return traits
 
     def standalone(self, job: Job[Any]) -> list[str]:
-        """The command that does another job, with this one's changes and model, in a new interpreter."""
+        """Returns the command that does another job, with this one's changes and model, in a new interpreter."""
         order, own = copy.copy(self.order), self.job
         order.job = Tagged(replace(job, on=own.on, subject=own.subject, sizes=own.sizes))
         (path := self.folder / "order").write_bytes(wire.pack(order))

@@ -2,8 +2,12 @@
 
 import os
 import selectors
+import socket
+import subprocess
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -11,33 +15,101 @@ from typing import Any
 import psutil
 
 from kbisect.errors import UsageError
-from kbisect.model.places import SCRATCH, remove_tree
+from kbisect.model.places import SCRATCH, cache_folder, python_calling, remove_tree
 from kbisect.process.child.preparations import ImportLibraries, Load, Preparation, Prepared, WarmUp
 from kbisect.process.handle import Process
 from kbisect.process.jobs import Order, Spec
-from kbisect.process.messages import Note, Output, Preparing
-from kbisect.process.runner import Runner
-from kbisect.process.task import Limit, Task
-from kbisect.process.templates import TemplateTree
-from kbisect.process.toolchain import toolchain_folder
+from kbisect.process.messages import Note, Notice, Output, Preparing
+from kbisect.process.runner import Limit, Runner, Task
 from kbisect.wire import Tagged
 
+_MOST_HEADER_BYTES = 4 << 30
+_LEAST_HEADER_AGE_SECONDS = 24 * 3600  # another kbisect may be using anything more recent
+_SECONDS_TO_CLEAN_UP = 10
+# A new process spends half its time on large tensors in page faults. This moves no allocation, so it hides no fault.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _MOST_TREES = 4
 _LEAST_FREE_MEMORY = 0.5
 # A longer gap between two looks means that kbisect itself was suspended, and the trial may have been waiting for it.
 _LONGEST_TICK = 1.0
 
 
+def _trim_headers(folder: Path) -> None:
+    """Deletes the least recently used precompiled headers that are over the limit on size."""
+    headers = sorted(((path.stat(), path) for path in folder.glob("headers/*.?ch")), key=lambda each: -each[0].st_atime)
+    kept = 0
+    for stat, path in headers:
+        kept += stat.st_size
+        if kept > _MOST_HEADER_BYTES and time.time() - stat.st_atime > _LEAST_HEADER_AGE_SECONDS:
+            path.unlink()
+
+
+class TemplateTree:
+    def __init__(
+        self,
+        selector: selectors.BaseSelector,
+        environment: dict[str, str],
+        cwd: str | None,
+        scratch: Path,
+        notify: Callable[[Notice], None],
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        their_lifeline, self._lifeline = os.pipe()
+        output, their_output = os.pipe()
+        arguments = [str(theirs.fileno()), str(their_lifeline), str(scratch)]
+        # Left over from a run of torch's own bisector, these would switch parts of the compiler off.
+        ambient = {name: value for name, value in os.environ.items() if not name.startswith("TORCH_BISECT_")}
+        try:
+            self._keeper = subprocess.Popen(
+                python_calling("kbisect.process.child.keeper", *arguments),
+                env=HUGE_PAGES | ambient | environment,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=their_output,
+                stderr=their_output,
+                pass_fds=(theirs.fileno(), their_lifeline),
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise UsageError(f"Cannot start a worker in {cwd or 'this folder'}: {error.strerror}.") from error
+        finally:
+            theirs.close()
+            os.close(their_lifeline)
+            os.close(their_output)
+        started = Task(Load(), Limit(0, 0), lambda data: notify(Output(None, data)), ended=True)
+        self.bare = Process(selector, started, scratch / "none", ours, output, notify)
+        self.bare.is_template = True
+        self.cold = self.bare  # has inherited nothing but imports and the hunt's setup
+        self.warm: Process | None = None
+        self.compiler: Process | None = None  # where the warm one has only imported a script's libraries
+        self.environment, self.has_loaded = environment, False
+
+    @property
+    def is_broken(self) -> bool:
+        return any(each and each.is_gone for each in (self.bare, self.cold, self.warm, self.compiler))
+
+    def close(self) -> None:
+        with suppress(OSError):
+            os.write(self._lifeline, b"q")
+        os.close(self._lifeline)
+        with suppress(subprocess.TimeoutExpired):
+            self._keeper.wait(_SECONDS_TO_CLEAN_UP)
+        self.bare.lose()
+
+
 class LocalRunner(Runner):
     def __init__(self, spec: Spec, *hooks: Any, home: Path | None = None, cwd: str | None = None) -> None:
-        """`home` is a temporary folder to keep the scratch in. It is removed with it, however this process ends."""
+        """Makes the scratch folder, in `home` if given. Both are removed however this process ends."""
         super().__init__(spec, *hooks)
         try:
             self.scratch = Path(tempfile.mkdtemp(prefix=SCRATCH, dir=home))
         except OSError as error:
             raise _no_scratch(error) from error
         self._home, self._cwd = home or self.scratch, cwd or spec.source.value.cwd
-        self._toolchain = toolchain_folder(fallback=self.scratch / "toolchain")
+        # Hunts can share headers and CPU probes: torch keys them by its own version, the compiler and the options.
+        self._toolchain = cache_folder("toolchain") or self.scratch / "toolchain"
+        with suppress(OSError):
+            _trim_headers(self._toolchain)
         self._selector = selectors.DefaultSelector()
         self._trees: dict[tuple[tuple[str, str], ...], TemplateTree] = {}
         self._running: dict[Process, bool] = {}  # and whether it uses the shared cache
@@ -147,7 +219,7 @@ class LocalRunner(Runner):
         return process
 
     def _load(self, tree: TemplateTree, limit: Limit) -> Task[Prepared] | None:
-        """Find the warmest template that can fork. Returns the task that failed if the hunt cannot be loaded."""
+        """Finds the warmest template that can fork. Returns the task that failed if the hunt cannot be loaded."""
         loaded = self._prepare(tree, Load(), limit, "Loading the hunt")
         if loaded.is_template:
             tree.cold, tree.has_loaded = loaded, True
@@ -162,9 +234,8 @@ class LocalRunner(Runner):
                 break
         tree.has_loaded = True
         advice = "For faster trials, leave that work to model= or inputs=, and keep setup= on the CPU."
-        self.notify(
-            Note(f"Loading the hunt {prepared.unsafe}, which makes a fork unsafe, so each trial {way}. {advice}")
-        )
+        text = f"Loading the hunt {prepared.unsafe}, which makes a fork unsafe, so each trial {way}. {advice}"
+        self.notify(Note(text))
         return None
 
     def _warm(self, tree: TemplateTree, limit: Limit, is_for_a_script: bool) -> Process:

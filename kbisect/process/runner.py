@@ -1,17 +1,37 @@
-"""What the engine asks of a runner, on this machine or on a cluster."""
+"""A task, which is one job in one process, and what the engine asks of the runner of tasks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from kbisect.process.jobs import Spec
+from kbisect.process.jobs import Job, JobState, Spec
 from kbisect.process.messages import Notice
-from kbisect.process.task import Task
 
 R = TypeVar("R")
 
 THIS_MACHINE = "this machine"
-_SECONDS_A_POLL = 0.05
+SECONDS_A_POLL = 0.05
+
+
+@dataclass
+class Limit:
+    """How long a job may take."""
+
+    seconds: float  # from the end of loading
+    loading: float
+    compiling: float = 0.0  # more time, granted only while a compiler is at work
+    stretch: float = 0.0  # if not 0, the most that one run of the user's code may take, compiling aside
+
+
+@dataclass(eq=False)
+class Task(JobState[R]):
+    job: Job[R]
+    limit: Limit
+    on_output: Callable[[bytes], None] = lambda _: None
+    variables: dict[str, str] = field(default_factory=dict)  # of the scheduler's choosing, such as which GPU
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
 
 class Runner(ABC):
@@ -21,8 +41,8 @@ class Runner(ABC):
     def __init__(
         self, spec: Spec, notify: Callable[[Notice], None] = lambda _: None, waiting: Callable[[], None] = lambda: None
     ) -> None:
-        """`waiting` is called during every wait, and may raise to abandon it."""
-        self.spec, self.notify, self.waiting = spec, notify, waiting
+        self.spec, self.notify = spec, notify
+        self.waiting = waiting  # is called during every wait, and may raise to abandon it
 
     @property
     def slots(self) -> int:
@@ -37,7 +57,7 @@ class Runner(ABC):
     def wait_for(self, task: Task[Any]) -> None:
         while not task.ended:
             self.waiting()
-            self.pump(_SECONDS_A_POLL)
+            self.pump(SECONDS_A_POLL)
 
     @abstractmethod
     def start(self, task: Task[Any]) -> None: ...
@@ -47,11 +67,11 @@ class Runner(ABC):
 
     @abstractmethod
     def pump(self, seconds: float) -> None:
-        """Wait at most this long for something to happen, and deal with it."""
+        """Waits at most this long for something to happen, and deals with it."""
 
     @abstractmethod
     def has(self, name: str) -> bool:
-        """Whether a job has left this in the scratch folder, and it is still there."""
+        """Returns whether a file that a job left in the scratch folder is still there."""
 
     @abstractmethod
     def discard(self, name: str) -> None: ...

@@ -1,14 +1,14 @@
-"""Many small effects that cross a threshold together make any large enough set look minimal.
+"""Telling a culprit from many small effects that cross a threshold together.
 
-The tell is that its members are interchangeable: other changes make up for whichever one is taken out.
+Such effects make any large enough set look minimal. The sign is that its members are interchangeable: other changes
+make up for whichever one is taken out.
 """
 
 import math
 
 from kbisect.bits import highest, lowest, members, singles, within
-from kbisect.search.evidence import Case
+from kbisect.search.evidence import Case, Rate
 from kbisect.search.model import Discovery
-from kbisect.search.odds import Rate
 from kbisect.search.proof import confirm
 
 # Interactions of more changes than this are so rare that the question is asked before the narrowing ends.
@@ -22,7 +22,7 @@ _ACTIVITY = "Checking whether small effects add up"
 
 
 def is_cumulative(case: Case, failing: int, held: int, origin: int, rate: Rate, proved: bool) -> bool:
-    """`held` are members that `failing` needs; `origin` is the largest set that it was cut from."""
+    """Returns whether small effects add up. `failing` needs the members `held`, and was cut from the set `origin`."""
     if held.bit_count() < 2:
         return False
     graded = _graded_members(case, failing, held)
@@ -50,7 +50,7 @@ def is_cumulative(case: Case, failing: int, held: int, origin: int, rate: Rate, 
 
 
 def _graded_members(case: Case, failing: int, held: int) -> int:
-    """The members without which the margin falls only part of the way to the baseline's."""
+    """Returns the members without which the margin falls only part of the way to the baseline's."""
     floor, peak = _margin(case, 0), _margin(case, failing)
     if floor is None or peak is None or not floor < peak < math.inf:
         return 0
@@ -63,7 +63,7 @@ def _graded_members(case: Case, failing: int, held: int) -> int:
 
 
 def _most_that_stays_calm(case: Case, kept: int, spare: int, rate: Rate) -> int:
-    """The longest prefix of `spare` that does not bring the failure back by itself, as a second cause would."""
+    """Returns the longest prefix of `spare` that does not bring the failure back by itself, as a second cause would."""
     prefixes = [spare & ((1 << position) - 1) for position in members(spare)] + [spare]
     calm, failing = 0, len(prefixes)
     while failing - calm > 1:
@@ -89,14 +89,13 @@ def describe(case: Case, failing: int, origin: int, rate: Rate) -> Discovery:
 
 
 def _largest_contributors(case: Case, origin: int) -> list[tuple[int, float]]:
-    """Follow the larger margin down to single changes. A real culprit among the small effects shows up here too."""
+    """Returns the changes with the largest margins, found by halving. A real culprit among them shows up here too."""
     floor = _margin(case, 0) or 0.0
 
     def effect(changes: int) -> float:
         if not case.runs(changes):
-            raise case.need(
-                changes, "probe", "Measuring the largest contributors", 0.3, 2 * changes.bit_count().bit_length()
-            )
+            expected = 2 * changes.bit_count().bit_length()
+            raise case.need(changes, "probe", "Measuring the largest contributors", 0.3, expected)
         margin = _margin(case, changes)
         return 0.0 if margin is None else margin - floor
 

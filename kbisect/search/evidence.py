@@ -6,15 +6,62 @@ The search keeps no state. It reasons from the evidence until it lacks a trial, 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from kbisect.bits import within
 from kbisect.search.model import PASS, Observation, Request
-from kbisect.search.odds import Rate
 
 # More signatures than this from one place means that the message varies with the changes, not with the fault.
 _MOST_SIGNATURES_IN_A_FAMILY = 4
 # A side question is settled when a flaky failure would have shown itself with this chance.
 _SIDE_QUESTION_POWER = 0.95
+_STEADY_PRIOR = 0.7
+_CLEARLY = 0.05
+# Below this rate a hunt takes thousands of trials. It is better to say so.
+_RAREST, _RUNS_BEFORE_GIVING_UP = 0.06, 40
+
+
+class Rate(NamedTuple):
+    """How often an outcome shows. Its prior is a spike at 1 (most bugs are steady) and a uniform slab below it."""
+
+    hits: int
+    misses: int
+    suspicious: bool = False  # a larger set passed, which a steady and unmasked failure cannot do
+
+    @property
+    def flaky(self) -> bool:
+        return self.misses > 0
+
+    @property
+    def runs(self) -> int:
+        return self.hits + self.misses
+
+    @property
+    def mean(self) -> float:
+        return (self.hits + 1) / (self.runs + 2) if self.flaky else 1.0
+
+    @property
+    def is_too_rare(self) -> bool:
+        return self.runs >= _RUNS_BEFORE_GIVING_UP and self.hits < _RAREST * self.runs
+
+    def chance_of_misses(self, count: int) -> float:
+        """Returns the chance that a set which holds the cause passes `count` times running."""
+        a, b = self.hits + 1, self.misses + 1
+        under_slab = math.exp(_log_beta(a, b + count) - _log_beta(a, b))
+        if self.flaky or self.suspicious or count == 0:
+            return under_slab
+        slab = (1 - _STEADY_PRIOR) / a
+        return under_slab * slab / (slab + _STEADY_PRIOR)
+
+    def is_clearly_below(self, other: "Rate") -> bool:
+        """Returns whether these counts lie below the other's mean, by a one-sided binomial test."""
+        log_hit, log_miss = math.log(other.mean), math.log1p(-other.mean)
+        tail = sum(
+            math.exp(hits * log_hit + (self.runs - hits) * log_miss - _log_beta(hits + 1, self.runs - hits + 1))
+            / (self.runs + 1)
+            for hits in range(self.hits + 1)
+        )
+        return tail < _CLEARLY
 
 
 class Need(Exception):
@@ -54,7 +101,7 @@ def _merge_restless_families(observations: Sequence[Observation]) -> Sequence[Ob
 
 
 def _merge_later_signs(observations: Sequence[Observation]) -> Sequence[Observation]:
-    """A right change may hide the first sign of another's fault, as a fused loss hides the logits."""
+    """Gives a later sign of a fault the outcome of its first, which a right change such as a fused loss may hide."""
     later = {(seen.outcome, seen.may_follow, seen.on) for seen in observations if seen.may_follow}
     wanted = {first for _, first, _ in later}
     earlier = {(seen.outcome, seen.on) for seen in observations if seen.outcome in wanted}
@@ -94,7 +141,7 @@ class Case:
 
     @property
     def telling_misses(self) -> list[Observation]:
-        """Another failure may have cut a trial short, unless a larger set shows that the hunted one comes first."""
+        """The calm misses, and those within a set that hit. In the rest another failure may have come first."""
         hit_sets = {seen.on for seen in self.hits}
         return [seen for seen in self.misses if self.is_calm(seen) or any(within(seen.on, on) for on in hit_sets)]
 
@@ -108,7 +155,7 @@ class Case:
         return [seen for seen in self.runs(changes) if self.is_calm(seen)]
 
     def rate(self, changes: int) -> Rate:
-        """How often the outcome shows when all of `changes` are on."""
+        """Returns how often the outcome shows when all of `changes` are on."""
         hits = [seen for seen in self.hits if within(changes, seen.on)]
         hit_sets = {seen.on for seen in hits}
         above = [seen for seen in self.misses if seen.judged and within(changes, seen.on)]
@@ -128,7 +175,7 @@ class Case:
         return Need(request, activity, (self.target, self.usual, chance), expected)
 
     def shows(self, changes: int, rate: Rate, activity: str, chance: float = 0.5, purpose: str = "probe") -> bool:
-        """Whether this set gives the outcome, with as many runs as the rate calls for."""
+        """Returns whether this set gives the outcome, after as many runs as the rate calls for."""
         if self.hits_at(changes):
             return True
         if len(self.runs(changes)) < runs_to_rule_out(rate):
@@ -138,3 +185,7 @@ class Case:
 
 def runs_to_rule_out(rate: Rate) -> int:
     return math.ceil(math.log(1 - _SIDE_QUESTION_POWER) / math.log(1 - rate.mean)) if rate.flaky else 1
+
+
+def _log_beta(a: float, b: float) -> float:
+    return math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)

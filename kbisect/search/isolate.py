@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 from kbisect.bits import singles, within
 from kbisect.search import cumulative
-from kbisect.search.evidence import Case
+from kbisect.search.evidence import Case, Rate
 from kbisect.search.model import PASS, Discovery, Doubt
 from kbisect.search.narrow import PROOF_TRIALS, narrow
-from kbisect.search.odds import Rate
-from kbisect.search.order import Order
+from kbisect.search.order import Ranking
 from kbisect.search.proof import UnprovableError, prove
 
 _MOST_EARLY_REPEATS = 5
@@ -17,15 +16,15 @@ _SITES_TO_SAMPLE = 7
 _PASSES_TO_BELIEVE_A_MASK = 3
 
 
-def isolate(case: Case, order: Order, failing: int, is_open: Callable[[int], bool]) -> Discovery | Doubt:
-    """`is_open` tells the sets whose outcome no earlier discovery explains."""
+def isolate(case: Case, order: Ranking, failing: int, is_open: Callable[[int], bool]) -> Discovery | Doubt:
+    """Narrows and proves a failing set. `is_open` tells the sets whose outcome no earlier discovery explains."""
     try:
         return _isolate(case, order, failing, is_open)
     except UnprovableError as error:
         return error.doubt
 
 
-def _isolate(case: Case, order: Order, failing: int, is_open: Callable[[int], bool]) -> Discovery | Doubt:
+def _isolate(case: Case, order: Ranking, failing: int, is_open: Callable[[int], bool]) -> Discovery | Doubt:
     rate = case.rate(failing)
     first = case.hits_at(failing)[0]
     if not failing:
@@ -61,7 +60,7 @@ def _isolate(case: Case, order: Order, failing: int, is_open: Callable[[int], bo
 
 
 def _watch_the_rate(case: Case, failing: int, held: int, rate: Rate) -> None:
-    """A flaky failure looks like one that needs ever more changes. So each held change buys repeats of the set."""
+    """Asks for more repeats of the set for each held change, since a flaky failure seems to need ever more changes."""
     count = held.bit_count()
     if rate.flaky:
         short = rate.hits < 3 + 2 * count
@@ -75,8 +74,8 @@ def _watch_the_rate(case: Case, failing: int, held: int, rate: Rate) -> None:
         raise case.need(failing, "repeat", activity, min(rate.mean, 0.95), expected)
 
 
-def _widen(case: Case, order: Order, discovery: Discovery, origin: int, rate: Rate) -> None:
-    """Mark each member whose kernel fails just as well at its other sites."""
+def _widen(case: Case, order: Ranking, discovery: Discovery, origin: int, rate: Rate) -> None:
+    """Marks each member whose kernel fails just as well at its other sites."""
     for member in singles(discovery.changes):
         others = order.siblings(member) & origin & ~discovery.changes
         idle = next((seen.idle for seen in case.hits_at(origin)), 0)
@@ -92,8 +91,8 @@ def _widen(case: Case, order: Order, discovery: Discovery, origin: int, rate: Ra
             discovery.proof = sorted(discovery.proof + [case.hits_at(swap)[0].trial for swap in swaps])
 
 
-def _find_mask(case: Case, order: Order, discovery: Discovery) -> None:
-    """A larger set passed. If it passes again and again, search it for what hides the failure."""
+def _find_mask(case: Case, order: Ranking, discovery: Discovery) -> None:
+    """Searches a larger set that passes again and again for the changes that hide the failure."""
     hiding = Case(case.evidence, PASS, case.base | discovery.changes, case.target, case.trusting)
     passing = min((seen.on & ~hiding.base for seen in hiding.hits), key=int.bit_count)
     if not case.trusting and len(hiding.hits) < _PASSES_TO_BELIEVE_A_MASK:

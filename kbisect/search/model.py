@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 PASS = "pass"
+TRIES_WHEN_INVALID = 2
 
 
 class Observation(NamedTuple):
@@ -57,10 +58,6 @@ class Discovery:
     unproven: int = 0
     minimal: bool = True
     contributors: list[tuple[int, float]] = field(default_factory=list)  # change, its margin alone
-
-    def breakers(self, members: list[int]) -> list[int]:
-        """For each member, what must be off for this discovery to be out of the way."""
-        return [self.wide.get(member, member) for member in members]
 
 
 class Doubt(NamedTuple):

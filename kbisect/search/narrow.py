@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from kbisect.bits import highest, lowest, members, within
-from kbisect.search.evidence import Case, Need
-from kbisect.search.odds import Rate
-from kbisect.search.order import Order
+from kbisect.search.evidence import Case, Need, Rate
+from kbisect.search.order import Ranking
 
 # Needed changes lie along the line as a Poisson process whose rate has this Gamma prior. It expects one or two, and
 # learns to take short steps when they turn out to be dense.
@@ -26,14 +25,14 @@ PROOF_TRIALS = 5
 
 
 def most_telling_share(rate: float) -> float:
-    """The split that tells most: a half for a steady failure, falling to 1/e for a rare one."""
+    """Returns the split that tells most: a half for a steady failure, falling to 1/e for a rare one."""
     return 1 / math.e + (0.5 - 1 / math.e) * rate**2
 
 
 class Line:
     """The posterior over where the last needed change lies among the candidates. Cut n keeps the first n of them."""
 
-    def __init__(self, order: Order, candidates: int) -> None:
+    def __init__(self, order: Ranking, candidates: int) -> None:
         self.order = order
         self.positions = members(candidates)
         weights = (order.weights[position] / order.total_weight for position in self.positions)
@@ -43,16 +42,15 @@ class Line:
         self._steps: list[tuple[int, float]] = []
 
     def weigh(self, held: int, lacking: list[int], rate: float) -> None:
-        """Take in the misses. One that kept the first n candidates speaks against every cut up to n."""
+        """Takes in the misses. One that kept the first n candidates speaks against every cut up to n."""
         self._held = held
-        ends = [bisect_left(self.positions, lowest(mask).bit_length() - 1) for mask in lacking]
-        ends.sort()
+        ends = sorted(bisect_left(self.positions, lowest(mask).bit_length() - 1) for mask in lacking)
         # Runs of cuts with one likelihood: (last cut, likelihood).
         self._steps = [(end, (1 - rate) ** (len(ends) - index)) for index, end in enumerate(ends)]
         self._steps.append((self.length, 1.0))
 
     def chance(self, cut: int) -> float:
-        """That the first `cut` candidates are enough."""
+        """Returns the chance that the first `cut` candidates are enough."""
         return self._mass(cut) / self._mass(self.length)
 
     def best_cut(self, rate: float) -> int:
@@ -67,7 +65,7 @@ class Line:
         return candidates & ((1 << self.positions[cut]) - 1)
 
     def _edges(self, cut: int) -> Iterator[int]:
-        """The two ends of the kernel that this cut would split."""
+        """Yields the two ends of the kernel that this cut would split."""
         kernels, positions = self.order.kernels, self.positions
         kernel = kernels[positions[cut]]
         if not kernel:
@@ -94,8 +92,8 @@ class Line:
         return mass
 
 
-def narrow(case: Case, order: Order, failing: int, rate: Rate) -> tuple[int, Need | None]:
-    """The members of `failing` that look needed, and the trial to run next if there are others."""
+def narrow(case: Case, order: Ranking, failing: int, rate: Rate) -> tuple[int, Need | None]:
+    """Returns the members of `failing` that look needed, and the trial to run next if there are others."""
     lacking = [failing & ~seen.on for seen in case.telling_misses if not within(failing, seen.on)]
     held, candidates = 0, failing
     line = Line(order, candidates)

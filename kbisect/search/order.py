@@ -11,7 +11,7 @@ from kbisect.bits import members
 from kbisect.search.model import Problem
 
 
-class Order:
+class Ranking:
     def __init__(self, problem: Problem) -> None:
         size = self._size = problem.size
         kernels = list(problem.kernels) or [""] * size
@@ -47,7 +47,7 @@ class Order:
         return mask if self._unchanged or not mask else int("".join(self._from_line(self._digits(mask)))[::-1], 2)
 
     def siblings(self, change: int) -> int:
-        """Every site of this change's kernel, itself included."""
+        """Returns every site of this change's kernel, itself included."""
         return self._sites.get(self.kernels[change.bit_length() - 1], change)
 
     def share(self, changes: int) -> float:

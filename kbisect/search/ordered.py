@@ -12,15 +12,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kbisect.bits import highest, mask_of, members, within
-from kbisect.search.evidence import Case, Evidence, Need
-from kbisect.search.model import PASS, Discovery, Doubt, Observation, Plan, Request
+from kbisect.search.evidence import Case, Evidence, Need, Rate
+from kbisect.search.model import PASS, TRIES_WHEN_INVALID, Discovery, Doubt, Observation, Plan, Request
 from kbisect.search.narrow import PROOF_TRIALS, most_telling_share
-from kbisect.search.odds import Rate
 from kbisect.search.proof import MOST_CONFIDENCE, UnprovableError, change_in, confirm, most_doubt
 from kbisect.search.strategy import ANY_FAILURE
 
 GOOD = -1  # the place of the good end, which is the baseline
-_TRIES_WHEN_INVALID = 2
 # The user says that the bad end fails. Twelve runs miss a failure of one in three in under 1% of hunts.
 _RUNS_FOR_EACH_REPEAT = 4
 _SETTLED = 0.05
@@ -32,9 +30,9 @@ _MOST_SKIPS = 16
 
 @dataclass(frozen=True)
 class OrderedSearch:
-    """A trial has one place on. Parents come before their children, and the last suspect is the bad end."""
+    """The search through commits or values. A trial has one place on, and the last suspect is the bad end."""
 
-    parents: Sequence[Sequence[int]]
+    parents: Sequence[Sequence[int]]  # by place; parents come before their children
     suspects: int  # a parent that is no suspect is older than the good end, and so presumed good
     skipped: int = 0
     repeat: int = 3
@@ -67,17 +65,17 @@ class OrderedSearch:
         return plan
 
     def _check_ends(self, evidence: Evidence, plan: Plan) -> Observation | None:
-        """The failure to hunt, if there is one."""
+        """Tries the good and the bad end, and returns the failure to hunt, if there is one."""
         expected = self.suspects.bit_count().bit_length() + PROOF_TRIALS
 
         def judged(on: int, purpose: str, is_as_said: bool, patience: int) -> list[Observation]:
             runs = [seen for seen in evidence.at(on) if seen.judged]
             wanted = 1 if self.trusting else patience
             is_open = not is_as_said and (len(runs) < wanted or not (self.trusting or any(seen.clean for seen in runs)))
-            if is_open and len(evidence.at(on)) - len(runs) < _TRIES_WHEN_INVALID + len(runs):
+            if is_open and len(evidence.at(on)) - len(runs) < TRIES_WHEN_INVALID + len(runs):
                 request = Request(on, purpose, clean=len(runs) >= wanted - 1)
                 guess = (ANY_FAILURE, PASS, 0.9 if on and not runs else 0.1)
-                raise Need(request, f"Trying the {purpose}" + " again" * bool(runs), guess, expected)
+                raise Need(request, f"Trying the {purpose}" + (" again" if runs else ""), guess, expected)
             return runs
 
         passes = any(seen.outcome == PASS for seen in evidence.at(0))
@@ -124,7 +122,7 @@ class _Bisection:
         self._prove(chances)
 
     def _levels(self, passes: list[int]) -> dict[int, int]:
-        """The suspects, by how many passes speak against each."""
+        """Returns the suspects, grouped by how many passes speak against each."""
         levels = {0: self.order.reach[self.bad]}
         for held in (self.order.reach[place] for place in passes):
             before, levels = levels, defaultdict(int)
@@ -134,10 +132,9 @@ class _Bisection:
         return {count: mask for count, mask in levels.items() if mask}
 
     def _chances(self) -> dict[int, float]:
-        """For each place that is still in question, the chance that it holds the fault."""
+        """Returns, for each place that is still in question, the chance that it holds the fault."""
         levels = self.levels if self.rate.flaky else {0: self.levels[0]}
         weighed = [(Rate(self.rate.hits, 0).chance_of_misses(count), mask) for count, mask in levels.items()]
-
         heaviest = max(weight for weight, _ in weighed)
         weighed = [(weight, mask) for weight, mask in weighed if weight > 1e-6 * heaviest]
 
@@ -145,13 +142,12 @@ class _Bisection:
             return sum(weight * (mask & self.order.reach[place]).bit_count() for weight, mask in weighed)
 
         total, least = mass(self.bad), _SETTLED if self.rate.flaky else 0.0
-        chances = {
-            place: mass(place) / total for place in members(sum(mask for _, mask in weighed)) if place != self.bad
-        }
+        places = members(sum(mask for _, mask in weighed))
+        chances = {place: mass(place) / total for place in places if place != self.bad}
         return {place: chance for place, chance in chances.items() if chance > least}
 
     def _next_probe(self, chances: dict[int, float]) -> int | None:
-        """What is broken comes in stretches, so the more skips there are, the further it steps from them."""
+        """Returns the place to try next. Broken ones come in stretches, so more skips make it step further away."""
         places, aim = list(chances), most_telling_share(self.rate.mean)
         skips = [index for index, place in enumerate(places) if place in self.spoiled]
 
@@ -184,7 +180,8 @@ class _Bisection:
         doubt = self._doubt(inside, 0, [])
         if doubt > min(_MOST_DOUBT, most_doubt(self.rate)) and not case.trusting:
             after = {edge: self._doubt(inside, 0, [edge]) for edge in [*controls, GOOD]}
-            after |= {} if self.rate.flaky else {self.bad: self._doubt(inside, 1, [])}
+            if not self.rate.flaky:
+                after[self.bad] = self._doubt(inside, 1, [])
             changed = {place: change for place in after if (change := change_in(case, _on(place)))}
             # Hits alone never rule out luck, so the good end must still give verdicts.
             if GOOD in changed:
@@ -193,20 +190,12 @@ class _Bisection:
             chance, expected = 0.95 if place == self.bad else 0.05, round(3 / self.rate.mean**2)
             raise case.need(_on(place), "proof", "Proving: until the passes cannot be luck", chance, expected)
         others = [seen.trial for place in (*edges, *span - {self.bad}) for seen in case.runs(_on(place))]
-        self.plan.discoveries.append(
-            Discovery(
-                "range" if len(span) > 1 else "culprit",
-                case.target,
-                inside,
-                hits[-1],
-                sorted(hits + others),
-                self.rate.hits / self.rate.runs,
-                min(1 / (1 + doubt), MOST_CONFIDENCE),
-            )
-        )
+        kind, proof = "range" if len(span) > 1 else "culprit", sorted(hits + others)
+        observed, confidence = self.rate.hits / self.rate.runs, min(1 / (1 + doubt), MOST_CONFIDENCE)
+        self.plan.discoveries.append(Discovery(kind, case.target, inside, hits[-1], proof, observed, confidence))
 
     def _doubt(self, inside: int, more_hits: int, more_passes: list[int]) -> float:
-        """The odds that the fault is older than these, or was there all along."""
+        """Returns the odds that the fault is older than the places `inside`, or was there all along."""
         passes = self.passes + more_passes
         weight: Callable[[int], float] = Rate(self.rate.hits + more_hits, 0).chance_of_misses
         levels = self._levels(passes).items()

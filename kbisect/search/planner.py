@@ -1,18 +1,19 @@
-"""The search's face: what to run next, and what else is worth running meanwhile."""
+"""The search's interface: what to run next, and what else is worth running meanwhile."""
 
 import heapq
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, islice
 from typing import Protocol
 
 from kbisect.search.evidence import Evidence
-from kbisect.search.fuzzing import FuzzStrategy
+from kbisect.search.fuzz import FuzzStrategy
 from kbisect.search.model import PASS, Discovery, Observation, Plan, Problem, Request
-from kbisect.search.order import Order
+from kbisect.search.order import Ranking
 from kbisect.search.strategy import Strategy
 
 _LEAST_CHANCE_WORTH_A_JOB = 0.02
+_MOST_AHEAD = 512
 
 
 class Planner(Protocol):
@@ -20,11 +21,11 @@ class Planner(Protocol):
 
 
 class Search:
-    """`plan` depends on its argument alone, so resume, undo and manual verdicts need no path of their own."""
+    """The usual planner. `plan` depends on its argument alone, so resume, undo and marks need no path of their own."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._order = Order(problem)
+        self._order = Ranking(problem)
         self._on_line: dict[Observation, Observation] = {}
         self._last: tuple[list[Observation], Plan] = ([], Plan())
 
@@ -72,7 +73,7 @@ class Search:
 
 
 def _one_for_each_set(discoveries: list[Discovery]) -> list[Discovery]:
-    """A set that fails now one way and now another, as with corrupted memory, is one finding."""
+    """Merges the discoveries of a set that fails now one way and now another, as with corrupted memory."""
     merged: dict[tuple[str, int], Discovery] = {}
     for discovery in discoveries:
         first = merged.setdefault((discovery.kind, discovery.changes), discovery)
@@ -93,7 +94,7 @@ def _passes(seen: Observation, request: Request) -> bool:
 def look_ahead(
     planner: Planner, observations: Sequence[Observation], spare: Sequence[Observation], jobs: int
 ) -> list[Request]:
-    """The next trial, then the likeliest of those that one job would run after it.
+    """Returns the next trial, then the likeliest of those that one job would run after it.
 
     `spare` are finished speculative trials. They count only once the search asks for exactly them, so the search sees
     the same evidence in the same order as with one job, and ends with the same findings.
@@ -122,19 +123,47 @@ def look_ahead(
             heapq.heappush(futures, (chance, next(tiebreak), [*imagined, known], others))
             continue
         wanted[request, sum(seen.on == request.on and seen.trial < 0 for seen in imagined)] = None
+        is_clean = request.clean or all(seen.clean for seen in observations)
         first, second, chance_of_first = plan.guess
         for outcome, share in ((first, chance_of_first), (second, 1 - chance_of_first)):
             if -chance * share >= _LEAST_CHANCE_WORTH_A_JOB:
-                guess = Observation(
-                    -1 - len(imagined),
-                    request.on,
-                    outcome,
-                    clean=request.clean or _all_clean(observations),
-                    in_turn=False,
-                )
+                guess = Observation(-1 - len(imagined), request.on, outcome, clean=is_clean, in_turn=False)
                 heapq.heappush(futures, (chance * share, next(tiebreak), [*imagined, guess], unused))
     return [request for request, _ in wanted]
 
 
-def _all_clean(observations: Sequence[Observation]) -> bool:
-    return all(seen.clean for seen in observations)
+class Replay:
+    def __init__(self, sets: Sequence[int]) -> None:
+        self._places = {on: place for place, on in enumerate(dict.fromkeys(sets))}
+        self._start_over()
+
+    def plan(self, observations: Sequence[Observation]) -> Plan:
+        """Asks for each given set in turn. It reads only new observations, so that thousands of sets stay quick."""
+        if list(observations[: len(self._seen)]) != self._seen:
+            self._start_over()
+        for seen in observations[len(self._seen) :]:
+            self._take_in(seen)
+        plan = Plan(discoveries=[self._failures[place] for place in sorted(self._failures)], never_ran=self._idle)
+        if self._waiting:
+            plan.in_any_order = list(islice(self._waiting.values(), _MOST_AHEAD))
+            plan.request = plan.in_any_order[0]
+            plan.activity, plan.expected = "Running the given configurations", len(self._waiting)
+        return plan
+
+    def _start_over(self) -> None:
+        self._seen: list[Observation] = []
+        self._waiting = {on: Request(on, "exact", clean=True) for on in self._places}
+        self._failures: dict[int, Discovery] = {}
+        self._idle = 0
+
+    def _take_in(self, seen: Observation) -> None:
+        self._seen.append(seen)
+        if (place := self._places.get(seen.on)) is None:
+            return
+        self._waiting.pop(seen.on, None)
+        if seen.outcome == PASS:
+            self._failures.pop(place, None)
+            self._idle |= seen.idle
+        else:
+            kind = "culprit" if seen.judged else "unjudged"
+            self._failures[place] = Discovery(kind, seen.outcome, seen.on, seen.trial, [seen.trial], minimal=False)

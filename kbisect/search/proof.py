@@ -10,10 +10,9 @@ time: the set fails, a control passes, the set fails again, and so once more.
 from collections.abc import Sequence
 
 from kbisect.bits import singles, within
-from kbisect.search.evidence import Case, Need
+from kbisect.search.evidence import Case, Need, Rate
 from kbisect.search.model import PASS, Discovery, Doubt, Observation
-from kbisect.search.odds import Rate
-from kbisect.search.order import Order
+from kbisect.search.order import Ranking
 
 STEADY_HITS = 3
 _FLAKY_HITS = 5
@@ -31,23 +30,19 @@ _LEAST_RIVAL_ODDS = 4.0
 _SECOND_CAUSE_ODDS = 300.0
 
 
-def hits_to_prove(case: Case, rate: Rate) -> int:
-    return _FLAKY_HITS if rate.flaky else 1 if case.trusting else STEADY_HITS
-
-
 def most_doubt(rate: Rate) -> float:
     return _MOST_FLAKY_DOUBT if rate.flaky else _MOST_DOUBT
 
 
 class UnprovableError(Exception):
-    """The set has stopped giving the outcome, and does not pass either. No more trials would prove it."""
+    """A set has stopped giving the outcome, and does not pass either. No more trials would prove it."""
 
     def __init__(self, doubt: Doubt) -> None:
         self.doubt = doubt
 
 
 def confirm(case: Case, changes: int, rate: Rate, controls: Sequence[int] = ()) -> list[int]:
-    """The trials in which exactly this set gave the outcome. `controls` are sets that should not, the best first."""
+    """Returns the trials that prove this set gives the outcome. `controls` are sets that should not, the best first."""
 
     def need(on: int, activity: str, chance: float, expected: int, clean: bool = False) -> Need:
         if doubt := change_in(case, changes):
@@ -57,7 +52,8 @@ def confirm(case: Case, changes: int, rate: Rate, controls: Sequence[int] = ()) 
         return wanted
 
     hits, lacking = case.hits_at(changes), 0
-    missing, lacks_clean = hits_to_prove(case, rate) - len(hits), not any(seen.clean for seen in hits)
+    enough = _FLAKY_HITS if rate.flaky else 1 if case.trusting else STEADY_HITS
+    missing, lacks_clean = enough - len(hits), not any(seen.clean for seen in hits)
     if not (case.trusting or (missing <= 0 and all(seen.in_turn is None for seen in hits))):
         alternations, since = _alternations(case, changes)
         lacking = _ALTERNATIONS - alternations
@@ -83,26 +79,27 @@ def change_in(case: Case, changes: int) -> Doubt | None:
     last = runs.index(usual[-1]) if usual else -1
     spoiled = [place for place, seen in enumerate(runs) if seen.outcome != case.target and not case.is_calm(seen)]
     since = [place for place in spoiled if place > last]
-    # A set that has always failed in several ways gets longer.
+    # A set that has always failed in several ways is given that many more runs.
     if len(since) < _MOST_SPOILED_IN_A_ROW + len(spoiled) - len(since):
         return None
     return Doubt("changed", runs[since[-1]].trial, len(since), len(runs))
 
 
 def _alternations(case: Case, changes: int) -> tuple[int, list[Observation]]:
-    """How often a calm run of another set lay between two hits of this one, and the other sets' runs since the last."""
+    """Returns how often another set's calm run lay between two hits of this one, and their runs since the last hit."""
     count, since, has_begun = 0, list[Observation](), False
     for seen in case.evidence.all:
         if seen.on != changes | case.base:
-            since += [seen] * bool(seen.in_turn)
+            if seen.in_turn:
+                since.append(seen)
         elif seen.outcome == case.target and (seen.in_turn or not has_begun):
             count += has_begun and any(map(case.is_calm, since))
             since, has_begun = [], True
     return count, since
 
 
-def prove(case: Case, order: Order, changes: int, origin: int, rate: Rate) -> Discovery:
-    """`origin` is the largest set that `changes` was cut from."""
+def prove(case: Case, order: Ranking, changes: int, origin: int, rate: Rate) -> Discovery:
+    """Proves a set, and returns it as a culprit. `origin` is the largest set that it was cut from."""
     members = singles(changes)
     unproven = 0
     for done, member in enumerate(members):
@@ -113,9 +110,10 @@ def prove(case: Case, order: Order, changes: int, origin: int, rate: Rate) -> Di
             raise case.need(changes ^ member, "proof", "Proving: one member off", 0.05, len(members) - done + 3)
         unproven |= member
     # The remaining changes have to be tried anyway, and so make a control that costs nothing.
-    rest = [origin ^ members[-1]] if origin != changes and not case.runs(origin ^ members[-1]) else []
+    rest = origin ^ members[-1]
+    free = [rest] if case.usual == PASS and origin != changes and not case.runs(rest) else []
     calm_sets = sorted((changes ^ each for each in members if not each & unproven), key=lambda on: len(case.runs(on)))
-    hits = confirm(case, changes, rate, rest * (case.usual == PASS) + calm_sets[:1])
+    hits = confirm(case, changes, rate, free + calm_sets[:1])
 
     calm = [seen for seen in case.misses if case.is_calm(seen)]
     lacking = [changes & ~seen.on for seen in calm]
@@ -149,8 +147,8 @@ def prove(case: Case, order: Order, changes: int, origin: int, rate: Rate) -> Di
     )
 
 
-def _rival_odds(order: Order, member: int, size: int) -> float:
-    """How much likelier the set is without this member, before any trial. It was one of many that could have been."""
+def _rival_odds(order: Ranking, member: int, size: int) -> float:
+    """Returns the prior odds of the set without this member, which was only one of many that could have been in it."""
     return max(_LEAST_RIVAL_ODDS, 1 / (order.share(member) * size))
 
 

@@ -5,7 +5,7 @@ Like the search, this keeps no state: it reasons from the known outcomes until i
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kbisect.search.evidence import Need
 
@@ -13,6 +13,7 @@ FAILS, PASSES, OTHER = "fails", "passes", "other"  # OTHER is another failure, o
 # Whole numbers can hide a fault at one size and not the next. So sizes are tried on the real values.
 MADE_UP = ("values", "parameters")
 _LEAST_ROUND_SIZE = 64
+T = TypeVar("T")
 
 
 class Variation(NamedTuple):
@@ -31,7 +32,7 @@ class Variation(NamedTuple):
 
 @dataclass
 class Shrinking:
-    """How far it has come."""
+    """The progress of a shrink: the best case so far, what is known of it, and the trial that it lacks."""
 
     best: Variation
     need: Need | None = None
@@ -45,7 +46,7 @@ def shrink(
     outcome_of: Callable[[Variation], str],
     has_windows: bool,
 ) -> Shrinking:
-    """The case as it is must fail. `has_windows`: the axes cut tensors, so it can matter which part is kept."""
+    """Shrinks a case that fails. With `has_windows` the axes cut tensors, so it can matter which part is kept."""
     shrinker = _Shrinker(axes, outcome_of, has_windows)
     try:
         for name in simplifications:
@@ -61,7 +62,7 @@ def shrink(
 
 
 def smallest_sizes(sizes: Sequence[int], outcome_of: Callable[[Variation], str]) -> None:
-    """Only the cuts, for a caller that keeps the best case itself."""
+    """Tries only the cuts of `shrink`, for a caller that keeps the best case itself."""
     _Shrinker([("", size) for size in sizes], outcome_of, has_windows=False).cut()
 
 
@@ -112,16 +113,15 @@ class _Shrinker:
                 block //= 2
             for size in (block, 2 * block, 3 * block, block - 1, block + 1, best.sizes[axis] + 2 * block):
                 at(size)
-        # If it now passes at the size at which it was caught, the passes come from what else has been cut.
         # At a size of 1 there is nothing to mask, to order or to sum, so a pass there shows nothing.
-        if (
-            any(outcome == PASSES and size > self._has_windows for size, outcome in seen.items())
-            and at(given) != PASSES
-        ):
+        trivial = 1 if self._has_windows else 0
+        has_passed = any(outcome == PASSES and size > trivial for size, outcome in seen.items())
+        # If it now passes at the size at which it was caught, the passes come from what else has been cut.
+        if has_passed and at(given) != PASSES:
             self.state.facts += _rule(name, seen, block)
 
     def _cut_end(self, axis: int) -> None:
-        """Upwards, since a failure need not go on to larger sizes: powers of two, and their successors."""
+        """Shortens an axis. It tries powers of two and their successors upwards, since larger sizes need not fail."""
         size, below = self.state.best.sizes[axis], 0
         for candidate in sorted({(1 << power) + more for power in range(size.bit_length()) for more in (0, 1)}):
             if candidate >= size or self.take(self.state.best.resized(axis, candidate)):
@@ -133,7 +133,7 @@ class _Shrinker:
             below = below if self.take(self.state.best.resized(axis, middle)) else middle
 
     def _cut_front(self, axis: int) -> None:
-        """If the failure is about one value, that now lies at the end."""
+        """Keeps only the last few values of an axis. After `_cut_end`, a value that matters lies there."""
         size, start = self.state.best.sizes[axis], self.state.best.starts[axis]
         for kept in (1, 2, 4, 16):
             if kept >= size or self.take(self.state.best.resized(axis, kept, start + size - kept)):
@@ -146,20 +146,16 @@ class _Shrinker:
 
 
 def _rule(name: str, seen: dict[int, str], block: int) -> list[str]:
-    """A rule only if every outcome agrees with it, and always with the sizes that were tried."""
+    """Returns a sentence with the sizes that were tried, and a rule for them if every outcome agrees with one."""
     failed, passed = (sorted(size for size in seen if seen[size] == outcome) for outcome in (FAILS, PASSES))
     larger = [size for size in passed if size > failed[0]]
     over = f"over {failed[0] - 1} and " if any(size % block for size in passed if size < failed[0]) else ""
+    spares_multiples = all(size % block for size in failed) and not any(size % block for size in larger)
     if len(failed) < 2:
         rule = f"It depends on {name}"
     elif not larger:
         rule = f"Fails when {name} is {failed[0]} or more"
-    elif (
-        len(larger) > 1
-        and len(failed) > 2
-        and all(size % block for size in failed)
-        and not any(size % block for size in larger)
-    ):
+    elif len(larger) > 1 and len(failed) > 2 and spares_multiples:
         rule = f"Fails when {name} is {over}no multiple of {block}"
     elif len(larger) > 1 and all(size.bit_count() == 1 for size in passed) and all(n.bit_count() > 1 for n in failed):
         rule = f"Fails when {name} is no power of two"
@@ -167,3 +163,19 @@ def _rule(name: str, seen: dict[int, str], block: int) -> list[str]:
         rule = f"It depends on {name}"
     tried = (", ".join(map(str, sizes)) for sizes in (failed, passed))
     return ["{}: it failed at {} and passed at {}.".format(rule, *tried)]
+
+
+def reduce(items: Sequence[T], fails: Callable[[list[T]], bool]) -> list[T]:
+    """Returns what is needed of `items`, which must fail. It cuts from the end, as all that follows a fault can go."""
+    kept, size = list(items), max(1, len(items) // 2)
+    while len(kept) > 1:
+        before, end = len(kept), len(kept)
+        while end > 0:
+            start = max(0, end - size)
+            if (smaller := kept[:start] + kept[end:]) and fails(smaller):
+                kept = smaller
+            end = start
+        if size == 1 and len(kept) == before:
+            break
+        size = max(1, min(size, len(kept)) // 2)
+    return kept

@@ -5,20 +5,19 @@ from contextlib import suppress
 from kbisect.bits import singles, within
 from kbisect.search.evidence import Case, Evidence, Need, runs_to_rule_out
 from kbisect.search.isolate import isolate
-from kbisect.search.model import PASS, Discovery, Doubt, Observation, Plan, Problem, Request
+from kbisect.search.model import PASS, TRIES_WHEN_INVALID, Discovery, Doubt, Observation, Plan, Problem, Request
 from kbisect.search.narrow import PROOF_TRIALS
-from kbisect.search.order import Order
+from kbisect.search.order import Ranking
 from kbisect.search.proof import STEADY_HITS, is_minimal
 
 ANY_FAILURE = "a failure not seen yet"
-_TRIES_WHEN_INVALID = 2
 _LONG = 200
 
 
 class Strategy:
-    """Reasons once over the evidence. All sets here are in the order of the line."""
+    """One pass of reasoning over the evidence. All sets here are in the order of the `Ranking`."""
 
-    def __init__(self, problem: Problem, order: Order, evidence: Evidence) -> None:
+    def __init__(self, problem: Problem, order: Ranking, evidence: Evidence) -> None:
         self.problem, self.order, self.evidence = problem, order, evidence
         self.base = order.inward(problem.pinned)
         self.allowed = order.inward((1 << problem.size) - 1 & ~problem.excluded) | self.base
@@ -26,7 +25,7 @@ class Strategy:
         self.usual = PASS
         self.retired: set[str] = set()  # outcomes that no more trials will explain
         self.blocking: set[str] = set()  # invalid outcomes that stand in the way, and so are hunted like failures
-        self.slots: list[tuple[Discovery, list[int]]] = []
+        self.slots: list[tuple[Discovery, list[int]]] = []  # for each member, the sites that can play its part
         self.cases: dict[str, Case] = {}
         # Planning reads all the evidence. Planning this far ahead keeps its share of a long hunt's time constant.
         self.stride = len(evidence.all) // 4 if len(evidence.all) > _LONG else 0
@@ -46,11 +45,11 @@ class Strategy:
         return self.plan
 
     def _check_controls(self) -> bool:
-        """Try none and all. False if there is nothing to search."""
+        """Tries the baseline and all-on. Returns False if there is nothing to search."""
         baseline = self.evidence.at(self.base)
         judged = [seen for seen in baseline if seen.judged]
         if not judged:
-            if len(baseline) < _TRIES_WHEN_INVALID:
+            if len(baseline) < TRIES_WHEN_INVALID:
                 raise self._need(self.base, "baseline", "Trying with no change on", 0.95)
             self.plan.doubts.append(Doubt("baseline_invalid", baseline[-1].trial))
             return False
@@ -75,7 +74,7 @@ class Strategy:
         return True
 
     def _collect_proved(self) -> None:
-        """Take the finished discoveries first, so that work on a later failure never hides them."""
+        """Takes the finished discoveries first, so that work on a later failure never hides them."""
         for on, runs in self.evidence.by_set.items():
             for outcome in dict.fromkeys(seen.outcome for seen in runs):
                 hits = [seen for seen in runs if seen.outcome == outcome]
@@ -107,7 +106,7 @@ class Strategy:
         if found.kind in ("cumulative", "cure"):
             self.retired.add(outcome)
         else:
-            self.slots.append((found, found.breakers(singles(found.changes))))
+            self.slots.append((found, [found.wide.get(member, member) for member in singles(found.changes)]))
         self.plan.discoveries.append(found)
 
     def _is_open(self, seen: Observation) -> bool:
@@ -124,7 +123,7 @@ class Strategy:
         return any(found.outcome == outcome and all(slot & on for slot in slots) for found, slots in self.slots)
 
     def _check_rest(self) -> bool:
-        """See that what is left behaves. True if that turned up more to hunt."""
+        """Tries the changes that are left without the known causes. Returns whether that turned up more to hunt."""
         if any(discovery.kind in ("cure", "cumulative") for discovery in self.plan.discoveries):
             return False
         self.plan.suspects = 0 if self.slots else self.plan.suspects
@@ -156,7 +155,7 @@ class Strategy:
         return rest
 
     def _without(self, on: int, slots: list[int], keep: int) -> int:
-        """`on`, less one member of this cause if it holds the cause; one that is not in `keep`, if possible."""
+        """Returns `on`, less one member of this cause if it holds the cause; one that is not in `keep`, if possible."""
         if not all(slot & on for slot in slots):
             return on
         choices = [slot for slot in slots if not slot & keep] or slots
@@ -172,7 +171,7 @@ class Strategy:
     def _is_blocked(self, on: int, wanted: int, clean: bool) -> bool:
         runs = self.evidence.at(on)
         judged = [seen for seen in runs if seen.judged]
-        if len(runs) - len(judged) >= _TRIES_WHEN_INVALID + len(judged):
+        if len(runs) - len(judged) >= TRIES_WHEN_INVALID + len(judged):
             invalid = next(seen for seen in runs if not seen.judged)
             if invalid.outcome in self.blocking:
                 if not any(doubt.trial == invalid.trial for doubt in self.plan.doubts):
@@ -182,11 +181,9 @@ class Strategy:
             return True
         lacks_clean = clean and self.usual == PASS and not any(seen.clean for seen in judged)
         if len(judged) < wanted or lacks_clean:
-            purpose, activity = (
-                ("all", "Everything passed: trying again")
-                if on == self.allowed
-                else ("rest", "Checking the remaining changes")
-            )
+            purpose, activity = "rest", "Checking the remaining changes"
+            if on == self.allowed:
+                purpose, activity = "all", "Everything passed: trying again"
             missing = wanted - len(judged)
             need = self._need(on, purpose, activity, 0.9, lacks_clean and missing <= 1)
             need.expected = max(missing, 1)

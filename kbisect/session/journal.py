@@ -73,7 +73,7 @@ def _record_at(data: bytes, position: int) -> tuple[Record | None, int]:
 
 
 class JournalWriter:
-    """Holds the session's lock, which the kernel releases however the process ends."""
+    """Appends records under the session's lock, which the kernel releases however the process ends."""
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)

@@ -1,17 +1,24 @@
-"""A trial's output on disk. Past the cap the middle is dropped, since how it began and how it ended both matter."""
+"""What each trial leaves for a person to look at: its output, cut in the middle past a cap, and the files it wrote."""
 
+import hashlib
 import os
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 
+from kbisect.errors import UsageError
 from kbisect.model import secrets
+from kbisect.model.places import cache_folder, remove_tree
 
 HEAD_BYTES = 256 << 10
 TAIL_BYTES = 768 << 10
+WRITTEN = "written"  # the folder within a session
+_MOST_BYTES_A_SESSION = 256 << 20
+_OUTSIDE = "outside"  # where the files go that lay outside the working folder
 
 
 class LogWriter:
-    """A log is never worth a trial: where it cannot be written, output is dropped."""
+    """Writes one log, with secrets hidden. Where it cannot write it drops the output, and the trial goes on."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -54,3 +61,42 @@ def read_log(path: Path) -> bytes:
             return file.read(2 * (HEAD_BYTES + TAIL_BYTES))
     except OSError:
         return b""
+
+
+def keep(session: Path, trial: int, files: dict[str, bytes]) -> None:
+    """Saves a trial's files, and drops those of the oldest trials to make room. A failure to write is ignored."""
+    with suppress(OSError):
+        (path := _archive(session, trial)).parent.mkdir(exist_ok=True)
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, data in files.items():
+                archive.writestr(_member(name), secrets.hidden(data))
+        room = _MOST_BYTES_A_SESSION
+        for each in sorted(path.parent.glob("*.zip"), key=os.path.getmtime, reverse=True):
+            if (room := room - each.stat().st_size) < 0:
+                each.unlink()
+
+
+def unpacked(session: Path, trial: int) -> Path | None:
+    """Returns a folder with a trial's files, if any were kept. It lasts until the next of this session is asked for."""
+    if not (path := _archive(session, trial)).exists():
+        return None
+    if (home := cache_folder(WRITTEN)) is None:
+        raise UsageError(f"The cache folder cannot be written to, so unpack {path} yourself.")
+    home /= f"{session.name}-{hashlib.sha256(os.fsencode(session)).hexdigest()[:6]}"
+    remove_tree(home)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            archive.extractall(folder := home / f"trial-{trial}")
+    except (OSError, zipfile.BadZipFile) as error:
+        raise UsageError(f"Cannot unpack {path}: {error}.") from None
+    return folder
+
+
+def _archive(session: Path, trial: int) -> Path:
+    # A zip, or a script that searches its folder for checkpoints would find those of earlier trials.
+    return session / WRITTEN / f"{trial:04d}.zip"
+
+
+def _member(name: str) -> str:
+    name = str(secrets.hidden(os.fsencode(name).decode(errors="replace")))
+    return _OUTSIDE + name if name.startswith("/") else name

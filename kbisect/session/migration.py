@@ -1,9 +1,9 @@
-"""Format 1 as format 2. A journal is never rewritten, so its old records are migrated each time that they are read."""
+"""Migration from format 1 to 2. A journal is never rewritten, so its old records are migrated on each reading."""
 
 import json
 from typing import Any
 
-from kbisect.session.policy import COMPILATION_LOST, SPREAD_UNKNOWN
+from kbisect.model.trial import COMPILATION_LOST, SPREAD_UNKNOWN
 
 Record = dict[str, Any]
 
@@ -11,7 +11,7 @@ _INSTRUMENTED = ("shadow", "capture", "sanitize", "speed")
 
 
 def migrate_state(state: Record) -> Record:
-    """The options of workloads and analyses were among the others. Each takes its own, and ignores the rest."""
+    """Hands format 1's one dict of options to the workload and the analyses too. Each takes only its own."""
     options, source = state["options"], state["source"]
     if source["kind"] in ("file", "demo"):
         options = options | {"dtype": None}  # it had no effect on the trials that were run

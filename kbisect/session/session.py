@@ -1,24 +1,20 @@
 """One session folder, open to read or to write."""
 
+import copy
 import shlex
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 from kbisect.bits import mask_of, members
 from kbisect.errors import UsageError, resume_command
 from kbisect.model.options import Options
+from kbisect.model.trial import Trial
 from kbisect.session import journal
-from kbisect.session.history import VERDICTS, History
-from kbisect.session.policy import Policy
+from kbisect.session.history import VERDICTS, History, Policy
 from kbisect.session.state import FORMAT_VERSION, STATE_FILE, read_state, write_state
-
-
-class SessionBusyError(UsageError):
-    pass
 
 
 class Session:
@@ -56,7 +52,7 @@ class Session:
         return not self._writer and journal.is_locked(self._journal)
 
     def refresh(self, salvage: bool = False) -> bool:
-        """Take in what has been appended since the last look. True if there was anything."""
+        """Takes in what has been appended since the last look, and returns whether there was anything."""
         try:
             with self._journal.open("rb") as file:
                 file.seek(self._read_upto)
@@ -83,7 +79,7 @@ class Session:
         return bool(found.records)
 
     def record(self, kind: str, **fields: Any) -> None:
-        """Append to the journal. It is on disk when this returns."""
+        """Appends a record to the journal. It is on disk when this returns."""
         if self._writer is None:
             raise UsageError(f"The session {self.name} is open read-only.")
         if self.state.format_version < FORMAT_VERSION:
@@ -99,11 +95,13 @@ class Session:
     def mark(self, trial: int, verdict: str) -> None:
         if verdict not in VERDICTS:
             raise UsageError(f"A verdict is good, bad or skip, not {verdict!r}.")
-        if trial not in self.history.trials:
-            raise UsageError(
-                f"{self.name} has no trial {trial}. `kbisect show {shlex.quote(self.name)} --trials` lists them."
-            )
-        self.record("mark", trial=trial, verdict=verdict)
+        self.record("mark", trial=self.trial(trial).number, verdict=verdict)
+
+    def trial(self, number: int) -> Trial:
+        if number not in self.history.trials:
+            listing = f"`kbisect show {shlex.quote(self.name)} --trials`"
+            raise UsageError(f"{self.name} has no trial {number}. {listing} lists them.")
+        return self.history.trials[number]
 
     def save_state(self) -> None:
         try:
@@ -120,6 +118,15 @@ class Session:
         state.options, state.analyses = options, analyses
         if is_news:
             self.save_state()
+
+    def snapshot(self) -> Self:
+        """Returns a read-only copy that nothing recorded later will alter, for another thread to read."""
+        still = copy.copy(self)
+        still._writer, still.state = None, copy.copy(self.state)
+        still.history = History(**{name: copy.copy(value) for name, value in vars(self.history).items()})
+        still.history.side_trials = {variant: trials[:] for variant, trials in self.history.side_trials.items()}
+        still.history.baseline.values = self.history.baseline.values[:]
+        return still
 
     def log_path(self, trial: int | str) -> Path:
         return self.folder / "logs" / (f"{trial:04d}.log" if isinstance(trial, int) else f"{trial}.log")
@@ -143,7 +150,7 @@ class Session:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def _read_state(self) -> None:
@@ -163,7 +170,7 @@ class Session:
         try:
             self._writer = journal.JournalWriter(self._journal)
         except BlockingIOError:
-            raise SessionBusyError(
+            raise UsageError(
                 f"The session {self.name} is in use by another kbisect. Stop that one first, or follow it with "
                 f"`kbisect tui {shlex.quote(str(self.folder))}`."
             ) from None
@@ -171,7 +178,7 @@ class Session:
             raise self._cannot_write(error) from error
 
     def _set_aside_torn_tail(self) -> None:
-        """A kill in mid-write leaves part of a record, which must not end up in the middle of the journal."""
+        """Moves a record that a kill left half written to the logs, so that it never ends up in mid-journal."""
         with self._journal.open("rb") as file:
             file.seek(self._read_upto)
             tail = file.read()

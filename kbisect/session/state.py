@@ -14,8 +14,8 @@ from kbisect.model import secrets
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options
 from kbisect.model.traits import Traits
+from kbisect.session.history import Policy
 from kbisect.session.migration import migrate_state
-from kbisect.session.policy import Policy
 
 FORMAT_VERSION = 2
 STATE_FILE = "session.pkl"
@@ -45,7 +45,7 @@ class State:
 
     @property
     def lacking_secrets(self) -> list[str]:
-        """The names of those that the hunt was given, and that this process does not know."""
+        """The names of the secrets that the hunt was given, and that this process does not know."""
         return secrets.lacking([self.source, self.options])
 
     def learn_secrets(self) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kbisect.errors import UsageError, did_you_mean, resume_command
 from kbisect.session.journal import JOURNAL_FILE, is_locked
-from kbisect.session.session import Session, SessionBusyError
+from kbisect.session.session import Session
 from kbisect.session.state import STATE_FILE, State, sync_folder, write_state
 
 _LONGEST_NAME_BYTES = 200
@@ -29,12 +29,12 @@ class Store:
         self.root = Path(root or os.environ.get("KBISECT_SESSIONS") or "sessions").expanduser().absolute()
 
     def folders(self) -> list[Path]:
-        """Every session, the latest first."""
+        """Returns every session's folder, the latest first."""
         found = [path for path in self.root.glob("*") if not path.name.startswith(".") and is_session(path)]
         return sorted(found, key=last_activity, reverse=True)
 
     def find(self, reference: str | None) -> Path:
-        """A session by its name or its path; with neither, the latest."""
+        """Returns the folder of the session with this name or path; with neither, of the latest."""
         if reference is None:
             if folders := self.folders():
                 return folders[0]
@@ -48,7 +48,7 @@ class Store:
         raise UsageError(f"There is no session {reference!r} in {self.root}.{nearest} `kbisect sessions` lists them.")
 
     def create(self, state: State, name: str | None, stem: str) -> Session:
-        """Named `name`, or else after `stem`. It appears whole or not at all."""
+        """Creates a session named `name`, or else after `stem`. It appears whole or not at all."""
         if name is not None:
             self._check_free(name)
         stem = re.sub(r"[^\w.-]+", "-", stem).strip(".-")[:40] or "hunt"
@@ -106,7 +106,7 @@ class Store:
 
     def _check_idle(self, folder: Path) -> None:
         if is_locked(folder / JOURNAL_FILE):
-            raise SessionBusyError(f"The session {folder.name} is in use by another kbisect. Stop that one first.")
+            raise UsageError(f"The session {folder.name} is in use by another kbisect. Stop that one first.")
 
 
 def _is_plain_name(name: str) -> bool:

@@ -14,21 +14,24 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
 from kbisect import hunts
+from kbisect.engine.events import Halted
 from kbisect.errors import UsageError
 from kbisect.export.text import printable
 from kbisect.model import secrets
 from kbisect.model.result import Result
+from kbisect.process.messages import Note
 from kbisect.session.session import Session
 from kbisect.session.state import read_state
 from kbisect.session.store import Store
-from kbisect.tui.live import LiveHunt
-from kbisect.tui.screens.base import BaseScreen
-from kbisect.tui.screens.dialogs import Ask
+from kbisect.tui.live import Crashed, LiveHunt
+from kbisect.tui.screens.base import BaseScreen, LiveScreen
+from kbisect.tui.screens.dialogs import Ask, HelpScreen
 from kbisect.tui.screens.finding_actions import FindingActions
 from kbisect.tui.screens.findings import FindingsScreen
-from kbisect.tui.screens.help import HelpScreen
 from kbisect.tui.screens.hunt import HuntScreen
 from kbisect.tui.screens.start import StartScreen
+
+_SECONDS_BETWEEN_FRAMES = 0.08
 
 
 class KbisectApp(App[None]):
@@ -39,9 +42,10 @@ class KbisectApp(App[None]):
     def __init__(self, store: Store, session: Session | None, options: dict[str, Any], autostart: bool = False) -> None:
         super().__init__()
         self.store, self._options, self._autostart = store, options, autostart
-        self.live = LiveHunt(session) if session else None
+        self.live = LiveHunt(session, self.post_message) if session else None
         self._came_with_hunt = session is not None
         self.failure: BaseException | None = None
+        self._is_frame_due = self._has_news = False
 
     def on_mount(self) -> None:
         with suppress(ValueError, RuntimeError):  # only the main thread may handle signals
@@ -49,7 +53,6 @@ class KbisectApp(App[None]):
             loop.add_signal_handler(signal.SIGHUP, self._terminal_dropped)
             loop.add_signal_handler(signal.SIGTERM, self._end, SystemExit(128 + signal.SIGTERM))
             loop.add_signal_handler(signal.SIGINT, self.action_interrupt)
-        self.set_interval(0.1, self._watch_for_failure)
         self._show_current()
         if self._autostart and self.live and self.live.controls:
             self.live.controls.search()
@@ -77,7 +80,7 @@ class KbisectApp(App[None]):
     def on_start_screen_picked(self, picked: StartScreen.Picked) -> None:
         lacking: list[str] = []
         if isinstance(picked.choice, Path):
-            with suppress(UsageError):  # which opening it will report
+            with suppress(UsageError):  # a damaged session is reported as it is opened
                 lacking = read_state(picked.choice).lacking_secrets
         self._ask_secrets(lacking, partial(self._open, picked.choice, **picked.options))
 
@@ -109,9 +112,8 @@ class KbisectApp(App[None]):
     def _open(self, choice: Path | str | list[str], **options: str) -> None:
         try:
             if isinstance(choice, list):
-                session = hunts.start_session(
-                    hunts.typed_workload(choice, self.store), self._options | options, self.store
-                )
+                workload = hunts.typed_workload(choice, self.store)
+                session = hunts.start_session(workload, self._options | options, self.store)
             elif isinstance(choice, str):
                 session = hunts.start_session(hunts.demo_workload(choice), self._options, self.store)
             else:
@@ -120,7 +122,7 @@ class KbisectApp(App[None]):
             self.notify(printable(str(error)), severity="error", markup=False)
             return
         self.close_hunt()
-        self.live = LiveHunt(session)
+        self.live = LiveHunt(session, self.post_message)
         self._show_current()
         if isinstance(choice, list) and self.live.controls:
             self.live.controls.search()
@@ -132,25 +134,40 @@ class KbisectApp(App[None]):
         if self.live:
             self.screen.call_after_refresh(self.live.begin)  # planning would hold up the first frame
 
-    def _watch_for_failure(self) -> None:
-        if self.live and self.live.fault:
-            self._end(self.live.fault)
-        # A hunt that never loaded leaves nothing to look at, and its message is best read in the shell.
-        elif self.live and self.live.halted and self._came_with_hunt and not self.live.session.state.traits:
-            self._end(UsageError(self.live.halted))
+    def on_live_hunt_heard(self, heard: LiveHunt.Heard) -> None:
+        if heard.live is not self.live:
+            return
+        self._has_news |= heard.live.hear(heard.news)
+        match heard.news:
+            case Note(text):
+                self.notify(printable(text[:1000]), markup=False)
+            case Crashed(fault):
+                self._end(fault)
+            # A hunt that never loaded leaves nothing to look at, and its message is best read in the shell.
+            case Halted(message) if self._came_with_hunt and not heard.live.session.state.traits:
+                self._end(UsageError(message))
+        if not self._is_frame_due:
+            self._is_frame_due = True
+            self.set_timer(_SECONDS_BETWEEN_FRAMES, self._draw_frame)
+
+    def _draw_frame(self) -> None:
+        has_news, self._has_news, self._is_frame_due = self._has_news, False, False
+        for screen in self.screen_stack:
+            if isinstance(screen, LiveScreen) and screen.is_mounted:
+                screen.keep_up(has_news)
 
     def _end(self, failure: BaseException) -> None:
         self.failure = failure
         self.exit()
 
     def _terminal_dropped(self) -> None:
-        """There is no terminal left to restore, and Textual would hang trying."""
+        """Exits at once. There is no terminal left to restore, and Textual would hang trying."""
         self.close_hunt()
         os._exit(128 + signal.SIGHUP)
 
 
 def show(store: Store, session: Session | None, options: dict[str, Any], autostart: bool) -> Result | None:
-    """Run the app. Returns the state of the hunt that was open when it ended."""
+    """Runs the app, and returns the result of the hunt that was open when it ended."""
     app = KbisectApp(store, session, options, autostart)
     try:
         app.run()

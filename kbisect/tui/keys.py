@@ -78,7 +78,7 @@ DIVERGENCE = [
     Key("2", "view(1)", "Steps", "The error of each step, and the losses or the texts"),
     Key("3", "view(2)", "Tensor", "The heat map of the tensor that is first wrong"),
     Key("4", "view(3)", "Details", "All that is known, and what each kernel ran"),
-    Key("s", "other_step(1)", "Step", "List the modules of another step", in_footer=True),
+    Key("s", "next_step", "Step", "List the modules of another step", in_footer=True),
 ]
 HEAT_MAP = [
     Key("plus", "zoom(2)", "In", "Zoom in on the cursor", in_footer=True),

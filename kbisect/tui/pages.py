@@ -2,22 +2,20 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 from rich.highlighter import ReprHighlighter
 from rich.style import Style
 from rich.text import Text
 
-from kbisect.engine.events import RunningTrial
+from kbisect.engine.events import TrialClock
 from kbisect.export import wording
-from kbisect.export.finding_wording import finding_facts, finding_title, location_lines, location_listings
 from kbisect.export.text import count, duration, one_line, printable
+from kbisect.export.wording import finding_facts, finding_title, location_lines, location_listings
 from kbisect.model.changes import short_flag_name
-from kbisect.model.location import Location
-from kbisect.model.result import Finding, Result
-from kbisect.model.rows import Mismatch
-from kbisect.model.trial import SIDE_EFFECT, Frame, Status, Trial, Verdict
+from kbisect.model.result import Finding, FindingKind, Result
+from kbisect.model.sections import Location
+from kbisect.model.trial import SIDE_EFFECT, Frame, Mismatch, Status, Trial, Verdict
 from kbisect.session.session import Session
 from kbisect.tui.palette import Palette
 
@@ -27,8 +25,8 @@ _MOST_OWN_FRAMES = 12
 _HEAT = "·░░░▒▒▒▓▓█"
 
 
-def trial_page(session: Session, trial: Trial | RunningTrial, palette: Palette, unfolded: bool) -> Text:
-    if isinstance(trial, RunningTrial):
+def trial_page(session: Session, trial: Trial | TrialClock, palette: Palette, unfolded: bool) -> Text:
+    if isinstance(trial, TrialClock):
         return _joined(Text.assemble(("▶ running", palette.accent)), _changes(session, trial.on, "On", palette))
     verdict = trial.verdict
     return _joined(
@@ -50,19 +48,14 @@ def _written(verdict: Verdict, palette: Palette) -> Text:
 
 def comparison_page(session: Session, first: Trial, second: Trial, palette: Palette) -> Text:
     def side(trial: Trial, other: Trial) -> Text:
-        lines = [
-            Text.assemble((f"#{trial.number} ", "bold"), _summary(session, trial, palette)),
-            Text(one_line(trial.verdict.detail)),
-        ]
-        return Text("\n").join(
-            [*filter(None, lines), _changes(session, trial.on & ~other.on, f"Only in #{trial.number}", palette)]
-        )
+        title = Text.assemble((f"#{trial.number} ", "bold"), _summary(session, trial, palette))
+        own = _changes(session, trial.on & ~other.on, f"Only in #{trial.number}", palette)
+        return Text("\n").join(filter(None, [title, Text(one_line(trial.verdict.detail)), own]))
 
     shared = f"On in both: {(first.on & second.on).bit_count()}."
     if first.verdict.status.failed and second.verdict.status.failed:
-        shared += (
-            " The same failure." if first.verdict.signature == second.verdict.signature else " Different failures."
-        )
+        is_same = first.verdict.signature == second.verdict.signature
+        shared += " The same failure." if is_same else " Different failures."
     return _joined(side(first, second), side(second, first), Text(shared))
 
 
@@ -78,7 +71,7 @@ def result_page(result: Result, palette: Palette) -> Text:
 
 
 def finding_page(finding: Finding, palette: Palette, is_brief: bool = False) -> Text:
-    style = palette.standing("cure" if finding.kind == "cure" or finding.now == "fixed" else "culprit")
+    style = palette.standing("cure" if finding.kind == FindingKind.CURE or finding.now == "fixed" else "culprit")
     facts = finding_facts(finding)[: 1 if is_brief else None]
     lines = [Text.assemble((finding_title(finding), "bold"))]
     lines += [
@@ -132,11 +125,8 @@ def _summary(session: Session, trial: Trial, palette: Palette) -> Text:
     glyph, style = palette.status(trial)
     margin = trial.verdict.margin
     facts = [f"in {trial.phase}"] if trial.verdict.frames else []
-    facts += (
-        [f"{margin:,.3g}× the limit" if margin < 1000 else f"{margin:,.0f}× the limit"]
-        if margin and margin < float("inf")
-        else []
-    )
+    if margin and margin < float("inf"):
+        facts.append(f"{margin:,.3g}× the limit" if margin < 1000 else f"{margin:,.0f}× the limit")
     if compiled := trial.verdict.compile:
         facts.append(f"{count(compiled['graphs'], 'graph')}, {count(compiled['breaks'], 'break')}")
     facts += [duration(trial.seconds), wording.remarks(session.history, trial).strip()]
@@ -154,17 +144,14 @@ def _changes(session: Session, on: int, title: str, palette: Palette) -> Text:
 
 
 def site_error(row: Mapping[str, Any], palette: Palette) -> Text:
-    """A site's own error in the shadow run, as a share of the limit."""
+    """Returns a site's own error in the shadow run, as a share of the limit."""
     status, margin = Status(row["status"]), row.get("margin")
     if row.get("signature") == SIDE_EFFECT:
         return Text.assemble(("side effect", palette.warning))
     if status == Status.INVALID or margin is None or margin == float("inf"):
-        return Text.assemble(
-            (status.words if status.failed else "not judged", palette.bad if status.failed else palette.dim)
-        )
-    return Text.assemble(
-        (f"{margin:.2f}×" if margin < 100 else f"{margin:,.0f}×", palette.bad if margin > 1 else palette.dim)
-    )
+        return Text.assemble((status.words, palette.bad) if status.failed else ("not judged", palette.dim))
+    times = f"{margin:.2f}×" if margin < 100 else f"{margin:,.0f}×"
+    return Text.assemble((times, palette.bad if margin > 1 else palette.dim))
 
 
 def _sites(rows: Sequence[Mapping[str, Any]], palette: Palette) -> Text:
@@ -188,23 +175,20 @@ def _heat_map(mismatch: Mismatch, palette: Palette) -> Text:
 
 
 def _traceback(verdict: Verdict, palette: Palette, unfolded: bool) -> Text:
-    """The user's frames first, innermost on top. The libraries' follow, folded."""
+    """Returns a traceback with the user's frames first, innermost on top. The libraries' follow, folded."""
     if not verdict.traceback:
         return Text()
     frames = verdict.frames[::-1]
     own, others = [frame for frame in frames if frame.mine], [frame for frame in frames if not frame.mine]
     lines = [_frame(frame, palette) for frame in (frames if unfolded else own[:_MOST_OWN_FRAMES])]
     if others and not unfolded:
-        libraries = ", ".join(dict.fromkeys(name for name, _ in groupby(others, lambda frame: _library(frame.path))))
-        lines.append(
-            Text.assemble((one_line(f"▸ {count(len(others), 'frame')} in {libraries} (T unfolds)"), palette.dim))
-        )
+        libraries = ", ".join(dict.fromkeys(_library(frame.path) for frame in others))
+        fold = f"▸ {count(len(others), 'frame')} in {libraries} (T unfolds)"
+        lines.append(Text.assemble((one_line(fold), palette.dim)))
         lines += [_frame(others[0], palette)] if not own else []
-    # The rest of a long message, such as a compiler's log.
-    message = [line for line in verdict.traceback.split("\n") if line][
-        sum(1 + bool(frame.source) for frame in frames) + bool(frames) :
-    ]
-    if len(message) > 1:
+    stack_lines = 1 + sum(2 if frame.source else 1 for frame in frames) if frames else 0  # with the heading
+    message = [line for line in verdict.traceback.split("\n") if line][stack_lines:]
+    if len(message) > 1:  # a long one, such as a compiler's log
         text = "\n".join(message)
         cut = "\n[the output pane has the rest]" if len(text) > _LONGEST_MESSAGE else ""
         lines += [Text(), ReprHighlighter()(Text(printable(text[:_LONGEST_MESSAGE]) + cut))]

@@ -42,8 +42,9 @@ class Palette:
             "cure": self.good,
             "pinned": self.accent,
             "suspect": self.warning,
+            "never ran": self.warning,
         }
-        return styles.get(name, self.warning if name == "never ran" else self.dim)
+        return styles.get(name, self.dim)
 
     def status(self, trial: Trial) -> tuple[str, Style]:
         status = trial.verdict.status

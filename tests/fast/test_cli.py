@@ -6,11 +6,11 @@ import pytest
 
 import kbisect
 from kbisect import UsageError
-from kbisect.model.flag_files import read_configurations, read_flags
+from kbisect.model.assignments import read_configurations, read_flags
 from kbisect.model.options import Options
 from kbisect.model.traits import Traits
 from kbisect.process.jobs import Spec
-from kbisect.workloads.hunt_file.parent import Demo
+from kbisect.workloads.hunt_file.parent import DemoHunt
 
 
 @pytest.mark.parametrize(
@@ -66,6 +66,8 @@ def test_an_unreadable_session_does_not_hide_the_others(scripted):
         ("a.json", b"{'freezing': True}\n"),
         ("a.toml", codecs.BOM_UTF8 + b'"inductor.freezing" = True # why\r\n'),
         ("flägs 1.txt", b"freezing = true"),
+        ("flags.yaml", b"# for speed\r\ninductor:\r\n  freezing: true\r\n"),
+        ("FLAGS.YML", b"\xef\xbb\xbf---\nfreezing: True"),
     ],
 )
 def test_flag_files_as_people_save_them(tmp_path, name, data):
@@ -85,7 +87,9 @@ def test_bad_flag_files(tmp_path, text, words):
 
 def test_a_job_does_not_grow_with_the_number_of_replayed_sets():
     sets = [["a", "b"], ["c", "a"]]
-    few, many = (Spec.of(Demo(name="kernels"), Options(only=each), Traits()).options for each in (sets, sets * 5000))
+    few, many = (
+        Spec.of(DemoHunt(name="kernels"), Options(only=each), Traits()).options for each in (sets, sets * 5000)
+    )
     assert few == many
     assert few.only == [["a", "b", "c"]]
 

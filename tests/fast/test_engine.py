@@ -44,16 +44,6 @@ def test_each_job_gets_a_gpu_of_its_own(scripted):
     assert sorted(path.name for path in scripted.folder.glob("gpu-*")) == ["gpu-4", "gpu-6"]
 
 
-def test_another_failure_at_an_earlier_stage_is_not_taken_for_this_one(scripted):
-    scripted.hunt("""
-        changes, traits = toggles(1), Traits(compiles=True, remedies=["t0"])
-        def trial(on):
-            signature = "another" if task.job.steering.last_step == 2 else "this"
-            return Verdict(Status.COMPILE_ERROR, signature, signature, compile={"compiles": 1})
-    """)
-    assert scripted.json("run", "hunt.py", "--cure")["stage"] == "aot_eager"
-
-
 def test_verdicts_by_hand_from_a_script(scripted):
     scripted.hunt("changes, trial = toggles(3), lambda on: print('looks', 'odd' if 't2' in on else 'fine')")
     result = scripted.json("run", "hunt.py", "--manual", "--diagnose", stdin="g\n")

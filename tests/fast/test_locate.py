@@ -3,7 +3,7 @@
 import pytest
 from driver import driving, new_session
 
-from kbisect.search.reduce import reduce
+from kbisect.search.shrink import reduce
 
 COMPILER = """
     import random

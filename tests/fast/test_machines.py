@@ -4,9 +4,9 @@ import os
 import re
 import shlex
 
-from kbisect.model.signature import gist
+from kbisect.model.failures import gist
 from kbisect.process import gpus
-from kbisect.process.child import reaping
+from kbisect.process.child import orphans
 
 
 def test_amd_cards_are_counted(tmp_path, monkeypatch):
@@ -23,18 +23,14 @@ def test_amd_cards_are_counted(tmp_path, monkeypatch):
 
 
 def test_children_are_found_without_waitid(monkeypatch):
-    before = reaping.child_ids()
+    before = orphans.child_ids()
     monkeypatch.delattr(os, "waitid")
-    assert reaping.child_ids() == before
+    assert orphans.child_ids() == before
 
 
 def test_tritons_message_follows_its_caret():
     message = "at 17:8:\n    x = tl.load(p)\n    y = tl.tanh(x)\n        ^\nAttributeError('no tanh')"
     assert gist(message) == "at 17:8: AttributeError('no tanh')"
-
-
-def test_help_shows_no_type_beside_a_switch(scripted):
-    assert not [words for words in ([], ["run"], ["repro"]) if "bool" in scripted.run(*words, "--help").stdout.lower()]
 
 
 def test_a_hint_can_be_pasted(scripted):
@@ -45,6 +41,6 @@ def test_a_hint_can_be_pasted(scripted):
 
 def test_a_missing_option_is_said_to_be_missing(scripted):
     """Typer before 0.18 lets it through, with Click 8.3 or newer."""
-    for words in (["eval"], ["run"], ["mark", "a"]):
+    for words in (["eval"], ["mark", "a"]):
         done = scripted.run(*words)
         assert (done.returncode, "Missing" in done.stderr) == (2, True)

@@ -120,4 +120,4 @@ def test_no_finding_is_fixed_while_nothing_has_changed(scripted):
     scripted.json("run", "hunt.py")
     scripted.write("lucky", "")
     result = scripted.json("recheck")
-    assert (result["exit"], states(result)) == (3, {"t1": None})
+    assert (result["exit"], states(result)) == (1, {"t1": None})

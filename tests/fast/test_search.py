@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from benchmarks.simulation import INVALID, adding_up, all_of, first_of, observe, seen_first, simulate
 from kbisect.bits import mask_of, members, singles, within
-from kbisect.search import configurations
+from kbisect.search import fuzz
 from kbisect.search.model import PASS, Observation, Problem
 from kbisect.search.planner import Search
 from kbisect.search.shrink import FAILS, OTHER, PASSES, shrink
@@ -279,7 +279,7 @@ def test_one_bad_value_is_cut_out_from_both_ends():
 
 def test_a_covering_array_meets_every_pair_of_values_in_tens_of_sets():
     factors = [1 << place for place in range(150)] + [0b111 << place for place in range(150, 180, 3)]
-    rows = configurations.covering_array(factors, seed=0)
+    rows = fuzz.covering_array(factors, seed=0)
     assert len(rows) < 50
     for first, second in combinations(factors, 2):
         wanted = {a | b for a, b in product([0, *singles(first)], [0, *singles(second)])}
@@ -288,17 +288,17 @@ def test_a_covering_array_meets_every_pair_of_values_in_tens_of_sets():
 
 def test_tuples_and_random_sets():
     factors = [0b1, 0b110, 0b1000]
-    assert sorted(configurations.tuples(factors, 2, 100, 0)) == [0b11, 0b101, 0b1001, 0b1010, 0b1100]
-    assert len(set(configurations.tuples([1 << place for place in range(300)], 3, 50, 0))) == 50
-    assert configurations.random_sets(factors, 20, 0.5, 1) == configurations.random_sets(factors, 20, 0.5, 1)
-    assert all((on & 0b110) != 0b110 for on in configurations.random_sets(factors, 50, 1.0, 0))
+    assert sorted(fuzz.tuples(factors, 2, 100, 0)) == [0b11, 0b101, 0b1001, 0b1010, 0b1100]
+    assert len(set(fuzz.tuples([1 << place for place in range(300)], 3, 50, 0))) == 50
+    assert fuzz.random_sets(factors, 20, 0.5, 1) == fuzz.random_sets(factors, 20, 0.5, 1)
+    assert all((on & 0b110) != 0b110 for on in fuzz.random_sets(factors, 50, 1.0, 0))
 
 
 @pytest.mark.parametrize("jobs", [1, 3])
 def test_a_common_failure_does_not_hide_the_rare_ones(jobs):
     causes = [[3], [10], [20, 70], [20, 41], [55, 90]]
     formula = first_of(*(all_of(*cause, outcome=f"bug {index}") for index, cause in enumerate(causes)))
-    sets = configurations.covering_array([1 << place for place in range(100)], seed=0)
+    sets = fuzz.covering_array([1 << place for place in range(100)], seed=0)
     assert simulate(Problem(100, sets=sets), formula, jobs).sets() == sorted(causes)
 
 

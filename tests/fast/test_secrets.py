@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from kbisect.export import scanning
+from kbisect.export import bundle
 from kbisect.export.bundle import _as_written
 from kbisect.model import secrets
 
@@ -64,10 +64,10 @@ def test_a_lacking_secret_is_named_and_read_from_the_environment(monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1"])
 def test_the_scan_finds_a_secret_that_nothing_names(tmp_path, encoding):
     (path := tmp_path / "train.py").write_bytes(f"# café\r\nlogin({HUB_TOKEN!r})\r\n".encode(encoding))
-    scanning.learn_from([path])
+    bundle.learn_from([path])
     path.write_bytes(secrets.hidden(path.read_bytes()))
     assert HUB_TOKEN.encode() not in path.read_bytes()
-    assert [(each["file"], each["line"]) for each in scanning.blanked_in(path, "train.py")] == [("train.py", 2)]
+    assert [(each["file"], each["line"]) for each in bundle.blanked_in(path, "train.py")] == [("train.py", 2)]
 
 
 @pytest.mark.parametrize(("top", "separator"), [("", "/"), ("bug/", "/"), ("bug/", "\\"), ("a/bug (1)/", "/")])

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from kbisect.analyses.compiler.form import GraphForm
-from kbisect.analyses.compiler.script import Graph, GraphScript
-from kbisect.model.rows import GraphReport
-from kbisect.model.trial import Status, Verdict
+from kbisect.instrument import internals
+from kbisect.instrument.patches import patch
+from kbisect.model.sections import GraphForm
+from kbisect.model.trial import GraphReport, Status, Verdict
 from kbisect.process.jobs import Worker
 from kbisect.process.messages import Progress
+from kbisect.repro.graph import Graph, GraphScript
 
 _LONGEST_CODE = 30_000
 
@@ -49,7 +50,7 @@ def try_form(worker: Worker, form: GraphForm, keeps_text: bool) -> Verdict:
         worker.reporter.send(Progress("graph", Verdict(Status.PASS, graph=report)))
 
     if keeps_text:
-        torch._inductor.graph.GraphLowering.save_output_code = keep_code
+        patch(internals.GraphLowering, "save_output_code", keep_code)
     worker.reporter.send(Progress("graph", Verdict(Status.PASS, graph=report)))
     worker.reporter.phase("run")
     try:
@@ -64,7 +65,7 @@ def _load(worker: Worker) -> Graph:
 
 
 def _run_eagerly(worker: Worker, script: GraphScript) -> dict[str, Any]:
-    """From a real file, which Dynamo reads the lines of."""
+    """Runs the script's eager part and returns its variables. It is written to a file, since Dynamo reads its lines."""
     path = worker.folder / "repro.py"
     path.write_text(script.text, encoding="utf-8")
     if script.saved:

@@ -1,27 +1,75 @@
-"""The compiler's decisions as the changes of a search of their own.
+"""The compiler's decisions as the changes of a search of their own, which follows one failure down the pipeline.
 
-They lie on the search's line in the order of the pipeline. So the first cuts settle the stage, the next the graph, and
-a prefix is a compilation that goes as usual up to some decision and does nothing optional after it. The last member
-of a minimal set is then the decision that first makes the program wrong, and needs no neighbour to hide or show it.
+The search is given the decisions in the order of the pipeline. So its first cuts settle the stage and the next the
+graph, and a prefix is a compilation that goes as usual up to some decision and does nothing optional after it. The last
+member of a minimal set is then the decision that first makes the program wrong, with no neighbour to hide or show it.
 """
 
-from dataclasses import dataclass, field
+import math
+import re
+from dataclasses import dataclass, field, replace
 
-from kbisect.analyses.compiler.failure import Failure
 from kbisect.bits import mask_of, members
-from kbisect.engine.view import JobNeeded
+from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.instrument.steering.decisions import Decision, Steering, Step
-from kbisect.model.trial import Status, Trial
-from kbisect.search.model import PASS, Observation, Problem
+from kbisect.model.result import FindingKind
+from kbisect.model.trial import Status, Trial, Verdict
+from kbisect.process.jobs import RunTrial
+from kbisect.search.model import PASS, Observation, Problem, Request
 from kbisect.search.planner import Search
 
+# A flaky failure is absent once it would have shown itself with this chance.
+_POWER = 0.99
+_MOST_UNJUDGED = 2
+_GARBAGE = re.compile(r"(?<=: )(NaN|Inf|values)$")
 _HIT, _OTHER = "hit", "other"
 _STAGES = (Step.DYNAMO, Step.BACKEND, Step.AOT, Step.INDUCTOR, Step.GRAPH)
 
 
 @dataclass
+class Failure:
+    view: JournalView
+    witness: Trial
+    on: int
+    rate: float = 1.0
+    steering: Steering = field(default_factory=Steering)  # under which the failure shows
+    first: JobNeeded | None = None  # the job that fills the cache, if the failure needs a warm one
+
+    @property
+    def runs_to_rule_out(self) -> int:
+        return math.ceil(math.log(1 - _POWER) / math.log(1 - self.rate)) if self.rate < 1 else 1
+
+    def need(self, variant: str, steering: Steering, activity: str, like: Request | None = None) -> JobNeeded:
+        job = RunTrial(steering=steering, needs=steering.cache_folder)
+        request = (like or Request(0, ""))._replace(on=self.on, purpose="locate", variant=f"locate={variant}")
+        return JobNeeded(request, job, activity, self.first)
+
+    def runs(self, variant: str) -> list[Trial]:
+        return self.view.runs_of(f"locate={variant}", self.on)
+
+    def is_shown_by(self, trial: Trial) -> bool:
+        return is_alike(trial.verdict, self.view.verdict(self.witness))
+
+    def passes_with(self, variant: str, activity: str, lines: list[str], recompiles: bool = False) -> list[int]:
+        """Returns the trials that show the failure to be gone once `lines` have run, or none if it is not."""
+        steering = replace(self.steering, lines=lines, recompiles=recompiles)
+        runs = self.runs(variant)
+        passed = [trial.number for trial in runs if trial.verdict.status == Status.PASS]
+        if any(trial.verdict.status.failed for trial in runs) or len(runs) - len(passed) >= _MOST_UNJUDGED:
+            return []
+        if len(passed) < self.runs_to_rule_out:
+            raise self.need(variant, steering, activity)
+        return passed
+
+
+def is_alike(first: Verdict, second: Verdict) -> bool:
+    """Returns whether two failures match, but for NaN, Inf or values: a read out of bounds may give any of them."""
+    return _GARBAGE.sub("", first.signature) == _GARBAGE.sub("", second.signature)
+
+
+@dataclass
 class Descent:
-    """How far it has come."""
+    """How far the search through the compiler's decisions has come."""
 
     suspects: list[Decision] = field(default_factory=list)  # one of these is the last that is needed
     needed: list[Decision] = field(default_factory=list)  # proved; in the order of the pipeline
@@ -37,7 +85,6 @@ class Pipeline:
         self._failure, self._listing = failure, listing
         steps = (each for each in listing.verdict.decisions if each.step != Step.CACHE)
         self.decisions = sorted(steps, key=lambda each: each.step)
-        self._keys = [each.key for each in self.decisions]
         self._all = (1 << len(self.decisions)) - 1
 
     def descend(self) -> Descent:
@@ -45,7 +92,8 @@ class Pipeline:
         repeat = max(failure.view.problem.repeat, failure.runs_to_rule_out)
         plan = Search(Problem(len(self.decisions), repeat=repeat)).plan(observations)
         descent = Descent(self._suspects(observations), fails_eagerly=plan.baseline_failure is not None)
-        if found := next((each for each in plan.discoveries if each.outcome == _HIT and each.kind == "culprit"), None):
+        culprits = (each for each in plan.discoveries if each.outcome == _HIT and each.kind == FindingKind.CULPRIT)
+        if found := next(culprits, None):
             descent.needed = [self.decisions[place] for place in members(found.changes & ~found.unproven)]
             descent.proof, descent.rate = found.proof, found.rate or 1.0
             mended = {self._all ^ seen.on for seen in observations if seen.outcome == PASS and descent.rate == 1}
@@ -82,11 +130,11 @@ class Pipeline:
     def _steering(self, on: int) -> Steering:
         # A single decision that is off is a control, and stays off whatever else would imply it.
         on |= self._implied(on) if (self._all ^ on).bit_count() > 1 else 0
-        passes = [key for key, each in zip(self._keys, self.decisions, strict=True) if each.kind == "pass"]
-        return Steering(only=[self._keys[place] for place in members(on)], passes=passes)
+        passes = [each.key for each in self.decisions if each.kind == "pass"]
+        return Steering(only=[self.decisions[place].key for place in members(on)], passes=passes)
 
     def _implied(self, on: int) -> int:
-        """A decision brings the stages that lead to it, and the earlier decisions that made its nodes."""
+        """Returns the decisions that those in `on` need: the stages before them, and those that made their nodes."""
         last: dict[object, int] = {}  # for a graph, or a line of it: the last decision there that is on
         for place in members(on):
             each = self.decisions[place]

@@ -2,27 +2,26 @@
 
 import inspect
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-import torch
-
+from kbisect.changes.swaps import Function
 from kbisect.changes.wrappers import bare
+from kbisect.instrument import internals
+from kbisect.model import quirks
 from kbisect.model.divergence import CallRow, RanRow
 from kbisect.model.places import is_kbisect_file
-from kbisect.oracle.leaves import leaves_with_paths
+from kbisect.oracle.leaves import named_tensors
 
-Function = Callable[..., Any]
 _MOST_KINDS = 8
-_EVERYDAY = (LookupError, AttributeError, StopIteration, GeneratorExit)  # how Python code asks, and no failure
+_EVERYDAY = (LookupError, AttributeError, StopIteration, GeneratorExit)  # ordinary control flow, and no failure
 
 
-@dataclass
 class CallLog:
-    note: Callable[[str], bool]  # that a change is about to run. False if the call is none of the workload's
-    _rows: dict[str, dict[tuple[str, ...], CallRow]] = field(default_factory=dict)
+    """Counts each swap's calls by the kind of their inputs, and watches some of them."""
+
+    def __init__(self) -> None:
+        self._rows: dict[str, dict[tuple[str, ...], CallRow]] = {}
 
     @property
     def rows(self) -> list[RanRow]:
@@ -31,25 +30,20 @@ class CallLog:
             for change, rows in self._rows.items()
         ]
 
-    def around(self, change_id: str, original: Function, replacement: Function) -> Function:
-        def site(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self.note(change_id):
-                return replacement(*args, **kwargs)
-            tensors = leaves_with_paths((args, kwargs), tensors_only=True, opens_objects=False)
-            kind = tuple(f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}" for _, each in tensors)
-            rows = self._rows.setdefault(change_id, {})
-            kind = kind if kind in rows or len(rows) < _MOST_KINDS else ("others",)
-            row = rows.setdefault(kind, CallRow(inputs=list(kind), calls=0, launches=[], fallback=""))
-            row["calls"] += 1
-            if row["calls"].bit_count() > 1:  # watching is slow, so it is repeated ever more seldom
-                return replacement(*args, **kwargs)
-            return _Watch(row, original).run(replacement, args, kwargs)
-
-        return site
+    def call(self, change_id: str, original: Function, replacement: Function, /, *args: Any, **kwargs: Any) -> Any:
+        tensors = named_tensors((args, kwargs), "").values()
+        kind = tuple(f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}" for each in tensors)
+        rows = self._rows.setdefault(change_id, {})
+        kind = kind if kind in rows or len(rows) < _MOST_KINDS else ("others",)
+        row = rows.setdefault(kind, CallRow(inputs=list(kind), calls=0, launches=[], fallback=""))
+        row["calls"] += 1
+        if row["calls"].bit_count() > 1:  # watching is slow, so it is repeated ever more seldom
+            return replacement(*args, **kwargs)
+        return _Watch(row, original).run(replacement, args, kwargs)
 
 
 class _Watch:
-    """The Python frames of one call, but not those of the modules and swaps that it calls in turn."""
+    """A watch on the Python frames of one call, but not on those of the modules and swaps that it calls in turn."""
 
     def __init__(self, row: CallRow, original: Function) -> None:
         self._row, self._original = row, inspect.unwrap(bare(original))  # a decorator's code is shared
@@ -66,13 +60,13 @@ class _Watch:
         finally:
             sys.setprofile(outer[0])
             sys.settrace(outer[1])
-        words = [f"caught {self._caught}"] * bool(self._caught) + ["called the original"] * self._has_fallen_back
-        self._row["fallback"] = self._row["fallback"] or " and ".join(words)
+        words = (self._caught and f"caught {self._caught}", "called the original" if self._has_fallen_back else "")
+        self._row["fallback"] = self._row["fallback"] or " and ".join(filter(None, words))
         return output
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> None:
         code = frame.f_code
-        if code is torch.nn.Module._wrapped_call_impl.__code__:
+        if code is internals.outer_module_call.__code__:
             self._depth += {"call": 1, "return": -1}.get(event, 0)
         elif self._depth:
             return
@@ -81,7 +75,7 @@ class _Watch:
         elif event == "call":
             self._has_fallen_back |= code is getattr(self._original, "__code__", None)
             if code.co_name in ("run", "__call__") and (name := _launched(frame.f_locals.get("self"))):
-                self._row["launches"] += [name] * (name not in self._row["launches"])
+                self._row["launches"] = list(dict.fromkeys([*self._row["launches"], name]))
 
     def _on_frame(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "exception" and not issubclass(argument[0], _EVERYDAY):
@@ -89,7 +83,7 @@ class _Watch:
         frame.f_trace_lines = False
         path = frame.f_code.co_filename
         is_inner = self._depth or path.startswith("<") or is_kbisect_file(path)
-        # Only the replacement's own package: a library that it calls has its own ways.
+        # Only the replacement's own package is traced: what a library catches inside itself is no fallback.
         if event == "call" and not is_inner:
             self._home = self._home or _package(frame)
         return self._on_frame if not is_inner and _package(frame) == self._home else None
@@ -100,7 +94,7 @@ def _package(frame: FrameType) -> str:
 
 
 def _launched(callee: Any) -> str:
-    if isinstance(callee, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if internals.is_op(callee):
         return "" if str(callee).startswith(("aten.", "prim")) else f"torch.ops.{callee}"
-    is_triton = type(callee).__module__.startswith("triton.runtime.") and hasattr(callee, "run")
+    is_triton = type(callee).__module__.startswith(quirks.TRITON_RUNTIME) and hasattr(callee, "run")
     return f"Triton {name}" if is_triton and (name := getattr(getattr(callee, "fn", None), "__name__", "")) else ""

@@ -1,34 +1,212 @@
-"""`kbisect diff`: which runs it takes to find the first divergence."""
+"""`kbisect diff`: which runs it takes to find the first divergence, and the answer that their traces give."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
-from kbisect.analyses.divergence.focus import Mode
-from kbisect.analyses.divergence.jobs import TracedTrial, Tracing
-from kbisect.analyses.divergence.summary import Look, agreeing_in, conclude
 from kbisect.engine.parts import Analysis, Workload
 from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.errors import UsageError
-from kbisect.model.divergence import Divergence, FirstDivergence
+from kbisect.model.divergence import (
+    Divergence,
+    FirstDivergence,
+    Focus,
+    ModuleRow,
+    RanRow,
+    Trace,
+    TraceMode,
+    order_of,
+    row_key,
+)
 from kbisect.model.options import option
-from kbisect.model.result import Finding, Result
-from kbisect.model.trial import Trial
+from kbisect.model.result import Finding, FindingKind, Result
+from kbisect.model.trial import Status, Trial, Verdict
+from kbisect.process.jobs import JobState, RunTrial, Worker
 from kbisect.search.model import PASS, Plan, Request
-from kbisect.wire import Tagged
 
+_RAISES = (Status.EXCEPTION, Status.COMPILE_ERROR, Status.OUT_OF_MEMORY)
+_WRONG = (Status.WRONG_RESULT, Status.WRONG_GRADIENT)
 _GIVEN = "given"
 _ACTIVITIES = {
-    "free": "Comparing each module with the reference's",
-    "own": "Finding each module's own error",
-    "compiled": "Comparing the compiled run with the reference",
-    "finite": "Tracing the first NaN or Inf",
+    TraceMode.FREE: "Comparing each module with the reference's",
+    TraceMode.OWN: "Finding each module's own error",
+    TraceMode.COMPILED: "Comparing the compiled run with the reference",
+    TraceMode.FINITE: "Tracing the first NaN or Inf",
 }
+
+
+@dataclass
+class Look:
+    """The runs that compare the modules in the same few steps."""
+
+    focus: Focus
+    free: Trial
+    is_known_to_fail: bool
+    is_compiled: bool
+    own: Trial | None = None
+    compiled: Trial | None = None
+
+    @property
+    def whole(self) -> Trial:
+        """The run that is most like the user's."""
+        return self.compiled or self.free
+
+    @property
+    def has_errors(self) -> bool:
+        return any(row["total"] or row["inherited"] for trace in self.free.verdict.traces for row in trace.modules)
+
+    @property
+    def elsewhere(self) -> tuple[str, int] | None:
+        """The suite and the step in which it goes wrong, if it does so only outside those that were looked at."""
+        verdict = self.free.verdict
+        if any(trace.first for trace in verdict.traces):
+            return None
+        if (suite := verdict.mismatch.get("suite", self.focus.suite)) != self.focus.suite:
+            return suite, 1
+        last = _earliest(_endings(self.free))
+        return (suite, last["step"]) if last and last["step"] not in self.focus.steps else None
+
+    @property
+    def first(self) -> FirstDivergence | None:
+        """The first divergence that these runs show. Within one step and pass, the more exact evidence wins."""
+        own, free = (trial.verdict.traces if trial else [] for trial in (self.own, self.free))
+        is_measured = self.own is not None and self.own.verdict.status in (Status.PASS, *_WRONG)
+        found = [trace.first for trace in own]
+        if self.is_known_to_fail or self.free.verdict.status.failed:
+            endings = _endings(self.free)
+            if not any(found):
+                found += [trace.doubted for trace in own]
+            # Small errors may only add up, and then none is a module's own.
+            if not (any(found) and is_measured) or _is_before(_earliest(endings), _earliest(found)):
+                found += [*(trace.first for trace in free), *(trace.doubted for trace in free)]
+            found += endings
+        first = _earliest(found) or _earliest(_endings(self.compiled) if self.compiled else [])
+        return first and self._at_the_sites_output(first)
+
+    @property
+    def not_finite_at(self) -> int | None:
+        steps = (trace.not_finite_at for trace in self.free.verdict.traces)
+        return min((step for step in steps if step is not None), default=None)
+
+    def _at_the_sites_output(self, first: FirstDivergence) -> FirstDivergence:
+        """Returns the divergence in the site's own result, where it first shows in what the site hands to a part."""
+        for other in (trace.first for trace in self.free.verdict.traces):
+            is_same_site = other and (order_of(other), other["site"]) == (order_of(first), first["site"])
+            if other and is_same_site and other["tensor"] != first["tensor"]:
+                detail = f"{other['detail']}\nIt first shows in {first['detail']}"
+                return other | {"detail": detail, "kept": first["kept"] + other["kept"]}
+        return first
+
+
+def _agreeing_in(free: Trial) -> list[str]:
+    rows = [(_key(row), row["total"]) for trace in free.verdict.traces for row in trace.modules]
+    wrong = {key for key, total in rows if total is None or total > 1}
+    return sorted({key for key, _ in rows} - wrong)
+
+
+def _obstacle(look: Look, control: Trial | None) -> str:
+    verdict = look.whole.verdict
+    if control and (control.verdict.status != Status.PASS or any(each.first for each in control.verdict.traces)):
+        why = control.verdict.detail or "its modules give other results"
+        return f"With no change on it differs from the reference too, so nothing can be blamed: {why}"
+    if verdict.status == Status.INVALID and not look.first:
+        return f"It could not be compared with the reference: {verdict.detail}"
+    if verdict.status.failed and not look.first:
+        what = "It" if verdict.traces else "It, or the reference,"
+        return f"{what} ends before any tensor is seen to differ ({verdict.status.words}): {verdict.detail}"
+    if not any(each.is_followed for each in verdict.traces):
+        return "Nothing could be compared: it called no module and no compiled function."
+    return ""
+
+
+def _remarks(look: Look, first: FirstDivergence | None, own: Trace) -> list[str]:
+    remarks = []
+    if look.compiled:
+        remarks.append(
+            "Hooks would alter a compiled graph, so the modules were compared in an eager run, where they agree. "
+            "Of the compiled run, only its outputs, gradients and weights were seen."
+            + (" --locate looks inside the compiler." if first else "")
+        )
+        remarks += [f"Some of it ran eagerly: {why}" for why in look.compiled.verdict.compile.get("fallbacks", [])]
+    elif look.free.verdict.compile.get("graphs"):
+        remarks.append("Hooks would alter a compiled graph, so the modules inside those were not seen.")
+    elif look.is_compiled:
+        remarks.append("This is from an eager run, since hooks would alter a compiled graph. Those were not seen.")
+    if look.own and look.own.verdict.status not in (Status.PASS, *_WRONG, look.free.verdict.status):
+        remarks.append(
+            f"Some own errors are not known. Given the reference's tensors, it fails: {look.own.verdict.detail}"
+        )
+    if first and look.own and not (own.first or own.doubted) and first["tensor"] != "exception":
+        remarks.append("No module is wrong by itself: small errors add up, and pass the limit here.")
+    if (doubted := own.doubted) and not (first and first["site"] == doubted["site"]):
+        remarks.append(
+            f"Not blamed: {doubted['tensor']} differs in {doubted['site']}, at step {doubted['step']}, but as a "
+            "near-tie or another layout would make it."
+        )
+    return remarks
+
+
+def _endings(trial: Trial) -> list[FirstDivergence | None]:
+    """Returns where the run as a whole failed: at a result that differs, or at an exception."""
+    verdict = trial.verdict
+    raised = [each.raised | {"detail": verdict.detail} for each in verdict.traces if each.raised]
+    return [*(trace.parted for trace in verdict.traces), *(raised if verdict.status in _RAISES else [])]
+
+
+def _earliest(found: list[FirstDivergence | None]) -> FirstDivergence | None:
+    return min(filter(None, found), key=order_of, default=None)
+
+
+def _is_before(one: FirstDivergence | None, other: FirstDivergence | None) -> bool:
+    return bool(one and other and order_of(one) < order_of(other))
+
+
+def _rank_of(first: FirstDivergence | None, look: Look) -> int:
+    traces = (look.own or look.whole).verdict.traces
+    sites = [found and (order_of(found), found["site"]) for found in (each.first or each.parted for each in traces)]
+    wanted = first and (order_of(first), first["site"])
+    return sites.index(wanted) if wanted in sites else 0
+
+
+def _trace(trial: Trial | None, rank: int) -> Trace:
+    return trial.verdict.traces[rank] if trial and trial.verdict.traces[rank:] else Trace()
+
+
+def _key(row: ModuleRow) -> str:
+    return row_key(row["step"], row["pass"], row["site"], row["call"])
+
+
+def _joined(free: list[ModuleRow], own: list[ModuleRow] | None) -> list[ModuleRow]:
+    """Returns the free run's rows, each with its own error. An `own` of None means that nothing differs at all."""
+    errors = {_key(row): row["own"] for row in own or []}
+    return [row | {"own": 0.0 if own is None else errors.get(_key(row))} for row in free]
+
+
+@dataclass(kw_only=True)
+class TracedTrial(RunTrial):
+    """A trial whose head is a tracer."""
+
+    is_instrumented, slowdown = True, 20.0
+
+    def tracer(self, worker: Worker, process: str) -> Callable[..., Any]:
+        from kbisect.analyses.divergence.child import Tracer
+
+        assert self.focus is not None
+        return partial(Tracer, self.focus, worker.reporter, process)
+
+    def trials(self, state: JobState[Verdict]) -> list[tuple[list[str], JobState[Verdict]]]:
+        if state.verdict:
+            traces = [trace for _, each in sorted(state.progress.items()) for trace in each.verdict.traces]
+            state.verdict = replace(state.verdict, traces=traces)
+        return super().trials(state)
 
 
 @dataclass(frozen=True)
 class FirstDivergenceFinder(Analysis):
     diff: bool = option(False, "After the search, show where the first finding first goes wrong.")
-    diff_of: list[str] | None = option(None)  # these changes, and at once
+    diff_of: list[str] | None = option(None)  # the changes to diff, without waiting for the search
 
     def check(self, workload: Workload) -> None:
         if self.diff and not workload.is_steerable:
@@ -39,9 +217,8 @@ class FirstDivergenceFinder(Analysis):
             return
         on = usual_set(view, next(iter(result.failures), None))
         on = on if self.diff_of is None else view.session.mask(self.diff_of) & view.present
-        diff = _Diff(
-            view, on, is_known_to_fail=any(view.session.mask(each.changes) & ~on == 0 for each in result.findings)
-        )
+        is_known_to_fail = any(view.session.mask(each.changes) & ~on == 0 for each in result.findings)
+        diff = _Diff(view, on, is_known_to_fail)
         try:
             diff.run()
         finally:
@@ -49,10 +226,10 @@ class FirstDivergenceFinder(Analysis):
 
 
 def usual_set(view: JournalView, finding: Finding | None) -> int:
-    """The least that shows a finding's failure. With no finding, everything."""
+    """Returns the least set of changes that shows a finding's failure; with no finding, all but the remedies."""
     if finding is None:
         return view.allowed & ~view.problem.remedies
-    return view.problem.pinned | (0 if finding.kind == "cure" else view.session.mask(finding.changes))
+    return view.problem.pinned | (0 if finding.kind == FindingKind.CURE else view.session.mask(finding.changes))
 
 
 @dataclass
@@ -67,72 +244,103 @@ class _Diff:
     is_complete: bool = False
 
     def run(self) -> None:
-        look = self._look(self._first_order())
+        look = self._look(self._first_focus())
         if (later := look.elsewhere) is not None:
-            look = self._look(_round(*later))
+            look = self._look(_focus_on(*later))
         self.best = look
         self._deepen(look)
         # A fault can show in a module some steps before it shows in the model's results.
         clean = 0
-        while (first := self.best.first) and first["step"] - 1 not in (-1, clean, *self.best.order.steps):
-            earlier = self._look(_round(look.order.suite, min(first["step"] - 1, (clean + first["step"] + 2) // 2)))
+        while (first := self.best.first) and first["step"] - 1 not in (-1, clean, *self.best.focus.steps):
+            halfway = min(first["step"] - 1, (clean + first["step"] + 2) // 2)
+            earlier = self._look(_focus_on(look.focus.suite, halfway))
             self._deepen(earlier, is_best=False)
             if earlier.first and earlier.first["step"] < first["step"]:
                 self.best = earlier
             else:
-                clean = max(earlier.order.steps)
+                clean = max(earlier.focus.steps)
         if (step := self.best.not_finite_at) is not None:
-            self.finite = self._trial(replace(self.best.order, watched_step=step), "finite")
+            self.finite = self._trial(replace(self.best.focus, watched_step=step), TraceMode.FINITE)
         has_passed = any(seen.outcome == PASS and not seen.on for seen in self.view.observations)
         if self.best.first and self.on and not has_passed:
-            self.control = self._trial(self.best.order, "free", on=0)
+            self.control = self._trial(self.best.focus, TraceMode.FREE, on=0)
         self.is_complete = True
 
     def concluded(self) -> tuple[FirstDivergence | None, Divergence]:
-        return conclude(
-            self.view.session.ids(self.on), self.looks, self.best, self.finite, self.control, self.is_complete
+        trials = [each for look in self.looks for each in (look.free, look.own, look.compiled)]
+        divergence = Divergence(
+            changes=self.view.session.ids(self.on),
+            complete=self.is_complete,
+            compared=False,
+            suite=_GIVEN,
+            module_steps=[],
+            modules=[],
+            steps=[],
+            texts=None,
+            not_finite=None,
+            ran=[],
+            remarks=[],
+            trials=sorted(trial.number for trial in (*trials, self.finite, self.control) if trial),
         )
+        if (best := self.best) is None:
+            return None, divergence
+        first, obstacle = best.first, _obstacle(best, self.control)
+        rank = _rank_of(first, best)  # of several ranks, the one that goes wrong first
+        free, own, whole = (_trace(trial, rank) for trial in (best.free, best.own, best.whole))
+        traced = [trace.not_finite for trace in self.finite.verdict.traces if trace.not_finite] if self.finite else []
+        divergence |= {
+            "compared": not obstacle,
+            "suite": best.focus.suite,
+            "module_steps": sorted({row["step"] for row in free.modules}),
+            "modules": _joined(free.modules, own.modules if best.has_errors else None),
+            "steps": whole.steps,
+            "texts": whole.texts,
+            "not_finite": min(traced, key=lambda each: each["step"], default=None),
+            "ran": free.ran + [RanRow(change=each, calls=0, by_inputs=[]) for each in best.free.verdict.idle],
+            "remarks": [obstacle] if obstacle else [*_remarks(best, first, own), *free.remarks],
+        }
+        return first if self.is_complete and not obstacle else None, divergence
 
     @property
     def _compiles(self) -> bool:
         trials = self.view.session.history.trials.values()
-        return self.view.traits.compiles or any(
-            each.verdict.compile.get("graphs") for each in trials if not each.instrumented
-        )
+        has_graphs = any(each.verdict.compile.get("graphs") for each in trials if not each.instrumented)
+        return self.view.traits.compiles or has_graphs
 
-    def _first_order(self) -> Tracing:
-        """Where a diff of this set has begun, it stays; or else where a trial of it went wrong."""
+    def _first_focus(self) -> Focus:
+        """Returns the focus of a diff of this set that has begun; or else one on the step where a trial went wrong."""
         history = self.view.session.history
         for variant in history.side_trials:
             if variant.startswith("diff=free") and self.view.side_trial(variant, self.on):
                 suite, steps, _ = json.loads(variant.partition(" #")[2])
-                return Tracing(suite=suite, steps=steps)
+                return Focus(suite=suite, steps=steps)
         verdict = self.view.worst_at(self.on)
         mismatch = verdict.mismatch if verdict else {}
-        return _round(mismatch.get("suite", _GIVEN), mismatch.get("step", int("suite" in mismatch or not mismatch)))
+        return _focus_on(mismatch.get("suite", _GIVEN), mismatch.get("step", int("suite" in mismatch or not mismatch)))
 
-    def _look(self, order: Tracing) -> Look:
-        look = Look(order, self._trial(order, "free"), self.is_known_to_fail, self._compiles)
+    def _look(self, focus: Focus) -> Look:
+        look = Look(focus, self._trial(focus, TraceMode.FREE), self.is_known_to_fail, self._compiles)
         self.looks.append(look)
         return look
 
     def _deepen(self, look: Look, is_best: bool = True) -> None:
         if look.has_errors:
-            look.own = self._trial(replace(look.order, agreeing=agreeing_in(look.free)), "own")
+            look.own = self._trial(replace(look.focus, agreeing=_agreeing_in(look.free)), TraceMode.OWN)
         if is_best and not look.first and look.is_compiled:
-            look.compiled = self._trial(look.order, "compiled")
+            look.compiled = self._trial(look.focus, TraceMode.COMPILED)
 
-    def _trial(self, order: Tracing, mode: Mode, on: int | None = None) -> Trial:
+    def _trial(self, focus: Focus, mode: TraceMode, on: int | None = None) -> Trial:
         on = self.on if on is None else on
-        about = json.dumps([order.suite, order.steps, order.watched_step])
+        about = json.dumps([focus.suite, focus.steps, focus.watched_step])
         request = Request(on, "diff", variant=f"diff={mode} #{about}")
         session = self.view.session
         stem = f"trial-{max(session.history.trials, default=0) + 1}"
-        order = replace(order, mode=mode, keep_in=str(session.folder.absolute()), keep_as=stem)
-        job = TracedTrial(onlooker=Tagged(order), parts=None if mode == "compiled" else [], keeps_step=True)
+        focus = replace(focus, mode=mode, keep_in=str(session.folder.absolute()), keep_as=stem)
+        job = TracedTrial(focus=focus, parts=None if mode == TraceMode.COMPILED else [], keeps_step=True)
         return self.view.require(JobNeeded(request, job, _ACTIVITIES[mode]))
 
 
-def _round(suite: str, step: int) -> Tracing:
-    """The step before it shows that it is the first. Most faults that the model's results hide are in step 0."""
-    return Tracing(suite=suite, steps=sorted({0, max(0, step - 1), step}))
+def _focus_on(suite: str, step: int) -> Focus:
+    """Returns a focus on a step, on the one before to show that it is the first, and on step 0."""
+    # Most faults that the model's results hide are in step 0.
+    return Focus(suite=suite, steps=sorted({0, max(0, step - 1), step}))

@@ -1,1 +1,1 @@
-"""A finding under compute-sanitizer."""
+"""Running a finding again under compute-sanitizer."""

@@ -1,4 +1,4 @@
-"""A trial in a new interpreter under compute-sanitizer, and what that says of it."""
+"""Running a trial in a new interpreter under compute-sanitizer, and reading the sanitizer's report."""
 
 import os
 import re
@@ -6,8 +6,7 @@ import shutil
 import subprocess
 
 from kbisect import wire
-from kbisect.model.rows import Report
-from kbisect.model.trial import Status, Verdict
+from kbisect.model.trial import Report, Status, Verdict
 from kbisect.process.jobs import RunTrial, Worker
 
 _FAULT = re.compile(
@@ -20,9 +19,8 @@ _FAULT = re.compile(
 
 def find_sanitizer() -> str | None:
     homes = filter(None, (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"))
-    return shutil.which(
-        "compute-sanitizer", path=os.pathsep.join([os.environ.get("PATH", ""), *(f"{home}/bin" for home in homes)])
-    )
+    folders = [os.environ.get("PATH", ""), *(f"{home}/bin" for home in homes)]
+    return shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
 
 
 def first_fault(output: str) -> Report | None:
@@ -37,8 +35,9 @@ def sanitize(worker: Worker) -> Verdict:
     # Inside torch's own pool of memory, every address is a legal one.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "KBISECT_SANITIZING": "1"}
     for check in ("memcheck", "racecheck"):
-        command = [tool, f"--tool={check}", "--print-limit=3", "--show-backtrace=no", "--report-api-errors=no"]
-        command = command[: None if check == "memcheck" else -1] + worker.standalone(RunTrial())
+        options = ["--report-api-errors=no"] if check == "memcheck" else []
+        command = [tool, f"--tool={check}", "--print-limit=3", "--show-backtrace=no", *options]
+        command += worker.standalone(RunTrial())
         run = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         print(output := run.stdout.decode(errors="replace"))
         if (verdict := verdict_on(output, run.returncode, check)).status != Status.PASS:
@@ -50,7 +49,7 @@ def verdict_on(output: str, status: int, check: str) -> Verdict:
     if fault := first_fault(output):
         place = f" ({os.path.basename(fault['file'])}:{fault['line']})" if fault["file"] else ""
         return Verdict(Status.CRASH, f"{fault['error']} in {fault['kernel']}{place}", report=fault | {"tool": check})
-    # It counts no error in a target that has died, however early.
+    # The sanitizer reports 0 errors for a target that has died, however early, so that count is not enough.
     said = re.search(r"^=+ (?:Error: )?(?!COMPUTE-SANITIZER|\w+ SUMMARY: 0 )(\S.*)", output, re.MULTILINE)
     if said or status or not re.search(r"SUMMARY: 0 ", output):
         why = said[1] if said else f"its target exited with status {status}" if status else "see its log"

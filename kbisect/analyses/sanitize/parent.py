@@ -7,10 +7,12 @@ from kbisect.engine.parts import Analysis, Workload
 from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.errors import UsageError
 from kbisect.model.options import JUDGING, option
-from kbisect.model.result import Result
+from kbisect.model.result import FindingKind, Result
 from kbisect.model.trial import Status, Verdict
 from kbisect.process.jobs import Job, Worker
 from kbisect.search.model import Plan, Request
+
+_NOT_RERUN = (Status.COMPILE_ERROR, Status.TIMEOUT, Status.SLOW)
 
 
 class Sanitize(Job[Verdict]):
@@ -33,11 +35,8 @@ class Sanitizer(Analysis):
 
     def explain(self, view: JournalView, plan: Plan, result: Result) -> None:
         for finding in result.findings if self.sanitize and not plan.request else []:
-            if finding.kind == "culprit" and finding.status not in (Status.COMPILE_ERROR, Status.TIMEOUT, Status.SLOW):
-                request = Request(
-                    view.session.mask(finding.changes) | view.problem.pinned, "sanitize", variant="sanitize"
-                )
-                run = view.require(
-                    JobNeeded(request, Sanitize(), f"Running {finding.changes[-1]} under compute-sanitizer")
-                )
+            if finding.kind == FindingKind.CULPRIT and finding.status not in _NOT_RERUN:
+                on = view.session.mask(finding.changes) | view.problem.pinned
+                activity = f"Running {finding.changes[-1]} under compute-sanitizer"
+                run = view.require(JobNeeded(Request(on, "sanitize", variant="sanitize"), Sanitize(), activity))
                 finding.sanitizer = {"detail": run.verdict.detail, "trial": run.number, **run.verdict.report}

@@ -8,44 +8,34 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from kbisect.analyses.shadow.autotune import judge_configs
-from kbisect.changes.applying import Function
-from kbisect.execution.calls import PLAIN_MARGIN, Call
-from kbisect.execution.screening import screen
-from kbisect.execution.swapping import Swapping
+from kbisect.changes.swaps import Function
+from kbisect.execution.calls import Call, screen
+from kbisect.execution.workload import SwapWorkload
 from kbisect.instrument.errors import chain_of
+from kbisect.instrument.patches import patch, wrap
+from kbisect.model import quirks
 from kbisect.model.failures import verdict_of
-from kbisect.model.rows import SiteRow
-from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
+from kbisect.model.trial import SIDE_EFFECT, Cause, ConfigRow, SiteRow, Status, Verdict
+from kbisect.oracle import limits
 from kbisect.oracle.choices import intercepting
-from kbisect.oracle.following import PartedError
+from kbisect.oracle.heads import StopRun
 from kbisect.oracle.leaves import flatten
+from kbisect.oracle.tolerance import Criteria
 from kbisect.process.jobs import Worker
 from kbisect.process.messages import Progress
 
-# A function serves every layer, whereas a module that is called again is mostly in a loop.
-_MOST_ALIKE_CALLS_OF_A_MODULE, _MOST_CALLS = 4, 256
-# One call has few roundings to average over, and a site that is called wrong may have no trial behind it.
-_SLACK = 2.0
-
-
-class StopRun(PartedError):
-    """Ends the run, past any `except Exception` in the model."""
-
 
 class Shadow:
-    """The model goes on with the original's results, so that one wrong site does not make the next look wrong."""
+    """The judge at each site. The model gets the original's results, so a wrong site cannot make the next look so."""
 
-    follows_replacement, screens = False, True
-
-    slack = _SLACK
+    follows_replacement, screens, slack = False, True, limits.SITE_SLACK
 
     def __init__(self, worker: Worker, has_backward: bool) -> None:
-        loaded = worker.workload_as(Swapping)
+        loaded = worker.workload_as(SwapWorkload)
         self.criteria, self.reporter = replace(loaded.criteria, slack=self.slack), worker.reporter
         self.has_backward, self._picks = has_backward or loaded.judges_gradients, loaded.picks
         self.model: Any = None
@@ -69,31 +59,27 @@ class Shadow:
             yield
 
     def interpose(self, change_id: str, original: Function, replacement: Function) -> Function:
+        # A kernel behind an adapter is compared on its own arguments, so that its repro needs no adapter.
+        if adapted := getattr(replacement, "adapted", None):
+            return cast(Function, adapted.around(self.interpose(change_id, adapted.reference, adapted.kernel)))
+
         def site(*args: Any, **kwargs: Any) -> Any:
             if self._is_judging or not self._has_begun:
                 return original(*args, **kwargs)
-            self._is_judging = True
-            try:
-                self._meet(change_id, self._call(original, replacement, args, kwargs))
-            finally:
-                self._is_judging = False
+            with patch(self, "_is_judging", True):
+                self._meet(change_id, Call.met(original, replacement, args, kwargs, self.has_backward))
             if self.reporter.current_phase != "run":
                 self.reporter.phase("run")
             return (replacement if self.follows_replacement else original)(*args, **kwargs)
 
         return site
 
-    def _call(self, original: Function, replacement: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        call = Call.met(original, replacement, args, kwargs, self.has_backward)
+    def _meet(self, change_id: str, call: Call) -> None:
         if call.module is not None and call.module is self.model:
             call.picks = self._picks
-        return call
-
-    def _meet(self, change_id: str, call: Call) -> None:
         self._calls += 1
-        row = self._rows.setdefault(
-            change_id, with_outcome(SiteRow(change=change_id, calls=0, status=""), Verdict(Status.INVALID))
-        )
+        unjudged = with_outcome(SiteRow(change=change_id, calls=0, status=""), Verdict(Status.INVALID))
+        row = self._rows.setdefault(change_id, unjudged)
         if _is_settled(row) or not self._is_due(change_id, call, shapes := shapes_of(call)):
             return
         row["calls"] += 1
@@ -104,11 +90,12 @@ class Shadow:
         self.report(row)
         if _is_settled(row) and self._first_bad is None:
             self._first_bad = replace(verdict, detail=f"first bad call, at {change_id}: {verdict.detail}")
-        if "device fault" in verdict.signature:
+        if verdict.cause == Cause.DEVICE_FAULT:
             raise StopRun  # every later call would fail too
-        if _is_settled(row) and "triton" in sys.modules and (kernel := change_id.partition("@")[0]) not in self._swept:
+        if _is_settled(row) and (kernel := change_id.partition("@")[0]) not in self._swept:
             self._swept.add(kernel)
-            self.report(row | {"configs": judge_configs(call, self.criteria)})
+            if configs := judge_configs(call, self.criteria):
+                self.report(row | {"configs": configs})
 
     def _judge(self, call: Call, row: SiteRow) -> Verdict:
         def enter(phase: str) -> None:
@@ -124,24 +111,27 @@ class Shadow:
         if margin is not None:
             return Verdict(Status.PASS, margin=margin)
         verdict = call.judge(self.criteria, enter, earlier=output)
-        is_plain = verdict.status == Status.PASS and verdict.margin is not None and verdict.margin <= PLAIN_MARGIN
-        (self._plain.add if is_plain and self.screens else self._plain.discard)(kernel)
+        is_clear = verdict.margin is not None and verdict.margin <= limits.PLAIN_MARGIN
+        if self.screens and verdict.status == Status.PASS and is_clear:
+            self._plain.add(kernel)
+        else:
+            self._plain.discard(kernel)
         return verdict
 
     def report(self, row: SiteRow, is_running: bool = False, key: str = "") -> None:
-        self.reporter.send(
-            Progress(key or row["change"], Verdict(Status.PASS, sites=[row]), "the replacement" * is_running)
-        )
+        running = "the replacement" if is_running else ""
+        self.reporter.send(Progress(key or row["change"], Verdict(Status.PASS, sites=[row]), running))
 
     def _is_due(self, change_id: str, call: Call, shapes: object) -> bool:
-        """Calls with a backward pass are counted apart, or an evaluation before the training would use all up."""
+        """Counts a call, and returns whether it is among the few of its site that are judged."""
+        # Calls with a backward pass are counted apart, or an evaluation before the training would use all up.
         site = (change_id, call.backward)
         if call.module is not None:
             self._alike[likeness := (site, id(call.module), str(shapes))] += 1
-            if self._alike[likeness] > _MOST_ALIKE_CALLS_OF_A_MODULE:
+            if self._alike[likeness] > limits.MOST_ALIKE_CALLS:
                 return False
         self._alike[site] += 1
-        return self._alike[site] <= _MOST_CALLS
+        return self._alike[site] <= limits.MOST_CALLS
 
 
 def with_outcome(row: SiteRow, verdict: Verdict) -> SiteRow:
@@ -165,3 +155,29 @@ def _is_settled(row: SiteRow) -> bool:
 def _badness(row: SiteRow) -> tuple[int, float]:
     status = Status(row["status"])
     return (2 + _is_settled(row) if status.failed else status == Status.PASS), row["margin"] or 0.0
+
+
+def judge_configs(call: Call, criteria: Criteria) -> list[ConfigRow]:
+    if (autotuner := sys.modules.get(quirks.TRITON_AUTOTUNER)) is None:
+        return []
+    tuners: dict[Any, None] = {}
+    rows = []
+
+    def noted(run: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        tuners[tuner] = None
+        return run(tuner, *args, **kwargs)
+
+    with wrap(autotuner.Autotuner, "run", noted):
+        call.judge(criteria)
+    for tuner in (each for each in tuners if len(each.configs) > 1):
+        for config in tuner.configs[: limits.MOST_CONFIGS]:
+            with patch(tuner, "configs", [config]):  # with one config, it does not tune
+                verdict = call.judge(criteria)
+            status = Status.PASS if verdict.signature == SIDE_EFFECT else verdict.status
+            settings = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+            words = ", ".join(f"{name}={value}" for name, value in settings.items())
+            kernel = tuner.base_fn.__name__
+            rows.append(ConfigRow(kernel=kernel, config=words, status=status.value, detail=verdict.detail))
+            if verdict.cause == Cause.DEVICE_FAULT:
+                return rows
+    return rows

@@ -7,9 +7,8 @@ from typing import Any
 from kbisect.engine.parts import Analysis
 from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.model.options import JUDGING, option
-from kbisect.model.result import Finding, Result
-from kbisect.model.rows import SiteRow
-from kbisect.model.trial import SIDE_EFFECT, Status, Trial, Verdict
+from kbisect.model.result import Finding, FindingKind, Result
+from kbisect.model.trial import SIDE_EFFECT, SiteRow, Status, Trial, Verdict
 from kbisect.process.jobs import Interposed, Interposition, Job, JobState, Worker
 from kbisect.search.model import PASS, Plan, Request
 
@@ -24,18 +23,14 @@ class JudgeSites(Interposed):
         return Shadow(worker, self.has_backward)
 
     def trials(self, state: JobState[Verdict]) -> list[tuple[list[str], JobState[Verdict]]]:
-        """With a row for each site, the worst first. If the run died, it did so in the replacement that was running."""
+        """Records a row for each site, the worst first. If the run died, the replacement that was running is blamed."""
         if verdict := state.verdict:
             rows = []
             for progress in state.progress.values():
                 (row,) = progress.verdict.sites
                 if progress.running and verdict.status.failed:
-                    row |= {
-                        "status": verdict.status.value,
-                        "detail": verdict.detail,
-                        "signature": verdict.signature,
-                        "margin": None,
-                    }
+                    row |= {"status": verdict.status.value, "detail": verdict.detail, "signature": verdict.signature}
+                    row["margin"] = None
                 rows.append(row)
             rows.sort(key=lambda row: (-_rank(row), -(row.get("margin") or (math.inf if is_bad(row) else 0.0))))
             state.verdict = replace(verdict, sites=rows)
@@ -52,14 +47,13 @@ class ShadowRun(Analysis):
     def explain(self, view: JournalView, plan: Plan, result: Result) -> None:
         if (trial := view.side_trial(_SHADOW)) is None:
             if (plan.request or not plan.discoveries) and (on := self._due(view)):
+                job = JudgeSites(has_backward=view.has_backward)
                 activity = "Comparing each site with the original, in one run"
-                raise JobNeeded(
-                    Request(on, _SHADOW, variant=_SHADOW), JudgeSites(has_backward=view.has_backward), activity
-                )
+                raise JobNeeded(Request(on, _SHADOW, variant=_SHADOW), job, activity)
             return
-        result.sites = [dict(_as_shown(row)) for row in trial.verdict.sites]
+        result.sites = list(map(_as_shown, trial.verdict.sites))
         bad = list(filter(is_bad, trial.verdict.sites))
-        result.first_bad_call = dict(min(bad, key=lambda row: row["call"])) if bad else None
+        result.first_bad_call = min(bad, key=lambda row: row["call"], default=None)
         wrong = [row["change"] for row in bad if row["status"] in (Status.WRONG_RESULT, Status.WRONG_GRADIENT)]
         result.hidden_sites = _hidden(view, plan, wrong) if wrong and not plan.request else []
         if result.hidden_sites:
@@ -67,13 +61,13 @@ class ShadowRun(Analysis):
         swept = {row["change"].partition("@")[0]: row["configs"] for row in bad if row.get("configs")}
         for finding in result.findings:
             kernels = dict.fromkeys(change.partition("@")[0] for change in finding.changes)
-            finding.configs = [dict(row) for kernel in kernels for row in swept.get(kernel, [])]
+            finding.configs = [row for kernel in kernels for row in swept.get(kernel, [])]
 
     def recheck_job(self, view: JournalView, finding: Finding) -> Job[Any] | None:
         return JudgeSites(has_backward=view.has_backward) if finding.is_hidden else None
 
     def _due(self, view: JournalView) -> int:
-        """The swaps, once the baseline has passed and something has been tried against it."""
+        """Returns the swaps to judge: none until the baseline has passed and something has been tried against it."""
         options = view.session.state.options
         if not self.shadow or options.manual or options.only or options.fuzz is not None:
             return 0
@@ -82,7 +76,7 @@ class ShadowRun(Analysis):
 
 
 def _hidden(view: JournalView, plan: Plan, wrong: list[str]) -> list[str]:
-    """Those that ran in a passing trial, and are part of no finding."""
+    """Returns those of the wrong sites that ran in a passing trial, and are part of no finding."""
     passed = found = 0
     for seen in view.observations:
         passed |= seen.on & ~seen.idle if seen.outcome == PASS else 0
@@ -93,7 +87,7 @@ def _hidden(view: JournalView, plan: Plan, wrong: list[str]) -> list[str]:
 
 
 def _confirmed(view: JournalView, first: Trial, hidden: list[str]) -> list[Finding]:
-    """Those that are wrong again in a run of their own. Other inputs may well let the fault through."""
+    """Returns findings for the hidden sites that are wrong again in a new run. Other inputs may not hide them."""
     request = Request(view.session.mask(hidden) | view.problem.pinned, "proof", clean=True, variant=_CONFIRM)
     job = JudgeSites(has_backward=view.has_backward)
     again = view.require(JobNeeded(request, job, "Proving: the sites that the output hides"))
@@ -107,7 +101,7 @@ def _confirmed(view: JournalView, first: Trial, hidden: list[str]) -> list[Findi
         is_wide = len(wrong) == len(changes) > 1
         findings += [
             Finding(
-                "culprit",
+                FindingKind.CULPRIT,
                 [row["change"]],
                 Status(row["status"]),
                 f"wrong on its own call, although the workload's result hides it: {row['detail']}",
@@ -117,7 +111,7 @@ def _confirmed(view: JournalView, first: Trial, hidden: list[str]) -> list[Findi
                 signature=row["signature"],
                 witness=again.number,
                 is_hidden=True,
-                kernel_wide=[kernel] * is_wide,
+                kernel_wide=[kernel] if is_wide else [],
             )
             for row in (wrong[:1] if is_wide else wrong)
         ]
@@ -125,7 +119,7 @@ def _confirmed(view: JournalView, first: Trial, hidden: list[str]) -> list[Findi
 
 
 def _as_shown(row: SiteRow) -> SiteRow:
-    """Whether a side effect does harm is for the trials to say."""
+    """Returns a row in which a mere side effect is a pass. Whether that does harm is for the trials to say."""
     return row | {"status": Status.PASS.value} if row.get("signature") == SIDE_EFFECT else row
 
 
@@ -134,7 +128,7 @@ def is_bad(row: SiteRow) -> bool:
 
 
 def weights(rows: list[SiteRow]) -> dict[str, float]:
-    """For each suspect, its share of the suspicion."""
+    """Returns each suspect's share of the suspicion."""
     suspects = [row for row in rows if _rank(row) or (row.get("margin") or 0) > _SUSPICIOUS_MARGIN]
     shares = {row["change"]: (1 if is_bad(row) else 0.1) / math.sqrt(place) for place, row in enumerate(suspects, 1)}
     total = max(sum(shares.values()), 0.4)

@@ -1,26 +1,271 @@
-"""Catching the call that fails, and running variations of it alone."""
+"""Catching the call that fails, keeping it in the scratch folder, and running variations of it without the model."""
 
+import inspect
 import math
+import os
+import sys
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from kbisect.analyses.shrink.capture import Capture, Captured
-from kbisect.analyses.shrink.plain_repro import plain_scripts
-from kbisect.analyses.shrink.repro import call_scripts, script_call_scripts
-from kbisect.analyses.shrink.reshaping import vary
-from kbisect.execution.swapping import Swapping
-from kbisect.model.rows import Report, TensorRow
-from kbisect.model.scripts import Framing, Script
-from kbisect.model.trial import Status, Verdict
-from kbisect.oracle.layouts import layout_in_words
+import cloudpickle
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kbisect.analyses.shadow.child import Shadow, with_outcome
+from kbisect.execution.calls import Call
+from kbisect.execution.workload import SwapWorkload
+from kbisect.model.places import is_user_file
+from kbisect.model.trial import SIDE_EFFECT, Report, SavedCall, SiteRow, Status, TensorRow, Verdict
+from kbisect.oracle import limits
+from kbisect.oracle.heads import StopRun
+from kbisect.oracle.layouts import deep_copy, exact_copy, laid_like, layout_in_words
+from kbisect.oracle.leaves import is_inexact, map_tensors, pytree
 from kbisect.process.jobs import Worker
 from kbisect.process.messages import Progress
+from kbisect.repro.call import call_scripts, script_within
+from kbisect.repro.plain import plain_scripts
+from kbisect.repro.script import Script
+from kbisect.repro.source import InexpressibleError
 from kbisect.search.shrink import MADE_UP, Variation
 
+Place = tuple[str, int]  # a tensor's name, and one of its dimensions
+_MOST_PLACES_TO_PROBE = 24
+_ABOUT_THE_SHAPE = ("__get__", "size", "dim", "numel", "stride", "is_contiguous")
 
-def capture(worker: Worker, wanted: Status, has_backward: bool) -> Capture:
-    shadow = Capture(worker, has_backward)
-    shadow.path, shadow.wanted = worker.scratch / worker.job.leaves, wanted
-    shadow.is_in_script = not worker.workload_as(Swapping).hunt_file
-    return shadow
+
+@dataclass
+class Axis:
+    """Dimensions that must keep one size."""
+
+    name: str
+    size: int
+    places: list[Place]
+    is_named: bool = True  # an equal number among the arguments or the module's attributes stands for it
+
+
+def axes_of(call: Call) -> list[Axis]:
+    """Returns the axes of a call's tensors. Equal sizes share one, but for those that the original lets differ."""
+    tensors, alike = call.tensors, defaultdict(list)
+    for name, tensor in tensors.items():
+        for dim, size in enumerate(tensor.shape):
+            if size > 1:
+                alike[size].append((name, dim))
+
+    def axis(size: int, places: list[Place], is_named: bool) -> Axis:
+        name, dim = places[0]
+        words = "the last dimension" if dim == tensors[name].dim() - 1 else f"dimension {dim}"
+        if name != next(iter(tensors)):
+            words += f" of {call.names.get(name, name)}"
+        return Axis(words, size, places, is_named)
+
+    axes = []
+    for size, places in alike.items():
+        # From 2 to 1 anything broadcasts.
+        may_split = size > 2 and 1 < len(places) <= _MOST_PLACES_TO_PROBE
+        # Queries and keys may differ in length as far as the original goes, although this model's never do.
+        groups = defaultdict(list)
+        for name, dim in places:
+            is_batched = name.startswith("input") and tensors[name].dim() > 2
+            groups[tensors[name].dim() if is_batched else name, dim].append((name, dim))
+        free = [group for group in groups.values() if may_split and _runs_with_one_less(call, group)]
+        tied = [place for group in groups.values() if group not in free for place in group]
+        # A number that only happens to be equal, such as a stride of 2 beside a batch of 2, must stay.
+        is_named = any(not name.startswith("input") for name, _ in tied) or not _runs_with_one_less(call, tied)
+        axes += [axis(size, group, False) for group in free] + ([axis(size, tied, is_named)] if tied else [])
+    return axes
+
+
+def read_by_one_side(call: Call, may_run: bool) -> str:
+    """Returns a mask, an index or a length that only the original reads, or only the replacement; or else "".
+
+    The other side then has the same fact in another form, as a window's width says what a mask does. A variation would
+    make the two disagree, and a right kernel would fail on it. Without `may_run`, only the signatures are looked at.
+    """
+    declared = [_parameters_of(call.bound(each)) for each in (call.original, call.replacement)]
+    for name, value in call.kwargs.items():
+        if type(value) is int and all(declared) and (name in declared[0]) != (name in declared[1]):
+            return name
+    structural = {name for name, each in call.tensors.items() if name.startswith("input") and _is_structural(each)}
+    if not (may_run and structural):
+        return ""
+    unshared = _read_by(call, call.original) ^ _read_by(call, call.replacement)
+    return next((call.names.get(name, name) for name in sorted(unshared & structural)), "")
+
+
+def _parameters_of(function: Callable[..., Any]) -> set[str]:
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(function).parameters.values()
+        return {each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    return set()
+
+
+def _is_structural(tensor: torch.Tensor) -> bool:
+    return not is_inexact(tensor) or (tensor.is_floating_point() and bool((tensor.float() <= -limits.MASK_SIZE).any()))
+
+
+class _Reads(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ not in _ABOUT_THE_SHAPE:
+            self.ids.update(map(id, pytree.tree_leaves((args, kwargs))))
+        return func(*args, **(kwargs or {}))
+
+
+def _read_by(call: Call, function: Callable[..., Any]) -> set[str]:
+    """Returns the names of the inputs whose values a function uses."""
+    with replace(call, backward=False).copy() as instance:
+        autocast = torch.autocast(instance.device_type, call.autocast, enabled=bool(call.autocast))
+        with torch.no_grad(), autocast, _Reads() as reads, suppress(Exception):
+            call.bound(function)(*instance.args, **instance.kwargs)
+    return {name for name, each in instance.inputs.items() if id(each) in reads.ids}
+
+
+def _runs_with_one_less(call: Call, places: list[Place]) -> bool:
+    """Returns whether the original runs with these dimensions one smaller, on the meta device, where that is safe."""
+    known: dict[int, Any] = {}
+    for name, tensor in call.tensors.items():
+        shape = [size - ((name, dim) in places) for dim, size in enumerate(tensor.shape)]
+        known[id(tensor)] = torch.empty(shape, dtype=tensor.dtype, device="meta")
+    try:
+        module, args, kwargs = deep_copy((call.module, call.args, call.kwargs), lambda x: x.detach().to("meta"), known)
+        with torch.no_grad():
+            replace(call, module=module).bound(call.original)(*args, **kwargs)
+    except Exception:
+        return False
+    return True
+
+
+def vary(call: Call, axes: list[Axis], variation: Variation) -> None:
+    """Applies a variation to a call and its module, in place."""
+    sizes = variation.sizes or [axis.size for axis in axes]
+    starts = variation.starts or [0] * len(axes)
+    windows = {
+        place: (start, size)
+        for axis, start, size in zip(axes, starts, sizes, strict=True)
+        if (start, size) != (0, axis.size)
+        for place in axis.places
+    }
+    names = {id(tensor): name for name, tensor in reversed(call.tensors.items())}
+    simpler = set(variation.simpler)
+
+    def varied(tensor: torch.Tensor) -> torch.Tensor:
+        name = names.get(id(tensor), "")
+        values = given = tensor.detach()
+        for dim, length in enumerate(tensor.shape):
+            if window := windows.get((name, dim)):  # past its end, the tensor repeats itself
+                values = values.index_select(dim, (window[0] + torch.arange(window[1], device=tensor.device)) % length)
+        is_input = name.startswith("input")
+        group = "values" if is_input else "parameters" if isinstance(tensor, torch.nn.Parameter) else ""
+        if tensor.is_floating_point() and group in simpler:
+            values = _whole_numbers(values, name)
+        elif is_input and "indices" in simpler and tensor.dtype in (torch.int32, torch.int64):
+            values = torch.zeros_like(values)
+        if is_input and "layout" in simpler:
+            return values.contiguous()
+        return values if values is given else laid_like(values, given)
+
+    def renamed(value: Any) -> Any:
+        if type(value) in (tuple, list, torch.Size):
+            return type(value)([renamed(item) for item in value])
+        return new_sizes.get(value, value) if type(value) is int else value
+
+    new_sizes = {axis.size: size for axis, size in zip(axes, sizes, strict=True) if axis.is_named}
+    args, kwargs = map_tensors(lambda x: varied(x).detach().requires_grad_(x.requires_grad), (call.args, call.kwargs))
+    call.args, call.kwargs = renamed(args), {key: renamed(value) for key, value in kwargs.items()}
+    if call.module is not None:
+        for tensor in (*call.module.parameters(), *call.module.buffers()):
+            tensor.grad, tensor.data = None, varied(tensor)
+        for part in call.module.modules():
+            vars(part).update({key: renamed(value) for key, value in vars(part).items()})
+
+
+def _whole_numbers(like: torch.Tensor, name: str) -> torch.Tensor:
+    """Returns whole numbers from -5 to 6, without 0 and with no two neighbours alike, so that no row is degenerate."""
+    steps = (torch.arange(math.prod(like.shape), device=like.device) * 7 + zlib.crc32(name.encode()) % 11) % 11 - 5
+    return steps.masked_fill(steps == 0, 6).to(like.dtype).view(like.shape)
+
+
+@dataclass
+class Captured:
+    change: str
+    call: Call
+    axes: list[Axis]
+
+    @classmethod
+    def load(cls, path: Path) -> "Captured":
+        # Written by this very run of kbisect, in its private folder.
+        return torch.load(path, weights_only=False)  # type: ignore[no-any-return]
+
+
+class CallCatcher(Shadow):
+    """A shadow that saves the first call that fails as wanted."""
+
+    # The model goes on with the replacement's results, since a site may fail only on what another has made.
+    follows_replacement, screens, slack = True, False, 1.0
+
+    def __init__(self, worker: Worker, wanted: Status, has_backward: bool) -> None:
+        super().__init__(worker, has_backward)
+        self.path, self.wanted = worker.scratch / worker.job.leaves, wanted
+        self.is_in_script = not worker.workload_as(SwapWorkload).hunt_file
+
+    def _judge(self, call: Call, row: SiteRow) -> Verdict:
+        self.reporter.phase("reference")  # saving the call takes time, which is not the kernel's
+        self.report(row)
+        if may_die := not self.wanted.is_wrong:
+            row["kept"] = self._keep(call, row["change"])
+        verdict = super()._judge(call, row)
+        self.report(row | {"kept": None})  # it is no longer running
+        spoils_gradient = verdict.status == Status.WRONG_RESULT and self.wanted == Status.WRONG_GRADIENT
+        is_wanted = verdict.status == self.wanted or spoils_gradient
+        if not is_wanted or (verdict.signature == SIDE_EFFECT and self._first_bad):
+            return Verdict(Status.PASS)
+        if not may_die:
+            row["kept"] = self._keep(call, row["change"])
+        self.report(with_outcome(row, verdict), key="captured")
+        self._first_bad = replace(verdict, detail=f"at {row['change']}: {verdict.detail}")
+        if verdict.signature == SIDE_EFFECT:
+            return Verdict(Status.PASS)  # it will do, unless a call with wrong values follows
+        raise StopRun
+
+    def _keep(self, call: Call, change_id: str) -> SavedCall | None:
+        tensors = call.tensors
+        if call.picks or sum(tensor.nbytes for tensor in tensors.values()) > limits.CAPTURE_BYTES:
+            return None
+        args, kwargs = map_tensors(lambda x: exact_copy(x).requires_grad_(x.requires_grad), (call.args, call.kwargs))
+        try:
+            with self.lifted():
+                unshared = read_by_one_side(call, may_run=self.wanted.is_wrong)
+                axes = [] if unshared else axes_of(call)
+                captured = Captured(change_id, replace(call, args=args, kwargs=kwargs), axes)
+                # A script's own modules go by value: importing them would make their swaps again.
+                for module in list(sys.modules.values()) if self.is_in_script else ():
+                    file = getattr(module, "__dict__", {}).get("__file__") or "<none>"
+                    if is_user_file(file) and module.__name__ in sys.modules:
+                        cloudpickle.register_pickle_by_value(module)
+                draft = self.path.with_suffix(f".{os.getpid()}")  # each rank has its own
+                torch.save(captured, draft, pickle_module=cloudpickle, pickle_protocol=5)
+                draft.replace(self.path)
+        except Exception as error:
+            print(f"kbisect: this call cannot be saved: {error!r}")
+            return None
+        inputs = [tensor for name, tensor in tensors.items() if name.startswith("input")]
+        return {
+            "axes": [(axis.name, axis.size) for axis in axes],
+            "layout": next(filter(None, map(layout_in_words, inputs)), ""),
+            "unshared": unshared,
+            "has_indices": not unshared and any(tensor.dtype in (torch.int32, torch.int64) for tensor in inputs),
+            "has_values": not unshared and any(tensor.is_floating_point() for tensor in inputs),
+            "has_parameters": call.module is not None and any(True for _ in call.module.parameters()),
+            "elements": sum(math.prod(tensor.shape) for tensor in inputs),
+        }
 
 
 def step(worker: Worker, variation: Variation) -> Verdict:
@@ -40,24 +285,28 @@ def step(worker: Worker, variation: Variation) -> Verdict:
     worker.reporter.send(Progress("call", Verdict(Status.PASS, report=report)))
     # A right kernel need not agree on values that were made up and lie outside the function's domain.
     is_made_up = any(name in MADE_UP for name in variation.simpler)
-    return call.judge(worker.workload_as(Swapping).criteria, worker.reporter.phase, must_be_finite=is_made_up)
+    return call.judge(worker.workload_as(SwapWorkload).criteria, worker.reporter.phase, must_be_finite=is_made_up)
 
 
-def scripts(worker: Worker, variation: Variation, signature: str, framing: Framing) -> list[Script]:
-    loaded, captured = worker.workload_as(Swapping), _varied(worker, variation)
-    plain = list(plain_scripts(captured.call, loaded.criteria, signature, framing, is_script=not loaded.hunt_file))
-    stem = worker.scratch / "tensors"
-    if not loaded.hunt_file:
-        whole = _varied(worker, Variation((), ()))
-        calls, options = [captured, whole], worker.order.spec.options
-        return plain + script_call_scripts(calls, loaded.criteria, loaded.script, options, stem, signature, framing)
-    return plain + call_scripts(captured, loaded.criteria, loaded.hunt_file, stem, signature, framing)
+def scripts(worker: Worker, variation: Variation, signature: str) -> list[Script]:
+    """Returns the scripts that might show the captured call's failure, the leanest first."""
+    loaded, smallest, stem = worker.workload_as(SwapWorkload), _varied(worker, variation), worker.scratch / "tensors"
+    found = list(plain_scripts(smallest.call, loaded.criteria, signature, is_script=not loaded.hunt_file))
+    if loaded.hunt_file:
+        return found + call_scripts(smallest.call, smallest.change, loaded.criteria, signature, loaded.hunt_file, stem)
+    site, options = smallest.change.partition("@")[2], worker.order.spec.options
+    for call in (smallest.call, _varied(worker, Variation((), ())).call):
+        with suppress(InexpressibleError):
+            if argv := loaded.script:
+                tensors = f"{stem}-{len(found)}.pt"
+                found.append(script_within(argv, call, site, loaded.criteria, signature, options, tensors))
+    return found
 
 
 def _varied(worker: Worker, variation: Variation) -> Captured:
     worker.reporter.phase("reference")
     worker.reporter.send(Progress("loading", Verdict(Status.PASS)))  # which stops the clock
-    worker.workload_as(Swapping).apply_settings(worker.job.on)
+    worker.workload_as(SwapWorkload).apply_settings(worker.job.on)
     captured = Captured.load(worker.scratch / worker.job.needs)
     vary(captured.call, captured.axes, variation)
     return captured

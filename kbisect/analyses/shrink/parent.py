@@ -6,24 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kbisect.analyses.shrink.jobs import CaptureCall, Step, WriteCallScripts
+from kbisect.analyses.shadow.parent import JudgeSites
 from kbisect.engine.fingerprints import digest
-from kbisect.engine.parts import Analysis, Workload
-from kbisect.engine.repros import ReproContext
+from kbisect.engine.parts import Analysis, ReproContext, Workload
 from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.model.options import option, require_count
-from kbisect.model.result import Finding, Result
-from kbisect.model.rows import SiteRow
-from kbisect.model.scripts import Script
-from kbisect.model.trial import SIDE_EFFECT, Status, Trial, Verdict
-from kbisect.process.jobs import RunTrial
+from kbisect.model.result import Finding, FindingKind, Result
+from kbisect.model.trial import SIDE_EFFECT, SiteRow, Status, Trial, Verdict
+from kbisect.oracle import limits
+from kbisect.process.jobs import Interposition, Job, JobState, RunTrial, Worker
+from kbisect.repro.script import Script
 from kbisect.search.evidence import Need
 from kbisect.search.model import Plan, Request
 from kbisect.search.shrink import FAILS, OTHER, PASSES, Variation, shrink
 
 _STEPS_BY_DEFAULT, _SECONDS_BY_DEFAULT = 150, 120.0
-# A smaller case that fails by a hair may be honest rounding, which a mended kernel would show too.
-_CLEAR_MARGIN = 4.0
 _SIMPLIFICATIONS = {
     "layout": "layout",
     "indices": "has_indices",
@@ -39,6 +36,50 @@ _NEEDS = {
 _UNSHARED = "Its sizes were kept: only one side reads {}, so a smaller call might be none that the model could make."
 
 
+@dataclass(kw_only=True)
+class CaptureCall(JudgeSites):
+    status: Status
+
+    def interposition(self, worker: Worker) -> Interposition:
+        from kbisect.analyses.shrink import child
+
+        return child.CallCatcher(worker, self.status, self.has_backward)
+
+
+@dataclass(kw_only=True)
+class ShrinkStep(Job[Verdict]):
+    variation: Variation
+
+    is_trial, is_instrumented = False, True
+
+    def perform(self, worker: Worker) -> Verdict:
+        from kbisect.analyses.shrink import child
+
+        return child.step(worker, self.variation)
+
+    def trials(self, state: JobState[Verdict]) -> list[tuple[list[str], JobState[Verdict]]]:
+        if verdict := state.verdict:
+            call = state.progress.get("call")
+            if not call or not (state.reply or state.phase == "run"):  # it failed outside the replacement
+                verdict = Verdict(Status.INVALID, verdict.detail)
+            report = call.verdict.report if call else {}
+            state.verdict = replace(verdict, report=report, traceback="", frames=[], mismatch={})
+        return super().trials(state)
+
+
+@dataclass(kw_only=True)
+class WriteCallScripts(Job[list[Script]]):
+    variation: Variation
+    signature: str
+
+    is_trial = False
+
+    def perform(self, worker: Worker) -> list[Script]:
+        from kbisect.analyses.shrink import child
+
+        return child.scripts(worker, self.variation, self.signature)
+
+
 @dataclass(frozen=True)
 class Shrinker(Analysis):
     shrink: int | None = option(None, "Steps to shrink each finding with; 0 for none.", "N")
@@ -52,7 +93,7 @@ class Shrinker(Analysis):
         needs = []
         for finding in _unlike(view, result.findings) if not plan.request else []:
             # With a flaky failure, a pass would show nothing.
-            is_steady = finding.kind == "culprit" and finding.minimal and finding.failure_rate == 1
+            is_steady = finding.kind == FindingKind.CULPRIT and finding.minimal and finding.failure_rate == 1
             if not is_steady or self.shrink == 0 or view.session.state.options.manual or finding.status == Status.SLOW:
                 continue
             if view.traits.sizes or _capture(view, finding, {}):
@@ -81,10 +122,10 @@ class Shrinker(Analysis):
             sizes=capture.job.sizes,
             variation=Variation(**shown.get("variation", {"sizes": (), "starts": ()})),
             signature=shown.get("signature", ""),
-            framing=context.framing(capture.request.on),
         )
         for script in context.run(job, capture.request.on & ~view.swaps).reply or []:
-            yield replace(script, status=Status(shown["status"]), detail=shown["detail"])
+            failure = Verdict(Status(shown["status"]), shown["detail"], job.signature)
+            yield script.framed(context.framing(capture.request.on), failure)
 
 
 class _Progress:
@@ -141,19 +182,20 @@ class _Progress:
         def step(variation: Variation) -> Trial:
             request = Request(on, "shrink", variant=f"step={key} {json.dumps(variation._asdict(), sort_keys=True)}")
             if (trial := view.side_trial(request.variant)) is None:
-                job = Step(variation=variation, needs=f"call-{key}", sizes=summary.get("sizes", {}))
+                job = ShrinkStep(variation=variation, needs=f"call-{key}", sizes=summary.get("sizes", {}))
                 raise JobNeeded(request, job, "Shrinking", first=capture)
             return trial
 
         first = step(Variation(tuple(size for _, size in kept["axes"]), (0,) * len(kept["axes"]))).verdict
         if first.status != caught["status"]:
-            return  # it needs the model round it
+            return  # the call fails only with the model round it
 
         def outcome_of(variation: Variation) -> str:
             verdict = (trial := step(variation)).verdict
             self._spend(variation, trial.seconds)
             is_alike = verdict.signature == first.signature and _is_clear(verdict.margin, first.margin)
-            is_right = verdict.status == Status.PASS or verdict.signature == SIDE_EFFECT != first.signature
+            is_new_side_effect = verdict.signature == SIDE_EFFECT and first.signature != SIDE_EFFECT
+            is_right = verdict.status == Status.PASS or is_new_side_effect
             return FAILS if is_alike else PASSES if is_right else OTHER
 
         simplifications = [name for name, trait in _SIMPLIFICATIONS.items() if kept.get(trait)]
@@ -175,12 +217,12 @@ class _Progress:
 
 def _capture(view: JournalView, finding: Finding, sizes: dict[str, int]) -> JobNeeded | None:
     on = view.session.mask(finding.changes) | view.problem.pinned
-    if not on & view.swaps or finding.kind != "culprit" or finding.status in (Status.SLOW, Status.OUT_OF_MEMORY):
+    has_no_call = finding.kind != FindingKind.CULPRIT or finding.status in (Status.SLOW, Status.OUT_OF_MEMORY)
+    if has_no_call or not on & view.swaps:
         return None
     request = Request(on, "capture", variant=f"capture={finding.status} {_in_words(sizes)}".strip())
-    job = CaptureCall(
-        status=finding.status, sizes=sizes, leaves=f"call-{_call_key(request)}", has_backward=view.has_backward
-    )
+    file = f"call-{_call_key(request)}"
+    job = CaptureCall(status=finding.status, sizes=sizes, leaves=file, has_backward=view.has_backward)
     return JobNeeded(request, job, "Catching the call that fails")
 
 
@@ -193,7 +235,7 @@ def _in_words(sizes: dict[str, int]) -> str:
 
 
 def _unlike(view: JournalView, findings: list[Finding]) -> list[Finding]:
-    """Without those in which the same kernels fail in the same way as in an earlier one, at other sites."""
+    """Returns the findings that repeat no earlier one's kernels and failure at other sites, and marks the rest."""
     kernels = {change.id: change.kernel for change in view.changes(view.swaps)} if findings[1:] else {}
     first: dict[object, Finding] = {}
     for finding in findings:
@@ -204,10 +246,10 @@ def _unlike(view: JournalView, findings: list[Finding]) -> list[Finding]:
 
 
 def _caught(sites: list[SiteRow], wanted: Status) -> SiteRow | None:
-    """The call that a capture saved: the one that failed, or the one in which the process died."""
+    """Returns the row of the call that a capture saved: the one that failed, or the one in which the process died."""
     rows = [row for row in sites if row.get("kept") and Status(row["status"]).failed]
     return next((row for row in rows if row["status"] in (wanted, Status.WRONG_RESULT)), None)
 
 
 def _is_clear(margin: float | None, first: float | None) -> bool:
-    return margin is None or first is None or margin >= min(_CLEAR_MARGIN, first / 2)
+    return margin is None or first is None or margin >= min(limits.CLEAR_MARGIN, first / 2)

@@ -1,4 +1,4 @@
-"""Python imports this as it starts, in every process of a command that kbisect runs."""
+"""The start-up hook that Python imports in every process of a command that kbisect runs."""
 
 import importlib
 import importlib.machinery

@@ -6,14 +6,15 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ..hooks import after_import
+from .. import internals
+from ..patches import after_import
 from . import caches, hooks
 from .capture import Capture
 from .decisions import Decider, Decision, Steering
 
 
 def steer(steering: Steering, own_folder: str, tell: Callable[[Decision], object], note: Callable[[str], Any]) -> None:
-    """`own_folder` is the job's, and lies in the scratch folder."""
+    """Installs the hooks that a job's steering asks for. `own_folder` is the job's, in the scratch folder."""
     scratch = os.path.dirname(own_folder)
     graphs = os.path.join(scratch, steering.cache_folder) if steering.cache_folder else own_folder
     os.makedirs(graphs, exist_ok=True)
@@ -30,4 +31,4 @@ def steer(steering: Steering, own_folder: str, tell: Callable[[Decision], object
     if steering.captures:
         path = os.path.join(scratch, steering.capture_file)
         open(path, "ab").close()  # empty, should the graph never run
-        Capture(steering.captures, path).install()
+        internals.intercept("backend_is_called", Capture(steering.captures, path).compile)

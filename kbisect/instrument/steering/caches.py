@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, NamedTuple
 
-from ..hooks import after_import
+from ..patches import after_import, patch
 from .decisions import Steering
 
 
@@ -35,13 +35,13 @@ def keep_graphs_in(folder: str) -> None:
     for name, cache in CACHES.items():
 
         def move(module: Any, name: str = name) -> None:
-            getattr(module, name)._get_tmp_dir = staticmethod(lambda: os.path.join(folder, name))
+            patch(getattr(module, name), "_get_tmp_dir", staticmethod(lambda: os.path.join(folder, name)))
 
         after_import(cache.home, move)
 
 
 def set_graph_caches(steering: Steering) -> None:
-    """A variable forces each of them. It becomes a mere default, so that the workload or a workaround can differ."""
+    """Turns the caches on or off. The variable that forces each becomes a default, which a workload can overrule."""
     for name, cache in CACHES.items():
 
         def set_default(module: Any, name: str = name) -> None:

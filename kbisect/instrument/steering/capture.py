@@ -7,10 +7,11 @@ import math
 import operator
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
+from .. import internals
 from .decisions import current_graph, places_of
-from .hooks import wrap
 
 # In a line, these stand round each whole number and each earlier value's name.
 NUMBER, NAME = "\x01", "\x02"
@@ -31,10 +32,7 @@ class Capture:
         self._earlier: list[dict[str, Any]] = []  # the variables that the function's earlier graphs were traced with
         self._room = _MOST_BYTES_IN_ALL
 
-    def install(self) -> None:
-        wrap("torch._dynamo.output_graph", "OutputGraph._call_user_compiler", self._compile, print)
-
-    def _compile(self, _: Any, output: Any, gm: Any, inputs: Any) -> Any:
+    def compile(self, _: Any, output: Any, gm: Any, inputs: Any) -> Any:
         self._torch = sys.modules["torch"]
         # Without Inductor a function may recompile less often, so each graph stands until a later one is made.
         (frame, _, number), (wanted, _, last) = (each.rpartition("/") for each in (current_graph(), self._graph))
@@ -60,17 +58,15 @@ class Capture:
 
         def run(*args: Any) -> Any:
             while earlier:
-                try:
+                with suppress(Exception):  # an earlier call need not fit this graph
                     record(earlier.pop(0))
-                except Exception:  # an earlier call need not fit this graph
-                    continue
             record(args)
             return gm.forward(*args)
 
         return run
 
     def _arguments(self, sources: list[Any], scope: dict[str, Any]) -> list[Any] | None:
-        helpers = self._torch._dynamo.guards._get_closure_vars()
+        helpers = internals.guard_helpers()
         try:
             return [eval(each.name() if callable(each.name) else each.name, {**helpers, **scope}) for each in sources]
         except Exception:
@@ -94,13 +90,13 @@ class Capture:
         devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
         return {
             "flags": flags,
-            "backend": name if name in torch._dynamo.list_backends(exclude_tags=()) else "inductor",
+            "backend": name if name in torch.compiler.list_backends(exclude_tags=()) else "inductor",
             "autocast": [f"torch.autocast({device!r}, {torch.get_autocast_dtype(device)})" for device in devices],
             "precision": torch.get_float32_matmul_precision(),
         }
 
     def _values(self, gm: Any, args: Any, scalars: dict[str, bool]) -> dict[str, Any]:
-        """From a run of its own, on copies."""
+        """Runs the graph on copies of its arguments. Returns each node's value, and the nodes that mutate."""
         torch, values, mutating = self._torch, {}, list[str]()
         tensors = [each.detach() if isinstance(each, torch.Tensor) else each for each in args]
         shared: dict[int, Any] = {}  # so that views of one memory stay so
@@ -125,7 +121,7 @@ class Capture:
         runner = torch.fx.Interpreter(gm)
         runner.run_node = run_node
         with torch.set_grad_enabled(torch.is_grad_enabled()):  # which the graph may set
-            runner.run(*(each if not getattr(each, "requires_grad", False) else each.clone() for each in fresh))
+            runner.run(*(each.clone() if getattr(each, "requires_grad", False) else each for each in fresh))
         return {"values": values, "mutating": mutating}
 
     def _kept(self, value: Any, shared: dict[int, Any]) -> Any:
@@ -179,16 +175,13 @@ class Capture:
         name = getattr(node.target, "__name__", "")
         infix = self._torch.fx.graph.magic_methods.get(name) if getattr(operator, name, None) is node.target else None
         if infix:
-            return str(
-                infix.format(
-                    *(f"({each})" if each.startswith(f"{NUMBER}-") or each[0] == "-" else each for each in args)
-                )
-            )
+            operands = [f"({each})" if each.startswith(("-", f"{NUMBER}-")) else each for each in args]
+            return str(infix.format(*operands))
         return f"{self._function(node.target)}({', '.join(args + rest)})"
 
     def _function(self, function: Any) -> str:
-        torch, name = self._torch, getattr(function, "__name__", "")
-        if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        name = getattr(function, "__name__", "")
+        if internals.is_op(function):
             return f"torch.ops.{function}"
         for home in (*_HOMES, getattr(function, "__module__", None) or ""):
             for spelling in (name, name.partition("_")[2]):  # torch.linalg.norm calls itself linalg_norm
@@ -208,7 +201,7 @@ class Capture:
             return f"{NAME}{(value.args[0] if _is_a_python_number(value) else value).name}{NAME}"
         if isinstance(value, (tuple, list)):
             items = ", ".join(map(self._text, value))
-            return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+            return f"[{items}]" if isinstance(value, list) else f"({items}{',' if len(value) == 1 else ''})"
         if isinstance(value, slice):
             return f"slice{self._text((value.start, value.stop, value.step))}"
         if type(value) is int:
@@ -219,15 +212,13 @@ class Capture:
             return repr(value.type)
         if value is ...:
             return "..."
-        if value is None or isinstance(
-            value, (bool, float, complex, str, torch.dtype, torch.memory_format, torch.layout)
-        ):
+        if isinstance(value, (type(None), bool, float, complex, str, torch.dtype, torch.memory_format, torch.layout)):
             return repr(value)
         raise _Inexpressible
 
 
 def _is_a_python_number(node: Any) -> bool:
-    """Dynamo hands one in as a tensor, and takes it out again."""
+    """Returns whether a node unwraps a Python number, which Dynamo hands into a graph as a tensor."""
     given = node.args[0].meta.get("grapharg") if node.target == "item" else None
     return bool(getattr(given, "pass_arg_as_tensor", False))
 

@@ -55,7 +55,7 @@ class Decision:
 
     @property
     def key(self) -> str:
-        """Unlike a running number, this stays the same when an earlier decision is off."""
+        """A hash that identifies the decision. Unlike a running number, it is the same when an earlier one is off."""
         parts = [int(self.step), self.kind, self.name, self.graph, self.direction, sorted(map(list, self.places))]
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
 
@@ -98,11 +98,12 @@ class Decider:
 
     @contextmanager
     def tentatively(self, decision: Decision) -> Iterator[Decision]:
-        """Told beforehand, since the compiler may die of it. Yields a copy to put the outcome in."""
+        """Yields a copy of a decision to put the outcome in. `allows` tells it first, as the compiler may die of it."""
         is_new, outcome = decision.key not in self._told, replace(decision)
         yield outcome
         if self.steering.lists and is_new and outcome != decision:
-            self._told -= {decision.key} if outcome.is_void else set()
+            if outcome.is_void:
+                self._told.discard(decision.key)
             self._tell(outcome)
 
 
@@ -112,7 +113,7 @@ def current_graph() -> str:
 
 
 def places_of(metas: Iterable[dict[str, Any]]) -> list[Place]:
-    """For each node's `meta`, the innermost line that is not torch's."""
+    """Returns, for each node's `meta`, the innermost line that is neither torch's nor kbisect's."""
     library = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
     places: dict[Place, None] = {}
     for meta in metas:

@@ -1,4 +1,4 @@
-"""Where the compiler decides. All of these are private to torch, so each is checked for."""
+"""A hook at each place where the compiler decides. All of those are private to torch, so each is checked for."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import importlib
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-from ..hooks import after_import
+from .. import internals
+from ..patches import after_import, patch
 from .caches import CACHES
 from .decisions import Decider, Decision, Step, current_graph, places_of
 
@@ -20,51 +20,34 @@ AOT_FLAGS = ("cse", "view_replay_for_aliased_outputs", "donated_buffer")
 _MOST_RECOMPILES = 1000
 
 
-def wrap(module: str, name: str, hook: Callable[..., Any], note: Callable[[str], Any]) -> None:
-    """`hook` gets the original, and then the arguments."""
-
-    def replace(owner: Any) -> None:
-        *path, last = name.split(".")
-        try:
-            owner = functools.reduce(getattr, path, owner)
-            original = getattr(owner, last)
-        except AttributeError:
-            note(f"This torch has no {module}.{name}, so the decisions that are made there cannot be named.")
-            return
-
-        @functools.wraps(original)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            return hook(original, *args, **kwargs)
-
-        is_static = isinstance(inspect.getattr_static(owner, last), (staticmethod, classmethod))
-        setattr(owner, last, staticmethod(hooked) if is_static else hooked)
-
-    after_import(module, replace)
-
-
 def install(decider: Decider, note: Callable[[str], Any]) -> None:
+    """Has the decider asked at each place where the compiler decides."""
+
+    def note_missing(name: str) -> None:
+        note(f"This torch has no {name}, so the decisions that are made there cannot be named.")
+
     hooks = _Hooks(decider)
     after_import("torch._dynamo", hooks.dynamo)
-    for module, name, hook in (
-        ("_dynamo.output_graph", "OutputGraph._call_user_compiler", hooks.backend),
-        ("_inductor.compile_fx", "_compile_fx_main", hooks.inductor),
-        ("fx.experimental.proxy_tensor", "maybe_handle_decomp", hooks.decomposition),
-        ("fx.passes.graph_transform_observer", "GraphTransformObserver.apply_gm_pass", hooks.graph_pass),
-        ("fx.passes.graph_transform_observer", "GraphTransformObserver.apply_graph_pass", hooks.graph_pass),
-        ("_inductor.pattern_matcher", "PatternMatcherPass.apply", hooks.patterns),
-        ("_inductor.compile_fx", "_compile_fx_inner", hooks.graph),
-        ("_inductor.graph", "GraphLowering.call_function", hooks.lowering),
-        ("_inductor.scheduler", "Scheduler.can_fuse", hooks.can_fuse),
-        ("_inductor.scheduler", "Scheduler.fuse_two_nodes", hooks.fuse),
-        ("_inductor.codegen.wrapper", "PythonWrapperCodegen.can_reuse", hooks.reuse),
-        ("_inductor.compiler_bisector", "CompilerBisector.disable_subsystem", hooks.subsystem),
-    ):
-        wrap(f"torch.{module}", name, hook, note)
+    for name, hook in {
+        "backend_is_called": hooks.backend,
+        "inductor_starts": hooks.inductor,
+        "op_is_decomposed": hooks.decomposition,
+        "module_pass_runs": hooks.graph_pass,
+        "graph_pass_runs": hooks.graph_pass,
+        "patterns_are_applied": hooks.patterns,
+        "graph_is_compiled": hooks.graph,
+        "op_is_lowered": hooks.lowering,
+        "fusion_is_weighed": hooks.can_fuse,
+        "fusion_is_made": hooks.fuse,
+        "reuse_is_weighed": hooks.reuse,
+        "subsystem_is_weighed": hooks.subsystem,
+    }.items():
+        internals.intercept(name, hook, note_missing)  # type: ignore[arg-type]
 
 
 def distrust_guards() -> None:
     def never_again(make: Callable[..., Any], code: Any, guards: Any, *args: Any, **kwargs: Any) -> Any:
-        config = _torch("_dynamo.config")
+        config: Any = sys.modules["torch._dynamo.config"]
         config.recompile_limit = config.accumulated_recompile_limit = _MOST_RECOMPILES
         given = (lambda _: False, ["kbisect"])
         try:
@@ -73,32 +56,19 @@ def distrust_guards() -> None:
             guards.root.add_lambda_guard(*given)
         return make(code, guards, *args, **kwargs)
 
-    wrap("torch._dynamo.convert_frame", "GuardedCode", never_again, print)
-
-
-def _torch(name: str) -> Any:
-    return importlib.import_module(f"torch.{name}")
+    internals.intercept("guards_are_made", never_again)
 
 
 class _Hooks(threading.local):
-    """The state says where in the pipeline this thread is."""
+    """The hooks, with state that says where in the compiler's pipeline this thread is."""
 
     direction = ""
     passes = 0  # how many are under way
     matches = 0
-    is_checking = False  # a pattern, which traces it anew and runs passes on that
+    is_checking = False  # a pattern's check is under way, which traces it anew and runs passes on that
 
     def __init__(self, decider: Decider) -> None:
         self.decider, self.allows = decider, decider.allows
-
-    @contextmanager
-    def _with(self, name: str, value: object) -> Iterator[None]:
-        before = getattr(self, name)
-        setattr(self, name, value)
-        try:
-            yield
-        finally:
-            setattr(self, name, before)
 
     def _decision(self, step: Step, kind: str = "", name: str = "", nodes: Any = ()) -> Decision:
         places = places_of(node.meta for node in nodes)
@@ -108,19 +78,19 @@ class _Hooks(threading.local):
     def _pass_step(self) -> Step:
         return Step.LATE_PASS if self.direction else Step.EARLY_PASS
 
-    def dynamo(self, dynamo: Any) -> None:
+    def dynamo(self, _: Any) -> None:
         if not self.allows(Decision(int(Step.DYNAMO))):
-            dynamo.eval_frame._set_stance(dynamo.eval_frame.DynamoStance("force_eager"))
+            internals.run_eagerly()
 
     def backend(self, compile_: Callable[..., Any], output: Any, gm: Any, inputs: Any) -> Any:
         backend = inspect.unwrap(output.compiler_fn)
         name = getattr(backend, "compiler_name", None) or getattr(backend, "__name__", type(backend).__name__)
         code = output.root_tx.f_code
         # Inductor's own steps follow, so its entry only says which function the graph is from.
-        decision = self._decision(Step.BACKEND, *(() if name == "inductor" else ("pass", name)))
+        is_stock = name == "inductor"
+        decision = self._decision(Step.BACKEND) if is_stock else self._decision(Step.BACKEND, "pass", name)
         decision.places = places_of([{"stack_trace": f'File "{code.co_filename}", line {code.co_firstlineno}, in '}])
         decision.is_dynamic = _is_dynamic(gm)
-        is_stock = name == "inductor"
         if not (self.allows(decision) or is_stock):
             return gm.forward
         return compile_(output, gm, inputs)
@@ -131,33 +101,33 @@ class _Hooks(threading.local):
                 self.allows(Decision(int(Step.CACHE), "cache", name))
         if not self.allows(self._decision(Step.AOT)):
             return gm.forward
-        config = _torch("_functorch.config")
+        config = importlib.import_module("torch._functorch.config")
         flags = [flag for flag in AOT_FLAGS if getattr(config, flag, False)]
         off = {flag: False for flag in flags if not self.allows(self._decision(Step.AOT_PASS, "pass", flag))}
         with config.patch(off):
             if self.allows(self._decision(Step.INDUCTOR)):
                 return compile_(gm, inputs, *args, **kwargs)
-            run = _torch("_dynamo.backends.debugging").boxed_nop
+            run = internals.run_graph
             with config.patch(unlift_effect_tokens=True):
-                return _torch("_dynamo.backends.common").aot_autograd(
+                return internals.aot_autograd(
                     fw_compiler=run,
                     bw_compiler=run,
-                    decompositions=_torch("_inductor.decomposition").select_decomp_table(),
-                    partition_fn=_torch("_functorch.partitioners").min_cut_rematerialization_partition,
+                    decompositions=internals.decompositions.select_decomp_table(),
+                    partition_fn=internals.partition,
                     keep_inference_input_mutations=True,
                 )(gm, inputs)
 
     def decomposition(self, decompose: Callable[..., Any], mode: Any, op: Any, *args: Any) -> Any:
-        traceback, table = _torch("fx.traceback"), getattr(mode, "decomposition_table", None)
+        traceback, table = importlib.import_module("torch.fx.traceback"), getattr(mode, "decomposition_table", None)
         if table is None:
-            table = _torch("fx.experimental.proxy_tensor").CURRENT_DECOMPOSITION_TABLE
+            table = internals.decomposition_table
         # Patterns and lowerings are traced too, and are no part of the user's graph.
         places = op in table and not (self.passes or self.direction) and places_of([traceback.get_current_meta()])
         if not places:
             return decompose(mode, op, *args)
         decision = self._decision(Step.DECOMPOSITION, "decomposition", str(op))
         decision.places = places
-        decision.direction = "forward" if sys.modules["torch"]._C._current_graph_task_id() == -1 else "backward"
+        decision.direction = "forward" if internals.backward_task() == -1 else "backward"
         with self.decider.tentatively(decision) as outcome:
             result = decompose(mode, op, *args) if self.allows(decision) else NotImplemented
             outcome.is_void = result is NotImplemented
@@ -171,7 +141,7 @@ class _Hooks(threading.local):
         if self.passes:
             return apply(observer, *args)
         decision = self._decision(self._pass_step, "pass", observer.passname)
-        with self.decider.tentatively(decision) as outcome, self._with("passes", 1):
+        with self.decider.tentatively(decision) as outcome, patch(self, "passes", 1):
             before, matches = lines(), self.matches
             result = apply(observer, *args) if self.allows(decision) else None
             after = lines()
@@ -185,11 +155,11 @@ class _Hooks(threading.local):
             for entry in entries:
                 if getattr(entry.extra_check, "func", None) != self._match:
                     entry.extra_check = functools.partial(self._match, _name_of(entry), entry.extra_check)
-        with self._with("passes", self.passes + 1):
+        with patch(self, "passes", self.passes + 1):
             return apply(patterns, *args)
 
     def _match(self, name: str, check: Callable[[Any], Any], match: Any) -> Any:
-        with self._with("is_checking", True):
+        with patch(self, "is_checking", True):
             answer = check(match)
         if answer is False or answer is None or self.is_checking:
             return answer
@@ -198,19 +168,19 @@ class _Hooks(threading.local):
         return self.allows(self._decision(self._pass_step, "pattern", name, nodes)) and answer
 
     def graph(self, compile_: Callable[..., Any], gm: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._with("direction", "backward" if kwargs.get("is_backward") else "forward"):
+        with patch(self, "direction", "backward" if kwargs.get("is_backward") else "forward"):
             if self.allows(self._decision(Step.GRAPH)):
                 return compile_(gm, inputs, *args, **kwargs)
-        return _torch("_dynamo.backends.debugging").boxed_nop(gm, inputs)
+        return internals.run_graph(gm, inputs)
 
     def lowering(self, lower: Callable[..., Any], graph: Any, op: Any, args: Any, kwargs: Any) -> Any:
-        lowering = _torch("_inductor.lowering")
-        if not isinstance(op, _torch("_ops").OpOverload) or op in lowering.fallbacks or not self.direction:
+        lowering = internals.lowerings
+        if not isinstance(op, internals.OpOverload) or op in lowering.fallbacks or not self.direction:
             return lower(graph, op, args, kwargs)
         if op in lowering.lowerings:
             is_lowered = self.allows(self._decision(Step.LOWERING, "lowering", str(op), [graph.current_node]))
         else:  # it falls back anyway, unless Inductor counts on a decomposition that has been turned off
-            is_lowered = not (self.decider.steering.steers and op in _torch("_inductor.decomposition").decompositions)
+            is_lowered = not (self.decider.steering.steers and op in internals.decompositions.decompositions)
         if not is_lowered:
             try:
                 return lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
@@ -273,7 +243,7 @@ def _name_of(entry: Any) -> str:
 
 
 def _is_dynamic(gm: Any) -> bool:
-    symbols = _torch("fx.experimental.symbolic_shapes").free_symbols
+    symbols = importlib.import_module("torch.fx.experimental.symbolic_shapes").free_symbols
     torch = sys.modules["torch"]
     values = (node.meta.get("example_value") for node in gm.graph.nodes)
     return any(symbols(each) for each in values if isinstance(each, (torch.Tensor, torch.SymInt, torch.SymFloat)))

@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 
 from kbisect.model.places import remove_tree
-from kbisect.process.child import reaping
+from kbisect.process.child import orphans
 from kbisect.process.child.template import serve
 
 _UNBUFFERED = 2  # _IONBF
@@ -24,13 +24,13 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     # C buffers its stdout on a pipe, which would hold back native output and lose it in a crash.
     with suppress(ValueError):
-        reaping.libc.setvbuf(ctypes.c_void_p.in_dll(reaping.libc, "stdout"), None, _UNBUFFERED, 0)
-    reaping.adopt_orphans()
+        orphans.libc.setvbuf(ctypes.c_void_p.in_dll(orphans.libc, "stdout"), None, _UNBUFFERED, 0)
+    orphans.adopt_orphans()
     keeper = os.getpid()
     if os.fork() == 0:
         os.close(lifeline)
-        reaping.die_with(keeper)
-        reaping.adopt_orphans()
+        orphans.die_with(keeper)
+        orphans.adopt_orphans()
         os.set_inheritable(channel, False)
         serve(socket.socket(fileno=channel))
     os.close(channel)
@@ -38,6 +38,6 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     said_goodbye = os.read(lifeline, 1)
-    reaping.kill_children()
+    orphans.kill_children()
     if not said_goodbye:
         remove_tree(scratch)

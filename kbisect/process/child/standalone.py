@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kbisect import wire
 from kbisect.process.jobs import Order, Worker
-from kbisect.process.reporter import Reporter
+from kbisect.process.messages import Reporter
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def actor_class() -> type:
-    """Local, so that it travels by value: a node needs no kbisect, and runs this very version of it."""
+    """Returns the actor's class. Being local, it travels by value: a node needs no kbisect, and runs this version."""
 
     class KbisectSlot:
         def __init__(self, shipped: tuple[bytes, list[str]], package_folder: str, setup: bytes) -> None:
@@ -16,13 +16,12 @@ def actor_class() -> type:
             import zipfile
 
             home = tempfile.mkdtemp(prefix="kbisect-slot-")
-            with zipfile.ZipFile(io.BytesIO(shipped[0])) as archive:
+            packed, linked = shipped
+            with zipfile.ZipFile(io.BytesIO(packed)) as archive:
                 for member in archive.infolist():
-                    os.chmod(
-                        archive.extract(member, f"{home}/files"),
-                        member.external_attr >> 16 & 0o700 | 0o600 | 0o100 * member.is_dir(),
-                    )
-            for path in shipped[1]:
+                    mode = 0o700 if member.is_dir() else (member.external_attr >> 16 & 0o700) | 0o600
+                    os.chmod(archive.extract(member, f"{home}/files"), mode)
+            for path in linked:
                 os.makedirs(os.path.dirname(f"{home}/files{path}"), exist_ok=True)
                 os.symlink(path, f"{home}/files{path}")
             sys.path.insert(0, f"{home}/files{package_folder}")

@@ -4,7 +4,7 @@ from typing import Any, Generic, TypeVar
 
 from kbisect.process.jobs import Job, JobState, Spec
 from kbisect.process.messages import Message
-from kbisect.process.task import Limit
+from kbisect.process.runner import Limit
 from kbisect.wire import Tagged
 
 R = TypeVar("R")

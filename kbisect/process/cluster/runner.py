@@ -1,38 +1,58 @@
-"""The user's side of a cluster: handing tasks to slots, and running again what a lost one had."""
+"""The user's side of a cluster: choosing nodes that are all alike, and handing tasks to their slots."""
 
+import logging
 import os
+import socket
 import sys
 import time
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from kbisect import wire
 from kbisect.errors import UsageError
+from kbisect.model.failures import first_line
 from kbisect.model.places import PACKAGE
-from kbisect.model.signature import first_line
 from kbisect.model.trial import Status
-from kbisect.process.cluster import nodes, shipping
+from kbisect.process.cluster import shipment
 from kbisect.process.cluster.actor import actor_class
 from kbisect.process.cluster.messages import Broken, Clock, Discard, Ended, Printed, Recipe, Setup, Start, Update
 from kbisect.process.jobs import JobState, RunTrial, Spec
 from kbisect.process.messages import Imported, Message, Note, Notice, Output, Preparing
-from kbisect.process.runner import Runner
-from kbisect.process.task import Task
+from kbisect.process.runner import SECONDS_A_POLL, Runner, Task
 from kbisect.wire import Tagged
 
 _FORWARDED = ("TORCH", "PYTORCH_", "TRITON_", "NVIDIA_TF32_", "CUBLAS_", "CUDA_LAUNCH_", "OMP_", "MKL_NUM_")
-_SECONDS_A_POLL = 0.05
 # A node that goes down takes its trial first, and that looks like a crash. So a death counts once the node outlives it.
 _SECONDS_TO_OUTLIVE = 3.0
 _SECONDS_TO_WAIT_FOR_A_SLOT = 600.0
 _DEATHS = (Status.CRASH, Status.OUT_OF_MEMORY, Status.TIMEOUT)
+_SECONDS_TO_CONNECT, _SECONDS_TO_PROBE = 5, 300
+_PROBE = """
+import platform, shutil, subprocess, json5, msgpack, msgspec, psutil, cloudpickle, torch
+print(f"torch {torch.__version__}, Python {platform.python_version()}")
+print(platform.machine(), torch.backends.cpu.get_cpu_capability())
+if shutil.which("nvidia-smi"):
+    names = subprocess.run(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], capture_output=True, text=True)
+    print(" and ".join(sorted(set(names.stdout.splitlines()))))
+"""
+
+
+@dataclass
+class Node:
+    id: str
+    host: str
+    slots: int
+    gpus_a_slot: int
+    kind: str = ""  # its torch and its device, in words
+    problem: str = ""
 
 
 @dataclass(eq=False)
 class _Slot:
-    node: nodes.Node
+    node: Node
     actor: Any
     poll: Any  # the exchange under way
     is_ready: bool = False
@@ -53,15 +73,15 @@ class ClusterRunner(Runner):
         self._recipes: dict[str, Recipe] = {}
         self._last_dispatch = time.monotonic()
         self.notify(Preparing("Looking at the cluster"))
-        self._ray, self._connected = nodes.connect(str(options.ray))
+        self._ray, self._connected = connect(str(options.ray))
         self._restore = ExitStack()
         if sys.stdout is sys.__stdout__:  # Ray prints the death of a node there, where the result goes
             self._restore.enter_context(redirect_stdout(sys.stderr))
         try:
-            found = nodes.survey(self._ray, options.device == "cpu", options.gpus_per_trial or 1, self.waiting)
-            chosen, left_out = nodes.choose(found, used_before)
-            roots = shipping.roots_of(source.shipped)
-            self._archive = self._ray.put(shipping.packed(roots, source.cwd))
+            found = survey(self._ray, options.device == "cpu", options.gpus_per_trial or 1, self.waiting)
+            chosen, left_out = choose(found, used_before)
+            roots = shipment.roots_of(source.shipped)
+            self._archive = self._ray.put(shipment.packed(roots, source.cwd))
         except BaseException:
             self.close()
             raise
@@ -82,7 +102,8 @@ class ClusterRunner(Runner):
         return max(1, len(self._slots) + len(self._vacant))
 
     def start(self, task: Task[Any]) -> None:
-        self._last_dispatch = self._last_dispatch if self._queue else time.monotonic()
+        if not self._queue:
+            self._last_dispatch = time.monotonic()
         self._queue.append(task)
         self._dispatch()
 
@@ -96,10 +117,10 @@ class ClusterRunner(Runner):
         polls = {slot.poll: slot for slot in self._slots if slot.poll}
         if polls:
             self._ray.wait(list(polls), timeout=seconds)
+            for poll in self._ray.wait(list(polls), num_returns=len(polls), timeout=0)[0]:
+                self._hear(polls[poll])
         else:
             time.sleep(seconds)
-        for poll in self._ray.wait(list(polls), num_returns=len(polls), timeout=0)[0] if polls else []:
-            self._hear(polls[poll])
         self._dispatch()
 
     def has(self, name: str) -> bool:
@@ -141,14 +162,12 @@ class ClusterRunner(Runner):
         for slot in self._slots:
             if not slot.poll and (slot.task or slot.outbox):
                 update = [Update(slot.task.cancelled, slot.task.limit)] if slot.task else []
-                slot.poll = slot.actor.exchange.remote(wire.pack([*update, *slot.outbox]), _SECONDS_A_POLL)
+                slot.poll = slot.actor.exchange.remote(wire.pack([*update, *slot.outbox]), SECONDS_A_POLL)
                 slot.asked_at, slot.outbox = time.monotonic(), []
 
-    def _open(self, node: nodes.Node) -> None:
+    def _open(self, node: Node) -> None:
         resources = {"num_gpus": node.gpus_a_slot, "num_cpus": 0 if node.gpus_a_slot else 1}
-        kind = self._ray.remote(actor_class()).options(
-            scheduling_strategy=nodes.on_node(self._ray, node.id), **resources
-        )
+        kind = self._ray.remote(actor_class()).options(scheduling_strategy=on_node(self._ray, node.id), **resources)
         actor = kind.remote(self._archive, str(PACKAGE.parent), self._setup)
         self._slots.append(_Slot(node, actor, actor.exchange.remote(wire.pack([]), 0)))
 
@@ -157,7 +176,8 @@ class ClusterRunner(Runner):
         recipe = self._recipes.get(reference, [])
         first = recipe[slot.holds.get(reference, 0) :]
         slot.outbox.append(Start(Tagged(task.job), self.spec, task.limit, task.clean, self.warms_up, first))
-        slot.holds |= {reference: len(recipe)} if recipe else {}
+        if recipe:
+            slot.holds[reference] = len(recipe)
         slot.task, self._last_dispatch = task, time.monotonic()
 
     def _hear(self, slot: _Slot) -> None:
@@ -166,7 +186,8 @@ class ClusterRunner(Runner):
         except self._ray.exceptions.RayError as error:
             self._lose(slot, first_line(str(getattr(error, "cause", None) or "")) or "its node or its process died")
             # Ray also kills a single worker, for memory. On a node that is gone, the new one never gets ready.
-            self._vacant.extend([slot.node] if slot.is_ready else [])
+            if slot.is_ready:
+                self._vacant.append(slot.node)
             return
         slot.poll, slot.is_ready = None, True
         task = slot.task
@@ -200,7 +221,7 @@ class ClusterRunner(Runner):
             slot.holds[job.leaves] = 1
 
     def _lose(self, slot: _Slot, reason: str) -> None:
-        """Its task goes back to the head of the queue, as if it had never started."""
+        """Drops a slot. Its task goes back to the head of the queue, unless it was cancelled or lost before."""
         self._slots.remove(slot)
         with suppress(Exception):
             self._ray.kill(slot.actor)
@@ -210,4 +231,80 @@ class ClusterRunner(Runner):
             task.lost = task in self._lost_once  # it may be what kills its slot
             self._lost_once.add(task)
             task.phase, task.seconds, task.ended = "load", 0.0, task.cancelled or task.lost
-            self._queue.extendleft([] if task.ended else [task])
+            if not task.ended:
+                self._queue.appendleft(task)
+
+
+def connect(address: str) -> tuple[Any, bool]:
+    """Connects to the cluster. Returns the `ray` module, and whether it was this call that connected it."""
+    try:
+        import ray
+    except ImportError:
+        raise UsageError("--ray needs Ray. In kbisect's folder: pip install '.[cluster]'") from None
+    if ray.is_initialized():
+        return ray, False
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if address != "auto" and not (host and port.isdecimal()):
+        raise UsageError(f"--ray takes HOST:PORT, ray://HOST:PORT, auto or off, not {address!r}.")
+    try:
+        if address != "auto":  # Ray itself would keep trying for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_CONNECT).close()
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        reason = lines[-1 if lines[0].endswith(":") else 0].rstrip(".")  # a colon announces the server's traceback
+        raise UsageError(f"Cannot reach Ray at {address}: {reason}. Is it up? `--ray off` runs here instead.") from None
+    return ray, True
+
+
+def on_node(ray: Any, node: str) -> Any:
+    return ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+
+
+def survey(ray: Any, wants_cpu: bool, gpus_a_slot: int, waiting: Callable[[], None]) -> list[Node]:
+    def probe(code: str) -> tuple[int, str, str]:  # local, so that it travels by value to nodes without kbisect
+        import subprocess
+        import sys
+
+        run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+        return run.returncode, run.stdout, run.stderr
+
+    asked = {}
+    for found in (each for each in ray.nodes() if each["Alive"]):
+        gpus = 0 if wants_cpu else int(found["Resources"].get("GPU", 0))
+        slots = gpus // gpus_a_slot if gpus else int(found["Resources"].get("CPU", 0))
+        if slots:
+            task = ray.remote(probe).options(num_cpus=0, scheduling_strategy=on_node(ray, found["NodeID"]))
+            node = Node(found["NodeID"], found["NodeManagerHostname"], slots, gpus_a_slot if gpus else 0)
+            asked[task.remote(_PROBE)] = node
+    give_up = time.monotonic() + _SECONDS_TO_PROBE
+    while asked and ray.wait(list(asked), num_returns=len(asked), timeout=0.1)[1] and time.monotonic() < give_up:
+        waiting()
+    for answer, node in asked.items():
+        try:
+            status, output, errors = ray.get(answer, timeout=1)
+        except ray.exceptions.RayError:
+            status, output, errors = 1, "", "it did not answer"
+        if status:
+            node.problem = (errors.strip().splitlines() or ["importing torch crashed"])[-1]
+        else:
+            software, cpu, *gpu = output.strip().splitlines()
+            node.kind = f"{software}, {(gpu or ['a GPU'])[0] if node.gpus_a_slot else cpu}"
+    return list(asked.values())
+
+
+def choose(nodes: list[Node], used_before: str | None) -> tuple[list[Node], list[str]]:
+    """Returns the nodes of the best kind, and why each other node is left out."""
+    kinds = defaultdict(list)
+    for node in nodes:
+        if not node.problem:
+            kinds[node.kind].append(node)
+
+    def merit(kind: str) -> tuple[bool, bool, int, str]:  # the session's own kind, then GPUs, then the most slots
+        return kind == used_before, kinds[kind][0].gpus_a_slot > 0, sum(node.slots for node in kinds[kind]), kind
+
+    best = max(kinds, key=merit, default=None)
+    others = dict.fromkeys(f"{node.host} ({node.problem or node.kind})" for node in nodes if node.kind != best)
+    if best is None:
+        raise UsageError(f"No node of the cluster can run a trial: {'; '.join(others) or 'none has a CPU or a GPU'}.")
+    return kinds[best], list(others)

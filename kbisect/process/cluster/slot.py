@@ -15,7 +15,7 @@ from kbisect.process.cluster.messages import Broken, Clock, Discard, Ended, Prin
 from kbisect.process.jobs import JobState
 from kbisect.process.local import LocalRunner
 from kbisect.process.messages import Message, Output
-from kbisect.process.task import Task
+from kbisect.process.runner import Task
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class Slot:
         self._thread.start()
 
     def exchange(self, commands: bytes, seconds: float) -> bytes:
-        """What has happened since the last time. It waits a moment if nothing has."""
+        """Takes commands, and returns the events since the last exchange. If there are none, it waits for `seconds`."""
         for command in wire.unpack(commands, list[Start | Update | Discard]):
             if not isinstance(command, Update):
                 self._commands.put(command)

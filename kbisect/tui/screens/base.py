@@ -9,6 +9,8 @@ from textual.screen import Screen
 from kbisect.errors import UsageError
 from kbisect.export.text import printable
 from kbisect.tui.keys import Key
+from kbisect.tui.live import LiveHunt
+from kbisect.tui.widgets.header import Header
 
 
 class BaseScreen(Screen[None]):
@@ -31,3 +33,24 @@ class BaseScreen(Screen[None]):
             yield
         except UsageError as error:
             self.tell(str(error), warning=True)
+
+
+class LiveScreen(BaseScreen):
+    """A screen that shows the open hunt."""
+
+    def __init__(self, live: LiveHunt) -> None:
+        super().__init__()
+        self.live, self.header = live, Header(live)
+
+    def on_mount(self) -> None:
+        self.take_in()
+
+    def keep_up(self, has_news: bool) -> None:
+        """Draws a frame. Without news, only a clock or the output has moved."""
+        self.header.refresh()
+        if has_news:
+            self.take_in()
+
+    def take_in(self) -> None:
+        """Shows the hunt as it now stands."""
+        raise NotImplementedError

@@ -1,4 +1,4 @@
-"""A question to type an answer to, and one to answer with yes or no."""
+"""The screens that open over another: a question to type an answer to, one to answer with yes or no, and the help."""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -11,6 +11,9 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
 from kbisect.export.text import one_line
+from kbisect.tui import keys
+from kbisect.tui.palette import MIXED, OFF, ON, STANDINGS, Palette
+from kbisect.tui.widgets.panes import Page
 
 
 class Ask(ModalScreen[str | None]):
@@ -50,3 +53,19 @@ class Confirm(ModalScreen[bool]):
         with Vertical(classes="dialog"):
             yield Static(Text(one_line(self._question)))
             yield Static("y yes · n no", classes="hint")
+
+
+class HelpScreen(ModalScreen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q", "dismiss", "Close")]
+
+    def compose(self) -> ComposeResult:
+        palette = Palette.of(self.app)
+        legend = [Text(f"{ON} on"), Text(f"{OFF} off"), Text(f"{MIXED} partly on")]
+        legend += [Text.assemble((glyph, palette.standing(name)), f" {name}") for name, glyph in STANDINGS.items()]
+        lines = [Text("   ").join(legend[:5]), Text("   ").join(legend[5:])]
+        for title, section in keys.SECTIONS.items():
+            lines += [Text(), Text.assemble((title, "bold"))]
+            lines += [Text.assemble((f"{key.shown:>8}  ", palette.accent), key.help) for key in section]
+        page = Page(id="help")
+        page.text, page.border_title, page.border_subtitle = Text("\n").join(lines), "Help", "↑ ↓ scroll · esc closes"
+        yield page

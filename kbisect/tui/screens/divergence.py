@@ -9,19 +9,17 @@ from textual.binding import Binding, BindingType
 from textual.containers import Grid, Vertical
 from textual.widgets import Footer, Static
 
-from kbisect import diffing
+from kbisect import followups
 from kbisect.export import divergence as words
 from kbisect.export.text import one_line
 from kbisect.model.divergence import Divergence, FirstDivergence, ModuleRow, Texts
 from kbisect.tui import keys
 from kbisect.tui.live import LiveHunt
 from kbisect.tui.palette import Palette
-from kbisect.tui.screens.base import BaseScreen
+from kbisect.tui.screens.base import LiveScreen
 from kbisect.tui.widgets.chart import Chart
-from kbisect.tui.widgets.header import Header
 from kbisect.tui.widgets.heat_map import HeatMap
-from kbisect.tui.widgets.page import Page
-from kbisect.tui.widgets.rows import Rows
+from kbisect.tui.widgets.panes import Page, Rows
 
 _BOLD = Style(bold=True)
 _VIEWS = ("Layers", "Steps", "Tensor", "Details")
@@ -48,7 +46,7 @@ class StepsPane(Vertical, can_focus=True):
     ALLOW_MAXIMIZE = True
 
 
-class DivergenceScreen(BaseScreen):
+class DivergenceScreen(LiveScreen):
     KEYS = keys.DIVERGENCE + keys.EVERYWHERE
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape,d", "app.pop_screen", "Back"),
@@ -56,8 +54,8 @@ class DivergenceScreen(BaseScreen):
     ]
 
     def __init__(self, live: LiveHunt, changes: list[str]) -> None:
-        super().__init__()
-        self.live, self._changes, self._version = live, changes, -1
+        super().__init__(live)
+        self._changes = changes
         self._shown: tuple[FirstDivergence | None, Divergence] | None = None
         self._view = self._step = 0
         self.summary, self.modules, self.details = Static(id="summary"), ModuleRows(id="modules"), Page(id="facts")
@@ -70,13 +68,11 @@ class DivergenceScreen(BaseScreen):
     def compose(self) -> ComposeResult:
         self.details.border_title, self.modules.border_subtitle = "Details", "own · inherited"
         layers, steps, heat, details = self._panes
-        yield from (Header(self.live), self.summary, Grid(layers, heat, steps, details, id="views"))
+        yield from (self.header, self.summary, Grid(layers, heat, steps, details, id="views"))
         yield Footer(compact=True, show_command_palette=False)
 
     def on_mount(self) -> None:
-        self._keep_up()
-        self.action_view(0)
-        self.set_interval(0.2, self._keep_up)
+        self.call_next(self.action_view, 0)
 
     def on_rows_moved(self) -> None:
         rows = self.modules.rows
@@ -89,19 +85,16 @@ class DivergenceScreen(BaseScreen):
         self.call_after_refresh((self.modules, self.steps, self.heat, self.details)[number].focus)
         self._summarise()
 
-    def action_other_step(self, by: int) -> None:
+    def action_next_step(self) -> None:
         if self._shown and (steps := self._shown[1]["module_steps"]):
-            self._show_step(steps[(steps.index(self._step) + by) % len(steps)])
+            self._show_step(steps[(steps.index(self._step) + 1) % len(steps)])
 
-    def _keep_up(self) -> None:
-        self.query(Header).refresh()
-        if self._version == self.live.version:
-            return
-        self._version, result = self.live.version, self.live.result
+    def take_in(self) -> None:
+        result = self.live.result
         found = result.divergence if result else None
-        is_ready = result is not None and diffing.is_done(result, self._changes)
+        is_ready = result is not None and followups.is_done(result, self._changes)
         shown = (result.first_divergence, found) if result and found and is_ready else None
-        self.query_one(Header).display, self.summary.display = not is_ready, is_ready
+        self.header.display, self.summary.display = not is_ready, is_ready
         self.query_one("#views").visible = is_ready
         if shown and shown != self._shown:
             self._shown = shown
@@ -134,13 +127,8 @@ class DivergenceScreen(BaseScreen):
     def _summarise(self) -> None:
         if self._shown:
             palette, (first, divergence) = Palette.of(self.app), self._shown
-            style = (
-                palette.bad
-                if first or divergence["not_finite"]
-                else palette.good
-                if divergence["compared"]
-                else palette.warning
-            )
+            is_wrong = first or divergence["not_finite"]
+            style = palette.bad if is_wrong else palette.good if divergence["compared"] else palette.warning
             tabs = (
                 (f" {place + 1} {name} ", "reverse bold" if place == self._view else palette.dim)
                 for place, name in enumerate(_VIEWS)

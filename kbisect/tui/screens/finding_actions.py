@@ -1,32 +1,40 @@
 """What can be done with a finding, from the hunt's screen or from the findings'."""
 
+import os
+import shlex
+import subprocess
 import threading
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from textual.app import App
 from textual.message import Message
 
-from kbisect import diffing
+from kbisect import followups, hunts
 from kbisect.analyses.divergence.parent import usual_set
-from kbisect.engine.controls import Controls
+from kbisect.engine.loop import Controls
 from kbisect.errors import UsageError
-from kbisect.export.files import unused_path, write_export
-from kbisect.export.finding_wording import finding_text
-from kbisect.export.text import printable
+from kbisect.export.text import printable, unused_path, write_export
+from kbisect.export.wording import finding_text
+from kbisect.model.failures import blamed_frame
 from kbisect.model.options import BUNDLE_MEGABYTES
 from kbisect.model.result import Finding
+from kbisect.model.sections import SourceLine
 from kbisect.model.trial import Trial
 from kbisect.session.session import Session
-from kbisect.tui.editor import open_in_editor, place_to_open
-from kbisect.tui.live import LiveHunt
-from kbisect.tui.screens.base import BaseScreen
+from kbisect.tui.screens.base import LiveScreen
+
+_GOTO_EDITORS = ("code", "codium", "cursor")
+_COLON_EDITORS = ("subl", "zed", "hx")
 
 
-class FindingActions(BaseScreen):
+class FindingActions(LiveScreen):
+    """A screen that offers what can be done with a finding."""
+
     class WantsControl(Message):
-        """The session was opened read-only, and its writer has gone."""
-
-    live: LiveHunt
+        """A request to reopen a session that was opened read-only, now that its writer has gone."""
 
     def chosen_finding(self) -> Finding | None:
         raise NotImplementedError
@@ -35,6 +43,7 @@ class FindingActions(BaseScreen):
         raise NotImplementedError
 
     def steer(self) -> Controls | None:
+        """Returns the hunt's controls. If the session is read-only, it says so or asks for control instead."""
         if self.live.controls is None:
             if self.live.is_running_elsewhere:
                 self.tell("Another kbisect is running this session, so it is read-only here.", warning=True)
@@ -52,8 +61,8 @@ class FindingActions(BaseScreen):
     def show_diff(self, changes: list[str]) -> None:
         from kbisect.tui.screens.divergence import DivergenceScreen  # late, for the sake of the first frame
 
-        is_done = partial(diffing.is_done, changes=changes)
-        if not self.live.planner.workload.is_steerable:
+        is_done = partial(followups.is_done, changes=changes)
+        if not self.live.workload.is_steerable:
             self.tell("A diff needs a hunt file or a command.")
         elif self.live.result and is_done(self.live.result):
             self.app.push_screen(DivergenceScreen(self.live, changes))
@@ -62,7 +71,7 @@ class FindingActions(BaseScreen):
             self.app.push_screen(DivergenceScreen(self.live, changes))
 
     def action_diff(self) -> None:
-        self.show_diff(self.live.session.ids(usual_set(self.live.planner.view, self.chosen_finding())))
+        self.show_diff(self.live.session.ids(usual_set(self.live.view, self.chosen_finding())))
 
     def action_recheck(self) -> None:
         if controls := self.steer():
@@ -71,15 +80,18 @@ class FindingActions(BaseScreen):
     def action_watch(self) -> None:
         if self.live.watcher:
             self.live.watcher = None
+            self.header.refresh()  # an idle hunt sends no news that would redraw it
         elif controls := self.steer():
             with self.telling_errors():
                 self.live.watch()
                 controls.recheck()
 
     def action_copy(self) -> None:
-        if finding := self._finding():
+        if finding := self.chosen_finding():
             self.app.copy_to_clipboard(printable(finding_text(finding)))
             self.tell("Copied the finding.")
+        else:
+            self.tell("There is no finding yet.")
 
     def action_export(self) -> None:
         # Not a Textual worker: one that is still running would hold up the exit.
@@ -90,8 +102,8 @@ class FindingActions(BaseScreen):
         from kbisect.export.repro import write_repro
 
         result = self.live.result
-        try:
-            session = Session(self.live.session.folder)  # a still copy, as the engine may be writing to the other
+        with self.telling_errors():
+            session = Session(self.live.session.folder)
             report = unused_path(Path(f"{session.name}.html"))
             write_export(report, render_report(session))
             if not (finding and result):
@@ -100,12 +112,8 @@ class FindingActions(BaseScreen):
             repro = unused_path(Path(f"{session.name}-repro.py"))
             self.tell(f"Wrote {report}. Writing {repro}, and checking that it fails...")
             fails = write_repro(session, result, finding, repro).fails
-            self.tell(
-                f"{repro} fails, as it should." if fails else f"{repro} does not show the failure now.",
-                warning=not fails,
-            )
-        except UsageError as error:
-            self.tell(str(error), warning=True)
+            verdict = "fails, as it should" if fails else "does not show the failure now"
+            self.tell(f"{repro} {verdict}.", warning=not fails)
 
     def action_bundle(self) -> None:
         self.tell("Writing the bundle, and running its repro...")
@@ -114,19 +122,51 @@ class FindingActions(BaseScreen):
     def _bundle(self) -> None:
         from kbisect.export.bundle import write_bundle  # late, for the sake of the first frame
 
-        try:
+        with self.telling_errors():
             session = Session(self.live.session.folder)
             made = write_bundle(session, unused_path(Path(f"{session.name}.zip")), [], BUNDLE_MEGABYTES)
-        except UsageError as error:
-            self.tell(str(error), warning=True)
-            return
-        own = [name.removeprefix("project/") for name in made.files if name.startswith("project/")]
-        verdict = "fails, as it should" if made.reproduces else "does not show the failure"
-        for line in made.blanked_lines:
-            self.tell(line, warning=True)
-        self.tell(f"Wrote {made.path}, with {', '.join(own)}. Its repro {verdict}.", warning=not made.reproduces)
+            own = [name.removeprefix("project/") for name in made.files if name.startswith("project/")]
+            verdict = "fails, as it should" if made.reproduces else "does not show the failure"
+            for line in made.blanked_lines:
+                self.tell(line, warning=True)
+            self.tell(f"Wrote {made.path}, with {', '.join(own)}. Its repro {verdict}.", warning=not made.reproduces)
 
-    def _finding(self) -> Finding | None:
-        if (finding := self.chosen_finding()) is None:
-            self.tell("There is no finding yet.")
-        return finding
+
+def place_to_open(
+    session: Session, trial: Trial | None, changes: list[str], located: SourceLine | None
+) -> tuple[Path, int]:
+    """Returns the line that was located, the failing frame, the code behind one of `changes`, or else the hunt file."""
+    if located:
+        return hunts.located(session).folder / located["file"], located["line"]
+    if trial and (frame := blamed_frame(trial.verdict.frames)):
+        return Path(frame.path), frame.line
+    workload = hunts.located(session)
+    for change in session.state.changes:
+        if change.id in changes and change.defined_at:
+            return workload.folder / change.defined_at[0], change.defined_at[1]
+    return next(iter(workload.files), workload.folder), 1
+
+
+def open_in_editor(app: App[Any], path: Path, line: int) -> None:
+    editor = os.environ.get("EDITOR") or os.environ.get("VISUAL")
+    if not editor:
+        raise UsageError(f"Set $EDITOR to open {path}, line {line}.")
+    try:
+        command = shlex.split(editor)
+        name = os.path.basename(command[0])
+    except (ValueError, IndexError) as error:
+        raise UsageError(f"$EDITOR is no command: {editor!r}.") from error
+    if name in _GOTO_EDITORS:
+        command += ["--goto", f"{path}:{line}"]
+    elif name in _COLON_EDITORS:
+        command.append(f"{path}:{line}")
+    else:
+        command += [f"+{line}", str(path)]
+    problem = None
+    with nullcontext() if app.is_headless else app.suspend():
+        try:
+            subprocess.run(command, check=False)
+        except OSError as error:  # raised only once the app has its terminal back
+            problem = UsageError(f"Cannot run $EDITOR ({editor}): {error.strerror}.")
+    if problem:
+        raise problem

@@ -1,26 +1,25 @@
-"""The findings, each with its proof."""
+"""The screens of what has been found: each finding with its proof, and the descent into the compiler."""
 
 from typing import ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
+from textual.containers import Container
 from textual.message import Message
 from textual.widgets import Footer
 
 from kbisect.errors import name_some
-from kbisect.export.finding_wording import part_in_proof
 from kbisect.export.text import one_line, printable
+from kbisect.export.wording import part_in_proof
 from kbisect.model.changes import short_flag_name
-from kbisect.model.result import Finding
+from kbisect.model.result import Finding, FindingKind
 from kbisect.model.trial import Trial
 from kbisect.tui import keys, pages
 from kbisect.tui.live import LiveHunt
 from kbisect.tui.palette import Palette
 from kbisect.tui.screens.finding_actions import FindingActions
-from kbisect.tui.widgets.header import Header
-from kbisect.tui.widgets.page import Page
-from kbisect.tui.widgets.rows import Rows
+from kbisect.tui.widgets.panes import Page, Rows
 
 
 class FindingRows(Rows):
@@ -29,7 +28,7 @@ class FindingRows(Rows):
 
     def row(self, index: int, width: int, palette: Palette) -> Text:
         finding = self.findings[index]
-        style = palette.standing("cure" if finding.kind == "cure" or finding.now == "fixed" else "culprit")
+        style = palette.standing("cure" if finding.kind == FindingKind.CURE or finding.now == "fixed" else "culprit")
         changes = one_line(name_some([short_flag_name(change) for change in finding.changes]))
         return Text.assemble(
             (f"{finding.now or finding.kind:<11}", style), (f"{finding.status.words:<15}", palette.dim), changes
@@ -42,11 +41,8 @@ class ProofRows(Rows):
     def row(self, index: int, width: int, palette: Palette) -> Text:
         trial, part = self.steps[index]
         glyph, style = palette.status(trial)
-        return Text.assemble(
-            (f"{trial.number:>4} ", palette.dim),
-            (f"{glyph} {trial.verdict.status.words:<15}", style),
-            one_line(part),
-        )
+        status = f"{glyph} {trial.verdict.status.words:<15}"
+        return Text.assemble((f"{trial.number:>4} ", palette.dim), (status, style), one_line(part))
 
 
 class FindingsScreen(FindingActions):
@@ -62,19 +58,14 @@ class FindingsScreen(FindingActions):
             self.number = number
 
     def __init__(self, live: LiveHunt) -> None:
-        super().__init__()
-        self.live = live
+        super().__init__(live)
         self.rows, self.page, self.proof = FindingRows(id="findings"), Page(id="finding"), ProofRows(id="proof")
         self.rows.findings, self.proof.steps = [], []
 
     def compose(self) -> ComposeResult:
         self.rows.border_title, self.proof.border_title = "Findings", "Proof"
         self.proof.border_subtitle = "enter goes to the trial"
-        yield from (Header(self.live), self.rows, self.page, self.proof, Footer(compact=True))
-
-    def on_mount(self) -> None:
-        self._show()
-        self.set_interval(0.2, self._show)
+        yield from (self.header, self.rows, self.page, self.proof, Footer(compact=True))
 
     def chosen_finding(self) -> Finding | None:
         return self.rows.findings[self.rows.cursor] if self.rows.findings else None
@@ -84,16 +75,15 @@ class FindingsScreen(FindingActions):
         return self.live.session.history.trials.get(finding.witness or 0) if finding else None
 
     def on_rows_moved(self) -> None:
-        self._show()
+        self.take_in()
 
     def on_rows_chosen(self) -> None:
         trial = self.proof.steps[self.proof.cursor][0] if self.proof.has_focus else self.chosen_trial()
         if trial:
             self.post_message(self.TrialWanted(trial.number))
 
-    def _show(self) -> None:
+    def take_in(self) -> None:
         session, result = self.live.session, self.live.result
-        self.query(Header).refresh()
         self.rows.findings = self.live.findings
         self.rows.styles.height = min(6, max(1, len(self.rows.findings))) + 2
         self.rows.set_count(len(self.rows.findings))
@@ -103,9 +93,44 @@ class FindingsScreen(FindingActions):
         self.page.show(
             Text("\n").join([pages.finding_page(finding, Palette.of(self.app)), reason]) if finding else reason
         )
-        trials = [session.history.trials[number] for number in finding.proof] if finding else []
+        proof = finding.proof if finding else []
+        trials = [session.history.trials[number] for number in proof if number in session.history.trials]  # --salvage
         pinned = result.pinned if result else []
         self.proof.steps = [
             (trial, part_in_proof(finding, session.ids(trial.on), pinned)) for trial in trials if finding
         ]
         self.proof.set_count(len(trials))
+
+
+class LocationScreen(FindingActions):
+    KEYS = keys.FINDING + keys.EVERYWHERE
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape,L", "app.pop_screen", "Back"),
+        *keys.bindings([keys.ZOOM, *KEYS], all_in_footer=True),
+    ]
+
+    def __init__(self, live: LiveHunt) -> None:
+        super().__init__(live)
+        self.descent, self.code = Page(id="descent"), Page(id="code")
+
+    def compose(self) -> ComposeResult:
+        self.descent.border_title, self.code.border_title = "Inside the compiler", "Generated code"
+        yield from (self.header, Container(self.descent, self.code, classes="halves"), Footer(compact=True))
+
+    def chosen_finding(self) -> Finding | None:
+        location = self.live.result and self.live.result.location
+        located = (each for each in self.live.findings if location and set(each.changes) == set(location["changes"]))
+        return next(located, next(iter(self.live.findings), None))
+
+    def chosen_trial(self) -> Trial | None:
+        return None
+
+    def take_in(self) -> None:
+        result, palette = self.live.result, Palette.of(self.app)
+        location = result.location if result else None
+        waiting = "Waiting for a trial that fails under torch.compile." if self.live.is_searching else ""
+        nothing = waiting or "\n".join(result.notes[-1:] if result else []) or "There is no failure to locate."
+        self.descent.show(pages.location_page(location, palette) if location else Text(printable(nothing)))
+        code = ((location and location.get("shrunk")) or {}).get("code")
+        self.code.display = bool(code)
+        self.code.show(pages.python_page(code or "", palette))

@@ -1,23 +1,142 @@
-"""What the keys do on the hunt's screen."""
+"""The hunt's screen: four panes that are kept in step with the hunt, and what the keys do there."""
 
 from typing import ClassVar
 
+from rich.text import Text
+from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
+from textual.containers import Grid
+from textual.widgets import Footer
 
 from kbisect.bits import mask_of, members, within
-from kbisect.model.coverage import unjudged
+from kbisect.export.text import one_line, printable
+from kbisect.model.changes import ChangeInfo
+from kbisect.model.result import Finding, Outcome
+from kbisect.model.sections import unjudged
 from kbisect.model.trial import Status, Trial
-from kbisect.session import written
-from kbisect.tui import keys
+from kbisect.session import logs
+from kbisect.tui import keys, pages
+from kbisect.tui.live import LiveHunt
+from kbisect.tui.palette import Palette
 from kbisect.tui.screens.dialogs import Ask
-from kbisect.tui.screens.findings import FindingsScreen
-from kbisect.tui.screens.hunt_view import HuntView
-from kbisect.tui.screens.location import LocationScreen
+from kbisect.tui.screens.finding_actions import FindingActions
+from kbisect.tui.screens.findings import FindingsScreen, LocationScreen
+from kbisect.tui.widgets.changes import ChangesPane
+from kbisect.tui.widgets.panes import OutputPane, Page
+from kbisect.tui.widgets.trials import TrialsPane
 
 
-class HuntScreen(HuntView):
+class HuntScreen(FindingActions):
     KEYS = keys.SEARCH + keys.CHANGES + keys.TRIALS + keys.FINDING + keys.VIEW + keys.EVERYWHERE
     BINDINGS: ClassVar[list[BindingType]] = [*keys.bindings(KEYS), Binding("escape", "back", show=False)]
+    AUTO_FOCUS = "#changes"
+
+    def __init__(self, live: LiveHunt) -> None:
+        super().__init__(live)
+        self.session, self.changes, self.trials = live.session, ChangesPane(), TrialsPane(live)
+        self.output, self.detail = OutputPane(), Page(id="detail")
+        self.selection = self.present = 0
+        self.unfolded = self.has_selected = False
+        self._declared: list[ChangeInfo] | None = None
+        self._standings: dict[str, int] = {}
+
+    def compose(self) -> ComposeResult:
+        yield self.header
+        yield Grid(self.changes, self.trials, self.output, self.detail, id="panes", classes="silent")
+        yield Footer(compact=True, show_command_palette=False)
+
+    def on_mount(self) -> None:
+        self.app.theme_changed_signal.subscribe(self, lambda _: self.redraw())
+
+    def on_rows_moved(self) -> None:
+        self.redraw()
+
+    def on_descendant_focus(self) -> None:
+        self.redraw()
+
+    def chosen_trial(self) -> Trial | None:
+        finding = self.chosen_finding()
+        if self._shows_result and finding:
+            return self.session.history.trials.get(finding.witness or 0)
+        return self.trials.item if isinstance(self.trials.item, Trial) else None
+
+    def chosen_finding(self) -> Finding | None:
+        """Returns the finding that the chosen trial helps to prove, or else the first."""
+        findings, item = self.live.findings, self.trials.item
+        proved = (finding for finding in findings if item and item.number in finding.proof and not self._shows_result)
+        return next(proved, findings[0] if findings else None)
+
+    def redraw(self) -> None:
+        item, palette = self.trials.item, Palette.of(self.app)
+        # The tree shows the selection, except while a trial is the thing being looked at.
+        watched = item if item and (not self.changes.has_focus or self.is_watching) and not self._shows_result else None
+        self.changes.show(self.session.state.changes, watched.on if watched else self.selection, self._standings)
+        selected = f"{self.selection.bit_count()} of {self.present.bit_count()} selected"
+        what = f"in trial {watched.number}" if watched else selected
+        self.changes.border_title = f"Changes: {what}" if self.present else "Changes"
+        self.changes.border_subtitle = Text(one_line(f"/{self.changes.filter}") if self.changes.filter else "")
+        self._draw_output()
+        title, text = self._detail(palette)
+        self.detail.border_title = title
+        self.detail.show(text)
+
+    @property
+    def is_watching(self) -> bool:
+        """Whether the search is running, and the user has not touched the selection since starting it."""
+        return self.live.is_searching and not self.has_selected
+
+    @property
+    def _shows_result(self) -> bool:
+        result, item = self.live.result, self.trials.item
+        by_hand = item is not None and item.purpose == "by hand"
+        ended = result is not None and result.outcome != Outcome.STOPPED and not self.live.running
+        return ended and self.trials.following and not self.trials.has_focus and not by_hand
+
+    def _detail(self, palette: Palette) -> tuple[str, Text]:
+        item = self.trials.item
+        compared = self.session.history.trials.get(self.trials.compared or 0)
+        if self.live.halted:
+            return "Error", Text.assemble((printable(self.live.halted[:3000]), palette.bad))
+        if compared and isinstance(item, Trial) and item is not compared:
+            page = pages.comparison_page(self.session, compared, item, palette)
+            return f"Trial {compared.number} and trial {item.number}", page
+        if self._shows_result and self.live.result:
+            return "Result", pages.result_page(self.live.result, palette)
+        location = self.live.result and self.live.result.location
+        if location and self.is_watching and self.trials.following and not self.trials.has_focus:
+            return "Inside the compiler", pages.descent_page(location, palette)
+        if item is None:
+            return "Traceback", pages.welcome_page(palette)
+        title = "Traceback of trial" if isinstance(item, Trial) and item.verdict.traceback else "Trial"
+        return f"{title} {item.number}", pages.trial_page(self.session, item, palette, self.unfolded)
+
+    def _draw_output(self) -> None:
+        item = self.trials.item
+        elsewhere = self.trials.following and (self.live.preparing or self.live.is_running_elsewhere)
+        number = item.number if item and not elsewhere else None
+        self.output.border_title = f"Output of trial {number}" if number else "Output"
+        self.output.show(number, self.live.output(number))
+        if self.output.lines:  # the pane stays once there has been any output, so that the others do not jump
+            self.query_one(Grid).remove_class("silent")
+
+    def keep_up(self, has_news: bool) -> None:
+        super().keep_up(has_news)
+        if not has_news:
+            self.trials.tick()
+            self._draw_output()
+
+    def take_in(self) -> None:
+        self.session = session = self.live.session
+        state = session.state
+        if state.changes is not self._declared:
+            self._declared, self.present = state.changes, session.present
+            self.selection = self.present & (-1 if state.selection is None else session.mask(state.selection))
+        before, self._standings = self._standings, self.live.standings(self.present)
+        if found := self._standings.get("culprit", 0) & ~before.get("culprit", 0):
+            self.call_after_refresh(self.changes.reveal, found)
+        self.changes.show_errors(self.live.result.sites if self.live.result else [])
+        self.trials.show(self.present)
+        self.redraw()
 
     def action_search(self) -> None:
         if controls := self.steer():
@@ -109,7 +228,7 @@ class HuntScreen(HuntView):
             on = trial.on
         if not on:
             self.tell("No change is on, so there is nothing to narrow.")
-        elif (verdict := self.live.planner.view.worst_at(on)) and verdict.status == Status.PASS:
+        elif (verdict := self.live.view.worst_at(on)) and verdict.status == Status.PASS:
             self.tell("This selection passes, so there is nothing to narrow. Switch more on, or press a to search.")
         elif controls := self.steer():
             self.trials.following = True
@@ -159,7 +278,7 @@ class HuntScreen(HuntView):
     def action_files(self) -> None:
         if trial := self._awaited_or_chosen():
             with self.telling_errors():
-                if folder := written.unpacked(self.session.folder, trial.number):
+                if folder := logs.unpacked(self.session.folder, trial.number):
                     self.app.copy_to_clipboard(str(folder))
                     self.tell(f"The files of trial {trial.number} are in {folder}. Copied that path.")
                 else:
@@ -177,7 +296,7 @@ class HuntScreen(HuntView):
         if self.trials.has_focus and trial:
             self.show_diff(self.session.ids(trial.on & self.present))
         elif self.has_selected or not (self.live.findings or (result and result.divergence)):
-            self.show_diff(self.session.ids(self.selection & ~self.live.planner.view.problem.remedies))
+            self.show_diff(self.session.ids(self.selection & ~self.live.view.problem.remedies))
         elif result and result.divergence and not self.live.findings:
             self.show_diff(result.divergence["changes"])
         else:

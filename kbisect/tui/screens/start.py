@@ -18,15 +18,18 @@ from kbisect.tui import keys, pages
 from kbisect.tui.palette import Palette
 from kbisect.tui.screens.base import BaseScreen
 from kbisect.tui.screens.dialogs import Ask, Confirm
-from kbisect.tui.widgets.page import Page
-from kbisect.tui.widgets.rows import Rows
+from kbisect.tui.widgets.panes import Page, Rows
 
 _WIDEST_NAME = 28
 _YOURS = "your script"
+_ABOUT_YOURS = (
+    "Give the command as you run it, such as `python train.py`. kbisect finds the kernels and flags that it swaps in, "
+    "and searches them. A hunt file's path will do too."
+)
 
 
 class Choices(Rows):
-    """Sessions, the offer to type a command, and the names of the demos."""
+    """The rows to pick from: sessions, the offer to type a command, and the names of the demos."""
 
     items: list[Listing | str]
 
@@ -80,17 +83,12 @@ class StartScreen(BaseScreen):
     def on_rows_moved(self) -> None:
         item, palette = self.choices.items[self.choices.cursor], Palette.of(self.app)
         if item == _YOURS:
-            about = (
-                "Give the command as you run it, such as `python train.py`. kbisect finds the kernels and flags that "
-            )
-            title, text = item, Text(f"{about}it swaps in, and searches them. A hunt file's path will do too.")
+            title, text = item, Text(_ABOUT_YOURS)
         elif isinstance(item, str):
             title, text = f"demo {item}", Text(f"{DEMOS[item].summary}.")
         else:
-            title, text = (
-                item.hunt,
-                pages.result_page(item.result, palette) if item.result else Text(printable(item.error)),
-            )
+            title = item.hunt
+            text = pages.result_page(item.result, palette) if item.result else Text(printable(item.error))
         self.preview.border_title = Text(one_line(title))
         self.preview.show(text)
 

@@ -1,1 +1,1 @@
-"""One widget a file."""
+"""The widgets that the screens are made of."""

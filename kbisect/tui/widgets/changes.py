@@ -2,16 +2,17 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from rich.text import Text
 from textual.binding import Binding, BindingType
 
 from kbisect.export.text import one_line
 from kbisect.model.changes import ChangeInfo, short_flag_name
+from kbisect.model.trial import SiteRow
 from kbisect.tui.pages import site_error
 from kbisect.tui.palette import MIXED, OFF, ON, STANDINGS, Palette
-from kbisect.tui.widgets.rows import Rows
+from kbisect.tui.widgets.panes import Rows
 
 _HEADINGS = {
     "flag": "Config flags",
@@ -31,12 +32,12 @@ _HEADINGS = {
 
 
 @dataclass
-class Node:
+class TreeNode:
     key: tuple[str, ...]
     label: str
     mask: int = 0
     change: ChangeInfo | None = None
-    children: dict[str, "Node"] = field(default_factory=dict)
+    children: dict[str, "TreeNode"] = field(default_factory=dict)
 
 
 class ChangesPane(Rows):
@@ -51,15 +52,15 @@ class ChangesPane(Rows):
         self.filter = ""
         self.shown = 0  # the changes that pass the filter
         self._changes: list[ChangeInfo] = []
-        self._rows: list[Node] = []
-        self._root = Node((), "")
+        self._rows: list[TreeNode] = []
+        self._root = TreeNode((), "")
         self._folded: set[tuple[str, ...]] = set()
         self._on = 0
         self._standings: dict[str, int] = {}
-        self._errors: dict[str, dict[str, Any]] = {}
+        self._errors: dict[str, SiteRow] = {}
 
     @property
-    def node(self) -> Node | None:
+    def node(self) -> TreeNode | None:
         return self._rows[self.cursor] if self._rows else None
 
     def show(self, changes: list[ChangeInfo], on: int, standings: dict[str, int]) -> None:
@@ -70,7 +71,7 @@ class ChangesPane(Rows):
             self._on, self._standings = on, standings
             self.refresh()
 
-    def show_errors(self, sites: list[dict[str, Any]]) -> None:
+    def show_errors(self, sites: list[SiteRow]) -> None:
         self._errors = {row["change"]: row for row in sites}
         self.refresh()
 
@@ -128,22 +129,22 @@ class ChangesPane(Rows):
         return text.append(" " * (width - len(text + error) - 1)).append(error) if error else text
 
     def _grow(self) -> None:
-        self._root, wanted = Node((), ""), self.filter.lower()
+        self._root, wanted = TreeNode((), ""), self.filter.lower()
         for place, change in enumerate(self._changes):
             if change.present and (wanted in change.id.lower() or wanted in change.target.lower()):
                 node = self._root
                 for group in filter(None, (_HEADINGS.get(change.kind, change.kind), change.kernel)):
                     if group not in node.children:
-                        node.children[group] = Node((*node.key, group), one_line(group))
+                        node.children[group] = TreeNode((*node.key, group), one_line(group))
                     node = node.children[group]
                     node.mask |= 1 << place
-                node.children[change.id] = Node((*node.key, change.id), _label(change), 1 << place, change)
+                node.children[change.id] = TreeNode((*node.key, change.id), _label(change), 1 << place, change)
         self.shown = sum(node.mask for node in self._root.children.values())
         self.when_empty = "Nothing matches." if self.filter else "No changes." if self._changes else self.when_empty
         self._flatten()
 
     def _flatten(self) -> None:
-        def walk(node: Node) -> None:
+        def walk(node: TreeNode) -> None:
             for child in node.children.values():
                 self._rows.append(child)
                 if child.children and child.key not in self._folded:

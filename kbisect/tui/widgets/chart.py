@@ -16,7 +16,7 @@ _MARKS = {
 
 
 class Chart(PlotextPlot):
-    """With `has_limit`, the heights are errors in powers of ten."""
+    """A scatter plot of named series. With `has_limit`, the heights are errors in powers of ten."""
 
     def __init__(self, title: str, has_limit: bool) -> None:
         super().__init__()
@@ -47,9 +47,9 @@ class Chart(PlotextPlot):
             if self._cursor is not None:
                 plot.vline(self._cursor, "gray")
         for place, (name, each) in enumerate(self._series.items()):
-            shift = 0.2 * (place - (len(self._series) - 1) / 2) * (self._cursor is None)  # or one would hide another
+            # Without a cursor the series stand a little apart, or one would hide another.
+            shift = 0.2 * (place - (len(self._series) - 1) / 2) if self._cursor is None else 0.0
             if each:
-                plot.scatter(
-                    [x + shift for x, _ in each], [y for _, y in each], marker=_MARKS[name][0], color=_MARKS[name][1]
-                )
+                marker, colour = _MARKS[name]
+                plot.scatter([x + shift for x, _ in each], [y for _, y in each], marker=marker, color=colour)
         self.refresh()

@@ -1,14 +1,14 @@
-"""Three lines: which hunt, what the search is doing, and how far it has come."""
+"""The header's three lines: which hunt, what the search is doing, and how far it has come."""
 
 from rich.style import Style
 from rich.text import Text
 from textual.strip import Strip
 from textual.widget import Widget
 
-from kbisect.engine.events import RunningTrial
+from kbisect.engine.events import TrialClock
 from kbisect.export import wording
 from kbisect.export.text import count, duration, one_line
-from kbisect.model.result import Outcome
+from kbisect.model.result import Outcome, Result
 from kbisect.tui.live import LiveHunt
 from kbisect.tui.palette import Palette
 
@@ -24,14 +24,12 @@ class Header(Widget):
         palette, width = Palette.of(self.app), self.size.width
         left, right = (self._identity, self._activity, self._progress)[min(y, 2)](palette)
         left.truncate(max(1, width - right.cell_len - 1), overflow="ellipsis", pad=True)
-        line = Text.assemble(left, " ", right)
-        return (
-            Strip(line.render(self.app.console)).apply_style(self.rich_style).adjust_cell_length(width, self.rich_style)
-        )
+        strip = Strip(Text.assemble(left, " ", right).render(self.app.console))
+        return strip.apply_style(self.rich_style).adjust_cell_length(width, self.rich_style)
 
     def _identity(self, palette: Palette) -> tuple[Text, Text]:
         session = self.live.session
-        about = filter(None, (self.live.planner.workload.title, session.state.traits.get("device")))
+        about = filter(None, (self.live.workload.title, session.state.traits.get("device")))
         left = Text.assemble(
             ("kbisect  ", palette.accent),
             (one_line(session.name), "bold"),
@@ -42,7 +40,7 @@ class Header(Widget):
 
     def _state(self, palette: Palette) -> tuple[str, Style]:
         live = self.live
-        if not live.engine:
+        if not live.controls:
             return "FOLLOWING" if live.is_running_elsewhere else "READ-ONLY", palette.accent
         if live.halted:
             return "ERROR", palette.bad
@@ -66,7 +64,7 @@ class Header(Widget):
         elif (
             live.result and live.result.outcome != Outcome.STOPPED and not (live.is_searching and plan and plan.request)
         ):
-            words = wording.headline(live.result) + _what_next(live)
+            words = wording.headline(live.result) + _what_next(live.result)
         elif plan is None:
             words = "Reading the session..."
         elif live.is_searching or live.is_running_elsewhere:
@@ -75,42 +73,39 @@ class Header(Widget):
             words = f"Running trial {running[0].number} ({running[0].purpose}). The search waits after it."
         else:
             words = f"Paused. Next: {plan.activity[:1].lower()}{plan.activity[1:]}"
-        return Text(one_line(words)), Text.assemble(("watching for saves" * bool(live.watcher), palette.accent))
+        return Text(one_line(words)), Text.assemble(("watching for saves" if live.watcher else "", palette.accent))
 
     def _progress(self, palette: Palette) -> tuple[Text, Text]:
         live, plan = self.live, self.live.plan
         done = len(live.session.history.trials)
         parts = [count(done, "trial")]
-        if (
-            plan
-            and plan.request
-            and not (live.result and (live.result.outcome == Outcome.FOUND or live.result.recheck))
-        ):
+        has_answer = live.result and (live.result.outcome == Outcome.FOUND or live.result.recheck)
+        if plan and plan.request and not has_answer:
             parts = [count(plan.suspects.bit_count(), "suspect"), f"trials {done} of ~{done + plan.expected}"]
             if usual := live.usual_seconds:
                 parts.append(f"~{duration(usual * plan.expected)} left")
-        running = live.running
-        return Text.assemble((" · ".join(parts), palette.dim)), _clock(running, palette) if running else Text()
+        return Text.assemble((" · ".join(parts), palette.dim)), _clock(live.running, palette)
 
 
-def _what_next(live: LiveHunt) -> str:
-    assert live.result is not None
-    if live.result.recheck:
+def _what_next(result: Result) -> str:
+    if result.recheck:
         return ""
-    if live.result.findings:
+    if result.findings:
         return ". Press f for the proof, d to see where it goes wrong."
-    if live.result.location:
-        return ". Press L to see it." * bool(live.result.location["name"])
-    return ". Press L to locate it in the compiler." * ("--locate" in live.result.reason)
+    if result.location:
+        return ". Press L to see it." if result.location["name"] else ""
+    return ". Press L to locate it in the compiler." if "--locate" in result.reason else ""
 
 
-def _clock(running: list[RunningTrial], palette: Palette) -> Text:
-    task = running[0].task
-    filled = min(_BAR, round(_BAR * task.seconds / task.limit.seconds))
+def _clock(running: tuple[TrialClock, ...], palette: Palette) -> Text:
+    if not running:
+        return Text()
+    task = running[0]
+    filled = min(_BAR, round(_BAR * task.seconds / task.limit))
     return Text.assemble(
         f"#{running[0].number} {task.phase} ",
         ("━" * filled, palette.warning if filled > _BAR // 2 else palette.accent),
         ("─" * (_BAR - filled), palette.dim),
-        f" {duration(task.seconds)}/{duration(task.limit.seconds)}",
+        f" {duration(task.seconds)}/{duration(task.limit)}",
         f" +{len(running) - 1}" if running[1:] else "",
     )

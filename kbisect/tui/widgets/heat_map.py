@@ -14,7 +14,7 @@ from kbisect.export.heat import LEVELS, ErrorMap, Grid
 from kbisect.export.text import one_line
 from kbisect.model.divergence import KeptTensor
 from kbisect.tui import keys
-from kbisect.tui.widgets.rows import TextLines
+from kbisect.tui.widgets.panes import TextLines
 
 _GLYPHS = "·░▒▓█N"
 _GUTTER, _LINES_OF_TEXT = 7, 4
@@ -68,11 +68,13 @@ class HeatMap(TextLines):
             self._draw()
 
     def action_next_axis(self, side: int) -> None:
-        """On meeting the other side's axis, the two change places."""
+        """Lays the next axis along a side. If the other side has that axis, the two change places."""
         if self.map:
             axes = list(self.map.axes)
             new = (axes[side] + 1) % len(self.map.shape)
-            axes[1 - side], axes[side] = axes[side] if new == axes[1 - side] else axes[1 - side], new
+            if new == axes[1 - side]:
+                axes[1 - side] = axes[side]
+            axes[side] = new
             self.map.lay_out(axes[0], axes[1])
             self.action_worst()
 
@@ -125,12 +127,8 @@ class HeatMap(TextLines):
 
     def _grid_lines(self, errors: ErrorMap, grid: Grid) -> list[Text]:
         palette, (rows, columns) = self.palette, errors.axes
-        styles = [
-            palette.dim,
-            *[palette.warning] * (LEVELS // 2),
-            *[palette.bad] * (LEVELS - LEVELS // 2),
-            palette.accent,
-        ]
+        over_limit = [palette.warning if level < LEVELS // 2 else palette.bad for level in range(LEVELS)]
+        styles = [palette.dim, *over_limit, palette.accent]
         lines, previous = [], None
         for part, levels in zip(grid.rows, grid.levels, strict=True):
             is_here, label = part == self._cell[0], "" if part == previous else errors.index(rows, part.start)
@@ -163,5 +161,5 @@ def _about(place: int, size: int, length: int) -> range:
 
 
 def _whole_times(cells: int, elements: int) -> int:
-    """So that all elements are drawn alike."""
+    """Rounds `cells` down to a multiple of `elements`, if there are enough, so that all elements are drawn alike."""
     return cells // elements * elements or cells

@@ -2,14 +2,13 @@
 
 from rich.text import Text
 
-from kbisect.engine.events import RunningTrial
+from kbisect.engine.events import TrialClock
 from kbisect.export import wording
-from kbisect.export.strip import StripPainter
-from kbisect.export.text import duration, one_line
+from kbisect.export.text import StripPainter, duration, one_line
 from kbisect.model.trial import Status, Trial
-from kbisect.session.session import Session
+from kbisect.tui.live import LiveHunt
 from kbisect.tui.palette import Palette
-from kbisect.tui.widgets.rows import Rows
+from kbisect.tui.widgets.panes import Rows
 
 _STATUS_WIDTH = 15
 _WIDE, _VERY_WIDE = 64, 100
@@ -19,21 +18,27 @@ class TrialsPane(Rows):
     BORDER_TITLE = "Trials"
     when_empty = "No trials yet. Press a to run the search."
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, live: LiveHunt) -> None:
         super().__init__(id="trials")
-        self.session = session
+        self.live = live
         self.following = True  # the cursor stays on the newest trial
         self.compared: int | None = None
-        self._items: list[Trial | RunningTrial] = []
+        self._items: list[Trial | TrialClock] = []
         self._present = 0
         self._painter: tuple[object, StripPainter] | None = None
 
     @property
-    def item(self) -> Trial | RunningTrial | None:
+    def item(self) -> Trial | TrialClock | None:
         return self._items[self.cursor] if self._items else None
 
-    def show(self, items: list[Trial | RunningTrial], present: int) -> None:
-        self._items, self._present = items, present
+    def tick(self) -> None:
+        """Moves the clocks of the running trials on."""
+        if running := len(self.live.running):
+            self.refresh_lines(max(0, self.count - running), running)
+
+    def show(self, present: int) -> None:
+        items = {each.number: each for each in self.live.running} | self.live.session.history.trials
+        self._items, self._present = [items[number] for number in sorted(items)], present
         self.set_count(len(items))
         if self.following:
             self.go_to(self.count - 1)
@@ -47,7 +52,7 @@ class TrialsPane(Rows):
         super().action_move(rows)
 
     def row(self, index: int, width: int, palette: Palette) -> Text:
-        item, history = self._items[index], self.session.history
+        item, history = self._items[index], self.live.session.history
         if isinstance(item, Trial):
             (glyph, style), words, seconds = palette.status(item), item.verdict.status.words, item.seconds
             if item.variant and width < _WIDE:
@@ -55,14 +60,14 @@ class TrialsPane(Rows):
             elif width < _WIDE and wording.purpose(item) == "control" and item.verdict.status == Status.PASS:
                 words = "pass (control)"
             if mark := history.marks.get(item.number):
-                glyph, style = {"good": ("✓", palette.good), "bad": ("✗", palette.bad), "skip": ("!", palette.warning)}[
-                    mark
-                ]
+                looks = {"good": ("✓", palette.good), "bad": ("✗", palette.bad), "skip": ("!", palette.warning)}
+                glyph, style = looks[mark]
                 words = f"marked {mark}"
             if item.set_aside or history.is_outdated(item):
                 glyph, style, words = "–", palette.dim, words if item.set_aside else "outdated"
         else:
-            glyph, style, words, seconds = "▶", palette.accent, f"{item.task.phase}...", item.task.seconds
+            clock = next((each for each in self.live.running if each.number == item.number), item)
+            glyph, style, words, seconds = "▶", palette.accent, f"{clock.phase}...", clock.seconds
         number = f"{item.number:>{len(str(self._items[-1].number)) + 1}}{'◆' if item.number == self.compared else ' '}"
         text = Text.assemble((number, palette.dim), (f"{glyph} {words:<{_STATUS_WIDTH}}", style))
         if width >= _WIDE:

@@ -1,27 +1,30 @@
-"""An AutoKernel workspace as a workload. Its changes are known only once the model has run."""
+"""An AutoKernel workspace in a worker, where the model is run once to learn which changes there are."""
 
 import dataclasses
+import importlib
+import inspect
+import os
+import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from kbisect.changes.configs import resolve
-from kbisect.errors import UsageError
+from kbisect.changes.flags import resolve
+from kbisect.errors import UsageError, did_you_mean
 from kbisect.execution.instance import ModelInstance, as_dtype
-from kbisect.execution.observing import plain_call
+from kbisect.execution.loader import import_file
+from kbisect.execution.observation import plain_call
 from kbisect.instrument.errors import chain_of
 from kbisect.model.changes import Change, ChangeInfo, Patch, Replace, Toggle
 from kbisect.model.declaration import Hunt
 from kbisect.model.failures import verdict_of
 from kbisect.model.options import Options
-from kbisect.oracle.rules import Criteria
+from kbisect.oracle.tolerance import Criteria
 from kbisect.process.jobs import Describe, Description, Worker
 from kbisect.workloads.autokernel.forms import FORMS
-from kbisect.workloads.autokernel.kernel_file import KernelFile
-from kbisect.workloads.autokernel.matching import Adapted, mark_sites, matches
-from kbisect.workloads.autokernel.model import load_model, make_inputs
-from kbisect.workloads.autokernel.traits import ModelSpec, WorkspaceKernel, WorkspaceTraits
-from kbisect.workloads.autokernel.workspace import STATE_FILE, entries_of
+from kbisect.workloads.autokernel.matches import Adapted, KernelFile, mark_sites, matches
+from kbisect.workloads.autokernel.workspace import STATE_FILE, ModelSpec, WorkspaceKernel, WorkspaceTraits, entries_of
 from kbisect.workloads.hunt_file.child import LoadedHunt
 
 
@@ -55,12 +58,14 @@ class LoadedWorkspace(LoadedHunt):
         changes: list[Change] = []
         for name, places in plans.items():
             kernel = KernelFile(self.entries[name].path, self.folder.parent)
-            changes += [] if places else [Toggle(f"{name}@nothing", kernel.load)]  # it must at least load
-            for place, form in ((place, FORMS[form]) for place, form in places.items()):
-                replacement = Adapted(form, kernel, None if form.fits else resolve(place).get()).around(kernel)
-                changes.append(
-                    Replace(place, replacement, name) if form.fits else Patch(place, replacement, f"{name}@{place}")
-                )
+            if not places:  # a kernel that matches nothing must at least load
+                changes.append(Toggle(f"{name}@nothing", kernel.load))
+            for place, form_name in places.items():
+                if (form := FORMS[form_name]).fits:
+                    changes.append(Replace(place, Adapted(form, kernel, None).around(kernel), name))
+                else:
+                    replacement = Adapted(form, kernel, resolve(place).get()).around(kernel)
+                    changes.append(Patch(place, replacement, f"{name}@{place}"))
         self.hunt = dataclasses.replace(self.hunt, changes=changes)
 
     def describe(self, worker: Worker) -> Description:
@@ -73,9 +78,8 @@ class LoadedWorkspace(LoadedHunt):
             detail = verdict_of(chain_of(error)).detail
             raise UsageError(f"The untouched model fails: {detail}\nCheck --input-shape and --dtype.") from None
         if not found:
-            raise UsageError(
-                f"No kernel matches anything in this model: {', '.join(self.entries)}. Check --class-name."
-            )
+            names = ", ".join(self.entries)
+            raise UsageError(f"No kernel matches anything in this model: {names}. Check --class-name.")
         # Of two kernels of one type, the later change wins, and that should be the better rank.
         plans = {
             name: {place: form for (kind, place), form in found.items() if kind == entry.kernel_type}
@@ -101,3 +105,39 @@ class LoadedWorkspace(LoadedHunt):
         name, _, place = change.id.partition("@")
         path = str(self.entries[name].path)
         return dataclasses.replace(change, kind="replace", kernel=name, target=place, value=path, defined_at=(path, 1))
+
+
+def load_model(given: ModelSpec, dtype: torch.dtype) -> torch.nn.Module:
+    sys.path.append(os.getcwd())
+    try:
+        module = import_file(Path(given["model"])) if "model" in given else importlib.import_module(given["module"])
+    except ModuleNotFoundError as error:
+        raise UsageError(f"Cannot import the model: {error}. Install it, or check the name.") from None
+    name, where = given["class_name"], given.get("model") or given["module"]
+    if (kind := getattr(module, name, None)) is None:
+        raise UsageError(f"{where} has no class {name!r}.{did_you_mean(name, dir(module))}")
+    if "pretrained" not in given:
+        model = kind()
+    elif not hasattr(kind, "from_pretrained"):
+        raise UsageError(f"{name} has no from_pretrained, so --pretrained cannot be used with it.")
+    elif kind.__module__.startswith("transformers."):
+        # transformers may put in kernels of its own, and the reference must have none.
+        model = kind.from_pretrained(given["pretrained"], dtype=dtype, use_kernels=False)
+    else:
+        model = kind.from_pretrained(given["pretrained"])
+    if not isinstance(model, torch.nn.Module):
+        raise UsageError(f"{name}() is a {type(model).__name__}, not a torch.nn.Module.")
+    return model
+
+
+def make_inputs(model: Any, shape: list[int]) -> Any:
+    """Returns random tokens for a model that starts with an embedding, and normal values for any other."""
+    first = next((part for part in model.modules() if any(True for _ in part.parameters(recurse=False))), None)
+    takes_ids = "input_ids" in inspect.signature(model.forward).parameters
+    table = next((part for part in model.modules() if isinstance(part, torch.nn.Embedding)), None)
+    if table is None or not (takes_ids or first is table):
+        return torch.randn(shape)
+    tokens = torch.randint(table.num_embeddings, shape)
+    if takes_ids and getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        return {"input_ids": tokens, "decoder_input_ids": tokens}
+    return {"input_ids": tokens} if takes_ids else tokens

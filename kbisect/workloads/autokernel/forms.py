@@ -10,18 +10,23 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kbisect.workloads.autokernel.references import ACTIVATIONS
-
 Kernel = Callable[..., Tensor]
-HAS_A_SITE = "_kbisect_has_a_site"  # on a weight whose module is a site, so that its inner call is none
+HAS_A_SITE = "_kbisect_has_a_site"  # marks a weight whose module is a site, so that the call inside is not one too
+ROTARY = "rotary"
 _GATED_NAMES = (
     ("gate_proj", "up_proj", "down_proj"),
     ("w1", "w3", "w2"),
     ("wi_0", "wi_1", "wo"),
     ("gate", "up", "down"),
 )
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "relu2": lambda x: x.relu().square(),
+}
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,7 @@ class Form:
     kernel_type: str
     convert: Callable[..., Any]
     fits: Callable[[Any], object] | None = None  # which modules to try it on
-    calls: tuple[str, ...] = ()  # or which functions; ROTARY stands for the model's own
-
-
-ROTARY = "rotary"
+    calls: tuple[str, ...] = ()  # or which functions; ROTARY stands for the model's own rotary functions
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -146,7 +148,7 @@ def _cross_entropy(
 
 
 def _rotate_pairs(kernel: Kernel, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """AutoKernel's take x as [batch, heads, length, width], and one table of [length, width / 2] for all of those."""
+    """Rotates x by a kernel that takes [batch, heads, length, width], and tables of [length, width / 2]."""
     cos, sin = (each.to(x.dtype)[(None,) * (x.dim() - each.dim())] for each in (cos, sin))
     shared = [axis for axis in range(x.dim() - 1) if cos.shape[axis] == 1]
     order = [*shared, *(axis for axis in range(x.dim()) if axis not in shared)]
@@ -157,7 +159,7 @@ def _rotate_pairs(kernel: Kernel, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor
 
 
 def _rotate_halves(kernel: Kernel, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Hugging Face pairs each element with one half a head away, and AutoKernel with its neighbour."""
+    """Rotates Hugging Face's pairs, which lie half a head apart, by a kernel that pairs neighbours."""
     half = x.shape[-1] // 2
     paired = _rotate_pairs(kernel, x.unflatten(-1, (2, half)).mT.flatten(-2), cos[..., :half], sin[..., :half])
     return torch.cat((paired[..., ::2], paired[..., 1::2]), -1)
@@ -219,3 +221,47 @@ FORMS = {
     "rotary complex": Form("rotary_embedding", _rotate_by_complex, calls=(ROTARY,)),
     "sum": Form("reduce", _sum, calls=("torch.sum", "torch.Tensor.sum")),
 }
+
+
+# The references: each type of kernel in plain PyTorch, with the arguments that AutoKernel gives it.
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
+def softmax(x: Tensor) -> Tensor:
+    return x.softmax(-1)
+
+
+def layernorm(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
+    return F.layer_norm(x, weight.shape, weight, bias, eps)
+
+
+def rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    return F.rms_norm(x, weight.shape, eps=eps) * weight
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = True, sm_scale: float | None = None) -> Tensor:
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if sm_scale is None else sm_scale)
+    future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+    return (scores.masked_fill(future, -torch.inf) if causal else scores).softmax(-1) @ v
+
+
+def fused_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, activation: str = "silu") -> Tensor:
+    return F.linear(ACTIVATIONS[activation](F.linear(x, gate)) * F.linear(x, up), down)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits, targets)
+
+
+def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack((even * cos - odd * sin, odd * cos + even * sin), -1).flatten(-2)
+
+
+def reduce(x: Tensor, dim: int = -1) -> Tensor:
+    return x.sum(dim)
+
+
+_ALL = (matmul, softmax, layernorm, rmsnorm, flash_attention, fused_mlp, cross_entropy, rotary_embedding, reduce)
+REFERENCES: dict[str, Callable[..., Tensor]] = {function.__name__: function for function in _ALL}

@@ -11,7 +11,7 @@ from kbisect.model.result import Result, correctness
 from kbisect.model.trial import Status, Verdict
 from kbisect.process.jobs import Job, LoadedWorkload, RunTrial
 from kbisect.search.model import Plan, Request
-from kbisect.workloads.autokernel.traits import ModelSpec, WorkspaceTraits
+from kbisect.workloads.autokernel.workspace import ModelSpec, WorkspaceTraits
 
 
 @dataclass(kw_only=True)
@@ -74,10 +74,7 @@ class Workspace(Workload):
         }
         if verdict and verdict.status == Status.PASS and not plan.request and plan.baseline_failure is None:
             request = Request(view.allowed, "speed", variant="speed")
-            times = view.require(
-                JobNeeded(
-                    request, TimeModel(warm_up=self.warmup, rounds=self.timed), "Timing the model with and without them"
-                )
-            ).verdict.report
+            job = TimeModel(warm_up=self.warmup, rounds=self.timed)
+            times = view.require(JobNeeded(request, job, "Timing the model with and without them")).verdict.report
             result.verification |= {"end_to_end_speedup": times.get("speedup")}
             result.verification |= {name: times.get(name) for name in ("ref_time_ms", "new_time_ms")}

@@ -1,15 +1,44 @@
-"""Which kernels a workspace holds."""
+"""Which kernels an AutoKernel workspace holds, and what `kbisect verify` is told of its model."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, Required, TypedDict
 
 from kbisect.errors import UsageError
-from kbisect.model.flag_files import read_document
+from kbisect.model.assignments import read_document
+from kbisect.model.traits import Traits
 
 STATE_FILE = "orchestration_state.json"
 _FILE_NAME = re.compile(r"kernel_(.+?)(?:_(\d+))?_optimized\.py")
+
+
+class ModelSpec(TypedDict, total=False):
+    """What `kbisect verify` is told of the model, under the names of its options."""
+
+    model: str
+    module: str
+    class_name: Required[str]
+    pretrained: str
+    input_shape: Required[str]
+    atol: float
+    rtol: float
+
+
+class WorkspaceKernel(TypedDict):
+    kernel_type: str
+    rank: int
+    path: str
+    speedup: float | None  # as AutoKernel measured it, by itself
+    name: str
+    sites: int
+
+
+@dataclass(kw_only=True)
+class WorkspaceTraits(Traits):
+    plans: dict[str, dict[str, str]] = field(default_factory=dict)  # by kernel: each place, and its form there
+    kernels: list[WorkspaceKernel] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)  # listed, but with no file yet
 
 
 @dataclass
@@ -25,7 +54,7 @@ class Entry:
 
 
 def entries_of(workspace: Path) -> list[Entry]:
-    """By rank. The state may list some whose file has not been written yet."""
+    """Returns a workspace's kernels by rank, with those that its state lists but whose file is not written yet."""
     state = read_document(workspace / STATE_FILE) if (workspace / STATE_FILE).exists() else {}
     listed = state.get("kernels") or [] if isinstance(state, dict) else None
     if not isinstance(listed, list) or not all(isinstance(item, dict) for item in listed):
@@ -35,22 +64,20 @@ def entries_of(workspace: Path) -> list[Entry]:
     for path in sorted(workspace.glob("kernel_*_optimized.py")):
         if path.resolve() not in known and (named := _FILE_NAME.fullmatch(path.name)):
             entry = Entry(named[1], int(named[2] or 0), path)
-            entries += [] if any(other.name == entry.name and other.path.is_file() for other in entries) else [entry]
+            if not any(other.name == entry.name and other.path.is_file() for other in entries):
+                entries.append(entry)
     found = [entry.name for entry in entries if entry.path.is_file()]
     if not found:
         raise UsageError(f"{workspace} holds no optimised kernel: no file is named like kernel_matmul_1_optimized.py.")
     for name in {name for name in found if found.count(name) > 1}:
         raise UsageError(f"{workspace / STATE_FILE} lists {name} twice. Give each kernel its own rank.")
-    return sorted(
-        (entry for entry in entries if entry.path.is_file() or entry.name not in found), key=lambda each: each.rank
-    )
+    kept = (entry for entry in entries if entry.path.is_file() or entry.name not in found)
+    return sorted(kept, key=lambda entry: entry.rank)
 
 
 def _listed(workspace: Path, item: dict[str, Any], place: int) -> Entry:
-    kind, rank = (
-        str(item.get("op_type") or item.get("type") or "").strip().lower(),
-        str(item.get("rank", place)).strip().removesuffix(".0"),
-    )
+    kind = str(item.get("op_type") or item.get("type") or "").strip().lower()
+    rank = str(item.get("rank", place)).strip().removesuffix(".0")
     if not kind or not rank.isdecimal():
         raise UsageError(f"Kernel {place} in {workspace / STATE_FILE} needs an op_type and a whole number as its rank.")
     if given := item.get("optimized_path"):

@@ -1,13 +1,15 @@
-"""CUDA kernels and their mutants as a workload. Each is a change, and a trial runs it on every suite.
+"""CUDA kernels and their mutants in a worker. Each is a change, and a trial runs it on every suite.
 
-Results go out suite by suite, so one that crashes or hangs takes no other with it.
+Results are sent suite by suite, so a suite that crashes or hangs does not lose the results of the others.
 """
 
 import os
 import time
 from collections import Counter
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,28 +17,25 @@ import torch
 from kbisect.errors import UsageError
 from kbisect.execution.calls import Call
 from kbisect.execution.instance import device_in_words, seed_everything
+from kbisect.execution.loader import import_file
 from kbisect.instrument.errors import chain_of
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.failures import verdict_of
 from kbisect.model.options import Options
-from kbisect.model.rows import SuiteRow
-from kbisect.model.trial import Status, Verdict
+from kbisect.model.traits import CudaTraits
+from kbisect.model.trial import Cause, Status, SuiteRow, Verdict
 from kbisect.oracle.layouts import exact_copy
-from kbisect.oracle.leaves import flatten, map_tensors
-from kbisect.oracle.observed import Observed
+from kbisect.oracle.leaves import Observed, flatten, map_tensors
 from kbisect.oracle.reference import Reference
-from kbisect.oracle.rules import Criteria
-from kbisect.oracle.tape import Recorded
+from kbisect.oracle.tolerance import Criteria
 from kbisect.process.jobs import Description, LoadedWorkload, RunTrial, Worker
-from kbisect.process.messages import Progress
-from kbisect.process.reporter import Reporter
+from kbisect.process.messages import Progress, Reporter
 from kbisect.wire import Tagged
 from kbisect.workloads.cuda.compiler import CudaCompileError, cuda_core
-from kbisect.workloads.cuda.guards import StrayWriteError
-from kbisect.workloads.cuda.kernel import CudaKernel
+from kbisect.workloads.cuda.kernel import CudaKernel, as_tuple
+from kbisect.workloads.cuda.launch import StrayWriteError
 from kbisect.workloads.cuda.mutants import mutants_of
-from kbisect.workloads.cuda.targets import kernels_of
-from kbisect.workloads.cuda.traits import CudaTraits
+from kbisect.workloads.cuda.shipped import SHIPPED
 
 _SECONDS_FOR_A_SUITE = 30.0
 _KERNELBENCH = Criteria("kernelbench")
@@ -46,7 +45,7 @@ _KERNELBENCH = Criteria("kernelbench")
 class _Case:
     inputs: tuple[Any, ...]
     outputs_like: Any
-    reference: Recorded
+    reference: Reference
 
 
 class LoadedKernels(LoadedWorkload):
@@ -72,7 +71,7 @@ class LoadedKernels(LoadedWorkload):
         worker.reporter.phase("build")
         changes, dropped = [], Counter[str]()
         for name, kernel in self.kernels.items():
-            changes.append(ChangeInfo(name, "cuda", value=kernel.entries[0], defined_at=_place(kernel, 1)))
+            changes.append(ChangeInfo(name, "cuda", value=kernel.entries[0], defined_at=(str(kernel.path), 1)))
             changes += self._distinct_mutants(name, kernel, dropped) if self.mutates else []
         traits = CudaTraits(
             device=device_in_words(self.device) if needs_gpu else "",
@@ -87,13 +86,10 @@ class LoadedKernels(LoadedWorkload):
         if ":" in self.device:
             torch.cuda.set_device(self.device)
         for change in job.on:
-            name = (
-                change
-                if change in self.kernels
-                else next(each for each in self.kernels if change.startswith(f"{each}@"))
-            )
+            owners = (each for each in self.kernels if change.startswith(f"{each}@"))  # of a mutant
+            name = change if change in self.kernels else next(owners)
             verdict = self._try(change, name, first_suite, worker.reporter)
-            if "device fault" in verdict.signature or self._seal(name) != self._seals.get(name, []):
+            if verdict.cause == Cause.DEVICE_FAULT or self._seal(name) != self._seals.get(name, []):
                 break  # the context is dead, or a wild write has reached the inputs or the expected results
         return Verdict(Status.PASS)
 
@@ -107,7 +103,7 @@ class LoadedKernels(LoadedWorkload):
         wanted = {typed for exact in self.options.only for typed in exact}
         mutants = [each for each in mutants_of(kernel.text) if not wanted or f"{name}@{each.label}" in wanted]
         if (original := code_of(kernel.text)) is None:
-            return []  # the gate will say why
+            return []  # the kernel's own trial will show the compiler's error
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             codes = list(pool.map(code_of, (mutant.text for mutant in mutants)))
         seen, changes = {original}, []
@@ -116,38 +112,33 @@ class LoadedKernels(LoadedWorkload):
                 dropped["not_compiling" if code is None else "same_code"] += 1
                 continue
             seen.add(code)
-            about: dict[str, Any] = {
-                "kernel": name,
-                "target": mutant.family,
-                "default": mutant.before,
-                "value": mutant.after,
-            }
-            changes.append(
-                ChangeInfo(f"{name}@{mutant.label}", "mutant", defined_at=_place(kernel, mutant.line), **about)
-            )
+            place = (str(kernel.path), mutant.line)
+            change = ChangeInfo(f"{name}@{mutant.label}", "mutant", kernel=name, defined_at=place)
+            changes.append(replace(change, target=mutant.family, default=mutant.before, value=mutant.after))
         return changes
 
     def _try(self, change: str, name: str, first_suite: int, reporter: Reporter) -> Verdict:
         rows: list[SuiteRow] = []
-        reporter.phase("load")  # the clock stands still
+        reporter.phase("load")  # which does not count towards the timeout
         kernel, verdict = self._prepared(change, name)
         began = time.perf_counter()
-        for suite, cases in list(self._cases.get(name, {}).items())[first_suite:] if kernel else ():
+        suites = self._cases.get(name, {}) if verdict.status == Status.PASS else {}
+        for suite, cases in list(suites.items())[first_suite:]:
             reporter.send(Progress(change, Verdict(Status.PASS, suites=rows), running=suite))
             reporter.phase("run")
-            assert kernel is not None
             outcome = self._run_suite(kernel, cases, row := SuiteRow(suite=suite, status=""), is_mutant=change != name)
             rows.append(row)
             if outcome.status.failed and not verdict.status.failed:
                 verdict = replace(outcome, detail=f"on the suite '{suite}': {outcome.detail}")
-            if "device fault" in outcome.signature:
+            if outcome.cause == Cause.DEVICE_FAULT:
                 verdict.signature = outcome.signature
                 break
         verdict = replace(verdict, suites=rows, frames=verdict.frames if change == name else [])
         reporter.send(Progress(change, verdict, seconds=time.perf_counter() - began))
         return verdict
 
-    def _prepared(self, change: str, name: str) -> tuple[CudaKernel | None, Verdict]:
+    def _prepared(self, change: str, name: str) -> tuple[CudaKernel, Verdict]:
+        """Compiles a kernel or its mutant, and makes its cases. The verdict passes if it can be run."""
         kernel = self.kernels[name]
         try:
             if change != name:
@@ -156,10 +147,10 @@ class LoadedKernels(LoadedWorkload):
                 kernel = kernel.edited(self._mutants[name][change])
             _ = kernel.binary
             for make in kernel.suites.values() if self.compile_only else ():
-                kernel.check_launches(*_as_tuple(make()))
+                kernel.check_launches(*as_tuple(make()))
         except Exception as error:
             print((verdict := verdict_of(chain_of(error))).traceback)
-            return None, verdict
+            return kernel, verdict
         try:
             if not self.compile_only and name not in self._cases:
                 self._cases[name] = {suite: self._cases_of(self.kernels[name], suite) for suite in kernel.suites}
@@ -167,25 +158,23 @@ class LoadedKernels(LoadedWorkload):
         except Exception as error:
             failure = verdict_of(chain_of(error))
             detail = f"A suite or the reference fails: {failure.detail}"
-            return None, replace(failure, status=Status.INVALID, detail=detail, signature="invalid: reference")
+            return kernel, replace(failure, status=Status.INVALID, detail=detail, signature="invalid: reference")
         return kernel, Verdict(Status.PASS)
 
     def _cases_of(self, kernel: CudaKernel, suite: str) -> list[_Case]:
         cases = []
         for number in range(self.seeds):
             seed_everything((self.options.seed or 0) + number)
-            inputs = map_tensors(lambda tensor: tensor.to(kernel.device_type), _as_tuple(kernel.suites[suite]()))
+            inputs = map_tensors(lambda tensor: tensor.to(kernel.device_type), as_tuple(kernel.suites[suite]()))
             call = Call(kernel.reference, kernel, None, inputs, {})
-            cases.append(_Case(inputs, kernel.outputs_like(inputs), call.expected()))
-            if self.criteria.is_calibrated:
-                call.calibrate(cases[-1].reference)
+            cases.append(_Case(inputs, kernel.outputs_like(inputs), call.reference(self.criteria)))
         return cases
 
     def _run_suite(self, kernel: CudaKernel, cases: list[_Case], row: SuiteRow, is_mutant: bool) -> Verdict:
-        """Fills in the row. Its `kernelbench` says whether that tool's rule would have failed these same runs."""
+        """Runs a suite's cases, fills in its row and returns the worst verdict."""
         verdicts: list[Verdict] = []
         differences = []
-        row["kernelbench"] = False
+        row["kernelbench"] = False  # whether KernelBench's rule would have failed these same runs
         for case in cases:
             if is_mutant and row["kernelbench"] and verdicts[-1].status.failed:
                 break
@@ -202,7 +191,7 @@ class LoadedKernels(LoadedWorkload):
                     continue
                 row["kernelbench"] = True
                 break
-        worst = max(verdicts, key=lambda each: (each.status.failed, "device fault" in each.signature, each.margin or 0))
+        worst = max(verdicts, key=lambda each: (each.status.failed, each.cause == Cause.DEVICE_FAULT, each.margin or 0))
         known = [each for each in differences if each is not None]
         largest = max(known, key=lambda each: (each != each, each), default=None)  # a NaN is the largest
         row |= {"status": worst.status, "trials": len(verdicts), "margin": worst.margin, "max_diff": largest}
@@ -210,11 +199,10 @@ class LoadedKernels(LoadedWorkload):
         return worst
 
     def _seal(self, name: str) -> list[int]:
-        """A checksum of all that the next mutant will be given and judged by."""
+        """Returns a checksum of the inputs that the next mutant will get, and of the results that will judge it."""
         cases = [case for cases in self._cases.get(name, {}).values() for case in cases]
-        leaves = [
-            leaf for case in cases for leaf in flatten((case.inputs, case.reference.observed.results), "").values()
-        ]
+        held = (flatten((case.inputs, case.reference.observed.results), "") for case in cases)
+        leaves = [leaf for each in held for leaf in each.values()]
         sums = [leaf.reshape(-1).contiguous().view(torch.uint8).sum() for leaf in leaves if torch.is_tensor(leaf)]
         return torch.stack(sums).tolist() if sums else []
 
@@ -227,9 +215,34 @@ def _is_close(observed: Observed, reference: Reference) -> bool:
     return True
 
 
-def _as_tuple(inputs: Any) -> tuple[Any, ...]:
-    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+def kernels_of(targets: list[str]) -> dict[str, CudaKernel]:
+    """Returns kernels by name. A target is a shipped problem, a Python file, or a CUDA file named after a problem."""
+    kernels: dict[str, CudaKernel] = {}
+    for target in dict.fromkeys(targets) or SHIPPED:
+        for name, kernel in _named_by(target):
+            if kernels.setdefault(name, kernel) is not kernel:
+                raise UsageError(f"Two kernels are called {name}. Give one of them another name=.")
+            if not kernel.suites:
+                raise UsageError(f"{name} has no inputs. Give it suites={{'odd': lambda: torch.randn(7, 1000)}}.")
+    return kernels
 
 
-def _place(kernel: CudaKernel, line: int) -> tuple[str, int]:
-    return str(kernel.path), line
+def _named_by(target: str) -> list[tuple[str, CudaKernel]]:
+    path = Path(target)
+    if not path.is_absolute():
+        return [(target, CudaKernel.shipped(target))]
+    if path.suffix in (".cu", ".cuh"):
+        if path.stem not in SHIPPED:
+            raise UsageError(
+                f"{path.name} needs a launch, a reference and suites. Declare a CudaKernel in a Python file, or "
+                f"name it after a shipped problem: {', '.join(SHIPPED)}."
+            )
+        return [(path.stem, replace(CudaKernel.shipped(path.stem), source=path))]
+    found: dict[CudaKernel, str] = {}
+    for variable, value in vars(import_file(path)).items():
+        held = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else [value]
+        for kernel in (each for each in held if isinstance(each, CudaKernel)):
+            found.setdefault(kernel, kernel.name or (variable if kernel is value else kernel.__name__))
+    if not found:
+        raise UsageError(f"{path} defines no kbisect.CudaKernel at module level.")
+    return [(name, kernel) for kernel, name in found.items()]

@@ -1,4 +1,4 @@
-"""CUDA source to a cubin, by NVRTC. It needs no GPU."""
+"""Compiling CUDA source to a cubin with NVRTC, which needs no GPU."""
 
 import ctypes
 import functools
@@ -55,8 +55,8 @@ class CudaCompileError(Exception):
 @dataclass(frozen=True)
 class Binary:
     cubin: bytes
-    symbols: dict[str, str]  # from each entry point as it was given
-    parameters: dict[str, list[str]]  # their C++ types
+    symbols: dict[str, str]  # by entry point: its mangled name
+    parameters: dict[str, list[str]]  # by entry point: the C++ types of its parameters
 
 
 def cuda_core() -> Any:
@@ -85,7 +85,7 @@ def included_files(text: str, folders: list[Path]) -> list[Path]:
 
 
 def compile_source(text: str, path: Path, entries: tuple[str, ...], arch: str, options: dict[str, Any]) -> Binary:
-    """Cached by content. `path` is where the text is said to come from, for messages and for its own includes."""
+    """Compiles the text, with a cache on disk. `path` names it in messages, and says where its own includes are."""
     core = cuda_core()
     headers = [header.read_bytes() for header in (_PRELUDE, *included_files(text, own_folders(path, options)))]
     question = repr((text, str(path), entries, arch, sorted(options.items()), headers, _nvrtc_version()))
@@ -133,9 +133,8 @@ def _include_path() -> list[str]:
     texts = dict.fromkeys(_HOST_HEADERS.split(), "")
     texts |= {name: _STANDARD_HEADER.format(name=name) for name in _STANDARD_HEADERS.split()}
     texts["cub/cub.cuh"] = "".join(f"#include <cub/{name.partition('_')[0]}/{name}.cuh>\n" for name in _CUB.split())
-    (stand_ins := _folder() / f"include-{zlib.crc32(repr(texts).encode())}").joinpath("cub").mkdir(
-        parents=True, exist_ok=True
-    )
+    stand_ins = _folder() / f"include-{zlib.crc32(repr(texts).encode())}"
+    (stand_ins / "cub").mkdir(parents=True, exist_ok=True)
     for name in (name for name in texts if not (stand_ins / name).exists()):
         with tempfile.NamedTemporaryFile("w", dir=stand_ins, delete=False) as draft:
             draft.write(texts[name])
@@ -158,10 +157,8 @@ def _parameters(mangled_probe: str) -> list[str]:
     types, depth = [""], 0
     for letter in inside:
         depth += (letter in "<(") - (letter in ">)")
-        types += [""] if letter == "," and not depth else []
+        if letter == "," and not depth:
+            types.append("")
         types[-1] += letter
-    return [
-        re.sub(r"\b(const|volatile|restrict|__restrict)\b|[, ]+$|^[, ]+", "", each).replace(" *", "*").strip()
-        for each in types
-        if each
-    ]
+    qualifiers_and_commas = r"\b(const|volatile|restrict|__restrict)\b|[, ]+$|^[, ]+"
+    return [re.sub(qualifiers_and_commas, "", each).replace(" *", "*").strip() for each in types if each]

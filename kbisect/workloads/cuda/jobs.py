@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from kbisect.model.rows import SuiteRow
-from kbisect.model.trial import Status, Verdict
+from kbisect.model.trial import Cause, Status, SuiteRow, Verdict
 from kbisect.process.jobs import JobState, RunTrial, Worker
-from kbisect.workloads.cuda.planner import SURPRISE
+
+SURPRISE = "invalid: surprise"
 
 
 @dataclass(kw_only=True)
@@ -39,18 +39,17 @@ class RunSuites(RunTrial):
                 continue  # cancelled, or its worker was lost
             if suite and death:
                 last = SuiteRow(suite=suite, status=death.status, detail=death.detail, kernelbench=True)
-                verdict = replace(
-                    death, detail=f"on the suite '{suite}': {death.detail}", suites=[*verdict.suites, last]
-                )
-            if order and is_fatal(verdict):  # an earlier mutant may have done that
+                detail = f"on the suite '{suite}': {death.detail}"
+                verdict = replace(death, detail=detail, suites=[*verdict.suites, last])
+            if order and is_fatal(verdict):  # an earlier mutant in this process may be to blame
                 detail = f"{verdict.status.words} in a shared worker, so it runs again in a clean one"
                 verdict = Verdict(Status.INVALID, detail, SURPRISE)
             seconds = progress.seconds or max(0, state.seconds - sum(own.seconds for _, own in parts))
             parts.append(([progress.key], JobState(verdict=verdict, phase="run", clean=not order, seconds=seconds)))
-        if death and not parts:  # before any kernel ran, so it says nothing of them
+        if death and not parts:  # it died before any kernel ran, which says nothing about the kernels
             state.verdict = replace(death, status=Status.INVALID, signature="invalid: reference")
         return parts or [(self.on[:1], state)]
 
 
 def is_fatal(verdict: Verdict) -> bool:
-    return verdict.status in (Status.CRASH, Status.TIMEOUT, Status.OUT_OF_MEMORY) or "device fault" in verdict.signature
+    return verdict.status in (Status.CRASH, Status.TIMEOUT, Status.OUT_OF_MEMORY) or verdict.cause == Cause.DEVICE_FAULT

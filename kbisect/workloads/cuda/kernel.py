@@ -16,11 +16,8 @@ from kbisect.errors import UsageError, did_you_mean
 from kbisect.model.declaration import required_arguments
 from kbisect.oracle.leaves import flatten, map_tensors
 from kbisect.workloads.cuda.compiler import Binary, compile_source, included_files, own_folders
-from kbisect.workloads.cuda.guards import Guarded, check_bands
-from kbisect.workloads.cuda.launching import Launch, start, typed_arguments
+from kbisect.workloads.cuda.launch import Guarded, Launch, check_bands, start, typed_arguments
 from kbisect.workloads.cuda.shipped import SHIPPED
-
-__all__ = ["SANITIZING", "CudaKernel", "Launch"]
 
 # Set under compute-sanitizer, which needs line numbers, and would take a write to a band for a legal one.
 SANITIZING = "KBISECT_SANITIZING"
@@ -64,7 +61,7 @@ class CudaKernel:
             raise UsageError(
                 f"No kernel {name!r} ships with kbisect.{did_you_mean(name, SHIPPED)} They are: {', '.join(SHIPPED)}."
             )
-        return CudaKernel(*SHIPPED[name], name=name)
+        return CudaKernel(Path(__file__).parent / "kernels" / f"{name}.cu", *SHIPPED[name], name=name)
 
     @property
     def __name__(self) -> str:
@@ -80,40 +77,37 @@ class CudaKernel:
 
     @property
     def files(self) -> list[Path]:
-        return [
-            *[self.path] * self.path.is_absolute(),
-            *included_files(self.text, own_folders(self.path, self.options)),
-        ]
+        own = [self.path] if self.path.is_absolute() else []
+        return own + included_files(self.text, own_folders(self.path, self.options))
 
     @functools.cached_property
     def binary(self) -> Binary:
-        arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if torch.cuda.is_available() else None
+        has_gpu = torch.cuda.is_available()
+        arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if has_gpu else _ARCH_WITHOUT_A_GPU
         options = {**self.options, **({"lineinfo": True} if SANITIZING in os.environ else {})}
-        return compile_source(
-            self.text, self.path, self.entries, options.pop("arch", arch or _ARCH_WITHOUT_A_GPU), options
-        )
+        return compile_source(self.text, self.path, self.entries, options.pop("arch", arch), options)
 
     def edited(self, text: str) -> "CudaKernel":
         return dataclasses.replace(self, source=text)
 
     def check_launches(self, *inputs: Any) -> None:
-        """That it compiles, and that each launch has the arguments which its kernel takes. It needs no GPU."""
+        """Checks, without a GPU, that it compiles and that each launch has the arguments which its kernel takes."""
         for entry, launch in self._launches(inputs, self.outputs_like(inputs)):
             typed_arguments(entry, self.binary.parameters[entry], launch.args)
 
-    def __call__(self, *given: Any) -> Any:
-        """In a `Replace`, the module's parameters follow the inputs, as far as the reference asks for more."""
-        inputs = (
-            self._with_parameters(given[0], given[1:]) if given and isinstance(given[0], torch.nn.Module) else given
-        )
+    def __call__(self, *inputs: Any) -> Any:
+        """Runs it. In a `Replace`, the module's parameters follow the inputs, as far as the reference asks for more."""
+        if inputs and isinstance(inputs[0], torch.nn.Module):
+            count = max(required_arguments(self.reference) or 0, len(inputs) - 1)
+            inputs = (*inputs[1:], *inputs[0].parameters())[:count]
         return self.run(inputs, self.outputs_like(inputs))
 
     def outputs_like(self, inputs: tuple[Any, ...]) -> Any:
-        """Learnt once for each shape, on zeros: a right answer left in freed memory could pass for the kernel's."""
+        """Returns meta tensors like the outputs, which are learnt once for each shape of the inputs."""
         leaves = flatten(inputs, "").values()
         key = tuple((each.shape, each.dtype) if torch.is_tensor(each) else each for each in leaves)
         if key not in self._shapes:
-            with torch.no_grad():
+            with torch.no_grad():  # on zeros, since a right answer left in freed memory could pass for the kernel's
                 made = (self.outputs or self.reference)(*map_tensors(torch.zeros_like, inputs))
             self._shapes[key] = map_tensors(lambda like: torch.empty(like.shape, dtype=like.dtype, device="meta"), made)
         return self._shapes[key]
@@ -157,29 +151,27 @@ class CudaKernel:
             self.start(entry, launch)
 
     def _launches(self, inputs: tuple[Any, ...], outputs: Any) -> list[tuple[str, Launch]]:
-        made = self.launch(*inputs, *(outputs if isinstance(outputs, tuple | list) else (outputs,)))
-        launches = list(made) if isinstance(made, tuple | list) else [made]
+        launches = as_tuple(self.launch(*inputs, *as_tuple(outputs)))
         for launch in launches:
             if not isinstance(launch, Launch):
                 raise TypeError(f"launch= must return a kbisect.Launch, or a list of them, not {launch!r:.60}")
             if launch.entry not in (None, *self.entries):
                 raise TypeError(f"{launch.entry!r} is launched, but entry= lists only {', '.join(self.entries)}")
-        return [(launch.entry or self.entries[0], launch) for launch in launches if isinstance(launch, Launch)]
-
-    def _with_parameters(self, module: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        required = required_arguments(self.reference) or 0
-        return (*inputs, *module.parameters())[: max(required, len(inputs))]
+        return [(launch.entry or self.entries[0], launch) for launch in launches]
 
     def _read(self, path: Path) -> None:
-        """A relative path starts beside the file that names it."""
+        """Reads the source from a file. A relative path is first looked for beside the Python file that names it."""
         callers = (Path(frame.filename) for frame in inspect.stack(0))
-        folder = next(
-            each.parent for each in callers if each.is_file() and str(each) not in (__file__, dataclasses.__file__)
-        )
+        internal = (__file__, dataclasses.__file__)
+        folder = next(each.parent for each in callers if each.is_file() and str(each) not in internal)
         path = folder / path if (folder / path).is_file() else path
         try:
             text = path.read_text(encoding="utf-8-sig", errors="replace")
         except OSError as error:
             raise UsageError(f"Cannot read the CUDA source {path}: {error.strerror}.") from None
-        object.__setattr__(self, "source", text + "\n" * (not text.endswith("\n")))
+        object.__setattr__(self, "source", text if text.endswith("\n") else text + "\n")
         object.__setattr__(self, "path", path.absolute())
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)

@@ -69,7 +69,7 @@ def mutants_of(text: str) -> list[Mutant]:
 
 
 def _bodies(text: str) -> str:
-    """The same length, blank but for the code inside functions."""
+    """Returns the text with all but the code inside functions blanked out, so that each place in it stays the same."""
     code = _NOT_CODE.sub(lambda found: re.sub(r"[^\n]", " ", found[0]), text)
     kept, depth = [], 0
     for place, letter in enumerate(code):

@@ -1,14 +1,13 @@
 """Nine right kernels for contiguous float32 tensors. Each one's first suite is what KernelBench would give it."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, rand, randn
 
-from kbisect.workloads.cuda.launching import Launch
+from kbisect.workloads.cuda.launch import Launch
 
 Suites = Mapping[str, Callable[[], Any]]
 _BLOCK, _MOST_BLOCKS, _TILE, _SLICES = 256, 1024, 16, 4
@@ -78,47 +77,35 @@ def _weighted(make: Callable[[], Tensor]) -> Callable[[], Any]:
     return lambda: (x := make(), 0.5 + rand(x.shape[-1]))
 
 
-def _shipped(name: str, entry: Any, launch: Any, reference: Any, suites: Suites) -> tuple[str, tuple[Any, ...]]:
-    return name, (Path(__file__).parent / "kernels" / f"{name}.cu", entry, launch, reference, suites)
-
-
-# For each, the arguments of its CudaKernel.
-SHIPPED = dict(
-    [
-        _shipped(
-            "leakyrelu", "leakyrelu", lambda x, y: _strided(x, y, _SLOPE), lambda x: F.leaky_relu(x, _SLOPE), _ELEMENTS
-        ),
-        _shipped("gelu", "gelu<float>", _strided, F.gelu, _ELEMENTS),
-        _shipped(
-            "sigmoid",
-            "sigmoid",
-            lambda x, y: Launch(_blocks(x.numel(), 4 * _BLOCK), _BLOCK, (x, y, x.numel())),
-            torch.sigmoid,
-            _ELEMENTS,
-        ),
-        _shipped(
-            "logsoftmax",
-            f"logsoftmax<{_BLOCK}>",
-            lambda x, y: Launch(_rows(x), _BLOCK, (x, y, x.shape[-1])),
-            lambda x: x.log_softmax(-1),
-            _ROWS,
-        ),
-        _shipped("matmul_mk", f"matmul_mk<{_TILE}>", _tiled, lambda a, b: a @ b, _factors(transposed=False)),
-        _shipped("matmul_ta", f"matmul_ta<{_TILE}>", _tiled, lambda a, b: a.T @ b, _factors(transposed=True)),
-        _shipped("mean", ("add_slices", "finish"), _in_slices, lambda x: x.mean(-1), _ROWS),
-        _shipped(
-            "max",
-            "row_max",
-            lambda x, y: Launch(_blocks(_rows(x), 8), (32, 8), (x, y, _rows(x), x.shape[-1])),
-            lambda x: x.amax(-1),
-            {**_ROWS, "some NaN": lambda: randn(90, 70).where(rand(90, 70) > 0.01, torch.nan)},
-        ),
-        _shipped(
-            "rmsnorm",
-            f"rmsnorm<{_BLOCK // 32}>",
-            lambda x, weight, y: Launch(_rows(x), _BLOCK, (x, weight, y, x.shape[-1], _EPS)),
-            lambda x, weight: x * (x.square().mean(-1, keepdim=True) + _EPS).rsqrt() * weight,
-            {name: _weighted(make) for name, make in _ROWS.items()},
-        ),
-    ]
-)
+# By the name of its file in kernels/: each one's entry, launch, reference and suites.
+SHIPPED: dict[str, tuple[Any, ...]] = {
+    "leakyrelu": ("leakyrelu", lambda x, y: _strided(x, y, _SLOPE), lambda x: F.leaky_relu(x, _SLOPE), _ELEMENTS),
+    "gelu": ("gelu<float>", _strided, F.gelu, _ELEMENTS),
+    "sigmoid": (
+        "sigmoid",
+        lambda x, y: Launch(_blocks(x.numel(), 4 * _BLOCK), _BLOCK, (x, y, x.numel())),
+        torch.sigmoid,
+        _ELEMENTS,
+    ),
+    "logsoftmax": (
+        f"logsoftmax<{_BLOCK}>",
+        lambda x, y: Launch(_rows(x), _BLOCK, (x, y, x.shape[-1])),
+        lambda x: x.log_softmax(-1),
+        _ROWS,
+    ),
+    "matmul_mk": (f"matmul_mk<{_TILE}>", _tiled, lambda a, b: a @ b, _factors(transposed=False)),
+    "matmul_ta": (f"matmul_ta<{_TILE}>", _tiled, lambda a, b: a.T @ b, _factors(transposed=True)),
+    "mean": (("add_slices", "finish"), _in_slices, lambda x: x.mean(-1), _ROWS),
+    "max": (
+        "row_max",
+        lambda x, y: Launch(_blocks(_rows(x), 8), (32, 8), (x, y, _rows(x), x.shape[-1])),
+        lambda x: x.amax(-1),
+        {**_ROWS, "some NaN": lambda: randn(90, 70).where(rand(90, 70) > 0.01, torch.nan)},
+    ),
+    "rmsnorm": (
+        f"rmsnorm<{_BLOCK // 32}>",
+        lambda x, weight, y: Launch(_rows(x), _BLOCK, (x, weight, y, x.shape[-1], _EPS)),
+        lambda x, weight: x * (x.square().mean(-1, keepdim=True) + _EPS).rsqrt() * weight,
+        {name: _weighted(make) for name, make in _ROWS.items()},
+    ),
+}

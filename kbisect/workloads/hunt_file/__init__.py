@@ -1,1 +1,1 @@
-"""A Python file with a module-level `hunt`."""
+"""The workload of a hunt file: a Python file with a module-level `hunt`."""

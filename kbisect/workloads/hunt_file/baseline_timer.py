@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from kbisect import wire
-from kbisect.oracle.timing import Timer, timer_of
+from kbisect.oracle.timing import timer_of
 from kbisect.process.jobs import Job, LoadedWorkload, Worker
 
 
@@ -20,7 +20,7 @@ class BaselineDiedError(Exception):
 class Timeable(LoadedWorkload):
     @abstractmethod
     def untouched(self) -> Callable[[], object]:
-        """One run with no change on."""
+        """Returns a function that runs the workload once, with no change on."""
 
 
 @dataclass(kw_only=True)
@@ -39,7 +39,7 @@ class ServeTimes(Job[None]):
 
 class BaselineTimer:
     def __init__(self, worker: Worker, warm_up: int | None) -> None:
-        """Make it before any change is applied."""
+        """Starts the second process, which must happen before any change is applied."""
         self._channel, theirs = socket.socketpair()
         job, ambient = ServeTimes(descriptor=theirs.fileno(), warm_up=warm_up), worker.order.ambient
         if ambient or not worker.was_loaded:
@@ -53,13 +53,9 @@ class BaselineTimer:
                 os._exit(0)
         theirs.close()
 
-    def timer(self) -> Timer:
-        def turn() -> float:
-            try:
-                wire.send(self._channel, True)
-                return wire.receive(self._channel, float)
-            except (EOFError, OSError) as error:
-                raise BaselineDiedError from error
-
-        turn()  # the first one builds the model and warms it up
-        return turn
+    def turn(self) -> float:
+        try:
+            wire.send(self._channel, True)
+            return wire.receive(self._channel, float)
+        except (EOFError, OSError) as error:
+            raise BaselineDiedError from error

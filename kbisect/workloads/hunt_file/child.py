@@ -12,58 +12,49 @@ from typing import Any
 import torch
 
 from kbisect.changes import inventory
-from kbisect.changes.applying import AppliedChanges
-from kbisect.changes.configs import resolve
-from kbisect.changes.gathering import gather
+from kbisect.changes.declared import DeclaredChanges
+from kbisect.changes.flags import resolve
 from kbisect.errors import UsageError, name_some
-from kbisect.execution.instance import (
-    as_dtype,
-    autocast_of,
-    build_model,
-    device_in_words,
-    seed_everything,
-)
-from kbisect.execution.judging import Judge
-from kbisect.execution.observing import plain_call
-from kbisect.execution.programs import run_program
-from kbisect.execution.swapping import Swapping
+from kbisect.execution.instance import as_dtype, autocast_of, build_model, device_in_words, seed_everything
+from kbisect.execution.observation import plain_call, run_program
+from kbisect.execution.runner import SuiteRunner
+from kbisect.execution.workload import SwapWorkload
+from kbisect.instrument import internals
 from kbisect.model.changes import Flag, Patcher, Replace
 from kbisect.model.declaration import Hunt
 from kbisect.model.options import Options
-from kbisect.model.scripts import Framing
 from kbisect.model.trial import Verdict
-from kbisect.oracle.following import PartedError
+from kbisect.oracle.heads import StopRun
 from kbisect.oracle.leaves import flatten
-from kbisect.oracle.rules import Criteria
+from kbisect.oracle.tolerance import Criteria
 from kbisect.process.jobs import Calibrate, Calibration, Description, Interposed, RunTrial, Worker
 from kbisect.process.messages import Note
+from kbisect.repro.model import model_script
+from kbisect.repro.script import Framing, Script
 from kbisect.wire import Tagged
-from kbisect.workloads.hunt_file import compiling
 from kbisect.workloads.hunt_file.baseline_timer import Timeable
-from kbisect.workloads.hunt_file.building import Builder, Run
-from kbisect.workloads.hunt_file.repro import model_script
-from kbisect.workloads.hunt_file.trial import HuntTrial
+from kbisect.workloads.hunt_file.trial import Builder, HuntTrial, Run, compilable_parts
 
 
-class LoadedHunt(Timeable, Swapping):
+class LoadedHunt(Timeable, SwapWorkload):
     def __init__(self, hunt: Hunt, path: Path, options: Options) -> None:
-        gathered = gather(list(hunt.changes), options)
+        gathered = inventory.gather(list(hunt.changes), options)
         given: dict[str, Any] = {"device": options.device, "seed": options.seed, "dtype": options.dtype}
         given["compile"] = True if options.compile and not hunt.compiles else None
         given = {name: value for name, value in given.items() if value is not None}
         self.hunt = hunt = dataclasses.replace(hunt, changes=gathered.changes, **given).sized({})
         self.options, self.traits = options, gathered.traits
         self.hunt_file, self.folder = str(path), path.parent
-        # Checked before the slow setup, and imported once for all trials.
+        # Flags are checked before the slow setup, and torch's lazy parts are imported here once for all trials.
         for change in hunt.changes:
             if isinstance(change, Flag):
                 resolve(change.dotted_name)
         if hunt.compiles:
-            compiling.import_compiler()
+            _ = internals.inductor
         if hunt.optimizer:
-            importlib.import_module("torch._dynamo")  # or each optimizer would
+            importlib.import_module("torch._dynamo")  # which an optimizer imports
         if hunt.judges_gradients:
-            importlib.import_module("torch.fx.experimental.symbolic_shapes")  # or each backward would
+            importlib.import_module("torch.fx.experimental.symbolic_shapes")  # which a backward pass imports
         seed_everything(hunt.seed)
         self.shared = (hunt.setup(),) if hunt.setup else ()
 
@@ -73,7 +64,7 @@ class LoadedHunt(Timeable, Swapping):
 
     @property
     def criteria(self) -> Criteria:
-        return Judge.of(Path(), self.options, self.hunt.atol, self.hunt.rtol, uses_suites=False).criteria
+        return SuiteRunner.of(Path(), self.options, self.hunt.atol, self.hunt.rtol, uses_suites=False).criteria
 
     @property
     def picks(self) -> dict[str, Callable[..., Any]]:
@@ -85,7 +76,7 @@ class LoadedHunt(Timeable, Swapping):
         return self.hunt.judges_gradients
 
     def apply_settings(self, on: list[str]) -> None:
-        AppliedChanges(self.hunt.changes, on).apply_before_build()
+        DeclaredChanges(self.hunt.changes, on).apply_before_build()
 
     def adapt(self, worker: Worker) -> None:
         self.hunt = self.hunt.sized(worker.job.sizes)
@@ -94,7 +85,7 @@ class LoadedHunt(Timeable, Swapping):
         hunt, cures = self.hunt, self.options.cure
         if not (hunt.changes or hunt.compiles or self.options.may_lack_changes):
             raise UsageError("The hunt has no changes. List some in changes=, or set compile=True.")
-        device_in_words(hunt.device)
+        device_in_words(hunt.device)  # these three calls refuse a bad value before the slow build
         as_dtype(hunt.dtype, "dtype=")
         autocast_of(hunt, "cpu")
         worker.reporter.phase("build")
@@ -108,7 +99,7 @@ class LoadedHunt(Timeable, Swapping):
             device=device_in_words(hunt.device),
             compiles=hunt.compiles,
             warms_up=hunt.compiles and backend == "inductor" and not torch.cuda.is_initialized(),
-            children=compiling.compilable_parts(model) if cures and hunt.compiles else {},
+            children=compilable_parts(model) if cures and hunt.compiles else {},
             has_reference=hunt.model is not None,
             calibrates=self.criteria.is_calibrated,
             patchers=[change.id for change in hunt.changes if isinstance(change, Patcher)],
@@ -123,25 +114,21 @@ class LoadedHunt(Timeable, Swapping):
                 raise UsageError(f"watch= names {path}, which does not exist.")
         infos = inventory.describe(hunt.changes, model, self.folder)
         targets = Counter(info.target for info in infos)
-        same = [
-            each.id
-            for each in infos
-            if each.kind == "flag" and each.value == each.default and targets[each.target] == 1
-        ]
+        lone_flags = (each for each in infos if each.kind == "flag" and targets[each.target] == 1)
+        same = [flag.id for flag in lone_flags if flag.value == flag.default]
         if same and not (cures or self.options.fuzz):
             worker.reporter.send(Note(f"{name_some(same)} changes nothing: the flag has that value anyway."))
         return Description(infos, Tagged(traits), list(map(str, watched)))
 
     def reference(self, worker: Worker) -> str:
-        instance, judge = self._build.untouched_instance(worker.reporter), self._build.judge(worker)
-        judge.enter = lambda phase: worker.reporter.phase(phase if phase == "compare" else "reference")
-        judge.record(instance)
+        instance, suites = self._build.untouched_instance(worker.reporter), self._build.suites(worker)
+        suites.record(instance)
         return "cuda" if torch.cuda.is_initialized() else instance.device_type
 
     def calibrate(self, job: Calibrate, worker: Worker) -> Calibration:
-        with suppress(PartedError):  # an onlooker has seen enough
+        with suppress(StopRun):  # a diff has seen enough
             build = self._build
-            return build.judge(worker).calibrate(build.untouched_instance(worker.reporter), job.whole, job.flip)
+            return build.suites(worker).calibrate(build.untouched_instance(worker.reporter), job.whole, job.flip)
         return Calibration()
 
     def trial(self, job: RunTrial, worker: Worker) -> Verdict:
@@ -149,16 +136,17 @@ class LoadedHunt(Timeable, Swapping):
 
     def interposed(self, job: Interposed, worker: Worker) -> Verdict:
         hunt, interposition = self.hunt, job.interposition(worker)
-        applied = AppliedChanges(hunt.changes, job.on, interposition.interpose)
+        changes = DeclaredChanges(hunt.changes, job.on)
+        changes.board.interposer = interposition.interpose
         worker.reporter.phase("build")
-        applied.apply_before_build(has_model=hunt.model is not None)
-        with applied.patches():
+        changes.apply_before_build(has_model=hunt.model is not None)
+        with changes.board.applied():
             instance = self._build.eager_instance()
         if hunt.model:
-            applied.apply_to(instance.model)
+            changes.apply_to(instance.model)
         interposition.model, autocast = instance.model, partial(autocast_of, hunt, instance.device_type)
         worker.reporter.phase("run")
-        with applied.patches(), interposition.running(applied.lifted):
+        with changes.board.applied(), interposition.running(changes.board.lifted):
             instance.seed_call()
             if hunt.is_one_call:
                 with torch.set_grad_enabled(hunt.judges_gradients), autocast():
@@ -167,7 +155,7 @@ class LoadedHunt(Timeable, Swapping):
                 run_program(instance, instance.model, autocast)
         return interposition.verdict
 
-    def model_script(self, framing: Framing, cwd: str | None, atol: float) -> str | None:
+    def model_script(self, framing: Framing, cwd: str | None, atol: float) -> Script | None:
         return model_script(self.hunt, self.shared, self.hunt_file, framing, cwd, atol)
 
     def untouched(self) -> Run:

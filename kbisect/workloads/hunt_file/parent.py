@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from kbisect.demos import find_demo
-from kbisect.engine.parts import Rerun, Workload, gone, only
-from kbisect.engine.repros import ReproContext
+from kbisect.engine.parts import ReproContext, Rerun, Workload, gone, only
 from kbisect.engine.view import JournalView
 from kbisect.errors import UsageError, resume_command
 from kbisect.model import spread
 from kbisect.model.options import Options
 from kbisect.model.places import DEMOS
-from kbisect.model.scripts import Framing, Script
 from kbisect.model.trial import Status
 from kbisect.process.jobs import Job, Preloaded, RunTrial, Worker
+from kbisect.repro.script import Framing, Script
 from kbisect.session.store import Store, is_session
 
 # Plain PyTorch has one tolerance for all outputs. It is put this far under the error seen, and over the oracle's limit.
@@ -26,14 +25,14 @@ _ROOM = 5.0
 
 
 @dataclass(kw_only=True)
-class WriteModelScript(Job[str | None]):
+class WriteModelScript(Job[Script | None]):
     framing: Framing
     cwd: str | None
     atol: float
 
     is_trial = False
 
-    def perform(self, worker: Worker) -> str | None:
+    def perform(self, worker: Worker) -> Script | None:
         from kbisect.workloads.hunt_file.child import LoadedHunt
 
         return worker.workload_as(LoadedHunt).model_script(self.framing, self.cwd, self.atol)
@@ -47,7 +46,7 @@ class _DeclaredHunt(Workload):
         return self.files[0].parent
 
     def load(self, options: Options) -> Preloaded:
-        from kbisect.execution.importing import load_hunt
+        from kbisect.execution.loader import load_hunt
 
         hunt = load_hunt(self.files[0])
         # Only now: the hunt file may set variables that torch reads as it is imported.
@@ -56,7 +55,7 @@ class _DeclaredHunt(Workload):
         return LoadedHunt(hunt, self.files[0], options)
 
     def amend(self, view: JournalView, job: Job[Any]) -> None:
-        if not isinstance(job, RunTrial) or job.onlooker:
+        if not isinstance(job, RunTrial) or job.focus:
             return
         baseline, traits = view.session.history.baseline, view.traits
         # A test's numbers drift as honest rounding grows, so a test that computes with torch is kept in step instead.
@@ -71,7 +70,7 @@ class _DeclaredHunt(Workload):
         return Rerun("run", [*only(changes), str(self.files[0])])
 
     def repro_scripts(self, context: ReproContext) -> Iterator[Script]:
-        """Where the finding is all flags and variables: plain PyTorch on the hunt's own model."""
+        """Yields a script in plain PyTorch on the hunt's own model, if the finding is all flags and variables."""
         verdict, changes = context.witness.verdict, context.view.changes(context.failing | context.changes)
         are_literal = all(each.kind == "env" or (each.kind == "flag" and _is_literal(each.value)) for each in changes)
         if not are_literal or verdict.status in (Status.SLOW, Status.OUT_OF_MEMORY, Status.WRONG_GRADIENT):
@@ -81,12 +80,12 @@ class _DeclaredHunt(Workload):
             return
         atol, sizes = (error / _ROOM, {}) if error else (math.inf, (context.finding.shrunk or {}).get("sizes", {}))
         # What must pass: the same script without a culprit's flags, or with a cure's.
-        text, control = (
+        script, control = (
             context.run(WriteModelScript(framing=context.framing(on), cwd=self.cwd, atol=atol, sizes=sizes), on).reply
             for on in (context.failing, context.failing ^ context.changes)
         )
-        if text and control:
-            yield Script(text, "the hunt file", None, verdict.status, verdict.detail, control)
+        if script and control:
+            yield replace(script, failure=verdict, control=control)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,7 +128,7 @@ class HuntFile(_DeclaredHunt):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Demo(_DeclaredHunt):
+class DemoHunt(_DeclaredHunt):
     name: str
 
     kind = "demo"

@@ -1,7 +1,9 @@
 """KernelBench solutions as a workload. Each is a change; a trial with it on swaps `Model` for its `ModelNew`."""
 
 import copy
+import fcntl
 import os
+import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,33 +11,67 @@ from typing import Any
 import torch
 
 from kbisect.execution.instance import ModelInstance, as_dtype, device_in_words
-from kbisect.execution.judging import Judge
-from kbisect.execution.observing import plain_call, wait_for_device
+from kbisect.execution.observation import plain_call, wait_for_device
+from kbisect.execution.runner import SuiteRunner
 from kbisect.instrument.errors import chain_of
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.failures import verdict_of
 from kbisect.model.options import Options
-from kbisect.model.rows import Report
 from kbisect.model.traits import Traits
-from kbisect.model.trial import Status, Verdict
+from kbisect.model.trial import Report, Status, Verdict
 from kbisect.oracle import timing
 from kbisect.oracle.suites import GIVEN, Suite, randomise_parameters
 from kbisect.process.jobs import Calibrate, Calibration, Description, Job, LoadedWorkload, RunTrial, Worker
 from kbisect.wire import Tagged
-from kbisect.workloads.kernelbench import profiling
-from kbisect.workloads.kernelbench.problems import Problem, choose_mode
-from kbisect.workloads.kernelbench.sharing import DeviceShare
+from kbisect.workloads.kernelbench import profiles
+from kbisect.workloads.kernelbench.problems import BenchProblem, choose_mode
 from kbisect.workloads.kernelbench.subjects import IN_FLOAT32
 from kbisect.workloads.kernelbench.weights import Substitution, WeightMap, copy_weights, match_weights
 
 _SECONDS_BY_DEFAULT = 600.0
+_SIDE_BY_SIDE = 4  # on a GPU, whose memory they share
+
+
+class DeviceShare:
+    """A job's hold on the device, shared or alone. The locks end with the process; the clock stops while it waits."""
+
+    def __init__(self, worker: Worker, device: str) -> None:
+        name = "" if device == "cpu" else os.environ.get("CUDA_VISIBLE_DEVICES", "").replace("/", "-")
+        seats = 0 if device == "cpu" else _SIDE_BY_SIDE
+        paths = [worker.scratch / f"device-{name}-{number}.lock" for number in range(2 + seats)]
+        self._gate, self._use, *self._seats = (os.open(path, os.O_CREAT | os.O_RDWR) for path in paths)
+        self._reporter = worker.reporter
+
+    def share(self, then: str) -> None:
+        self._take(fcntl.LOCK_SH, then)
+
+    def have_alone(self, then: str) -> None:
+        self._take(fcntl.LOCK_EX, then)
+
+    def _take(self, how: int, then: str) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self._reporter.phase("waiting")
+        fcntl.flock(self._use, fcntl.LOCK_UN)
+        while self._seats:
+            try:
+                fcntl.flock(self._seats[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._seats = []  # it keeps this seat until it ends
+            except BlockingIOError:
+                self._seats.append(self._seats.pop(0))
+                time.sleep(0.02)
+        # Whoever waits to be alone holds the gate, or newcomers would keep it waiting for ever.
+        fcntl.flock(self._gate, fcntl.LOCK_EX)
+        fcntl.flock(self._use, how)
+        fcntl.flock(self._gate, fcntl.LOCK_UN)
+        self._reporter.phase(then)
 
 
 @dataclass
 class Solution(ModelInstance):
-    """`model` is `ModelNew`, with the reference's weights."""
+    """An instance whose `model` is `ModelNew`, with the reference's weights."""
 
-    # Another, since a right solution may derive something from its weights as it is built, or on its first call.
+    # A second build, since a right solution may derive something from its weights as it is built or first called.
     with_random_parameters: Any = None
     weights: WeightMap = field(default_factory=WeightMap)
     _usual: Any = None
@@ -50,14 +86,14 @@ class Solution(ModelInstance):
 
 @dataclass(kw_only=True)
 class Repeat(Job[None]):
-    """Only runs a solution, for a profiler to watch."""
+    """A job that only runs a solution a few times, for a profiler to watch."""
 
     def perform(self, worker: Worker) -> None:
         loaded = worker.workload_as(LoadedSolutions)
         problem = loaded.problem(self)
         solution = loaded.solution(problem, loaded.untouched(problem), loaded.kind_of(problem, self))
         run = plain_call(solution, solution.model)
-        for _ in range(profiling.RUNS):
+        for _ in range(profiles.RUNS):
             run()
         wait_for_device()
 
@@ -91,12 +127,10 @@ class LoadedSolutions(LoadedWorkload):
 
     def trial(self, job: RunTrial, worker: Worker) -> Verdict:
         report: Report = {"compile_success": False, "notes": []}
-
-        def enter(phase: str) -> None:
-            """Between two runs, another job may have the device to itself."""
-            self._sharing(worker).share(phase) if phase == "run" else worker.reporter.phase(phase)
-
-        judge = replace(self._judge(worker), enter=enter)
+        judge = self._judge(worker)
+        # Between two runs, another job may have the device to itself.
+        phase = worker.reporter.phase
+        judge.driver.on_phase = lambda name: self._sharing(worker).share(name) if name == "run" else phase(name)
         try:
             verdict = self._evaluate(worker, judge, report)
         except (Exception, SystemExit) as error:
@@ -107,20 +141,19 @@ class LoadedSolutions(LoadedWorkload):
             print(verdict.traceback)
         return replace(verdict, report=report, suites=verdict.suites or judge.rows)
 
-    def _judge(self, worker: Worker) -> Judge:
-        judge = Judge.of(worker.reference, self.options, None, None, uses_suites=True)
+    def _judge(self, worker: Worker) -> SuiteRunner:
+        judge = SuiteRunner.of(worker.reference, self.options, None, None, uses_suites=True)
         judge.criteria = replace(judge.criteria, inputs_may_stay=True)
         return judge
 
-    def _evaluate(self, worker: Worker, judge: Judge, report: Report) -> Verdict:
+    def _evaluate(self, worker: Worker, judge: SuiteRunner, report: Report) -> Verdict:
         job, reporter = worker.job, worker.reporter
         if len(job.on) != 1:
             return self._against_itself(self._reference(worker), judge, worker)
         os.environ["TORCH_EXTENSIONS_DIR"] = str(worker.folder / "extensions")  # solutions reuse each other's names
         if torch.version.hip and self.device != "cpu":
-            os.environ.setdefault(
-                "PYTORCH_ROCM_ARCH", torch.cuda.get_device_properties(self.device).gcnArchName.partition(":")[0]
-            )
+            arch = torch.cuda.get_device_properties(self.device).gcnArchName.partition(":")[0]
+            os.environ.setdefault("PYTORCH_ROCM_ARCH", arch)
         if self.device == "cpu":  # where a build would disturb another's timing
             self._sharing(worker).share("build")
         reporter.phase("build")
@@ -135,7 +168,7 @@ class LoadedSolutions(LoadedWorkload):
             judge.skipped["random parameters"] = "not all weights could be carried over"
 
         verdict, observed = judge.judge_given(solution, solution.model)
-        report |= judge.given.absolute_errors(observed) if observed else {}
+        report |= judge.given.result.absolute_errors(observed) if observed else {}
         del observed
         if verdict.status == Status.PASS:
             verdict = judge.judge_others(solution, lambda: solution.model, advisory=False) or verdict
@@ -150,7 +183,7 @@ class LoadedSolutions(LoadedWorkload):
         verdict = replace(verdict, report=report)
         return judge.judge_advisory(verdict, solution, lambda: solution.model, reporter, self.options.strict)
 
-    def _against_itself(self, reference: ModelInstance, judge: Judge, worker: Worker) -> Verdict:
+    def _against_itself(self, reference: ModelInstance, judge: SuiteRunner, worker: Worker) -> Verdict:
         if worker.job.on:
             return Verdict(Status.INVALID, "solutions are judged one at a time", "invalid: several solutions")
         judge.criteria = replace(judge.criteria, is_repeat=True)
@@ -163,22 +196,22 @@ class LoadedSolutions(LoadedWorkload):
         race = timing.race(timing.timer_of(plain_call(reference, reference.model)), timing.timer_of(run), threshold=1.0)
         report = race.report
         if self.profiles:
-            report |= profiling.profile(run, report["new_time_ms"], worker, Repeat())
+            report |= profiles.profile(run, report["new_time_ms"], worker, Repeat())
         worker.reporter.sampling = True
         self._sharing(worker).share("run")
         return report
 
-    def problem(self, job: Job[Any]) -> Problem:
+    def problem(self, job: Job[Any]) -> BenchProblem:
         path, options = job.subject.removesuffix(IN_FLOAT32), self.options
         as_kernelbench = options.oracle == "kernelbench" and options.precision in ("fp16", "bf16") and options.precision
         is_single = path != job.subject or options.oracle == "kernelbench"
         dtype = as_dtype(options.dtype or as_kernelbench or ("float32" if is_single else None), "--dtype")
-        return Problem(Path(path), self.device, dtype, options.seed or 0)
+        return BenchProblem(Path(path), self.device, dtype, options.seed or 0)
 
-    def kind_of(self, problem: Problem, job: Job[Any]) -> Any:
+    def kind_of(self, problem: BenchProblem, job: Job[Any]) -> Any:
         return problem.load_solution(Path(self.solutions[job.on[0]][1]))
 
-    def untouched(self, problem: Problem) -> ModelInstance:
+    def untouched(self, problem: BenchProblem) -> ModelInstance:
         instance = problem.instance()
         floats = [tensor.dtype for tensor in instance.input_tensors if tensor.is_floating_point()]
         problem.dtype = problem.dtype or next(iter(floats), None)
@@ -188,7 +221,7 @@ class LoadedSolutions(LoadedWorkload):
         instance.model.to(dtype=problem.dtype)
         return instance
 
-    def solution(self, problem: Problem, reference: ModelInstance, kind: Any) -> Solution:
+    def solution(self, problem: BenchProblem, reference: ModelInstance, kind: Any) -> Solution:
         def build() -> torch.nn.Module:
             model = problem.build(kind).to(device=self.device, dtype=problem.dtype)
             choose_mode(model, like=reference.model)

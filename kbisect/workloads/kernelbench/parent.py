@@ -15,12 +15,13 @@ from kbisect.errors import UsageError
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options, option
 from kbisect.model.result import Result
+from kbisect.model.sections import Scores
 from kbisect.model.trial import Status, Trial
 from kbisect.process.gpus import usable_cores, visible_gpus
 from kbisect.process.jobs import Job, LoadedWorkload, RunTrial
-from kbisect.process.task import Limit
+from kbisect.process.runner import Limit
 from kbisect.search.model import Plan, Request
-from kbisect.search.replay import Replay
+from kbisect.search.planner import Replay
 from kbisect.workloads.kernelbench.subjects import IN_FLOAT32, RUN_FILE, in_natural_order, problem_of
 
 _MEASURES = (
@@ -43,7 +44,7 @@ _BYTES_A_BUILD = 6 << 30
 
 @dataclass(frozen=True, kw_only=True)
 class Solutions(Workload):
-    """Each solution is a change, and is tried alone."""
+    """KernelBench solutions as a workload. Each solution is a change, and is tried alone."""
 
     path: str
     solutions: dict[str, list[str]]  # by name: the problem's file and its own
@@ -80,7 +81,7 @@ class Solutions(Workload):
 
     @property
     def usual_jobs(self) -> int:
-        """On a GPU, building takes most of the time, and on the host's cores."""
+        """How many to try at once. With a GPU that is several, since most of the time goes on builds on the host."""
         cores, room = usable_cores(), psutil.virtual_memory().available // _BYTES_A_BUILD
         return max(1, min(cores * 7 // 8, room)) if len(self.solutions) > 1 and visible_gpus() else 1
 
@@ -104,15 +105,15 @@ class Solutions(Workload):
 
     def explain(self, view: JournalView, plan: Plan, result: Result) -> None:
         latest = {seen.on: view.session.history.trials[seen.trial] for seen in view.observations}
-        changes, places = view.session.state.changes, members(view.present)
         needs = []
-        for place in (place for place in places if 1 << place in latest):
-            result.evaluations.append(_row(changes[place], latest[1 << place]))
+        for place in (place for place in members(view.present) if 1 << place in latest):
+            solution, trial = view.session.state.changes[place], latest[1 << place]
+            result.evaluations.append(_row(solution, trial))
             try:
-                if again := self._in_float32(view, changes[place], latest[1 << place]):
-                    result.evaluations[-1] = row = _row(changes[place], again)
+                if again := self._in_float32(view, solution, trial):
+                    result.evaluations[-1] = row = _row(solution, again)
                     row["notes"] = [*row["notes"], f"It was judged in float32, as KernelBench does. {_OWN_TYPE}"]
-                    result.findings = [each for each in result.findings if each.changes != [changes[place].id]]
+                    result.findings = [each for each in result.findings if each.changes != [solution.id]]
             except JobNeeded as need:
                 needs.append(need)
         result.scores = _scores(result.evaluations)
@@ -120,7 +121,7 @@ class Solutions(Workload):
             raise needs[0]
 
     def _in_float32(self, view: JournalView, solution: ChangeInfo, trial: Trial) -> Trial | None:
-        """A solution written for KernelBench may never have met the problem's own type. Only one that passes counts."""
+        """Returns a passing trial in float32, KernelBench's type, of a solution that refused the problem's own type."""
         options, verdict = view.session.state.options, trial.verdict
         is_refused = verdict.status in (Status.EXCEPTION, Status.COMPILE_ERROR)
         if not is_refused or options.dtype or verdict.report.get("inputs_type") in (None, "None", "float32"):
@@ -130,8 +131,8 @@ class Solutions(Workload):
         return again if again.verdict.status == Status.PASS else None
 
 
-def _scores(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """KernelBench's fast_p: the share of all that are right, and more than p times as fast as the reference."""
+def _scores(rows: list[dict[str, Any]]) -> Scores:
+    """Returns each status's count, and KernelBench's fast_p: the share that are right and over p times as fast."""
     speedups = [row["speedup"] or 0 for row in rows if row["accuracy_pass"]]
     return {
         "counts": dict(Counter(Status(row["status"]).value for row in rows).most_common()),

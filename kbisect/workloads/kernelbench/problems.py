@@ -1,31 +1,29 @@
 """KernelBench's files: a problem defines `Model`, `get_inputs` and `get_init_inputs`, and a solution `ModelNew`."""
 
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
 from kbisect.errors import UsageError
-from kbisect.execution.importing import import_file
 from kbisect.execution.instance import ModelInstance
+from kbisect.execution.loader import import_file
 from kbisect.model.declaration import Hunt
 
 _ASSUMED = {"torch": torch, "nn": nn, "F": nn.functional}
 
 
-class Problem:
+class BenchProblem:
     def __init__(self, path: Path, device: str, dtype: torch.dtype | None, seed: int) -> None:
-        self.module: ModuleType = import_file(path, _ASSUMED)
-        self.device, self.seed = device, seed
+        self.module = import_file(path, _ASSUMED)
+        self.device, self.dtype, self.seed = device, dtype, seed
         for name in ("Model", "get_inputs"):
             if not hasattr(self.module, name):
                 raise UsageError(f"{path} defines no {name}. A problem needs Model, get_inputs and get_init_inputs.")
-        self.dtype = dtype
 
     def instance(self) -> ModelInstance:
-        """The reference. A hunt would put it in eval mode, so each module gets back the mode that it was built in."""
+        """Builds the reference, with each module in the mode that it was built in, not in a hunt's eval mode."""
         modes: dict[nn.Module, bool] = {}
 
         def model() -> nn.Module:
@@ -49,10 +47,9 @@ class Problem:
         return model
 
     def load_solution(self, path: Path) -> Any:
-        """KernelBench runs both files in one namespace, so a solution may use the problem's names."""
-        names = {
-            name: value for name, value in vars(self.module).items() if not name.startswith("__") and name != "ModelNew"
-        }
+        """Returns a solution's `ModelNew`. It may use the problem's names: KernelBench runs both in one namespace."""
+        defined = vars(self.module).items()
+        names = {name: value for name, value in defined if not name.startswith("__") and name != "ModelNew"}
         if (kind := getattr(import_file(path, names), "ModelNew", None)) is None:
             raise UsageError(f"{path} defines no ModelNew.")
         return kind
@@ -67,7 +64,7 @@ class Problem:
 
 
 def choose_mode(model: nn.Module, like: nn.Module) -> None:
-    """KernelBench leaves models in training mode, where batch norms use the batch. But dropout has to be off."""
+    """Turns dropout off, but leaves batch norms in training mode as KernelBench does, so that they use the batch."""
 
     def drops(module: nn.Module) -> bool:
         rate = module.p if isinstance(module, nn.modules.dropout._DropoutNd) else getattr(module, "dropout", 0)

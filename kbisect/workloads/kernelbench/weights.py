@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
+
+from kbisect.instrument import internals
+from kbisect.instrument.patches import wrap
 
 Tensors = dict[str, torch.Tensor]
 
@@ -22,19 +24,16 @@ class WeightMap:
 
     @property
     def notes(self) -> list[str]:
-        guesses = ", ".join(f"{name} from {self.pairs[name]}" for name in self.guessed)
-        return [
-            *([f"Weights were matched by shape and order, which is a guess: {guesses}."] if guesses else []),
-            *(
-                [f"ModelNew has nothing of the shape of {', '.join(self.left_over)}, which were not carried over."]
-                if self.left_over
-                else []
-            ),
-        ]
+        notes = []
+        if guesses := ", ".join(f"{name} from {self.pairs[name]}" for name in self.guessed):
+            notes.append(f"Weights were matched by shape and order, which is a guess: {guesses}.")
+        if left_over := ", ".join(self.left_over):
+            notes.append(f"ModelNew has nothing of the shape of {left_over}, which were not carried over.")
+        return notes
 
 
 def match_weights(reference: nn.Module, solution: nn.Module, derived: set[str], sources: set[str]) -> WeightMap:
-    """`derived` are the solution's own, which it has worked out from the reference's `sources`."""
+    """Pairs a solution's weights with the reference's, but for those `derived` from the reference's `sources`."""
     weights = WeightMap()
     for kind in ("named_parameters", "named_buffers"):
         theirs, ours = dict(getattr(reference, kind)()), dict(getattr(solution, kind)())
@@ -45,14 +44,9 @@ def match_weights(reference: nn.Module, solution: nn.Module, derived: set[str], 
         # The same seed often gave the same values, or the same constant. That beats the order.
         for must_equal in (True, False) if kind == "named_parameters" else (True,):
             for name, weight in list(ours.items()):
-                alike = (
-                    other
-                    for other, tensor in theirs.items()
-                    if tensor.shape == weight.shape and tensor.dtype == weight.dtype
-                )
-                if source := next(
-                    (other for other in alike if not must_equal or torch.equal(theirs[other], weight)), None
-                ):
+                wanted = (weight.shape, weight.dtype)
+                alike = (key for key, tensor in theirs.items() if (tensor.shape, tensor.dtype) == wanted)
+                if source := next((key for key in alike if not must_equal or torch.equal(theirs[key], weight)), None):
                     weights.pairs[name] = source
                     weights.guessed.append(name)
                     del theirs[source], ours[name]
@@ -73,7 +67,8 @@ def weights_of(model: nn.Module) -> Tensors:
 class Substitution:
     """Builds a solution as if its layers had come up with other values, so that what it derives from them follows.
 
-    One seed gives a solution's layers the values of the reference's. By those each is known, as it is initialised.
+    With one seed, a solution's layers get the same values as the reference's. So each weight is recognised by its
+    values as it is initialised.
     """
 
     def __init__(self, usual: nn.Module, other: nn.Module) -> None:
@@ -88,7 +83,7 @@ class Substitution:
         return set(self._given.values())
 
     def derived(self, usual: nn.Module, substituted: nn.Module) -> set[str]:
-        """Of two builds of a solution: the weights that have changed, and not into what was put in."""
+        """Returns the weights that differ between two builds of a solution, other than those that were put in."""
         plain, put_in = weights_of(usual), [self._other[name] for name in self.sources]
         return {
             name
@@ -103,23 +98,18 @@ class Substitution:
                 self._named[id(tensor)] = name, tensor
                 self._offer(tensor)
 
-        def then_offered(initialise: Callable[..., Any]) -> Callable[..., Any]:
-            def wrapper(*args: Any, **kwargs: Any) -> Any:
-                result, target = initialise(*args, **kwargs), args[0] if args else kwargs.get("tensor")
-                for tensor in target.buffers() if isinstance(target, nn.Module) else [target]:
-                    self._offer(tensor)
-                return result
+        def then_offered(initialise: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            result, target = initialise(*args, **kwargs), args[0] if args else kwargs.get("tensor")
+            for tensor in target.buffers() if isinstance(target, nn.Module) else [target]:
+                self._offer(tensor)
+            return result
 
-            return wrapper
-
-        places: list[tuple[Any, str]] = [
-            (nn.init, name) for name in vars(nn.init) if name[0] != "_" and name[-1] == "_"
-        ]
         with ExitStack() as stack:
             stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(registered))
             stack.enter_context(nn.modules.module.register_module_buffer_registration_hook(registered))
-            for owner, name in [*places, (nn.modules.batchnorm._NormBase, "reset_running_stats")]:
-                stack.enter_context(mock.patch.object(owner, name, then_offered(getattr(owner, name))))
+            for name in [name for name in vars(nn.init) if name.endswith("_") and not name.startswith("_")]:
+                stack.enter_context(wrap(nn.init, name, then_offered))
+            stack.enter_context(wrap(internals.NormBase, "reset_running_stats", then_offered))
             yield
 
     def _offer(self, tensor: Any) -> None:
@@ -129,7 +119,7 @@ class Substitution:
         if earlier and _is_same(tensor, self._other[earlier]):
             return
         self._given.pop(id(tensor), None)
-        # Ones and zeros are alike, so those go by their names and their order.
+        # Many weights start as all ones or all zeros, so those are told apart by their names and their order.
         alike = [name for name in self._changed if _is_same(tensor, self._usual[name])]
         alike = [name for name in alike if name.rpartition(".")[2].startswith("running_") == own.startswith("running_")]
         if name := min(alike, key=lambda name: (name.rpartition(".")[2] != own, name in self.sources), default=None):
@@ -138,7 +128,7 @@ class Substitution:
 
 
 def _is_same(tensor: torch.Tensor, model: torch.Tensor) -> bool:
-    """As far as the second one's type can tell. A glance at the corner saves moving most of them."""
+    """Returns whether two tensors are equal in the second one's type. A look at the first values saves moving most."""
     if tensor.shape != model.shape:
         return False
     own, wanted = tensor.detach().flatten(), model.detach().flatten()

@@ -1,4 +1,4 @@
-"""A folder for each commit or value, built once. It lies in the scratch folder, and so goes when kbisect does."""
+"""A folder for each commit or value, built once within the scratch folder, and so removed when kbisect ends."""
 
 import fcntl
 import hashlib
@@ -8,23 +8,43 @@ import shutil
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from kbisect import wire
 from kbisect.errors import UnjudgeableError, UsageError, name_some
 from kbisect.model.places import CHECKOUTS
 from kbisect.workloads.ordered import repository
-from kbisect.workloads.ordered.course import WORK_TREE, Course
 from kbisect.workloads.ordered.repository import git
 
+WORK_TREE = "the work tree"  # the user's files as they are now, in the place of a commit
 _MOST_UNTRACKED_BYTES = 100 << 20
 _BUILD_DIR, _OWN_PATH = "KBISECT_BUILD_DIR", "KBISECT_OWN_PYTHONPATH"
+
+
+@dataclass(frozen=True)
+class Course:
+    values: list[str]  # the good end first; of commits, only the two ends
+    repository: str = ""
+    build: str = ""
+
+    @property
+    def good(self) -> str:
+        return self.values[0]
+
+    def inside(self, path: str) -> Path | None:
+        """Returns a path relative to the root of the repository, or None if it lies outside."""
+        full = Path(os.path.realpath(os.path.dirname(os.path.abspath(path))), os.path.basename(os.path.abspath(path)))
+        return full.relative_to(self.repository) if self.repository and full.is_relative_to(self.repository) else None
 
 
 class Checkout:
     def __init__(self, course: Course, value: str, scratch: Path, cwd: str, note: Callable[[str], object]) -> None:
         self.course, self.value, self._cwd, self._note = course, value, cwd, note
-        state = [(name, self._status(name)) for name in self._todays_files] if value == WORK_TREE else value
+        state: object = value
+        if value == WORK_TREE:  # which needs a new checkout after each edit
+            names = repository.tracked(course.repository) + repository.untracked(course.repository)
+            state = [(name, self._status(name)) for name in names]
         self._home = scratch.resolve() / CHECKOUTS / hashlib.sha256(ascii(state).encode()).hexdigest()[:12]
         self.folder = self._home / (os.path.basename(course.repository) or "build")
 
@@ -34,12 +54,12 @@ class Checkout:
         )
 
     def counterpart(self, path: str) -> str:
-        """The checkout's own, if it has one. `path` is absolute."""
+        """Returns the checkout's own copy of an absolute path if it has one, or else the path itself."""
         inside = self.course.inside(path)
         return str(self.folder / inside) if inside is not None and (self.folder / inside).exists() else path
 
     def enter(self, named: list[str]) -> None:
-        """Make it if need be, and move this process into it. `named` are files that it must have."""
+        """Makes the checkout if need be, and moves this process into it. `named` are files that it must have."""
         if os.environ.get(_BUILD_DIR) == str(self.folder):  # the probe in a command's process
             return
         os.environ.update({"KBISECT_VALUE": self.value, _BUILD_DIR: str(self.folder)})
@@ -56,7 +76,7 @@ class Checkout:
         self._move_in()
 
     def _make(self, named: list[str]) -> str:
-        """Returns why it cannot be run, if it cannot."""
+        """Checks the files out and builds them. Returns why they cannot be run, if they cannot."""
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
         if root := self.course.repository:
@@ -74,10 +94,6 @@ class Checkout:
         status = subprocess.call(command, shell=True, env=repository.without_pointers()) if command else 0
         return f"--build exited with status {status}" if status else ""
 
-    @property
-    def _todays_files(self) -> list[str]:
-        return repository.tracked(self.course.repository) + repository.untracked(self.course.repository)
-
     def _status(self, name: str) -> tuple[int, int]:
         with suppress(OSError):
             status = os.lstat(os.path.join(self.course.repository, name))
@@ -85,7 +101,7 @@ class Checkout:
         return 0, 0
 
     def _carried(self) -> list[str]:
-        """A test or its data may never have been committed."""
+        """Returns the untracked files to copy in, since a test or its data may never have been committed."""
         sizes = sorted((self._status(name)[0], name) for name in repository.untracked(self.course.repository))
         room = _MOST_UNTRACKED_BYTES
         names = [name for size, name in sizes if (room := room - size) >= 0]
@@ -94,7 +110,7 @@ class Checkout:
         return names
 
     def _copy(self, names: list[str]) -> None:
-        """Those that it lacks."""
+        """Copies in those of the user's files that the checkout lacks."""
         for name in names:
             source, target = Path(self.course.repository, name), self.folder / name
             is_own = target.parent.resolve().is_relative_to(self.folder)  # a link may lead back to the user's tree
@@ -107,7 +123,7 @@ class Checkout:
         return [os.path.join(folder, name) for folder, _, names in os.walk(self.folder) for name in names]
 
     def _tidy(self, files: list[str]) -> None:
-        """Or a script would resume from what an earlier trial saved, at this commit and not at the next."""
+        """Removes what earlier trials saved here, or a script would resume from it at this commit and not the next."""
         in_use = os.open(self._home / ".in-use", os.O_CREAT | os.O_RDWR)  # held until this process ends
         with suppress(BlockingIOError):
             fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)

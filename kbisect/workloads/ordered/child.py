@@ -8,17 +8,16 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from kbisect.execution.importing import load_hunt
+from kbisect.execution.loader import load_hunt
 from kbisect.model.options import Options
 from kbisect.process.jobs import LoadedWorkload, Preloaded, Worker
 from kbisect.process.messages import Note
-from kbisect.workloads.ordered.checkouts import Checkout
-from kbisect.workloads.ordered.course import Course
+from kbisect.workloads.ordered.checkouts import Checkout, Course
 from kbisect.workloads.script.child import LoadedCommand
 
 
 @dataclass
-class OrderedCommand(Preloaded):
+class CommandAt(Preloaded):
     course: Course
     cwd: str
     command: LoadedCommand
@@ -29,9 +28,8 @@ class OrderedCommand(Preloaded):
     def for_job(self, worker: Worker) -> LoadedWorkload:
         command, has_torch = self.command, "torch" in sys.modules
         checkout = _entered(self.course, self.cwd, worker, [os.path.join(self.cwd, word) for word in command.argv])
-        argv = [
-            checkout.counterpart(word) if os.path.isabs(word) else word for word in map(checkout.filled, command.argv)
-        ]
+        words = map(checkout.filled, command.argv)
+        argv = [checkout.counterpart(word) if os.path.isabs(word) else word for word in words]
         if os.sep in argv[0] and not os.path.exists(argv[0]):  # such as the Python of an ignored environment
             argv[0] = os.path.join(self.cwd, argv[0])
         if has_torch:  # as in the probe, within the command's process
@@ -41,17 +39,12 @@ class OrderedCommand(Preloaded):
 
 
 class _CommandAt(LoadedCommand):
-    @property
-    def _has_given_changes(self) -> bool:
-        return True  # so its own swaps and flags stay as they are
+    _has_given_changes = True  # so its own swaps and flags stay as they are
+    _keeps_swaps = True
 
     @property
     def _may_compare(self) -> bool:
         return bool(self.compare)
-
-    @property
-    def _keeps_swaps(self) -> bool:
-        return True
 
 
 @dataclass
@@ -62,7 +55,7 @@ class OrderedHunt(Preloaded):
     options: Options
 
     def __post_init__(self) -> None:
-        if not self.course.build:  # which may make another torch
+        if not self.course.build:  # a build may install another torch, so none is imported before it
             importlib.import_module("kbisect.workloads.ordered.hunt_at")
 
     def warm_up(self, worker: Worker) -> bool:
@@ -82,7 +75,7 @@ def _entered(course: Course, cwd: str, worker: Worker, named: list[str]) -> Chec
     value, before = worker.job.at or worker.job.subject or course.good, os.environ.get("PYTHONPATH", "")
     checkout = Checkout(course, value, worker.scratch, cwd, lambda text: worker.reporter.send(Note(text)))
     checkout.enter(named)
-    # This interpreter has read the variable already.
+    # This interpreter has read PYTHONPATH already, so the same entries are moved in sys.path.
     entries = zip(before.split(os.pathsep), os.environ.get("PYTHONPATH", "").split(os.pathsep), strict=False)
     moved = {os.path.normpath(os.path.join(cwd, old)): new for old, new in entries if before and old != new}
     sys.path[:] = [moved.get(entry, entry) for entry in sys.path]

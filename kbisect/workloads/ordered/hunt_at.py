@@ -12,7 +12,7 @@ from kbisect.workloads.hunt_file.child import LoadedHunt
 class HuntAt(LoadedHunt):
     def trial(self, job: RunTrial, worker: Worker) -> Verdict:
         if job.at:
-            if job.at != job.subject:  # then the version is a change too, and may do all that one may
+            if job.at != job.subject:  # the reference ran another version, so this one counts as a change too
                 self.hunt = dataclasses.replace(self.hunt, changes=[*self.hunt.changes, Toggle(job.at, lambda: None)])
             changes = self.describe(worker).changes
             job.on = [change.id for change in changes]

@@ -1,4 +1,4 @@
-"""--commits and --along. Each commit or value is a change, the good end is the baseline, and a trial has one on."""
+"""The workloads of --commits and --along. Each commit or value is a change, and the good end is the baseline."""
 
 import os
 from dataclasses import dataclass, replace
@@ -12,10 +12,10 @@ from kbisect.engine.parts import Rerun, Workload
 from kbisect.engine.view import JournalView
 from kbisect.errors import UsageError, name_some
 from kbisect.model.changes import ChangeInfo
-from kbisect.model.coverage import REFERENCE, Coverage, CoveredKernel
 from kbisect.model.options import Options, option
 from kbisect.model.places import CHECKOUTS, SCRATCH
 from kbisect.model.result import Result
+from kbisect.model.sections import REFERENCE, Coverage, CoveredKernel
 from kbisect.process.jobs import Description, Job, Preloaded, RunTrial
 from kbisect.process.messages import Imported, Note
 from kbisect.search.model import Plan
@@ -23,9 +23,9 @@ from kbisect.search.ordered import GOOD, OrderedSearch
 from kbisect.search.planner import Planner
 from kbisect.workloads.hunt_file.parent import HuntFile
 from kbisect.workloads.ordered import repository
-from kbisect.workloads.ordered.course import WORK_TREE, Course
+from kbisect.workloads.ordered.checkouts import WORK_TREE, Course
+from kbisect.workloads.script.discovery import CommandTraits
 from kbisect.workloads.script.parent import Command
-from kbisect.workloads.script.traits import CommandTraits
 
 ORDERING = ("commits", "along", "build")  # the options that make a hunt an ordered one
 _SUSPECTS = ("commit", "value")
@@ -72,7 +72,7 @@ class _Ordered(Workload):
 
     @cached_property
     def _in_checkouts(self) -> set[str]:
-        """The folders from which something has been imported there."""
+        """The names in the paths of all that has been imported within a checkout."""
         return set()
 
     def check(self, options: Options) -> None:
@@ -109,16 +109,14 @@ class _Ordered(Workload):
         return Description(changes, description.traits, list(filter(None, map(self._original, description.watch))))
 
     def heard(self, imported: Imported) -> list[Imported | Note]:
-        """A commit never changes, so results depend only on what was copied in beside it."""
+        """Keeps of the imported files only those that came from no commit, since a commit never changes."""
         files = {own: content for path, content in imported.files.items() if (own := self._original(path))}
-        heard: list[Imported | Note] = [
-            Imported(files, imported.modules, imported.interpreter) if self._has_one_environment else Imported(files)
-        ]
+        kept = Imported(files, imported.modules, imported.interpreter) if self._has_one_environment else Imported(files)
         self._in_checkouts.update(*(Path(path).parts for path in imported.files if SCRATCH in path))
         if self.course.repository and (astray := self._astray(imported)):
             advice = "Put the checkout first with PYTHONPATH, such as PYTHONPATH=src, or install it with --build."
-            heard.append(Note(f"{_NOT_THE_CHECKOUT} {astray}, but an installed one, at every commit. {advice}"))
-        return heard
+            return [kept, Note(f"{_NOT_THE_CHECKOUT} {astray}, but an installed one, at every commit. {advice}")]
+        return [kept]
 
     def planner(self, view: JournalView) -> Planner | None:
         changes, problem = view.session.state.changes, view.problem
@@ -143,7 +141,7 @@ class _Ordered(Workload):
         course = self.course
         rerun = super().rerun([WORK_TREE] if course.repository else changes[-1:])  # type: ignore[safe-super]
         own = f"--commits={'..'.join(course.values)}" if course.repository else f"--along={','.join(course.values)}"
-        return rerun._replace(words=[own, *[f"--build={course.build}"] * bool(course.build), *rerun.words])
+        return rerun._replace(words=[own, *([f"--build={course.build}"] if course.build else []), *rerun.words])
 
     def explain(self, view: JournalView, plan: Plan, result: Result) -> None:
         super().explain(view, plan, result)
@@ -171,23 +169,20 @@ class _Ordered(Workload):
         )
 
     def _original(self, path: str) -> str | None:
-        """The user's file that this one stands for, unless it came from a commit or a build."""
+        """Returns the user's file that a path stands for, or None if it came from a commit or a build."""
         if SCRATCH not in path:
             return path
         name = "/".join(path.partition(f"/{CHECKOUTS}/")[2].split("/")[2:])
         return os.path.join(root, name) if (root := self.course.repository) and name in self._untracked else None
 
     def _astray(self, imported: Imported) -> str:
-        """A part of the project that was imported from elsewhere."""
+        """Returns a file or a package of the project that was imported from outside the checkout, if there is one."""
         root = Path(self.course.repository)
         for inside in (self.course.inside(path) for path in imported.files if SCRATCH not in path):
             if inside and str(inside) not in self._untracked and inside.suffix == ".py":
                 return str(inside)
-        own = (
-            name
-            for name in imported.modules
-            if any((root / top / name / "__init__.py").exists() for top in ("", "src"))
-        )
+        tops = (root, root / "src")
+        own = (name for name in imported.modules if any((top / name / "__init__.py").exists() for top in tops))
         return next((name for name in own if not self.course.build and name not in self._in_checkouts), "")
 
 
@@ -206,14 +201,13 @@ class OrderedCommand(_Ordered, Command):
         from kbisect.workloads.ordered import child
 
         command = super().load(replace(options, may_lack_changes=True))
-        return child.OrderedCommand(self.course, str(self.folder), cast(Any, command))
+        return child.CommandAt(self.course, str(self.folder), cast(Any, command))
 
     def _cover_kernels(self, view: JournalView, coverage: Coverage) -> str:
-        """Whatever it runs is held against what the good end ran."""
+        """Lists each of the command's kernels as held against the reference, which is the run at the good end."""
         traits = view.traits_as(CommandTraits)
-        coverage["kernels"] = [
-            CoveredKernel(id=each, calls=None, against=REFERENCE) for each in (*traits.kept, *traits.stuck)
-        ]
+        swaps = (*traits.kept, *traits.stuck)
+        coverage["kernels"] = [CoveredKernel(id=each, calls=None, against=REFERENCE) for each in swaps]
         return ""
 
     def discovery(self, view: JournalView) -> RunTrial | None:

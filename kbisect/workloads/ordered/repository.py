@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kbisect.errors import UsageError
-from kbisect.model.signature import first_line
+from kbisect.model.failures import first_line
 from kbisect.session.state import STATE_FILE
 
 # A hook or an outer git command may have pointed git at the user's index.
@@ -43,7 +43,7 @@ def root_of(folder: str) -> str:
 
 
 def ends_of(root: str, typed: str) -> list[str]:
-    """The hashes of the good end and the bad one."""
+    """Returns the hashes of the good end and the bad one of GOOD..BAD."""
     good, dots, bad = typed.partition("..")
     if not (good and dots) or bad.startswith("."):
         raise UsageError(f"--commits takes GOOD..BAD, such as v1.2..HEAD, not {typed!r}.")
@@ -61,15 +61,13 @@ def ends_of(root: str, typed: str) -> list[str]:
 
 
 def commits_between(root: str, good: str, bad: str) -> list[Commit]:
-    """Parents first. With those outside the range from which a commit in it descends."""
+    """Returns the commits of a range, parents first, after the parents that they have outside the range."""
     form = "--format=%m%x00%H%x00%P%x00%an%x00%as%x00%s"
-    lines = git(
-        root, "rev-list", "--topo-order", "--reverse", "--boundary", "--no-commit-header", form, f"{good}..{bad}"
-    )
-    rows = (line.split("\0") for line in lines.split("\n") if line)
-    commits = (
-        Commit(hash, parents, author, date, subject, mark != "-") for mark, hash, parents, author, date, subject in rows
-    )
+    options = ("--topo-order", "--reverse", "--boundary", "--no-commit-header", form)
+    commits = []
+    for line in filter(None, git(root, "rev-list", *options, f"{good}..{bad}").split("\n")):
+        mark, hash, parents, author, date, subject = line.split("\0")
+        commits.append(Commit(hash, parents, author, date, subject, is_suspect=mark != "-"))
     return sorted((each for each in commits if each.hash != good), key=lambda each: each.is_suspect)
 
 
@@ -78,7 +76,7 @@ def tracked(root: str) -> list[str]:
 
 
 def untracked(root: str) -> list[str]:
-    """Neither ignored, nor in a session or a virtual environment."""
+    """Returns the untracked files that are neither ignored, nor in a session or a virtual environment."""
     names = git(root, "ls-files", "-z", "--others", "--exclude-standard").split("\0")[:-1]
     aside = tuple(name.rpartition("/")[0] + "/" for name in names if name.endswith((STATE_FILE, "pyvenv.cfg")))
     return [name for name in names if not name.startswith(aside)]
@@ -97,6 +95,6 @@ def settings_to_fetch_with(folder: Path | str) -> list[tuple[str, str]]:
 
 
 def submodules(checkout: Path) -> dict[str, str]:
-    """From each one's path to its commit."""
+    """Returns the commit of each submodule, by its path."""
     rows = (row.partition("\t") for row in git(checkout, "ls-files", "-z", "--stage").split("\0"))
     return {path: about.split()[1] for about, _, path in rows if about.startswith("160000 ")}

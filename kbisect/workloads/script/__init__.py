@@ -1,1 +1,1 @@
-"""Any command, as it stands."""
+"""The workload that runs any command as it stands."""

@@ -7,6 +7,7 @@ import functools
 import inspect
 import mmap
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,20 +17,21 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from kbisect.changes.births import sites_in
-from kbisect.changes.switchboard import Switchboard
-from kbisect.changes.watching import watched
+from kbisect.changes.module_registry import sites_in
+from kbisect.changes.swap_watch import SwapWatch
+from kbisect.changes.swaps import Switchboard, watched
 from kbisect.changes.wrappers import OWN_PACKAGES, bare, home_of, inside
+from kbisect.instrument import internals
+from kbisect.model import quirks
 from kbisect.model.divergence import OUTSIDE
-from kbisect.model.rows import KernelUse, Steps
-from kbisect.model.trial import Status, Verdict
-from kbisect.workloads.script.stepping import is_loading_data
+from kbisect.model.trial import KernelUse, Status, Steps, Verdict
+from kbisect.workloads.script.steps import is_loading_data
 
 _STOCK_PACKAGES = ("torch", *OWN_PACKAGES)
 _STOCK_NAMESPACES = ("aten", "prims", "profiler", "c10d", "_c10d_functional")
 # torch's modules that only carry a call on to an op.
 _CARRIERS = ("torch._ops", "torch._library.", "torch._compile", "torch._dynamo.eval_frame")
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_MODULE_CALL = internals.module_call.__code__
 _SWAP, _FUNCTION = "a swap", "an autograd function"
 
 
@@ -45,7 +47,8 @@ class _Running:
 
 
 class Census:
-    def __init__(self, board: Switchboard) -> None:
+    def __init__(self, board: Switchboard, watch: SwapWatch) -> None:
+        self._watch = watch
         self._board, self._rows, self._running = board, dict[str, KernelUse](), list[_Running]()
         self._sites = WeakKeyDictionary[torch.nn.Module, str]()
         self._backwards = 0
@@ -53,8 +56,8 @@ class Census:
             watched("", len).__code__: self._on_swap,
             _MODULE_CALL: self._on_module,
             torch.autograd.Function.apply.__func__.__code__: self._on_function,  # type: ignore[attr-defined]
-            torch._ops.OpOverload.__call__.__code__: self._on_op,
-            torch._ops.OpOverloadPacket.__call__.__code__: self._on_op,
+            internals.OpOverload.__call__.__code__: self._on_op,
+            internals.OpOverloadPacket.__call__.__code__: self._on_op,
             torch.optim.Optimizer.profile_hook_step(len).__code__: self._on_step,
         }
 
@@ -74,7 +77,7 @@ class Census:
 
     def look_for_classes(self) -> None:
         """Starts to watch the methods of each class that has taken the place of a library's."""
-        for swap in self._board.watch.other_classes.values():
+        for swap in self._watch.other_classes.values():
             for code in swap.methods:
                 self._on_call.setdefault(code, functools.partial(self._on_method, swap.kernel, swap.what))
 
@@ -86,7 +89,7 @@ class Census:
                 _follow_relay(top, frame)
             if handle := self._on_call.get(code):
                 handle(frame)
-            elif code.co_name == "run" and str(frame.f_globals.get("__name__")).startswith("triton.runtime."):
+            elif code.co_name == "run" and str(frame.f_globals.get("__name__")).startswith(quirks.TRITON_RUNTIME):
                 self._on_launch(frame)
         elif event == "return":
             for each in self._running:
@@ -120,7 +123,7 @@ class Census:
     def _on_op(self, frame: FrameType) -> None:
         namespace, name, *_ = str(frame.f_locals["self"]).split(".")
         if namespace not in _STOCK_NAMESPACES:
-            callers = (str(each.f_globals.get("__name__")) for each in _frames_from(frame))
+            callers = (str(each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(frame))
             caller = next((each for each in callers if not each.startswith(_CARRIERS)), "")
             if caller.partition(".")[0] != "torch":
                 self._enter(f"{namespace}::{name}", "a custom op", frame)
@@ -142,7 +145,7 @@ class Census:
                 return
 
     def _on_method(self, kernel: str, what: str, frame: FrameType) -> None:
-        """What such a method calls is not covered by it, since a trainer's holds the whole step."""
+        """Counts a call of a swapped class's method, which covers none of its callees: a trainer's is a whole step."""
         if any(isinstance(each, torch.Tensor | torch.nn.Module) for each in _arguments(frame)):
             self._count(kernel, "a class in the place of a library's", frame, what)
 
@@ -151,7 +154,7 @@ class Census:
             self._running.append(_Running(frame, row))
 
     def _count(self, name: str, kind: str, frame: FrameType, site: str = "") -> KernelUse | None:
-        """Returns None for a kernel that another one covers, or that works on the data."""
+        """Counts a call and returns its row, or None for a kernel that another covers or that works on the data."""
         if any(each.row["kind"] != _SWAP for each in self._running) or is_loading_data():
             return None
         row = self._row(f"{name}@{site or self._site_of(frame)}", kind)
@@ -167,7 +170,7 @@ class Census:
         for module in _modules_round(frame):
             if module not in self._sites:
                 self._sites[module] = ""
-                for top in self._board.watch.births.models:
+                for top in self._watch.registry.models:
                     root = "model" if any(True for _ in top.parameters()) else type(top).__name__
                     self._sites.update({part: site or root for site, part in sites_in(top)})
             if site := self._sites[module]:
@@ -176,12 +179,13 @@ class Census:
 
 
 def _follow_relay(swap: _Running, frame: FrameType) -> None:
-    """Notes the frame in which a swap has its original work on the very arguments that it was given."""
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    """Notes the frame in which a swap's original runs, if that is on the very arguments that the swap was given."""
+    package, name = str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code.co_name
     if frame.f_code is not swap.original:
         # A context, such as autocast, or a helper, such as a checkpoint, makes the original do something else.
-        if frame.f_code.co_name == "__enter__" or (package == "torch" and any(map(callable, _arguments(frame)[:1]))):
-            swap.original = swap.original if frame.f_code.co_name == "__getattr__" else None
+        is_helper = package == "torch" and name != "__getattr__" and any(map(callable, _arguments(frame)[:1]))
+        if name == "__enter__" or is_helper:
+            swap.original = None
         return
     given = [*swap.frame.f_locals["args"], *swap.frame.f_locals["kwargs"].values()]
     others = [each for each in _arguments(frame) if not any(each is own for own in given)]
@@ -196,7 +200,7 @@ def _arguments(frame: FrameType) -> list[Any]:
 
 
 def _version(value: Any) -> int:
-    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+    return internals.version_of(value) if isinstance(value, torch.Tensor) and not value.is_inference() else 0
 
 
 def _is_passed_through(result: Any, arguments: tuple[Any, ...]) -> bool:
@@ -205,21 +209,15 @@ def _is_passed_through(result: Any, arguments: tuple[Any, ...]) -> bool:
     inputs = [each for each in arguments if type(each) in (torch.Tensor, torch.nn.Parameter)]
     return bool(outputs) and all(
         type(each) is torch.Tensor
-        and each._is_view()
+        and internals.view_test_of(each)()
         and any(each is not own and each.device == own.device and each.is_set_to(own) for own in inputs)
         for each in outputs
     )
 
 
-def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
 def _modules_round(frame: FrameType) -> Iterator[torch.nn.Module]:
     """Yields the modules whose calls have led to a frame, the innermost first."""
-    return (each.f_locals["self"] for each in _frames_from(frame) if each.f_code is _MODULE_CALL)
+    return (each.f_locals["self"] for each, _ in traceback.walk_stack(frame) if each.f_code is _MODULE_CALL)
 
 
 @functools.cache

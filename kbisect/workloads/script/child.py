@@ -17,32 +17,37 @@ from typing import TYPE_CHECKING, Any
 
 from kbisect import wire
 from kbisect.changes import inventory
-from kbisect.changes.configs import module_and_key
-from kbisect.changes.gathering import gather
+from kbisect.changes.flags import module_and_key
 from kbisect.errors import OwnTrouble, UsageError
-from kbisect.execution.swapping import Swapping
+from kbisect.execution.workload import SwapWorkload
 from kbisect.files.view import Access, View, caches
 from kbisect.instrument.process import PLAN_VARIABLE
+from kbisect.model import quirks
 from kbisect.model.changes import ChangeInfo, Flag
 from kbisect.model.failures import own_fault
 from kbisect.model.options import Options
 from kbisect.model.places import BOOT, CHECKOUTS, PACKAGE, booting, content_hash, files_under, is_local_file
-from kbisect.model.rows import CompileStats, WrittenFile
-from kbisect.model.trial import Status, Verdict
+from kbisect.model.trial import CompileStats, Status, Verdict, WrittenFile
 from kbisect.process.jobs import Calibrate, Calibration, Description, Interposed, RunTrial, Worker
 from kbisect.process.messages import Imported, Note, Wrote
 from kbisect.wire import Tagged
-from kbisect.workloads.script.discovery import STEPS_BY_DEFAULT, discovered_flags, learn
+from kbisect.workloads.script.command_run import CommandRun, Invocation, judge, script_words
+from kbisect.workloads.script.discovery import (
+    DISCOVERY,
+    OWN_HASH_SEED,
+    STEPS_BY_DEFAULT,
+    CommandTraits,
+    FlagPlan,
+    ProbeOrder,
+    discovered_flags,
+    learn,
+)
 from kbisect.workloads.script.events import FlagArrived, Probed, Summary, Trouble, Uncaught, Unprobed, read_events
-from kbisect.workloads.script.forked import script_words
-from kbisect.workloads.script.running import CommandRun, Invocation
-from kbisect.workloads.script.traits import DISCOVERY, OWN_HASH_SEED, CommandTraits, FlagPlan, ProbeOrder
-from kbisect.workloads.script.verdicts import judge
 
 if TYPE_CHECKING:
-    from kbisect.oracle.rules import Criteria
+    from kbisect.oracle.tolerance import Criteria
 
-_IS_PLAIN = shlex.quote(str(BOOT)) == str(BOOT)
+_BOOT_NEEDS_NO_QUOTES = shlex.quote(str(BOOT)) == str(BOOT)
 _SCRIPTS = (".py", ".sh")
 # How much of what a trial wrote is kept to be looked at, and how much if a person judges by it.
 _KEPT_BYTES, _KEPT_BYTES_FOR_A_PERSON = 4 << 20, 48 << 20
@@ -50,7 +55,7 @@ _MOST_KEPT_FILES, _MOST_NAMED_FILES = 1000, 20
 
 
 @dataclass
-class LoadedCommand(Swapping):
+class LoadedCommand(SwapWorkload):
     argv: list[str]
     args: list[str]
     options: Options
@@ -63,7 +68,7 @@ class LoadedCommand(Swapping):
 
     @property
     def criteria(self) -> "Criteria":
-        from kbisect.oracle.rules import Criteria  # late: a command without torch is hunted without it
+        from kbisect.oracle.tolerance import Criteria  # late: a command without torch is hunted without it
 
         return Criteria(self.options.oracle, precision=self.options.precision)
 
@@ -102,7 +107,7 @@ class LoadedCommand(Swapping):
         sys.path[:0] = [*map(os.path.dirname, self.scripts), os.getcwd()]
         events = read_events(worker.scratch / worker.job.needs)[0] if worker.job.needs else []
         found = [] if self._has_given_changes else discovered_flags(events)
-        gathered = gather([], self.options, known={info.id for info, _ in found})
+        gathered = inventory.gather([], self.options, known={info.id for info, _ in found})
         plans = {info.id: plan for info, plan in found}
         plans |= {change.id: _plan_of(change) for change in gathered.changes if isinstance(change, Flag)}
         traits = CommandTraits(**vars(gathered.traits), plans=plans, steps=self.steps, is_probed=bool(self.steps))
@@ -117,14 +122,12 @@ class LoadedCommand(Swapping):
         if unprobed := next((each for each in events if isinstance(each, Unprobed)), None):
             worker.reporter.send(Note(f"No swap could be looked for: {unprobed.why}."))
         elif not (infos or traits.stuck or (traits.has_reference and traits.compiles) or self.options.may_lack_changes):
-            advice = "Give changes with --flag, --env or --arg, or try --cure."
-            worker.reporter.send(
-                Note(f"The command makes no swap, and sets no Inductor, Dynamo or functorch flag. {advice}")
-            )
+            lack = "The command makes no swap, and sets no Inductor, Dynamo or functorch flag."
+            worker.reporter.send(Note(f"{lack} Give changes with --flag, --env or --arg, or try --cure."))
         return Description(infos, Tagged(traits), self.scripts)
 
     def _purpose_of_discovery(self, traits: CommandTraits) -> str:
-        """The first run came before there was a reference to compare it with, and had no given change on."""
+        """Returns which trial the first run counts as. It had no reference to go by, and no given change on."""
         if traits.may_lack_reference:
             is_baseline = not (traits.has_reference or traits.swaps or traits.was_cut or traits.steps)
             return "baseline" if is_baseline and self._has_given_changes and not self.options.only else ""
@@ -161,13 +164,10 @@ class LoadedCommand(Swapping):
         traits, is_first = worker.traits_as(CommandTraits), job.leaves == DISCOVERY
         events = worker.scratch / job.leaves if is_first else folder / "events"
         flags = {} if is_first else traits.plans
-        plan: dict[str, Any] = _trial_plan(job.on, flags) | {
-            "discover": is_first,
-            "steering": asdict(job.steering),
-            "folder": str(folder),
-        }
+        plan = _trial_plan(job.on, flags)
+        plan |= {"discover": is_first, "steering": asdict(job.steering), "folder": str(folder)}
         plan |= {"events": str(events), "dump": str(folder / "dump"), "toolchain": worker.order.toolchain}
-        is_compared = self._may_compare if is_first else traits.has_reference or bool(job.onlooker)
+        is_compared = self._may_compare if is_first else traits.has_reference or bool(job.focus)
         reporter.phase("run")
         is_probed = is_first or is_compared or traits.is_probed
         plan["compares"] = is_compared and not is_first
@@ -192,7 +192,7 @@ class LoadedCommand(Swapping):
         given = {change: how.name for change, how in flags.items() if not how.discovered}
         astray = {change for change in job.on if change in given and given[change] not in arrived}
         unrun = set(job.on).intersection(traits.swaps).difference(*(each.ran for each in probed))
-        is_judged = isinstance(job, RunTrial) and is_compared and not (is_first or job.onlooker)
+        is_judged = isinstance(job, RunTrial) and is_compared and not (is_first or job.focus)
         tapes = {each.parent.name for each in worker.reference.glob("*/events")} if is_judged else set()
         verdict = replace(
             judge(run, folder / "dump", tapes),
@@ -218,7 +218,7 @@ class LoadedCommand(Swapping):
         environment |= {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
         if "/" not in self.options.allow_writes:  # in its view, the user's own temporary folder is as safe
             environment["TMPDIR"] = str(worker.scratch.parent)
-        environment.pop("PYTEST_CURRENT_TEST", None)  # kbisect itself may be run by a test
+        environment.pop(quirks.TEST_VARIABLE, None)  # kbisect itself may be run by a test
         if environment.pop(OWN_HASH_SEED, "") and not is_compared:
             del environment["PYTHONHASHSEED"]
         environment |= {name: filled(value) for name, value in job.environment.items()}
@@ -226,7 +226,7 @@ class LoadedCommand(Swapping):
         words = self.argv + [word for argument in self.args if argument in job.on for word in shlex.split(argument)]
         words = [_keeping_boot(filled(word)) for word in words]
         words[0] = os.path.abspath(words[0]) if os.sep in words[0] else words[0]
-        own = job.onlooker.value.make_folders() if job.onlooker else []
+        own = [str(kept_in)] if (kept_in := job.focus and job.focus.make_folder()) else []
         access = Access(
             os.getcwd(),
             self.options.allow_writes,
@@ -257,7 +257,7 @@ class LoadedCommand(Swapping):
     def _probe_plan(self, worker: Worker, is_first: bool, is_compared: bool) -> dict[str, Any]:
         job, traits, timeout = worker.job, worker.traits_as(CommandTraits), self.options.timeout
         steps = (self.steps if is_first else traits.steps) or (STEPS_BY_DEFAULT if is_compared else None)
-        is_whole = isinstance(job, RunTrial) and job.parts is None and not (job.onlooker or is_first)
+        is_whole = isinstance(job, RunTrial) and job.parts is None and not (job.focus or is_first)
         given = ProbeOrder(
             worker.order,
             steps,
@@ -269,18 +269,12 @@ class LoadedCommand(Swapping):
             runs_on=is_whole and traits.may_lack_reference and not self.steps,
         )
         (path := worker.folder / "probe").write_bytes(wire.pack(given))
-        return {
-            "order": str(path),
-            "kbisect": [
-                str(PACKAGE.parent),
-                [each for each in sys.path if each.endswith("-packages")],
-                sys.implementation.cache_tag,
-            ],
-        }
+        libraries = [each for each in sys.path if each.endswith("-packages")]
+        return {"order": str(path), "kbisect": [str(PACKAGE.parent), libraries, sys.implementation.cache_tag]}
 
 
 def _raise_own_trouble(run: CommandRun) -> None:
-    """What kbisect itself did to a run, or did wrong in it, is no verdict on the command."""
+    """Raises what kbisect itself did to a run, or did wrong in it, since that is no verdict on the command."""
     if run.process.trouble:
         raise OwnTrouble(run.process.trouble)
     for event in run.events:
@@ -291,8 +285,11 @@ def _raise_own_trouble(run: CommandRun) -> None:
 
 
 def _keeping_boot(word: str) -> str:
-    """`env PYTHONPATH=. python ...` would lose what carries the changes into Python, and so would `sh -c` with that."""
-    return re.sub(r"(?<![\w$])PYTHONPATH=", lambda found: f"{found[0]}{BOOT}{os.pathsep}", word) if _IS_PLAIN else word
+    """Returns a word with kbisect's boot folder put first in each PYTHONPATH that it sets."""
+    # `env PYTHONPATH=. python ...` would lose what carries the changes into Python, and so would `sh -c` with that.
+    if not _BOOT_NEEDS_NO_QUOTES:
+        return word
+    return re.sub(r"(?<![\w$])PYTHONPATH=", lambda found: f"{found[0]}{BOOT}{os.pathsep}", word)
 
 
 def _plan_of(flag: Flag) -> FlagPlan:
@@ -302,7 +299,8 @@ def _plan_of(flag: Flag) -> FlagPlan:
 
 
 def _trial_plan(changes: list[str], flags: dict[str, FlagPlan]) -> dict[str, Any]:
-    """A given flag is held when on. A discovered one is left to the script when on, and dropped when off."""
+    """Returns what a trial does to each flag."""
+    # A given flag is held when on. A discovered one is left to the script when on, and dropped when off.
     plan: dict[str, Any] = {"held": {}, "dropped": [], "entries": {}, "idle": []}
     on = set(changes)
     holders: dict[str, str] = {}

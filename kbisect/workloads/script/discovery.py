@@ -2,43 +2,91 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from kbisect.model.changes import ChangeInfo
+from kbisect.model.traits import Traits
+from kbisect.model.trial import Verdict
+from kbisect.process.jobs import Job, JobState, Order, Worker
 from kbisect.workloads.script.events import (
-    Ended,
-    Event,
     FlagSet,
     FoundSwap,
     Probed,
+    ProcessEvent,
+    RunEnded,
     StepReached,
     Summary,
     SwapRan,
     Unprobed,
     VariableSet,
 )
-from kbisect.workloads.script.traits import CommandTraits, FlagPlan
 
+DISCOVERY = "discovery"  # the file of the first run's events
+OWN_HASH_SEED = "KBISECT_SET_HASH_SEED"
 STEPS_BY_DEFAULT = 10
 
 
-def discovered_flags(events: list[Event]) -> list[tuple[ChangeInfo, FlagPlan]]:
-    """Each flag that the command set, with the last value that it gave it."""
+@dataclass
+class FlagPlan:
+    name: str  # module:key
+    entry: str | int | None = None  # the key within a dict
+    value: str = ""  # as a literal
+    discovered: bool = False  # the script sets it, so that off means dropping that assignment
+
+
+@dataclass(kw_only=True)
+class CommandTraits(Traits):
+    plans: dict[str, FlagPlan] = field(default_factory=dict)
+    steps: int | None = None  # after which a trial is ended
+    was_cut: bool = False  # so the script would have gone on
+    watched: list[str] = field(default_factory=list)  # the libraries' modules in which it makes swaps
+    swaps: list[str] = field(default_factory=list)
+    stuck: dict[str, str] = field(default_factory=dict)  # swaps that cannot be turned off, and why
+    kept: list[str] = field(default_factory=list)  # swaps that are on in every run, and are no changes
+    idle: list[str] = field(default_factory=list)  # patches that never ran
+    given: list[str] = field(default_factory=list)  # the changes that options gave
+    first_failure: tuple[str, str] | None = None  # the signature and the detail, if the first run failed
+    must_be_compared: bool = False  # it uses torch, and the user has chosen no other rule
+    trains: bool = False
+    is_sharded: bool = False
+    libraries: list[str] = field(default_factory=list)  # for a template to import
+    why_not_compared: str = ""  # although it should have been
+    is_probed: bool = False
+    draws: bool = False
+
+
+@dataclass
+class ProbeOrder:
+    """What the probe in each of a command's processes is told."""
+
+    order: Order
+    steps: int | None
+    are_steps_given: bool
+    is_first: bool  # its swaps are listed
+    keeps_swaps: bool  # they are all on, and no changes of this hunt
+    seeds: bool
+    grace_until: float  # the time after which the first run does not go on past its last step, or 0 if it never does
+    runs_on: bool  # once its steps have been compared, it goes on to its end
+
+
+def discovered_flags(events: list[ProcessEvent]) -> list[tuple[ChangeInfo, FlagPlan]]:
+    """Returns each flag that the command set, with the last value that it gave it."""
     found = {}
     for event in events:
         if isinstance(event, FlagSet):
             target = f"{event.module}.{event.key}" + ("" if event.entry is None else f"[{event.entry!r}]")
-            info = ChangeInfo(
-                f"{target}={event.value}", "flag", target=target, value=event.value, default=event.default
-            )
+            change = f"{target}={event.value}"
+            info = ChangeInfo(change, "flag", target=target, value=event.value, default=event.default)
             found[target] = (info, FlagPlan(f"{event.module}:{event.key}", event.entry, discovered=True))
     return list(found.values())
 
 
 def learn(
-    events: list[Event], traits: CommandTraits, may_compare: bool, is_kept: Callable[[str], bool]
+    events: list[ProcessEvent], traits: CommandTraits, may_compare: bool, is_kept: Callable[[str], bool]
 ) -> list[ChangeInfo]:
     """Fills in the traits, and returns the swaps that are changes. Those for which `is_kept` holds stay on."""
     probed = [each for each in events if isinstance(each, Probed)]
+    summaries = [each for each in events if isinstance(each, Summary)]
     reached = [each for each in events if isinstance(each, StepReached)]
     swaps = {_id(each.swap): each.swap for each in events if isinstance(each, SwapRan)}
     traits.stuck = {name: swap.why_stuck for name, swap in swaps.items() if swap.why_stuck}
@@ -52,19 +100,17 @@ def learn(
     last_step = max((each.step for each in reached if each.is_training == traits.trains), default=0)
     # With --steps, the first run goes on past them only to see whether training begins.
     is_past_the_steps = traits.steps is not None and last_step >= traits.steps and not traits.trains
-    ended = next((each for each in events if isinstance(each, Ended)), None)
+    ended = next((each for each in events if isinstance(each, RunEnded)), None)
     has_passed = bool(ended and (ended.passed or is_past_the_steps))
     traits.first_failure = (ended.signature, ended.detail) if ended and not ended.passed else None
     if may_compare:
         traits.why_not_compared = next((each.why for each in events if isinstance(each, Unprobed)), "")
-        traits.must_be_compared = bool(traits.why_not_compared) or any(
-            "torch" in each.packages for each in events if isinstance(each, Summary)
-        )
+        traits.must_be_compared = bool(traits.why_not_compared) or any("torch" in each.packages for each in summaries)
         traits.is_sharded = any(each.is_sharded for each in probed)
         has_calls = any(each.verdict.steps.get("calls") for each in probed)
         traits.has_reference = has_passed and has_calls and not traits.is_sharded
     if traits.has_reference:
-        traits.compiles = any(each.compile["graphs"] for each in events if isinstance(each, Summary))
+        traits.compiles = any(each.compile["graphs"] for each in summaries)
     if may_compare and (traits.has_reference or traits.swaps) and not traits.steps:
         # A trial must get as far as the first run's trouble, and need not run on for hours after that.
         troubles = [each.step + 1 for each in reached if not each.is_finite and each.is_training == traits.trains][:1]
@@ -102,7 +148,7 @@ def next_step_to_report(step: int) -> int:
 
 
 def _idle_patches(idle: list[FoundSwap], ran: dict[str, FoundSwap]) -> list[str]:
-    """Libraries rebind much that is no kernel. So only the user's own count, and those of a library of kernels."""
+    """Returns the ids of the user's patches and a kernel library's that never ran. The rest are seldom kernels."""
     packages, kernels = {each.assigned[1] for each in ran.values()}, {each.kernel for each in ran.values()}
     patches = (each for each in idle if each.is_users or each.assigned[1] in packages or each.assigned[0] == "forward")
     return list(dict.fromkeys(_id(each) for each in patches if each.kernel not in kernels))
@@ -110,3 +156,15 @@ def _idle_patches(idle: list[FoundSwap], ran: dict[str, FoundSwap]) -> list[str]
 
 def _id(swap: FoundSwap) -> str:
     return f"{swap.kernel}@{swap.what}"
+
+
+@dataclass(kw_only=True)
+class TakeCensus(Job[Verdict]):
+    is_trial, is_instrumented, slowdown = False, True, 4.0
+
+    def perform(self, worker: Worker) -> Verdict:
+        return worker.workload.trial(self, worker)  # type: ignore[arg-type]
+
+    def trials(self, state: JobState[Verdict]) -> list[tuple[list[str], JobState[Verdict]]]:
+        state.verdict = state.verdict and replace(state.verdict, traceback="", frames=[], wrote=[])
+        return super().trials(state)

@@ -8,26 +8,25 @@ from typing import Any
 from msgspec import Struct
 
 from kbisect import wire
-from kbisect.model.rows import CompileStats
-from kbisect.model.trial import Verdict
+from kbisect.model.trial import CompileStats, Verdict
 from kbisect.process.messages import Decided, Interpreter, Note, Phase, Progress
 
 
-class Event(Struct):
+class ProcessEvent(Struct):
     pid: int
     time: float
     rank: str | None
 
 
-class Start(Event, tag="start"):
+class ProcessStarted(ProcessEvent, tag="start"):
     pass
 
 
-class PhaseEntered(Event, tag="phase"):
+class PhaseEntered(ProcessEvent, tag="phase"):
     phase: str
 
 
-class FlagSet(Event, tag="flag"):
+class FlagSet(ProcessEvent, tag="flag"):
     module: str
     key: str
     entry: str | int | None
@@ -35,41 +34,41 @@ class FlagSet(Event, tag="flag"):
     default: str
 
 
-class FlagArrived(Event, tag="arrived"):
+class FlagArrived(ProcessEvent, tag="arrived"):
     name: str
 
 
-class Uncaught(Event, tag="error"):
+class Uncaught(ProcessEvent, tag="error"):
     chain: list[dict[str, Any]]
     test: str = ""  # under pytest
     tracker: str = ""  # the package in which it arose, if kbisect has switched that off
     is_own: bool = False  # it is a fault in kbisect
 
 
-class Unprobed(Event, tag="unprobed"):
+class Unprobed(ProcessEvent, tag="unprobed"):
     why: str
 
 
-class Ended(Event, tag="ended"):
-    """kbisect's own last line after the first run."""
+class RunEnded(ProcessEvent, tag="ended"):
+    """How the first run ended. kbisect itself writes this last line."""
 
     passed: bool
     detail: str = ""
     signature: str = ""
 
 
-class Trouble(Event, tag="trouble"):
+class Trouble(ProcessEvent, tag="trouble"):
     why: str
     is_fault: bool = False
 
 
-class VariableSet(Event, tag="variable"):
-    """The first that the user's own code sets. A library that is imported later may read it."""
+class VariableSet(ProcessEvent, tag="variable"):
+    """The first environment variable that the user's own code sets. A library that is imported later may read it."""
 
     imported: list[str]
 
 
-class Said(Event, tag="said"):
+class Said(ProcessEvent, tag="said"):
     """A worker's message, from a process that has no channel of its own."""
 
     message: Phase | Progress | Note | Decided
@@ -89,22 +88,22 @@ class FoundSwap(Struct):
     made_at: tuple[str, int] | None = None
 
 
-class SwapRan(Event, tag="swap"):
-    """In the first run, just before a swap first runs, which it may not outlive."""
+class SwapRan(ProcessEvent, tag="swap"):
+    """A swap that the first run uses. It is sent before the swap's first call, which may kill the run."""
 
     swap: FoundSwap
 
 
-class StepReached(Event, tag="step"):
-    """In the first run, now and then, so that it is known how far one that was killed had come."""
+class StepReached(ProcessEvent, tag="step"):
+    """A step of the first run, sent now and then so that it is known how far a run that was killed had come."""
 
     step: int
     is_training: bool
     is_finite: bool = True
 
 
-class Probed(Event, tag="probed"):
-    """The probe's last word."""
+class Probed(ProcessEvent, tag="probed"):
+    """What the probe found in one process, sent as it ends."""
 
     verdict: Verdict
     ran: list[str] = []
@@ -120,7 +119,7 @@ class Probed(Event, tag="probed"):
     draws: bool = False  # random numbers, inside a call of a model
 
 
-class Summary(Event, tag="summary"):
+class Summary(ProcessEvent, tag="summary"):
     compile: CompileStats
     reads: list[str]
     files: list[str]
@@ -130,7 +129,7 @@ class Summary(Event, tag="summary"):
 
 
 AnyEvent = (
-    Start
+    ProcessStarted
     | PhaseEntered
     | FlagSet
     | FlagArrived
@@ -138,7 +137,7 @@ AnyEvent = (
     | Summary
     | Unprobed
     | Trouble
-    | Ended
+    | RunEnded
     | VariableSet
     | Said
     | SwapRan
@@ -147,13 +146,15 @@ AnyEvent = (
 )
 
 
-def read_events(path: Path, start: int = 0) -> tuple[list[Event], int]:
-    """Those from this offset on, and the offset of the next."""
-    events: list[Event] = []
+def read_events(path: Path, start: int = 0) -> tuple[list[ProcessEvent], int]:
+    """Returns the events from this offset on, and the offset of the next."""
+    events: list[ProcessEvent] = []
     with suppress(OSError), path.open("rb") as file:
         file.seek(start)
         for line in file:
-            start += len(line) * line.endswith(b"\n")
+            if not line.endswith(b"\n"):  # it is still being written
+                break
+            start += len(line)
             with suppress(ValueError):
                 events += wire.convert([json.loads(line)], list[AnyEvent])
     return events, start

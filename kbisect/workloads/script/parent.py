@@ -1,5 +1,6 @@
-"""Any command as a workload."""
+"""Any command as a workload, and which of its kernels a hunt has judged."""
 
+import functools
 import os
 import re
 import shlex
@@ -8,30 +9,32 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kbisect.engine.parts import Rerun, Workload, only
-from kbisect.engine.view import JournalView
+from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.errors import UsageError, name_some
 from kbisect.model.changes import ChangeInfo
-from kbisect.model.coverage import Coverage, CoveredKernel
-from kbisect.model.options import Options, option, require_count
+from kbisect.model.options import CHANGES, Options, option, require_count
 from kbisect.model.result import Result
-from kbisect.model.trial import Status, Verdict
+from kbisect.model.sections import ORIGINAL, Coverage, CoveredKernel
+from kbisect.model.trial import KernelUse, Status, Verdict
 from kbisect.process.jobs import Preloaded, RunTrial
-from kbisect.search.model import Plan
-from kbisect.workloads.script.coverage import census, covered_kernels
-from kbisect.workloads.script.traits import DISCOVERY, OWN_HASH_SEED, CommandTraits
+from kbisect.search.model import Plan, Request
+from kbisect.workloads.script.discovery import DISCOVERY, OWN_HASH_SEED, CommandTraits, TakeCensus
 
-_OWN = {"in_repro": True, "only_for": "a command, as in `kbisect run {} ... -- python train.py`"}
+_ONLY_FOR = "a command, as in `kbisect run {} ... -- python train.py`"
+_own = functools.partial(option, panel="For a command", in_repro=True, at_start=True, only_for=_ONLY_FOR)
+_CENSUS = "census"
+_SAME_CODE = "its original runs the same code"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Command(Workload):
     argv: list[str]
-    args: list[str] = option([], flags=("--arg",), **_OWN)  # changes: words to add to its end
-    fail_regex: str | None = option(None, **_OWN)
-    metric: str | None = option(None, **_OWN)
-    reset: str | None = option(None, **_OWN)
-    compare: bool | None = option(None, **_OWN)
-    steps: int | None = option(None, **_OWN)
+    args: list[str] = _own([], "Added to the end of the command.", "WORDS", panel=CHANGES, flags=("--arg",))
+    fail_regex: str | None = _own(None, "Only output that matches is the failure.", "REGEX")
+    metric: str | None = _own(None, "Judge the numbers that it captures against the baseline's.", "REGEX")
+    reset: str | None = _own(None, "A shell command to run before each trial.", "CMD")
+    compare: bool | None = _own(None, "Compare its tensors. Default: unless --metric or --fail-regex is given.")
+    steps: int | None = _own(None, "End each trial after N steps. Default: 10, when comparing.", "N")
 
     kind = "command"
     traits_type = CommandTraits
@@ -55,7 +58,7 @@ class Command(Workload):
 
     @property
     def variables(self) -> dict[str, str]:
-        """A set has one order in a fork of the template and in a new interpreter."""
+        """A fixed hash seed, so that a set has the same order in a fork of the template and in a new interpreter."""
         return {} if "PYTHONHASHSEED" in os.environ else {"PYTHONHASHSEED": "0", OWN_HASH_SEED: "1"}
 
     def check(self, options: Options) -> None:
@@ -115,7 +118,7 @@ class Command(Workload):
         if not (traits.must_be_compared or self.compare) or options.manual or "*" in options.trust:
             return ""
         if traits.why_not_compared:
-            return f"No tensor was compared: {traits.why_not_compared}. Install it there, or give --no-compare."
+            return f"No tensor was compared: {traits.why_not_compared}. --no-compare judges it by its exit status."
         if traits.is_sharded:
             return (
                 "No tensor was compared: kbisect cannot keep weights in step that FSDP or tensor parallelism has "
@@ -132,7 +135,7 @@ class Command(Workload):
         traits, only = view.traits_as(CommandTraits), view.session.state.options.only
         on = view.allowed & ~view.problem.remedies
         if only:
-            on &= view.session.mask(each for typed in only[-1] for each in traits.meanings.get(typed, [typed]))
+            on &= view.session.mask(traits.ids_of(only[-1]))
         taken = census(view, on)
         coverage["kernels"] = covered_kernels(view, taken.kernels, on)
         if taken.status != Status.PASS and not taken.kernels:
@@ -146,7 +149,7 @@ class Command(Workload):
     def why_no_baseline(self, view: JournalView, baseline: Verdict) -> str:
         traits = view.traits_as(CommandTraits)
         signature, detail = traits.first_failure or ("", "")
-        is_its_own = baseline.signature == signature or baseline.status in (Status.WRONG_RESULT, Status.WRONG_GRADIENT)
+        is_its_own = baseline.signature == signature or baseline.status.is_wrong
         if not traits.swaps or is_its_own or baseline.status == Status.COMPILE_ERROR:
             return ""
         own = f"As it stands, it fails: {detail}." if detail else "As it stands, it passes, with nothing compared."
@@ -158,3 +161,53 @@ class Command(Workload):
     def is_editable(self, view: JournalView, flag: ChangeInfo) -> bool:
         plan = view.traits_as(CommandTraits).plans.get(flag.id)
         return not (plan and plan.discovered)
+
+
+def census(view: JournalView, on: int) -> Verdict:
+    """Returns the census of the run with these changes on, or raises `JobNeeded`."""
+    need = JobNeeded(Request(on, _CENSUS, variant=_CENSUS), TakeCensus(), "Listing the kernels that run")
+    return view.require(need).verdict
+
+
+def covered_kernels(view: JournalView, used: list[KernelUse], on: int) -> list[CoveredKernel]:
+    """Returns each kernel of the census of a set of changes, but for those that run inside a swap which covers them."""
+    traits = view.traits_as(CommandTraits)
+    kept = traits.stuck | dict.fromkeys(traits.kept, "it is on in every run")
+    swaps = {row["id"]: row for row in used if not row["within"]}
+    others = [row for row in used if row["within"] and not kept.keys() >= set(row["within"])]
+    shared = _in_the_reference(others, census(view, 0).kernels if on and others else used)
+    why = {row["id"]: f"{row['kind']}, which runs in the reference too" for row in shared} | kept
+    # A compiled swap is seen here only as the eager code that it was made from.
+    relays = [] if traits.compiles else [name for name, row in swaps.items() if row["is_relay"] and name not in why]
+    working = {_name(each) for each in swaps.keys() - relays}
+    why |= {each: _SAME_CODE for each in relays if _name(each) not in working}
+    for row in shared:
+        own = (each for each in row["within"] if each and each not in kept and _is_its_own(each, row["id"]))
+        why |= dict.fromkeys(own, f"{_SAME_CODE}, {_name(row['id'])}")
+    rows = [*swaps.values(), *(row for row in others if row in shared or "" in row["within"])]
+    calls: dict[str, int | None] = dict.fromkeys([*view.session.ids(on & view.session.mask(traits.swaps)), *kept])
+    calls |= {row["id"]: row["calls"] for row in rows}
+    return [
+        CoveredKernel(id=name, calls=count, against=None, why=why[name])
+        if name in why
+        else CoveredKernel(id=name, calls=count, against=ORIGINAL)
+        for name, count in calls.items()
+    ]
+
+
+def _in_the_reference(kernels: list[KernelUse], reference: list[KernelUse]) -> list[KernelUse]:
+    """Returns the kernels that run in the reference too."""
+    # A swap may call a kernel at another site than its original does, and then the name must do.
+    ids = {row["id"] for row in reference}
+    moved = {_name(each) for each in ids} - {_name(row["id"]) for row in kernels if row["id"] in ids}
+    return [row for row in kernels if row["id"] in ids or _name(row["id"]) in moved]
+
+
+def _is_its_own(swap: str, kernel: str) -> bool:
+    """Whether a kernel ran in a swap's own code, and not in a module that this called."""
+    site, place = kernel.partition("@")[2], swap.partition("@")[2]
+    return site == place or not (place == "model" or site.startswith(f"{place}."))
+
+
+def _name(kernel: str) -> str:
+    return kernel.partition("@")[0]

@@ -1,7 +1,7 @@
 """kbisect inside a script's own process: it seeds it, switches its swaps, and takes it along the reference's tape."""
 
 import atexit
-import dataclasses
+import itertools
 import multiprocessing
 import multiprocessing.util
 import os
@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, NoReturn, Self
 
@@ -17,37 +18,33 @@ import numpy as np
 import torch
 
 from kbisect import wire
-from kbisect.changes import watching
 from kbisect.changes.swap_watch import SwapWatch
-from kbisect.changes.switchboard import Switchboard
-from kbisect.changes.watching import watched
+from kbisect.changes.swaps import Switchboard, on_first_run
 from kbisect.errors import OwnTrouble
-from kbisect.execution.onlooker import Onlooker, nested, onlooker_of
-from kbisect.execution.random_swaps import RandomSwaps
-from kbisect.execution.swapping import Swapping
+from kbisect.execution.calls import RandomSwaps
+from kbisect.execution.driver import Driver, draw_as_eager_does
 from kbisect.execution.trouble import own_work
-from kbisect.instrument.flags import set_flag
-from kbisect.instrument.hooks import after_import
+from kbisect.execution.workload import SwapWorkload
+from kbisect.instrument import internals
+from kbisect.instrument.patches import patch
+from kbisect.model import quirks
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle.conditions import Conditions
-from kbisect.oracle.following import Calibrating, Flipping, Judging, PartedError, Recording
-from kbisect.oracle.rules import Criteria
+from kbisect.oracle.heads import Judge, Recorder, StopRun
 from kbisect.oracle.tape import BACKWARD, Tape
-from kbisect.process.child.imports import import_ahead
+from kbisect.oracle.tolerance import Criteria
+from kbisect.process.child.preparations import import_ahead
 from kbisect.process.jobs import Calibrate, ComputeReference, Interposed, Interposition, RunTrial, Worker
-from kbisect.process.messages import Message, Note
-from kbisect.process.reporter import Reporter
+from kbisect.process.messages import Message, Reporter
 from kbisect.workloads.script.census import Census
-from kbisect.workloads.script.coverage import TakeCensus
-from kbisect.workloads.script.discovery import next_step_to_report
+from kbisect.workloads.script.discovery import CommandTraits, ProbeOrder, TakeCensus, next_step_to_report
 from kbisect.workloads.script.events import FoundSwap, Probed
-from kbisect.workloads.script.listing import listed, with_its_line
-from kbisect.workloads.script.stepping import ScriptSteps
-from kbisect.workloads.script.tapes import claim_tape
-from kbisect.workloads.script.traits import CommandTraits, ProbeOrder
+from kbisect.workloads.script.steps import ScriptSteps
+from kbisect.workloads.script.swap_lines import listed, with_its_line
 
 # A script may fail in its first validation, or check itself at its end. Its first run gets this long to reach that.
 _GRACE_SECONDS = 20.0
+_WORDS = "words"  # a file in a tape's folder, with the arguments of the process that recorded it
 
 
 class _EventReporter(Reporter):
@@ -71,16 +68,19 @@ class Probe:
         self.worker = worker = Worker(given.order, _EventReporter(report))
         self.job, self.traits = worker.job, worker.traits_as(CommandTraits)
         watch = Probe.watch or SwapWatch(None if given.is_first else self.traits.watched)
-        self.board = Switchboard(watch, None if given.is_first else self._is_on)
+        self._watch, self.board = watch, Switchboard(None if given.is_first else self._is_on)
+        self.driver = Driver(worker.reporter, board=self.board)
+        watch.connect(self.board)
         self._found: dict[str, FoundSwap] = {}
         if given.is_first:
             self.board.on_found = lambda swap: self._found.update({swap.id: listed(swap)})
-            watching.on_first_run.append(self._own_work()(self._report_swap))
+            on_first_run.append(self._own_work()(self._report_swap))
         watch.own_work = self._own_work
-        self.is_reference_again = isinstance(self.job, RunTrial) and not self.job.on and not given.is_first
-        self.is_reference_again &= not self.traits.compiles or getattr(self.job, "parts", None) == []
+        self._is_eager = not self.traits.compiles or getattr(self.job, "parts", None) == []
+        is_baseline = isinstance(self.job, RunTrial) and not self.job.on and not given.is_first
+        self.is_reference_again = is_baseline and self._is_eager
         self.steps = ScriptSteps(
-            aside=self._aside,
+            aside=self.driver.aside,
             whole=isinstance(self.job, Calibrate) and self.job.whole,
             will_train=self.traits.trains and not given.is_first,
             notes_settings=bool(self.traits.given),
@@ -88,15 +88,14 @@ class Probe:
             must_repeat=self.is_reference_again,
             begin=self._own_work()(self._begin),
             before_call=self._own_work()(self._look_for_swaps),
-            models=lambda: watch.births.models,
+            models=lambda: watch.registry.models,
             after_step=self._after_step,
             guarded=self._guarded,
         )
         self._script = getattr(sys.modules["__main__"], "__file__", None) or ""
         self._interposition: Interposition | None = None
-        self._onlooker: Onlooker | None = None
         self._census: Census | None = None
-        self._is_compared = self.traits.has_reference or bool(self.job.onlooker)
+        self._is_compared = self.traits.has_reference or bool(self.job.focus)
         if isinstance(self.job, RunTrial) and self.traits.may_lack_reference:
             self._is_compared &= worker.reference.exists()
         self._pid, self._has_ended, self._limit_met = os.getpid(), False, 0.0
@@ -114,65 +113,58 @@ class Probe:
                 random.seed(seed)
             if unseeded.get("numpy") == repr(np.random.get_state()[1][:9]):  # type: ignore[index]
                 np.random.seed(seed % 2**32)
-            np.random.bit_generator.randbits = random.Random(seed).getrandbits  # type: ignore[attr-defined]
+            patch(np.random.bit_generator, "randbits", random.Random(seed).getrandbits)
         if not isinstance(self.job, RunTrial) or self.job.parts == []:
-            after_import(
-                "torch._dynamo",
-                lambda _: torch._dynamo.eval_frame._set_stance(torch._dynamo.eval_frame.DynamoStance("force_eager")),
-            )
-        elif self._is_compared and self.traits.draws:  # so that compiled dropout draws as the reference's did
-            after_import("torch._inductor.config", lambda config: set_flag(config, "fallback_random", True))
+            internals.run_eagerly()
+        elif self._is_compared and self.traits.draws:
+            draw_as_eager_does()
         self.steps.install()
         atexit.register(self._end)
 
     def _begin(self) -> None:
-        """At the first call of a model, when the process knows its rank."""
-        job, steps, loaded = self.job, self.steps, self.worker.workload_as(Swapping)
+        """Starts the job's work at the first call of a model, when the process knows its rank."""
+        job, steps, loaded = self.job, self.steps, self.worker.workload_as(SwapWorkload)
         if self._pid != os.getpid():  # forked by a launcher, and so never to reach atexit
             self._pid = os.getpid()
             multiprocessing.util.Finalize(None, self._end, exitpriority=0)
         if isinstance(job, Interposed):
             self._interposition = interposition = job.interposition(self.worker)
-            self.board.interpose = interposition.interpose
+            self.board.interposer = interposition.interpose
             steps.held.enter_context(interposition.running(self.board.lifted))
         elif isinstance(job, TakeCensus):
-            self._census = Census(self.board)
+            self._census = Census(self.board, self._watch)
             steps.held.enter_context(self._census.running())
         elif self._is_compared and not self.given.is_first:
             self._process = claim_tape(self.worker.reference, self.worker.folder, isinstance(job, ComputeReference))
-            self._onlooker = onlooker = onlooker_of(self.worker, self._process)
-            steps.watching = onlooker.watching if onlooker else steps.watching
+            self.driver = driver = replace(Driver.of(self.worker, self._process), board=self.board)
             tape, criteria = Tape(self.worker.reference / self._process), loaded.criteria
-            if isinstance(job, ComputeReference):
-                steps.run = Recording(tape, criteria)
-            elif isinstance(job, Calibrate):
-                steps.run = Flipping(tape, criteria, job.flip) if job.flip else Calibrating(tape, criteria)
+            if isinstance(job, Calibrate):
+                steps.head = driver.calibrator(tape, criteria, job.flip)
             else:
-                self._judge(tape, criteria)
+                steps.head = (Recorder if isinstance(job, ComputeReference) else self._judge)(tape, criteria)
+            steps.held.enter_context(driver.running(steps))
 
-    def _judge(self, tape: Tape, criteria: Criteria) -> None:
-        steps, onlooker, on = self.steps, self._onlooker, set(self.job.on)
-        has_kernels = bool(on.difference(self.traits.plans, self.traits.remedies))
-        criteria = dataclasses.replace(criteria, is_repeat=self.is_reference_again, allows_autocast=has_kernels)
-        steps.run = judging = (onlooker.judging if onlooker else Judging)(tape, criteria)
-        judging.goes_on = self.given.runs_on
-        if on.intersection(self.traits.given):
-            judging.conditions = Conditions(allows_precision=bool(criteria.precision))
-        if not self.traits.compiles or getattr(self.job, "parts", None) == []:
-            swaps = RandomSwaps(lambda: None if self._has_ended else steps, self.worker.reporter, tape.has(BACKWARD))
-            if around := nested(onlooker.around if onlooker else None, swaps.around if self.traits.draws else None):
-                self.board.interpose = lambda change, old, new: around(change, old, watched(change, new))
+    def _judge(self, tape: Tape, criteria: Criteria) -> Judge:
+        on, traits = set(self.job.on), self.traits
+        has_kernels = bool(on.difference(traits.plans, traits.remedies))
+        criteria = replace(criteria, is_repeat=self.is_reference_again, allows_autocast=has_kernels)
+        judge = self.driver.judge(tape, criteria)
+        judge.goes_on = self.given.runs_on
+        if on.intersection(traits.given):
+            judge.conditions = Conditions(allows_precision=bool(criteria.precision))
+        if self._is_eager:
+            self.driver.watch_swaps(RandomSwaps(self.driver, tape.has(BACKWARD)).around if traits.draws else None)
+        return judge
 
     def _is_on(self, swap: str) -> bool:
-        """A swap that the first run did not make is part of whichever given change brings it in."""
+        """Whether a swap is on. One that the first run did not make is part of whichever given change brings it in."""
         if swap in self.traits.swaps:
             return swap in self.job.on
-        return (
-            self.given.keeps_swaps or swap in self.traits.kept or any(each in self.traits.given for each in self.job.on)
-        )
+        is_kept = self.given.keeps_swaps or swap in self.traits.kept
+        return is_kept or any(each in self.traits.given for each in self.job.on)
 
     def _look_for_swaps(self) -> None:
-        self.board.update()
+        self._watch.update()
         if self._census:
             self._census.look_for_classes()
 
@@ -190,11 +182,10 @@ class Probe:
 
     def _after_step(self, done: int) -> None:
         given = self.given
-        if given.is_first and (
-            (bool(self.steps.counts["backwards"]), done) >= self._next_report or done == given.steps
-        ):
+        is_due = (bool(self.steps.counts["backwards"]), done) >= self._next_report
+        if given.is_first and (is_due or done == given.steps):
             self._report_step()
-        if self._has_ended or given.steps is None or "PYTEST_CURRENT_TEST" in os.environ:
+        if self._has_ended or given.steps is None or quirks.running_test():
             return
         if done < given.steps:
             self._limit_met = 0.0  # it was met by an evaluation, and training has since begun
@@ -218,18 +209,11 @@ class Probe:
         return not path.is_symlink() or done < int(os.readlink(path))
 
     @contextmanager
-    def _aside(self) -> Iterator[None]:
-        self.worker.reporter.phase("compare")
-        with self.board.lifted(forwards_too=False):
-            yield
-        self.worker.reporter.phase("run")
-
-    @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """The script must not get to tidy up, or to save, after a run that was cut short."""
+        """Ends the process when the run is cut short, so that the script does not get to tidy up or to save."""
         try:
             yield
-        except PartedError:
+        except StopRun:
             if not self._has_ended:
                 self._leave()
         except OwnTrouble as trouble:
@@ -239,7 +223,7 @@ class Probe:
 
     @contextmanager
     def _own_work(self) -> Iterator[None]:
-        """What goes wrong in here is kbisect's fault, even in a method of the script's that only kbisect has called."""
+        """Blames kbisect for what goes wrong within, even in a method of the script's that only kbisect has called."""
         with self._guarded(), own_work(is_for_the_user=False):
             yield
 
@@ -254,49 +238,70 @@ class Probe:
     def _end(self, was_cut: bool = False, was_ended: bool = False) -> None:
         if self._has_ended or self._pid != os.getpid():
             return
-        self._has_ended = True
+        self._has_ended, self.driver.lockstep = True, None
         with self._own_work():
             self._conclude(was_cut, was_ended)
 
     def _conclude(self, was_cut: bool, was_ended: bool) -> None:
-        run, verdict = self.steps.run, Verdict(Status.PASS)
+        head, verdict = self.steps.head, Verdict(Status.PASS)
         if not was_ended:
-            with suppress(PartedError):
+            with suppress(StopRun):
                 self.steps.finish()
-        if self._onlooker:
-            self._onlooker.report()
-        if isinstance(run, Recording):
-            run.end()
-        elif isinstance(run, Calibrating):
-            run.tape.save()
-        if isinstance(run, Recording) and run.held_from:
-            self.worker.reporter.send(Note(run.note))
-        if isinstance(run, Judging):
+        self.driver.end(head)
+        if isinstance(head, Judge):
             if unmatched := self.steps.matching.unmatched:
-                with suppress(PartedError):
-                    run.lose_step(unmatched)
-            verdict = run.concluded(verdict)
+                with suppress(StopRun):
+                    head.lose_step(unmatched)
+            verdict = head.concluded(verdict)
             if verdict.status.failed and self.is_reference_again:
                 verdict = verdict.of_the_reference_again("script")
-            if verdict.status.failed and (test := os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]):
+            if verdict.status.failed and (test := quirks.running_test()):
                 verdict.detail, verdict.signature = f"{test}: {verdict.detail}", f"{verdict.signature} in {test}"
         verdict = self._interposition.verdict if self._interposition else verdict
         verdict = self._census.verdict if self._census else verdict
         verdict.steps, ran = self.steps.counts, self.board.ran
-        probed = Probed(0, 0, None, verdict, ran, was_cut or bool(self._limit_met), run.tape.has_ties)
+        probed = Probed(0, 0, None, verdict, ran, was_cut or bool(self._limit_met), head.tape.has_ties)
         probed.was_ended, probed.process = was_ended, self._process
         if self.given.is_first:
             self._report_step()
             probed.idle = [swap for name, swap in self._found.items() if name not in ran]
-            probed.watched = [each.home for each in self.board.watch.other_classes.values()]
-            probed.libraries = self.board.watch.libraries
+            probed.watched = [each.home for each in self._watch.other_classes.values()]
+            probed.libraries = self._watch.libraries
             probed.draws, probed.is_sharded = self.steps.has_drawn, self.steps.is_sharded and self.steps.trains
-            probed.is_library_aliased = self.board.watch.is_library_aliased
+            probed.is_library_aliased = self._watch.is_library_aliased
         fields = wire.to_builtins(probed)
         self._report("probed", **{name: fields[name] for name in fields.keys() - {"type", "pid", "time", "rank"}})
 
 
 def warm_up(traits: CommandTraits) -> None:
-    """In a template."""
+    """Starts to watch for swaps in a template, and imports the script's libraries there."""
     Probe.watch = SwapWatch(traits.watched)
     import_ahead(["torch.fx.experimental.symbolic_shapes", *traits.libraries])
+
+
+def claim_tape(reference: Path, trial: Path, is_recording: bool) -> str:
+    """Returns the name of this process's tape, which no other process of this trial gets.
+
+    Processes of one script and rank go by their arguments, and where those are alike or new, by the order in which
+    they begin.
+    """
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank = torch.distributed.get_rank() if is_distributed else os.environ.get("RANK")
+    script = os.path.basename(getattr(sys.modules["__main__"], "__file__", "python"))
+    stem, words = f"{script}-{multiprocessing.current_process().name if rank is None else rank}", ascii(sys.argv[1:])
+
+    def name(number: int) -> str:
+        return f"{stem}#{number}" if number > 1 else stem
+
+    recorded = itertools.takewhile(lambda each: (reference / each / _WORDS).exists(), map(name, itertools.count(1)))
+    alike = [] if is_recording else [each for each in recorded if (reference / each / _WORDS).read_text() == words]
+    for each in itertools.chain(alike, map(name, itertools.count(1))):
+        try:
+            (trial / f"claimed-{each}").touch(exist_ok=False)
+        except FileExistsError:
+            continue
+        if is_recording:
+            (reference / each).mkdir(parents=True, exist_ok=True)
+            (reference / each / _WORDS).write_text(words)
+        return each
+    raise AssertionError

@@ -1,1 +1,0 @@
-"""Each kernel alone."""

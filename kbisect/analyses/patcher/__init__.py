@@ -1,1 +1,0 @@
-"""Whether a patch function fails with none of its pieces bound."""

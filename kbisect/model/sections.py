@@ -1,0 +1,141 @@
+"""The sections of a result, each filled in by one analysis or workload. What trials did not prove is null."""
+
+from dataclasses import dataclass, field
+from typing import Any, NotRequired, TypedDict
+
+ORIGINAL, REFERENCE = "original", "reference"
+
+
+class CoveredKernel(TypedDict):
+    """Code that computed in the place of stock PyTorch, and what it was held against."""
+
+    id: str
+    calls: int | None  # in one run, where they were counted
+    against: str | None  # null if it was not judged
+    why: NotRequired[str]  # it was not judged
+    trusted: NotRequired[bool]  # --trust lets it go unjudged
+
+
+class Coverage(TypedDict):
+    """What a result covers. The counts are of the passes that were compared, the fewest in any trial that passed."""
+
+    compared: bool  # with a reference's tensors
+    judged_by: str  # the rule that the user chose, where they were not
+    forward: int
+    backward: int
+    update: int
+    kernels: list[CoveredKernel]
+    never_ran: list[str]  # patches that a script made, and that nothing called
+    not_finite: str | None  # the reference's first loss, gradient or weight that is not finite
+
+
+def unjudged(coverage: Coverage) -> list[CoveredKernel]:
+    """Returns the kernels that keep a result from being a pass."""
+    kernels = coverage["kernels"] if coverage["compared"] else []
+    return [each for each in kernels if each["against"] is None and not each.get("trusted")]
+
+
+class SourceLine(TypedDict):
+    file: str
+    line: int
+    module: str | None
+    text: str
+
+
+class Named(TypedDict):
+    kind: str | None
+    name: str | None
+    graph: str | None
+    source: SourceLine | None
+
+
+class ShrunkGraph(TypedDict, total=False):
+    ops: int
+    captured_ops: int
+    steps: int
+    function: str
+    script: str  # empty if it needs a file of tensors
+    code: str  # what Inductor generates for it
+    out_of_budget: bool
+
+
+Location = TypedDict(
+    "Location",
+    {
+        "stage": str | None,
+        "kind": str | None,
+        "name": str | None,
+        "graph": str | None,
+        "source": SourceLine | None,
+        "proof": list[int],
+        "with": list[Named],  # further decisions that are needed together
+        "workaround": list[str],
+        "changes": list[str],  # the culprit that was on
+        "status": str,
+        "detail": str,
+        "witness": int,
+        "remarks": list[str],
+        "complete": bool,
+        "suspects": NotRequired[int],  # while it is being narrowed
+        "shrunk": NotRequired[ShrunkGraph | None],
+    },
+)
+
+
+@dataclass(frozen=True)
+class GraphForm:
+    """A smaller or simpler form of a captured graph."""
+
+    ops: list[int]
+    sizes: list[tuple[int, int]] = field(default_factory=list)  # pairs of a captured size and its stand-in
+    real: list[str] | None = None  # the inputs that keep their values; None for all
+    calls: str = "all"  # or only the "last", or the last with "dynamic" shapes
+    is_dynamic: bool = False
+    flags: list[str] = field(default_factory=list)
+    has_backward: bool = False
+    has_layouts: bool = True  # strides and aliasing
+    is_strict: bool = False  # a tighter tolerance
+    workaround: list[str] = field(default_factory=list)
+
+
+Variant = TypedDict("Variant", {"with": list[str], "status": str, "detail": str, "witness": int | None})
+
+
+class Contributor(TypedDict):
+    change: str
+    margin: float | None
+
+
+class StuckSwap(TypedDict):
+    change: str
+    why: str
+
+
+class Rechecked(TypedDict):
+    trials: list[int]
+    gone: list[str]  # the finding's changes that the hunt no longer has
+    detail: str
+
+
+class RecheckSummary(TypedDict):
+    complete: bool
+    all_on: dict[str, Any] | None  # that trial's number, status and detail
+    baseline: dict[str, Any] | None
+
+
+class Correctness(TypedDict):
+    correctness: str  # PASS, FAIL or ERROR
+    max_abs_error: float | None
+    mean_abs_error: float | None
+    reason: str
+
+
+class KernelDiagnosis(Correctness):
+    kernel_type: str
+    rank: int
+    path: str | None
+
+
+class Scores(TypedDict):
+    counts: dict[str, int]
+    fast_p: dict[str, float]

@@ -1,0 +1,1 @@
+"""Writing repros: each writer makes a `Script`, and that is rendered once."""

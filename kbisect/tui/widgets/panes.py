@@ -1,0 +1,166 @@
+"""Scrolling panes that draw only the lines in view: a list with a cursor, styled text, and a trial's output."""
+
+from typing import ClassVar
+
+from rich.cells import chop_cells
+from rich.style import Style
+from rich.text import Text
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+from textual.geometry import Size
+from textual.message import Message
+from textual.scroll_view import ScrollView
+from textual.strip import Strip
+from textual.widgets import Static
+
+from kbisect.export.text import printable
+from kbisect.tui.palette import Palette
+
+_LONGEST_LINE = 4000
+# Only this many of the last lines are wrapped and kept. The log file has the rest.
+_MOST_LINES = 3000
+_SCROLLING: list[BindingType] = [Binding("k", "scroll_up", show=False), Binding("j", "scroll_down", show=False)]
+
+
+class TextLines(ScrollView, can_focus=True):
+    def strip_of(self, text: Text, style: Style) -> Strip:
+        width = self.scrollable_content_region.width
+        text.truncate(width, overflow="ellipsis", pad=True)
+        return Strip(text.render(self.app.console)).apply_style(style).adjust_cell_length(width, style)
+
+    @property
+    def palette(self) -> Palette:
+        return Palette.of(self.app)
+
+
+class Rows(TextLines):
+    COMPONENT_CLASSES: ClassVar[set[str]] = {"rows--cursor"}
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up,k", "move(-1)", show=False),
+        Binding("down,j", "move(1)", show=False),
+        Binding("pageup", "page(-1)", show=False),
+        Binding("pagedown", "page(1)", show=False),
+        Binding("home", "move(-1000000000)", show=False),
+        Binding("end", "move(1000000000)", show=False),
+        Binding("enter", "choose", show=False),
+    ]
+
+    class Moved(Message):
+        """News that the user has moved the cursor."""
+
+    class Chosen(Message):
+        """News that the user has pressed enter on a row, or clicked it twice."""
+
+    cursor = 0
+    count = 0
+    when_empty = ""
+
+    def row(self, index: int, width: int, palette: Palette) -> Text:
+        raise NotImplementedError
+
+    def set_count(self, count: int) -> None:
+        self.count = count
+        self.cursor = max(0, min(self.cursor, count - 1))
+        self.virtual_size = Size(0, count)
+        self.refresh()
+
+    def go_to(self, index: int) -> None:
+        self.refresh_line(self.cursor)
+        self.cursor = max(0, min(index, self.count - 1))
+        self.refresh_line(self.cursor)
+        top, height = round(self.scroll_y), self.scrollable_content_region.height
+        if height and not top <= self.cursor < top + height:
+            new_top = self.cursor if self.cursor < top else self.cursor - height + 1
+            self.scroll_to(y=new_top, animate=False, immediate=True)
+
+    def action_move(self, rows: int) -> None:
+        self.go_to(self.cursor + rows)
+        self.post_message(self.Moved())
+
+    def action_page(self, pages: int) -> None:
+        self.action_move(pages * max(1, self.scrollable_content_region.height - 1))
+
+    def action_choose(self) -> None:
+        if self.count:
+            self.post_message(self.Chosen())
+
+    def on_click(self, event: events.Click) -> None:
+        if offset := event.get_content_offset(self):
+            self.action_move(offset.y + round(self.scroll_y) - self.cursor)
+            if event.chain > 1:
+                self.action_choose()
+
+    def on_resize(self) -> None:
+        self.go_to(self.cursor)
+
+    def render_line(self, y: int) -> Strip:
+        index, palette = y + round(self.scroll_y), self.palette
+        if index >= self.count:
+            filler = f" {self.when_empty}" if index == 0 else ""
+            return self.strip_of(Text.assemble((filler, palette.dim)), self.rich_style)
+        here = index == self.cursor
+        text = Text.assemble("▌" if here else " ", self.row(index, self.scrollable_content_region.width - 1, palette))
+        return self.strip_of(text, self.get_component_rich_style("rows--cursor") if here else self.rich_style)
+
+
+class Page(VerticalScroll):
+    ALLOW_MAXIMIZE = True
+    BINDINGS: ClassVar[list[BindingType]] = _SCROLLING
+
+    text = Text()
+
+    def compose(self) -> ComposeResult:
+        yield Static(self.text)
+
+    def show(self, text: Text) -> None:
+        if text != self.text:
+            if text.plain[:40] != self.text.plain[:40]:
+                self.scroll_home(animate=False)
+            self.text = text
+            self.query(Static).first().update(text)
+
+
+class OutputPane(TextLines):
+    BINDINGS: ClassVar[list[BindingType]] = _SCROLLING
+
+    def __init__(self) -> None:
+        super().__init__(id="output")
+        self.lines: list[str] = []
+        self._data = b""
+        self._trial: int | None = None
+
+    def show(self, trial: int | None, data: bytes) -> None:
+        if (trial, data) != (self._trial, self._data):
+            follow = trial != self._trial or self.is_vertical_scroll_end
+            self._trial, self._data = trial, data
+            self._wrap(follow)
+
+    def on_resize(self) -> None:
+        self._wrap(follow=True)
+
+    def render_line(self, y: int) -> Strip:
+        index = y + round(self.scroll_y)
+        if not self.lines and not index:
+            return self.strip_of(Text.assemble(("No output.", self.palette.dim)), self.rich_style)
+        return self.strip_of(Text(self.lines[index] if index < len(self.lines) else ""), self.rich_style)
+
+    def _wrap(self, follow: bool) -> None:
+        width = max(10, self.content_size.width - 1)
+        raw = self._data.splitlines()
+        rows: list[str] = []
+        while raw and len(rows) < _MOST_LINES:
+            whole = raw.pop()
+            line = printable(whole[:_LONGEST_LINE].decode(errors="backslashreplace")).expandtabs(4)
+            line += f" [{len(whole) - _LONGEST_LINE:,} more bytes]" if len(whole) > _LONGEST_LINE else ""
+            if line.isascii():
+                pieces = [line[start : start + width] for start in range(0, len(line), width)]
+            else:
+                pieces = chop_cells(line, width)
+            rows += reversed(pieces or [""])
+        self.lines = ([f"[{len(raw):,} earlier lines are in the log file]"] if raw else []) + rows[::-1]
+        self.virtual_size = Size(0, len(self.lines))
+        if follow:
+            self.scroll_end(animate=False, x_axis=False)
+        self.refresh()
