@@ -406,3 +406,24 @@ def test_a_hunt_file_and_a_script_of_one_model_agree(project):
     assert declared == answer("--", "python", "train.py")
     assert declared["findings"] == [(["fast@3"], "wrong_result", 16)]
     assert declared["first"] == [0, "forward", "3", "output", ["fast@3"]]
+
+
+@pytest.mark.parametrize("swap", ["Norm.forward = fast", "model.forward = types.MethodType(fast, model)"])
+def test_accelerates_autocast_stays_round_a_swapped_model_whether_that_is_on_or_off(project, swap):
+    script(
+        project,
+        f"""
+        from accelerate import Accelerator
+        class Witness:
+            def __radd__(self, value):
+                assert torch.is_autocast_enabled("cpu") or value.dtype == torch.float64
+                return value + 1e-6
+        model = Norm(16)
+        model.eps = Witness()
+        def fast(self, x): return 1.1 * self.weight * x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        {swap}
+        train(Accelerator(mixed_precision="bf16", cpu=True).prepare(model), 2)
+        """,
+    )
+    (finding,) = hunt(project)["findings"]
+    assert (finding["changes"], finding["status"]) == (["fast@model"], "wrong_result")

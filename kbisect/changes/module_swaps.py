@@ -74,6 +74,10 @@ class ModuleSwaps:
         if own is not ABSENT and any(home_of(each)[0] == "kbisect" and not is_users(each) for each in layers(own)):
             return None  # it has its switch already, and has since been copied or wrapped
         present, is_handed_it = (module.forward, False) if own is ABSENT else switchable(own, usual)
+        is_wrapped = own is not ABSENT and present is not own
+        holders = list(holders_of(own, present)) if is_wrapped else []
+        if is_sealed := is_wrapped and not holders:  # a switch in the wrapper's place would drop what the wrapper does
+            present, is_handed_it = own, False
         replacement = present if is_handed_it else unbound_forward(module, present)
         swap = Swap(name_of(present), site, None, replacement, lambda _: None, "forward", is_site=True)
         try:
@@ -81,9 +85,10 @@ class ModuleSwaps:
                 return None
             if _is_an_adapter(getattr(present, "__self__", present), module):
                 return None
+            if is_sealed:
+                raise NoOriginalError("it lies inside a wrapper that kbisect cannot see into")
         except NoOriginalError as error:
             swap.why_stuck = str(error)
-        holders = [] if present is own or own is ABSENT else list(holders_of(own, present))
         holders += [
             Binding(vars(module), key, each, each)
             for key, each in vars(module).items()

@@ -87,8 +87,10 @@ def holders_of(wrapper: Any, inner: Any, depth: int = _DEEPEST) -> Iterator[Bind
     for owner, key in places:
         if callable(held := getattr(owner, key)) and bare(held) is bare(inner):
             yield Binding(owner, key, held, held)
+        elif depth and callable(held) and "__wrapped__" in getattr(bare(held), "__dict__", {}):
+            yield from holders_of(held, inner, depth - 1)
         elif depth and isinstance(held, FunctionType | MethodType | functools.partial):
-            yield from holders_of(held, inner, depth - 1 if hasattr(bare(held), "__wrapped__") else 0)
+            yield from holders_of(held, inner, 0)
 
 
 def is_other_code(new: Any, old: Any, owners_package: str) -> bool:
