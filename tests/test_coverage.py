@@ -142,7 +142,7 @@ def test_given_changes_are_compared_and_one_that_alters_the_settings_is_not_blam
     assert (culprits(result), "the optimizer's settings (lr)" in result["reason"]) == ([["--fused"]], True)
 
 
-@pytest.mark.parametrize("how", ["--only=epilogue_fusion=False", "--replay=sets.json"])
+@pytest.mark.parametrize("how", ["--only=inductor.epilogue_fusion=False", "--replay=sets.json"])
 def test_an_exact_configuration_sets_its_flag_in_a_command(project, how):
     project.write("sets.json", json.dumps([{"epilogue_fusion": False}]))
     result = hunt(project, "import torch._inductor.config as c; assert c.epilogue_fusion", how, "--no-compare")

@@ -99,7 +99,7 @@ def test_a_read_only_folder_can_be_read_and_refuses_the_rest(project):
 def test_of_two_writers_one_is_refused(project):
     project.write("work.sh", 'while [ -e hold ]; do sleep 0.05; done; [ -z "$1" ]')
     project.write("hold", "")
-    first = project.start("run", "--name=s", "--arg=x", "--", "sh", "work.sh")
+    first = project.start("run", "--name=s", "--arg=x", "--allow-writes=.", "--", "sh", "work.sh")
     wait_until(lambda: list(project.folder.glob("sessions/s/logs/*")))
     for words in (["resume", "s"], ["mark", "s", 1, "bad"]):
         assert "in use by another kbisect" in project.json(*words)["error"]

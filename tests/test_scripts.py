@@ -371,7 +371,7 @@ def test_a_fault_in_the_probe_is_kbisects_own_and_keeps_its_frames(project):
     script(project, WRONG_NORM, fault, "train(build())")
     process = project.start("run", "--", "python", "train.py")
     errors = process.communicate()[1]
-    assert (process.returncode, "kbisect/workloads/script/probe.py" in errors) == (70, True)
+    assert (process.returncode, "kbisect/execution/driver.py" in errors) == (70, True)
     assert "makes no swap" not in errors and "flaky" not in errors
 
 

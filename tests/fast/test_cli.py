@@ -66,7 +66,7 @@ def test_an_unreadable_session_does_not_hide_the_others(scripted):
         ("a.json", b"{'freezing': True}\n"),
         ("a.toml", codecs.BOM_UTF8 + b'"inductor.freezing" = True # why\r\n'),
         ("flägs 1.txt", b"freezing = true"),
-        ("flags.yaml", b"# for speed\r\ninductor:\r\n  freezing: true\r\n"),
+        ("flags.yaml", b"# for speed\r\ninductor.freezing: true\r\n"),
         ("FLAGS.YML", b"\xef\xbb\xbf---\nfreezing: True"),
     ],
 )
