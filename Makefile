@@ -43,4 +43,6 @@ $(VENV)/.runtime: pyproject.toml constraints.txt
 
 $(VENV)/.dev: $(VENV)/.runtime
 	$(PIP) --no-compile --editable '.[cluster,cuda,dev]'
+	@# A trial's writes are dropped, its .pyc files too, so each would otherwise compile these anew.
+	$(BIN)/python -c 'import lightning, wandb; from transformers import GPT2Model, LlamaModel, Trainer'
 	touch $@

@@ -4,7 +4,7 @@ import sys
 import venv
 
 import pytest
-from support import culprits, wait_until
+from support import culprits, variants, wait_until
 
 PYTHON = ["--", sys.executable, "train.py"]
 INDUCTOR = "torch._inductor.config."
@@ -241,7 +241,7 @@ def test_a_flag_is_made_to_arrive_or_said_not_to_have(project):
     assert (lost["outcome"], "knobs.fast=True never arrived" in lost["reason"]) == ("inconclusive", True)
 
 
-@pytest.mark.parametrize("given", [[], ["--flag=dynamo.assume_static_by_default=true"]])
+@pytest.mark.parametrize("given", variants([[], ["--flag=dynamo.assume_static_by_default=true"]], in_ci=[[]]))
 @pytest.mark.slow
 def test_a_flag_under_an_alias_is_discovered_and_held(project, given):
     script = """

@@ -163,7 +163,7 @@ def test_an_optimizers_fault_is_one_of_the_update_at_the_line_of_its_assignment(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("last", "found"), [("right", []), ("wrong", [[SILU]])])
+@pytest.mark.parametrize(("last", "found"), [pytest.param("right", [], marks=pytest.mark.variant), ("wrong", [[SILU]])])
 def test_each_script_of_a_shell_command_has_a_reference_of_its_own(project, last, found):
     text = "F.silu = fast_silu\ntrain(build(*[nn.Linear(16, 16)] * len(sys.argv[2:])), 2)"
     command = ["sh", "-c", f"python train.py right; python train.py {last} 2"]
@@ -171,7 +171,7 @@ def test_each_script_of_a_shell_command_has_a_reference_of_its_own(project, last
     assert (result["outcome"], culprits(result)) == ("found" if found else "no_failure", found)
 
 
-@pytest.mark.slow
+@pytest.mark.variant
 def test_tests_that_xdist_would_deal_out_are_compared(project):
     text = """
         import pytest
@@ -183,7 +183,7 @@ def test_tests_that_xdist_would_deal_out_are_compared(project):
     assert (result["outcome"], result["coverage"]["update"]) == ("no_failure", 6)
 
 
-@pytest.mark.slow
+@pytest.mark.variant
 def test_the_repro_of_a_window_that_only_the_kernel_reads_passes_once_it_is_mended(project):
     project.write(
         "attention.py",

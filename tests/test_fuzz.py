@@ -104,7 +104,7 @@ def test_fuzzing_a_test_from_python_with_pins_overrides_and_exclusions(project):
     assert [(finding.changes, finding.status) for finding in result.findings] == [(["knobs.tile=3"], "wrong_result")]
 
 
-@pytest.mark.slow
+@pytest.mark.variant
 def test_the_repro_of_a_fuzz_compiles_although_the_hunt_does_not(project):
     project.write("knobs.py", CONFIG)
     project.hunt("""

@@ -50,7 +50,7 @@ def run(project, *words):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.variant
 def test_the_starters_repro_reads_as_a_person_would_write_it(project):
     project.run("init")
     project.run("run", "hunt.py")

@@ -1,7 +1,7 @@
 """Hunt files, end to end: each kind of change and each keyword."""
 
 import pytest
-from support import ROOT, by_change, culprits
+from support import ROOT, by_change, culprits, variants
 
 import kbisect
 
@@ -17,7 +17,7 @@ def test_python_api_finds_the_starter_bug(project):
         kbisect.run("hunt.py", max_trial=3)
 
 
-@pytest.mark.parametrize("name", ["kernels", pytest.param("compile", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", variants(["kernels", "compile"], in_ci=["kernels"]))
 def test_demos_name_their_culprits(project, name):
     result = project.json("demo", name)
     assert (result["exit"], result["outcome"]) == (0, "found")

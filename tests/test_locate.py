@@ -47,7 +47,7 @@ def hunt_of(project, name):
     """)
 
 
-@pytest.mark.parametrize("name", variants(CASES, in_ci=["double_and_peek", "limit"]))
+@pytest.mark.parametrize("name", variants(CASES, in_ci=["double_and_peek"]))
 @pytest.mark.slow
 def test_a_public_miscompile_is_named_and_reproduced(project, name):
     case = CASES[name]
@@ -86,7 +86,7 @@ def test_a_compiler_that_dies_is_followed_to_the_decision(project, fault, status
     assert (named(result), result["location"]["status"]) == (TANH, status)
 
 
-@pytest.mark.slow
+@pytest.mark.variant
 def test_a_scripts_culprit_is_located_with_its_flag_on(project):
     fault = "x = lowering.mul(x, 2) if config.max_fusion_size == 9 else x"
     ending = """
@@ -144,7 +144,7 @@ def test_a_stale_graph_cache_forbids_no_failure(project):
     assert named(project.json("resume", "--locate", "--shrink", 0))[:3] == ("aot", "cache", "AOTAutogradCache")
 
 
-@pytest.mark.slow
+@pytest.mark.variant
 def test_a_cure_that_only_hides_the_fault_says_so(project):
     project.write(
         "hunt.py", PLANTED.format(fault="x = x if config.cpp.simdlen == 1 else lowering.mul(x, 2)") + AS_A_HUNT

@@ -157,8 +157,8 @@ def test_each_kind_of_swap_is_listed_and_can_be_turned_off_and_nothing_else_is(p
     [
         ("x * x.sigmoid()", "x * x.sigmoid().detach()", "silu@torch.nn.functional.silu"),
         ("F.silu(gate) * up", "F.silu(up) * gate", "Fused@5"),
-        ("torch.pi / 2", "1.57", "sine@torch.ops.aten.sin"),
-        ("self.weight, 1e-6)", "self.weight, 1e-3)", "FastNorm@4"),
+        pytest.param("torch.pi / 2", "1.57", "sine@torch.ops.aten.sin", marks=pytest.mark.variant),
+        pytest.param("self.weight, 1e-6)", "self.weight, 1e-3)", "FastNorm@4", marks=pytest.mark.variant),
     ],
 )
 def test_off_is_the_original_code(project, right, wrong, culprit):

@@ -1,7 +1,7 @@
 """Shadow runs, shrinking and standalone repros."""
 
 import pytest
-from support import ROOT, culprits
+from support import ROOT, culprits, variants
 
 TAIL_MASK = """
     import torch
@@ -39,7 +39,7 @@ def test_one_site_among_256_takes_a_few_trials(project):
     assert blind["trials"] > 12
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", variants(["float32", "bfloat16"], in_ci=["float32"]))
 def test_a_right_layernorm_in_distilgpt2_is_left_alone(project, dtype):
     text = (ROOT / "examples/distilgpt2.py").read_text().replace("variance_correction = 1", "variance_correction = 0")
     if dtype == "bfloat16":  # which most CPUs multiply slowly

@@ -163,12 +163,12 @@ def test_other_ways_to_bind_are_seen_and_wrappers_and_adapters_are_not(project):
     assert lines == ["right"] * len(OTHERS), errors
 
 
-@pytest.mark.slow
+@pytest.mark.variant
 @pytest.mark.parametrize(
     ("swap", "culprit"),
     [
         ("model.own.forward = lambda x: fast(x, SLOPE)", "lambda@own"),
-        pytest.param("model.held = lambda x: fast(x, SLOPE)", "lambda@held", marks=pytest.mark.variant),
+        ("model.held = lambda x: fast(x, SLOPE)", "lambda@held"),
     ],
 )
 def test_such_a_swap_is_blamed_only_when_wrong_and_has_a_repro(project, swap, culprit):
@@ -187,7 +187,7 @@ def hunted(project, *lines):
     return project.json("run", "--repeat=1", "--shrink=0", "--", "python", "run.py")
 
 
-@pytest.mark.slow
+@pytest.mark.variant
 def test_a_class_that_is_swapped_for_the_build_alone(project):
     lines = ["from unittest import mock", "with mock.patch('net.Act', functools.partial(Module)): model = net.Net()"]
     assert culprits(hunted(project, *lines, "model(torch.randn(8, 4))")) == [["Module@own"]]
@@ -210,7 +210,7 @@ def test_what_has_no_sure_original_is_neither_blamed_nor_passed(project):
     assert (result["outcome"], stuck) == ("inconclusive", ["Fused", "fast"])
 
 
-@pytest.mark.slow
+@pytest.mark.variant
 def test_a_fused_loss_may_give_empty_logits(project):
     result = hunted(
         project,

@@ -37,7 +37,7 @@ def requests(project, tracker):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tracker", variants(SETTINGS, in_ci=["wandb", "trackio", "comet_ml"]))
+@pytest.mark.parametrize("tracker", variants(SETTINGS, in_ci=["wandb", "trackio"]))
 def test_a_trial_sends_nothing_unless_uploads_are_allowed(project, tracker, requests):
     words = ["--env=A=1", "--only=A=1", "--repeat=1", "--max-trials=1", "--", "python", "tracked.py", tracker, SERVER]
     result = project.json("run", *words)
@@ -48,7 +48,7 @@ def test_a_trial_sends_nothing_unless_uploads_are_allowed(project, tracker, requ
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tracker", ["wandb", "clearml"])
+@pytest.mark.parametrize("tracker", variants(["wandb", "clearml"], in_ci=["wandb"]))
 def test_a_script_that_fails_only_because_its_tracker_is_off_has_no_culprit(project, tracker, requests):
     result = project.json("run", "--env=FETCH=1", "--repeat=1", "--", "python", "tracked.py", tracker, SERVER)
     assert (result["outcome"], result["findings"], requests()) == ("inconclusive", [], [])

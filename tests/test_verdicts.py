@@ -4,7 +4,7 @@ import os
 import textwrap
 
 import pytest
-from support import by_change, culprits
+from support import by_change, culprits, variants
 
 SEEDS = range(int(os.environ.get("KBISECT_TEST_SEEDS", "1")))
 ANSWERS = {
@@ -39,9 +39,7 @@ def hunt(project, text, *options):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("generation")) for name in ANSWERS]
-)
+@pytest.mark.parametrize("name", variants(ANSWERS, in_ci=ANSWERS.keys() - {"generation_right", "generation_wrong"}))
 def test_a_known_answer(project, name, seed):
     result = hunt(project, f"hunt = {name}()", f"--seed={seed}")
     expected = ("found", [[ANSWERS[name]]]) if ANSWERS[name] else ("no_failure", [])
@@ -58,7 +56,7 @@ def test_comparing_nothing_is_no_pass(project):
     assert (result["outcome"], "Nothing could be compared" in result["reason"]) == ("inconclusive", True)
 
 
-@pytest.mark.slow
+@pytest.mark.variant
 def test_a_right_bf16_kernel_passes_200_steps(project):
     result = hunt(project, "hunt = training([kbisect.Replace(nn.RMSNorm, right_norm)], 200, dtype='bf16')")
     assert (result["outcome"], result["notes"], result["compared"]) == ("no_failure", [], 200 * 14)
