@@ -70,6 +70,8 @@ class HuntScreen(FindingActions):
         item, palette = self.trials.item, Palette.of(self.app)
         # The tree shows the selection, except while a trial is the thing being looked at.
         watched = item if item and (not self.changes.has_focus or self.is_watching) and not self._shows_result else None
+        if self.session.history.trials and not self.session.state.changes:
+            self.changes.when_empty = "No changes."
         self.changes.show(self.session.state.changes, watched.on if watched else self.selection, self._standings)
         selected = f"{self.selection.bit_count()} of {self.present.bit_count()} selected"
         what = f"in trial {watched.number}" if watched else selected
