@@ -11,7 +11,7 @@ from test_contract import has_all_keys_of
 
 from kbisect.hunts import current_result
 
-RELEASES = ["8c3ceb4", "c095e1d"]
+RELEASES = {"8c3ceb4": 1, "c095e1d": 2}  # each with the format that it saves
 FILES = {
     "hunt.py": (ROOT / "kbisect/demos/starter.py").read_text(),
     "curve.py": """
@@ -72,7 +72,7 @@ def test_a_released_session(project, tmp_path_factory, release, name):
     for session, limit in (("finished", []), ("halfway", ["--max-trials=2"])):
         project.run(command, f"--name={session}", *limit, *words, PYTHONPATH=str(old))
         saved[session] = json.loads(project.run("show", session, "--trials", "--json", PYTHONPATH=str(old)).stdout)
-        assert project.session(session).state.format_version == 1
+        assert project.session(session).state.format_version == RELEASES[release]
         shown = project.json("show", session, "--trials")
         assert has_all_keys_of(saved[session], shown)
         assert all(
