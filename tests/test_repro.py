@@ -1,8 +1,6 @@
 """The repro writer, in this process: values come back as they were, and a script fails only for the bug."""
 
-import ast
 import importlib.util
-import linecache
 import math
 import sys
 import uuid
@@ -86,7 +84,7 @@ def test_an_excerpt_holds_what_a_kernel_needs_and_no_more(tmp_path):
 def exit_code_of(text, monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     try:
-        exec(compile(ast.parse(text), "repro.py", "exec"), {"__name__": "__main__", "__file__": "repro.py"})
+        exec(compile(text, "repro.py", "exec"), {"__name__": "__main__", "__file__": "repro.py"})
     except (SystemExit, AssertionError):
         return 1
     return 0
@@ -107,5 +105,4 @@ def test_a_plain_repro_fails_until_the_kernels_file_is_mended(folder, monkeypatc
         (False, 1)
     ] * 2
     path.write_text(KERNEL.format(slope=1))
-    linecache.clearcache()
     assert [exit_code_of(text, monkeypatch) for text in texts] == [0, 0]
