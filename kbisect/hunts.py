@@ -51,6 +51,7 @@ def start_session(workload: Workload, given: dict[str, Any], store: Store, name:
             raise UsageError(f"{how.flags[0]} is for {how.only_for.format(how.flags[0])}.")
     workload, options = _updated(workload, given), _updated(Options(), given)
     workload.check(options)
+    workload.check_references(options)
     if options.gpus_per_trial and not options.ray and options.gpus_per_trial > len(gpus := visible_gpus()):
         raise UsageError(f"--gpus-per-trial is {options.gpus_per_trial}, but {len(gpus)} GPUs are visible.")
     analyses = _checked([kind() for kind in ANALYSES], given, workload)

@@ -3,6 +3,7 @@
 from kbisect.analyses.compiler.parent import GraphCaches, Locator
 from kbisect.analyses.diagnose import EachKernelAlone
 from kbisect.analyses.divergence.parent import FirstDivergenceFinder
+from kbisect.analyses.kernels.parent import KernelChecker
 from kbisect.analyses.patcher import PatcherControl
 from kbisect.analyses.sanitize.parent import Sanitizer
 from kbisect.analyses.shadow.parent import ShadowRun
@@ -28,6 +29,7 @@ WORKLOADS: list[type[Workload]] = [
 ANALYSES: list[type[Analysis]] = [
     FirstDivergenceFinder,
     ShadowRun,
+    KernelChecker,
     PatcherControl,
     EachKernelAlone,
     Sanitizer,

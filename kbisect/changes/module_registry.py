@@ -5,6 +5,7 @@ import gc
 import inspect
 import itertools
 import sys
+import traceback
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -18,11 +19,14 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from kbisect.changes.bindings import plain_function
+from kbisect.instrument import internals
 from kbisect.instrument.internals import untraced
 from kbisect.instrument.patches import patch
 from kbisect.model import quirks
+from kbisect.model.divergence import OUTSIDE
 
 _OLDEST_GENERATION = 2
+MODULE_CALL = internals.module_call.__code__
 _CONTAINERS = (list, tuple, dict, OrderedDict)
 
 
@@ -58,6 +62,7 @@ class ModuleRegistry:
         # By id. torch's weak dictionaries call a key's `__getattr__`, which fails in a wrapper that is half built.
         self._by_id: dict[int, ModuleRecord] = {}
         self._is_paused = False
+        self._sites = weakref.WeakKeyDictionary[nn.Module, str]()
         self._on_new_class, self._is_a_swap, self._classes = on_new_class, is_a_swap, weakref.WeakSet[type]()
         self._watch()
         gc.callbacks.append(self._around_collection)
@@ -84,6 +89,18 @@ class ModuleRegistry:
         parts = {id(part) for each in built for _, part in _children(each)}
         parts |= {id(part) for each in built for part in self.of(each).children.values()}
         return [each for each in built if id(each) not in parts]
+
+    def site_of(self, frame: FrameType) -> str:
+        """Returns the name of the innermost module whose call has led to a frame."""
+        for module in modules_round(frame):
+            if module not in self._sites:
+                self._sites[module] = ""
+                for top in self.models:
+                    root = "model" if any(True for _ in top.parameters()) else type(top).__name__
+                    self._sites.update({part: site or root for site, part in sites_in(top)})
+            if site := self._sites[module]:
+                return site
+        return OUTSIDE
 
     def _note(self, module: nn.Module) -> ModuleRecord:
         key = id(module)
@@ -200,3 +217,8 @@ def sites_in(top: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             seen.add(id(module))
             yield site, module
             waiting += [(f"{site}.{name}".lstrip("."), child) for name, child in _children(module)][::-1]
+
+
+def modules_round(frame: FrameType) -> Iterator[nn.Module]:
+    """Yields the modules whose calls have led to a frame, the innermost first."""
+    return (each.f_locals["self"] for each, _ in traceback.walk_stack(frame) if each.f_code is MODULE_CALL)

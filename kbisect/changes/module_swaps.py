@@ -122,6 +122,7 @@ class ModuleSwaps:
             raise NoOriginalError(f"it may also do the work of `{neighbour}`, which has been taken out beside it")
         elif (plain := self._replaced_by(module)) is not None:  # type: ignore[assignment]
             swap.kernel, swap.key = kind.__name__, swap.what.rpartition(".")[2]
+            swap.unquantised = plain if _is_packed(module) else None
             swap.original = self._originals_forward(plain, module, by_value=True)
         elif native := getattr(kind, quirks.NATIVE_FORWARD, None):
             chosen = vars(module).get(quirks.PICKED_FORWARD, swap.replacement)
@@ -149,8 +150,8 @@ class ModuleSwaps:
         # A new head or an adapter changes the model, and is no swap: it is torch's own, or has other weights.
         if (old := self._predecessor(module)) is None:
             return None
-        is_packed = any(not each.is_floating_point() for each in (*module.parameters(), *module.buffers()))
-        return old if size_of(module) == size_of(old) or (size_of(module) < size_of(old) and is_packed) else None
+        is_smaller = size_of(module) < size_of(old) and _is_packed(module)
+        return old if size_of(module) == size_of(old) or is_smaller else None
 
     def _fused_with(self, module: nn.Module) -> str | None:
         if (old := self._predecessor(module)) is None:
@@ -171,6 +172,11 @@ class ModuleSwaps:
                     self._gaps[id(new)] = {
                         name: size_of(old) for name, old, now in near if type(now) is nn.Identity and now is not old
                     }
+
+
+def _is_packed(module: nn.Module) -> bool:
+    tensors = (*module.parameters(), *module.buffers())
+    return any(not each.is_floating_point() or each.element_size() == 1 for each in tensors)
 
 
 def _is_an_adapter(other: Any, module: nn.Module) -> bool:

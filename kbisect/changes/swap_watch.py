@@ -5,12 +5,13 @@ What differs from that when a model is called is a swap, unless it is a library'
 """
 
 import functools
+import gc
 import inspect
 import math
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from types import CodeType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -25,7 +26,17 @@ from kbisect.changes.module_swaps import ModuleSwaps
 from kbisect.changes.namespaces import Namespace, is_library, take_spaces
 from kbisect.changes.patchers import is_module_class
 from kbisect.changes.swaps import Function, Swap, Switchboard, mark_ran
-from kbisect.changes.wrappers import OWN_PACKAGES, bare, holders_of, home_of, inside, is_other_code, is_users, name_of
+from kbisect.changes.wrappers import (
+    OWN_PACKAGES,
+    bare,
+    dotted_name,
+    holders_of,
+    home_of,
+    inside,
+    is_other_code,
+    is_users,
+    name_of,
+)
 from kbisect.instrument.patches import after_import, around_imports, patch, wrap
 from kbisect.model.places import is_local_file
 from kbisect.model.quirks import is_triton_kernel
@@ -34,7 +45,7 @@ _FULL_SCANS = 12
 
 
 class ClassSwap(NamedTuple):
-    """A class that is no module, in the place of a library's. It cannot be turned off."""
+    """A class that is no module, in the place of a library's."""
 
     kernel: str
     what: str
@@ -55,6 +66,7 @@ class SwapWatch:
         self._put_here: dict[int, Any] = {}
         self._rebound_names: list[Swap] = []  # held for good, as no module holds them
         self._scans = 0
+        self._new_classes: list[Swap] = []
         self.other_classes: dict[type, ClassSwap] = {}
         self.libraries: list[str] = []  # those that the user's code imported, in that order
         self.is_library_aliased = False  # one of them took in a swap as it was imported
@@ -98,6 +110,11 @@ class SwapWatch:
                 self._rebound_names.append(swap)
                 yield swap
         yield from self._modules.scan()
+        for swap in self._new_classes:
+            yield swap
+            _mark_when_built(swap)
+        self._rebound_names += self._new_classes
+        self._new_classes = []
 
     def _bindings(self) -> Iterator[tuple[Namespace, Binding]]:
         for space in list(self._spaces.values()):
@@ -122,7 +139,14 @@ class SwapWatch:
             own = (base for base in new.__mro__ if base not in old.__mro__ and home_of(base)[0] != "torch")
             methods = (inspect.unwrap(plain_function(each)) for base in own for each in vars(base).values())
             codes = [each.__code__ for each in methods if inspect.isfunction(each)]
-            self.other_classes.setdefault(new, ClassSwap(new.__name__, space.name_of(binding.key), home, codes))
+            what = space.name_of(binding.key)
+            if new not in self.other_classes and space.label == home and not space.is_table:
+                swap = Swap(new.__name__, what, old, new, lambda _: None, str(binding.key))
+                swap.is_single_call = swap.is_function = False
+                self._new_classes.append(swap)
+            for swap in (each for each in self._new_classes if each.replacement is new and home not in each.watched):
+                swap.watched.append(home)
+            self.other_classes.setdefault(new, ClassSwap(new.__name__, what, home, codes))
 
     def _take(self, name: str, module: Any) -> None:
         package = name.partition(".")[0]
@@ -239,6 +263,31 @@ class SwapWatch:
             if forward := (space.before if space else vars(base)).get("forward"):
                 return forward, self._homes.get(id(base), "")
         raise AssertionError
+
+
+def keep_out(kind: str, home: ModuleType) -> None:
+    """Has a library's module drop each assignment of the class with this dotted name."""
+
+    class Unchanging(type(home)):  # type: ignore[misc]
+        def __setattr__(self, name: str, value: Any) -> None:
+            if not (isinstance(value, type) and dotted_name(value) == kind):
+                super().__setattr__(name, value)
+
+    home.__class__ = Unchanging
+
+
+def _mark_when_built(swap: Swap) -> None:
+    """Marks a class as having run once it has an instance."""
+
+    def build(usual: Function, /, *args: Any, **kwargs: Any) -> Any:
+        mark_ran(swap.id)
+        return usual(*args, **kwargs)
+
+    if any(swap.replacement in type(each).__mro__ for each in gc.get_objects()):
+        mark_ran(swap.id)
+    else:
+        with suppress(TypeError):  # a compiled class cannot be patched
+            wrap(swap.replacement, "__init__", build)
 
 
 def _as_a_method(value: Any) -> Function:

@@ -36,6 +36,9 @@ class Swap:
     is_site: bool = False  # a module's forward
     is_single_call: bool = True  # the original can be run beside it, on a copy of its arguments
     is_function: bool = True  # and not a class or a setting, round which nothing can stand
+    is_reference: bool = False  # nobody patched it in: its original is a reference, or a library's plain path
+    is_stock: bool = False  # a library's fast path that is plain torch
+    unquantised: Any = None  # of a quantised layer: the module that it was made from
     switch: Any = None  # what stands in its place while it is on
 
     @property

@@ -53,6 +53,10 @@ def name_of(value: Any) -> str:
     return str(getattr(bare(value), "__name__", type(bare(value)).__name__)).strip("<>")
 
 
+def dotted_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
 def layers(value: Any, stops: tuple[Any, ...] = ()) -> Iterator[Any]:
     """Yields a function and what it wraps, from the outside in, as far as the user's own code or any of `stops`."""
     for _ in range(_DEEPEST):

@@ -8,13 +8,13 @@ from typing import Any
 
 from kbisect import wire
 from kbisect.bits import members
-from kbisect.engine.parts import Part, Workload
+from kbisect.engine.parts import Part
 from kbisect.engine.planner import SessionPlanner
 from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.errors import name_some, resume_command
 from kbisect.model.changes import settings_as_lines
 from kbisect.model.result import Finding, FindingKind, Outcome, Result
-from kbisect.model.sections import Coverage, unjudged
+from kbisect.model.sections import PROPERTIES, Coverage, unjudged
 from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Trial, Verdict
 from kbisect.process.jobs import Job
 from kbisect.search.model import PASS, TRIES_WHEN_INVALID, Discovery, Doubt, Plan, Request
@@ -95,7 +95,7 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
     is_waiting = bool(plan.request) or any(not part.is_optional for part, _ in needs)
     if not is_waiting:
         try:
-            gap = cover(view, planner.workload, coverage)
+            gap = cover(planner, plan, coverage)
         except JobNeeded as need:
             needs.append((planner.workload, need))
             is_waiting = not is_failing  # a failure stands without it
@@ -115,10 +115,10 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
         is_judged = any(seen.outcome == PASS for seen in view.observations)
         result.reason = f"{result.reason} {gap if is_judged else ''}".strip()
         result.outcome = Outcome.INCONCLUSIVE if result.reason else Outcome.NO_FAILURE
-        if result.compared and not (result.reason or view.present or view.traits.compiles):
+        if result.compared and not (result.reason or view.present or view.traits.compiles or coverage["kernels"]):
             result.reason = _ONLY_ITSELF
         result.reason = f"{result.reason} {planner.workload.beyond_a_pass(view)}".strip()
-    recheck, first = Recheck(planner, result), needs[0][1] if needs else None
+    recheck, first = Recheck(planner, plan, result), needs[0][1] if needs else None
     own = recheck.explain(has_search_ended=not plan.request)
     return result, (own or first) if result.recheck else (first or own)
 
@@ -243,10 +243,11 @@ def _why_kernels_are_unjudged(view: JournalView, coverage: Coverage) -> str:
     if not (kernels := unjudged(coverage)):
         return ""
     names = list(dict.fromkeys(each["id"].partition("@")[0] for each in kernels))
+    reference = resume_command(view.session.name, f"--reference={names[0]}=DOTTED.NAME")
     trust = resume_command(view.session.name, *(f"--trust={name}" for name in names[:8]))
     return (
-        f"{name_some([each['id'] for each in kernels], 4)} ran, and could not be judged. To judge one, put it in the "
-        f"place of plain code by a monkeypatch or in a hunt file. {trust} lets them go unjudged."
+        f"{name_some([each['id'] for each in kernels], 4)} ran, and could not be judged. {reference} holds one against "
+        f"plain code of yours. {trust} lets them go unjudged."
     )
 
 
@@ -257,11 +258,14 @@ def why_not_finite(coverage: Coverage) -> str:
     )
 
 
-def cover(view: JournalView, workload: Workload, coverage: Coverage) -> str:
+def cover(planner: SessionPlanner, plan: Plan, coverage: Coverage) -> str:
     """Has the workload complete the coverage. Returns why that is too little for a pass, or "" if it is enough."""
-    reason = workload.cover(view, coverage)
+    view = planner.view
+    for analysis in planner.analyses:
+        analysis.prepare_coverage(view, plan)
+    reason = planner.workload.cover(view, coverage)
     for kernel in coverage["kernels"]:
-        if kernel["against"] is None and view.session.state.options.trusts(kernel["id"]):
+        if kernel["against"] in (None, PROPERTIES) and view.session.state.options.trusts(kernel["id"]):
             kernel["trusted"] = True
     return f"{reason} {_why_kernels_are_unjudged(view, coverage)}".strip()
 
@@ -274,8 +278,8 @@ def runs_to_settle(finding: Finding) -> int:
 class Recheck:
     """Settles whether findings still fail. Unasked, it settles those from before an edit, once the search has ended."""
 
-    def __init__(self, planner: SessionPlanner, result: Result) -> None:
-        self.planner, self.result = planner, result
+    def __init__(self, planner: SessionPlanner, plan: Plan, result: Result) -> None:
+        self.planner, self.plan, self.result = planner, plan, result
         self.view, self.history = planner.view, planner.session.history
         self._needs: list[JobNeeded] = []
 
@@ -318,13 +322,13 @@ class Recheck:
     def _settle(self, finding: Finding, is_asked: bool) -> None:
         view, session = self.view, self.planner.session
         own = 0 if finding.kind == FindingKind.CURE else session.mask(finding.changes) & view.present
-        on = self.planner.workload.as_of_today(view, own | view.problem.pinned)
+        on = 0 if finding.check else self.planner.workload.as_of_today(view, own | view.problem.pinned)
         signature = finding.signature or session.history.trials[finding.witness or 0].verdict.signature
         finding.now = finding.rechecked = None
         job = next(filter(None, (each.recheck_job(view, finding) for each in self.planner.analyses)), None)
-        if (runs := self._runs(on, runs_to_settle(finding), signature, is_asked, job)) is None:
+        if (runs := self._runs(on, runs_to_settle(finding), signature, is_asked, job, finding)) is None:
             return
-        verdicts = [view.verdict(trial) for trial in runs]
+        verdicts = [_verdict_on(finding, view.verdict(trial)) for trial in runs]
         failed = sorted((each for each in verdicts if each.status.failed), key=lambda each: each.signature != signature)
         passes = [each for each in verdicts if each.status == Status.PASS]
         idle = [change for change in finding.changes if passes and all(change in each.idle for each in passes)]
@@ -345,7 +349,13 @@ class Recheck:
         return self.view.is_current(witness) and not (witness.at or self.history.kept)
 
     def _runs(
-        self, on: int, wanted: int, signature: str | None, is_asked: bool = True, job: Job[Any] | None = None
+        self,
+        on: int,
+        wanted: int,
+        signature: str | None,
+        is_asked: bool = True,
+        job: Job[Any] | None = None,
+        finding: Finding | None = None,
     ) -> list[Trial] | None:
         """Returns a set's runs once it has failed with this signature or has had enough. None while it needs more."""
         view, history = self.view, self.history
@@ -354,7 +364,8 @@ class Recheck:
             runs = [trial for trial in runs if trial.number > (history.recheck_after or 0)]
         elif job is None:
             runs += [history.trials[seen.trial] for seen in view.observations if seen.on == on]
-        judged = [verdict for verdict in map(view.verdict, runs) if verdict.status != Status.INVALID]
+        verdicts = (_verdict_on(finding, view.verdict(trial)) for trial in runs)
+        judged = [verdict for verdict in verdicts if verdict.status != Status.INVALID]
         has_failed = any(each.status.failed and signature in (None, each.signature) for each in judged)
         if has_failed or len(judged) >= wanted or len(runs) - len(judged) >= TRIES_WHEN_INVALID + len(judged):
             return runs
@@ -391,7 +402,7 @@ class Recheck:
         """Returns why the trial with everything on is no pass. A crash is mended although nothing is compared."""
         self.result.coverage = coverage = counted(self.view, [self.view.verdict_of(all_on)])
         try:
-            gap = cover(self.view, self.planner.workload, coverage)
+            gap = cover(self.planner, self.plan, coverage)
         except JobNeeded as need:
             self._needs.append(need)
             return ""
@@ -404,6 +415,21 @@ class Recheck:
             return None
         trial = max(runs, key=lambda each: (each.verdict.status.failed, each.verdict.status == Status.PASS))
         return {"status": trial.verdict.status.value, "detail": trial.verdict.detail, "trial": trial.number}
+
+
+def _verdict_on(finding: Finding | None, verdict: Verdict) -> Verdict:
+    """Returns what a trial says of a finding. A run of the checks has a verdict for each kernel."""
+    if finding is None or not finding.check:
+        return verdict
+    rows = [
+        row
+        for row in verdict.sites
+        if {row["change"], row["change"].partition("@")[0]} & {*finding.changes, *finding.kernel_wide}
+    ]
+    if not rows:  # the kernel no longer runs, unless the run was cut short
+        return verdict if verdict.status == Status.INVALID else Verdict(Status.PASS)
+    worst = max(rows, key=lambda row: (Status(row["status"]).failed, row["status"] != Status.PASS))
+    return Verdict(Status(worst["status"]), worst["detail"], worst["signature"])
 
 
 def _now_of(outcome: dict[str, Any] | None) -> str | None:

@@ -22,6 +22,7 @@ from kbisect.process.runner import THIS_MACHINE
 Fingerprint = dict[str, dict[str, str]]
 
 WORKERS = "the workers"
+_LISTS, _NONE = ("--reference",), "none"  # options that a fingerprint lacks while they are empty
 _TELLING_VARIABLES = re.compile(r"(TORCHINDUCTOR|TORCHDYNAMO|TORCH_COMPILE|TRITON|NVIDIA_TF32)_(?!.*(DIR|PATH|HOME)$)")
 # A file written this recently may be written again within the same tick of the file system's clock.
 _UNSETTLED_SECONDS = 0.05
@@ -117,14 +118,19 @@ class Fingerprinter:
         return {
             "files": {name: self._hash(os.path.normpath(self._root / name)) for name in fingerprint["files"]},
             "packages": {name: version(name, old) for name, old in fingerprint["packages"].items()},
-            "settings": {name: self._settings.get(name, old) for name, old in fingerprint["settings"].items()},
+            "settings": {name: self._settings.get(name, old) for name, old in fingerprint["settings"].items()}
+            | {
+                name: self._settings.get(name, _NONE)
+                for name in _LISTS
+                if name in self._settings | fingerprint["settings"]
+            },
         }
 
     def differences(self, fingerprint: Fingerprint) -> list[str]:
         found = []
         for part, states in self.present_state(fingerprint).items():
             for name, now in states.items():
-                if (before := fingerprint[part][name]) != now:
+                if (before := fingerprint[part].get(name, _NONE)) != now:
                     in_words = part == "packages" or name.startswith(("--", "Python", WORKERS))
                     found.append(f"{name} ({before} to {now})" if in_words else name)
         return found

@@ -226,6 +226,12 @@ class Engine:
         self.scheduler.record_discovery()
         self._must_plan, self._reviewed = True, False  # review old results now that the workers are known
 
+    def reload_options(self) -> None:
+        """Reloads after a change to an option on which results depend."""
+        self._unload()
+        vars(self.workers).pop("fingerprinter", None)
+        self.reload()
+
     def _unload(self) -> None:
         self.scheduler.abandon()
         self.workers.unload()
@@ -359,6 +365,15 @@ class Controls:
     def trust(self, kernel: str) -> None:
         options = self.session.state.options
         self.session.set_options(replace(options, trust=[*options.trust, kernel]))
+
+    @_posted
+    def add_reference(self, words: str) -> None:
+        options = replace(self.session.state.options, reference=[*self.session.state.options.reference, words])
+        self.engine.planner.workload.check_references(options)
+        self.session.set_options(options)
+        self.engine.between_jobs(self.engine.reload_options)
+        self._lift_budget()
+        self.engine.searching = True
 
     @_posted
     def allow_writes(self, path: str) -> None:

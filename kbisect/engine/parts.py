@@ -169,6 +169,10 @@ class Workload(Source, Part):
     def check(self, options: Options) -> None:
         """Refuses the options that it would ignore."""
 
+    def check_references(self, options: Options) -> None:
+        if options.reference and not self.is_checked:
+            raise UsageError("--reference is for a plain command. In a hunt file, put the kernel in with Replace.")
+
     def located(self, session_folder: Path) -> Self:
         """Returns the workload with the paths that hold on this machine now."""
         for path in self.files:
@@ -222,6 +226,9 @@ class Analysis(Part):
     def recheck_job(self, view: JournalView, finding: Finding) -> Job[Any] | None:
         """Returns the job that shows a finding of this analysis, where a plain trial would not."""
         return None
+
+    def prepare_coverage(self, view: JournalView, plan: Plan) -> None:
+        """Raises `JobNeeded` for a trial of its own from which the workload tells what a result covers."""
 
     def objection(self, view: JournalView, plan: Plan, discovery: Discovery) -> str:
         """Returns why this discovery is no finding, or "" if it is one."""

@@ -14,25 +14,37 @@ import torch
 
 from kbisect.changes.swaps import Function
 from kbisect.execution.driver import Driver
-from kbisect.execution.instance import ModelInstance, seed_everything
+from kbisect.execution.instance import ModelInstance, autocast_of, seed_everything
 from kbisect.execution.lockstep import Lockstep
-from kbisect.execution.observation import Enter, cotangents_for, observe, wait_for_device
+from kbisect.execution.observation import Enter, cotangents_for, observe, roots_among, wait_for_device
 from kbisect.execution.runner import ModelRunner
 from kbisect.execution.trouble import may_fail, users_failure
 from kbisect.instrument.errors import chain_of
 from kbisect.instrument.patches import patch
 from kbisect.model.declaration import Hunt
 from kbisect.model.failures import verdict_of
-from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
+from kbisect.model.trial import SIDE_EFFECT, Check, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.draws import Draw, judge_draws
+from kbisect.oracle.finiteness import first_not_finite
+from kbisect.oracle.float64 import InFloat64, nudged
 from kbisect.oracle.heads import Judge, Player, TapeHead
 from kbisect.oracle.layouts import deep_copy, exact_copy, map_aliased
-from kbisect.oracle.leaves import GRADIENT, Leaves, Observed, checksum, flatten, generator_states, is_inexact
+from kbisect.oracle.leaves import (
+    GRADIENT,
+    Leaves,
+    Observed,
+    checksum,
+    flatten,
+    generator_states,
+    is_inexact,
+    map_tensors,
+    named_tensors,
+)
 from kbisect.oracle.poison import poisoned_allocations
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.tape import Recording
-from kbisect.oracle.tolerance import Criteria
+from kbisect.oracle.tolerance import Criteria, roundoff
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _MOST_ELEMENTS = 1 << 20  # past this, the arithmetic costs more than the oracle's bookkeeping
@@ -72,6 +84,11 @@ class Call:
     autocast: torch.dtype | None = None
     picks: dict[str, Any] = field(default_factory=dict)  # the hunt's outputs= and loss=, if this is the whole model
     left_out: frozenset[str] = frozenset()  # outputs that only one side gives, such as the logits beside a fused loss
+    incoming: Leaves = field(default_factory=dict)  # by output: where its real gradient is not zero, laid out as that
+    # Of a kernel with no original, for which each check makes one up
+    check: Check | None = None
+    rounding: float = 0.0  # the unit of a type that the kernel may compute in, if that is coarser than its inputs'
+    read_again: frozenset[str] = frozenset()  # inputs that the run goes on to read, so that they must stay as they are
 
     @classmethod
     def met(
@@ -95,6 +112,11 @@ class Call:
         instance = self._subject(self.args, self.kwargs)
         leaves = instance.inputs | instance.parameters | instance.buffers
         return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
+
+    @property
+    def inputs(self) -> Leaves:
+        """The tensors among its arguments, without its module's own."""
+        return {name: tensor for name, tensor in self.tensors.items() if name.startswith("input")}
 
     @property
     def names(self) -> dict[str, str]:
@@ -133,6 +155,11 @@ class Call:
         return recording.result
 
     def calibrate(self, recording: Recording) -> None:
+        if self.check:
+            moved = self.with_tensors(partial(nudged, unit=self.rounding))
+            with may_fail():
+                recording.result.calibrate_by_nudge(moved._follow(self.original, recording, Criteria()))
+            return
         for whole in (False, True):
             with may_fail():
                 for flip in (0, 1, -1):
@@ -151,9 +178,9 @@ class Call:
         try:
             recording = self.expected(criteria)
         except Exception as error:
-            return _unjudged(f"the original fails on a copy of its arguments: {verdict_of(chain_of(error)).detail}")
+            return not_judged(f"the original fails on a copy of its arguments: {verdict_of(chain_of(error)).detail}")
         if must_be_finite and recording.result.observed.finite_share < 1:
-            return _unjudged("the original's result is not finite")
+            return not_judged("the original's result is not finite")
         needs_calibration = criteria.is_calibrated
         if needs_calibration and recording.tape.events:  # only calibration says which choices are near-ties
             self.calibrate(recording)
@@ -184,8 +211,34 @@ class Call:
         if verdict.status.failed:
             repeated = self._follow(self.original, recording, criteria)
             if recording.result.judge(repeated, criteria).status.failed:
-                return _unjudged("the original gives another result each time")
+                return not_judged("the original gives another result each time")
+        is_in_doubt = recording.result.calibration.failed or first_not_finite(recording.result.observed.leaves, False)
+        if verdict.status.is_wrong and is_in_doubt and not self.check and self._agrees_with_float64(criteria, enter):
+            return Verdict(Status.PASS, "it differs from the original, and float64 shows that the original is wrong")
         return verdict
+
+    def _agrees_with_float64(self, criteria: Criteria, enter: Enter) -> bool:
+        """Tells whether the replacement gives what the original does in float64, and the original itself does not."""
+        with may_fail():
+            types = {name: leaf.dtype for name, leaf in self.outputs(self.original).items()}
+            rounding = roundoff(self.autocast or torch.float32)
+            wide = replace(self, original=InFloat64(self.original, types), check=Check.FLOAT64, rounding=rounding)
+            verdicts = (
+                replace(wide, replacement=each).judge(criteria, enter) for each in (self.original, self.replacement)
+            )
+            return next(verdicts).status.is_wrong and next(verdicts).status == Status.PASS
+        return False
+
+    def with_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Call":
+        """Returns the call with each tensor among its arguments changed."""
+        args, kwargs = map_tensors(change, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def outputs(self, function: Callable[..., Any]) -> Leaves:
+        """Returns the tensors that a function gives for a copy of the arguments, with no backward pass."""
+        with self.copy() as instance, torch.no_grad(), autocast_of(instance.hunt, instance.device_type):
+            instance.seed_call()
+            return named_tensors(self.bound(function)(*instance.args, **instance.kwargs), "output")
 
     @property
     def draws(self) -> bool:
@@ -205,8 +258,7 @@ class Call:
                 inputs = instance.inputs.items()
                 given = {GRADIENT + name: leaf.detach().clone() for name, leaf in inputs if is_inexact(leaf)}
                 observed = observe(instance, partial(_noting_roots, roots, self.bound(function)))
-            roots = {name: root for name, root in roots.items() if name not in self.left_out}
-            cotangents = dict(zip(roots, cotangents_for(list(roots.values()), 0), strict=True))
+            cotangents = cotangents_for(roots_among(roots, instance), 0, self.incoming)
             return Draw(observed.outputs, cotangents, observed.gradients, given, observed.narrowest, observed.draws)
 
         try:
@@ -242,7 +294,9 @@ class Call:
 
     def _subject(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _CallInstance:
         rules = Hunt(lambda: self.module, lambda: args, backward=self.backward, autocast=self.autocast, **self.picks)
-        return _CallInstance(rules, (), self.module, args, kwargs, generators=self.generators, left_out=self.left_out)
+        instance = _CallInstance(rules, (), self.module, args, kwargs, generators=self.generators)
+        instance.left_out, instance.incoming, instance.is_poisoned = self.left_out, self.incoming, not self.check
+        return instance
 
 
 def _noting_roots(roots: Leaves, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -290,7 +344,7 @@ def _filled(observed: Observed) -> set[str]:
     return {name for name, leaf in observed.outputs.items() if _is_filled(leaf)}
 
 
-def _unjudged(reason: str) -> Verdict:
+def not_judged(reason: str) -> Verdict:
     return Verdict(Status.INVALID, reason, "invalid: no reference")
 
 

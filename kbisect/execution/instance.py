@@ -77,6 +77,8 @@ class ModelInstance:
     marks_its_gradients: bool = False  # no input is judged by its gradient unless it asks for one
     may_hold_steps: bool = True  # backward passes and updates of its own
     left_out: frozenset[str] = frozenset()  # outputs that no backward pass starts from
+    incoming: Leaves = field(default_factory=dict)  # by output: where its real gradient is not zero, laid out as that
+    is_poisoned: bool = True  # fresh memory is filled with NaN for its runs
     _first_buffers: Leaves | None = None
     _first_weights: Leaves = field(default_factory=dict)
 

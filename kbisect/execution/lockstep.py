@@ -138,7 +138,7 @@ class Lockstep:
 
         def on_group(optimizer: Any, group: dict[str, Any]) -> None:
             add_group(optimizer, group)
-            if not any(each() is optimizer for each in self._optimizers[-1:]):
+            if not (self._is_paused or any(each() is optimizer for each in self._optimizers[-1:])):
                 self._optimizers.append(weakref.ref(optimizer))
 
         def before_step(optimizer: Any, *_: Any) -> None:

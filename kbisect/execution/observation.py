@@ -14,7 +14,7 @@ from kbisect.execution.instance import ModelInstance, autocast_of
 from kbisect.execution.lockstep import Lockstep, Scope, at_the_bottom
 from kbisect.execution.trouble import own_work
 from kbisect.oracle.float64 import Float64Mode, dithered, widen
-from kbisect.oracle.layouts import Writable, map_aliased
+from kbisect.oracle.layouts import Writable, changed_in_memory, laid_like, map_aliased
 from kbisect.oracle.leaves import (
     GRADIENT,
     Leaves,
@@ -94,7 +94,8 @@ def observe(
         before = checksums()
     if dtype := getattr(autocast(), "fast_dtype", None):
         lockstep.note_autocast(dtype)
-    with scope or nullcontext(), poisoned_allocations(sum(tensor.nbytes for tensor in instance.input_tensors)):
+    size = sum(tensor.nbytes for tensor in instance.input_tensors)
+    with scope or nullcontext(), poisoned_allocations(size) if instance.is_poisoned else nullcontext():
         observed = at_the_bottom(partial(_run, instance, call, autocast, enter, lockstep))
     enter("compare")
     observed.before, observed.narrowest = before, narrowest(*instance.float_types, lockstep.narrowest)
@@ -192,11 +193,13 @@ def _run(instance: ModelInstance, call: Function, autocast: Scope, enter: Enter,
 
 def _gradients(instance: ModelInstance, loss: Any, results: Leaves, sources: Leaves, enter: Enter) -> Leaves:
     enter("backward")
-    outputs = [leaf for name, leaf in results.items() if name not in instance.left_out]
-    roots = [loss] if loss is not None else [leaf for leaf in outputs if getattr(leaf, "requires_grad", False)]
+    roots = {"loss": loss} if loss is not None else roots_among(results, instance)
     if not roots:
         raise RuntimeError("No output needs a gradient, so backward=True has nothing to judge.")
-    torch.autograd.backward(roots, None if loss is not None else cotangents_for(roots, instance.hunt.seed))
+    cotangents = (
+        None if loss is not None else list(cotangents_for(roots, instance.hunt.seed, instance.incoming).values())
+    )
+    torch.autograd.backward(list(roots.values()), cotangents)
     wait_for_device()
     return {
         GRADIENT + name: dense(torch.zeros_like(tensor) if tensor.grad is None else tensor.grad)
@@ -227,11 +230,29 @@ def _track_input_gradients(instance: ModelInstance) -> Leaves:
     return sources
 
 
-def cotangents_for(roots: list[torch.Tensor], seed: int) -> list[torch.Tensor]:
-    """Returns gradients to start from: random, since a plain sum hides faults, and exact in every float type."""
-    cotangents = []
-    for index, root in enumerate(roots):
+def roots_among(results: Leaves, instance: ModelInstance) -> Leaves:
+    """Returns the results that a backward pass starts from."""
+    names = (name for name in instance.incoming or results if name in results and name not in instance.left_out)
+    return {name: results[name] for name in names if getattr(results[name], "requires_grad", False)}
+
+
+def cotangents_for(roots: Leaves, seed: int, incoming: Leaves | None = None) -> Leaves:
+    """Returns gradients to start from: random, since a plain sum hides faults, and exact in every float type.
+
+    Where `incoming` shows a root's real gradient, they have its layout, and are zero where it is, as on padding.
+    """
+
+    def drawn(index: int, root: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         generator = torch.Generator(root.device).manual_seed(seed + 3 + index)
-        steps = torch.randint(-127, 128, root.shape, generator=generator, device=root.device, dtype=torch.int16)
-        cotangents.append(steps.to(root.dtype) / 64)
-    return cotangents
+        return (
+            torch.randint(-127, 128, shape, generator=generator, device=root.device, dtype=torch.int16).to(root.dtype)
+            / 64
+        )
+
+    def cotangent(index: int, root: torch.Tensor, real: torch.Tensor | None) -> torch.Tensor:
+        if real is not None and real.shape == root.shape:
+            return changed_in_memory(real, lambda is_used: drawn(index, root, is_used.shape) * is_used)
+        values = drawn(index, root, root.shape)
+        return laid_like(values, real) if real is not None and real.dim() == root.dim() else values
+
+    return {name: cotangent(index, roots[name], (incoming or {}).get(name)) for index, name in enumerate(roots)}

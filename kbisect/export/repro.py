@@ -47,7 +47,7 @@ for _ in range({runs}):
         command = [sys.executable, "-m", "kbisect", {command!r}, "--json", "--sessions", sessions, *ARGUMENTS]
         done = subprocess.run(command, cwd={cwd}, stdout=subprocess.PIPE)
     result = json.loads(done.stdout)
-    if done.returncode:
+    if {has_failed}:
         is_alike = {is_alike}
         sys.exit(1 if is_alike else 2)
 """
@@ -175,17 +175,22 @@ def rerun_script(session: Session, result: Result, finding: Finding) -> Script:
     """Returns the repro of last resort, which has kbisect run exactly the finding's changes."""
     workload = hunts.located(session)
     rerun = workload.rerun(result.pinned + ([] if finding.kind == FindingKind.CURE else finding.changes))
-    words = [*_options(session.state.options), *_options(workload), *rerun.words]
+    own = ["--shrink=0", *rerun.words[rerun.words.index("--") :]] if finding.check else rerun.words
+    words = [*_options(session.state.options), *_options(workload), *own]
     rate = finding.failure_rate or 1.0
     kind = session.history.trials[finding.witness or 0].verdict.signature.partition(" in ")[0]
     is_raised = finding.status in (Status.EXCEPTION, Status.COMPILE_ERROR)
     alike = f'each["signature"].startswith({kind!r})' if is_raised else f'each["status"] == {finding.status.value!r}'
+    alike = f'{finding.changes[0]!r} in each["changes"]' if finding.check else alike
     text = _SCRIPT.format(
         arguments="\n".join(f"    {path_literal(word)}," for word in words),
         command=rerun.command,
         is_alike=f'any({alike} for each in result.get("findings", []))'
         if rerun.command == "run"
         else f"done.returncode == {rerun.failure_code} and len(result) > 2  # and not just an error",
+        has_failed='result.get("outcome") not in ("no_failure", "inconclusive")'
+        if finding.check
+        else "done.returncode",
         cwd=workload.cwd and path_literal(workload.cwd),
         runs=1 if rate == 1 else round(_EXPECTED_FAILURES / rate),
     )

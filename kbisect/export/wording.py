@@ -8,12 +8,28 @@ from kbisect.engine.events import TrialClock
 from kbisect.errors import name_some
 from kbisect.export.text import count, one_line
 from kbisect.model.result import Finding, FindingKind, Outcome, Result
-from kbisect.model.sections import CoveredKernel, KernelDiagnosis, Location, SourceLine
+from kbisect.model.sections import (
+    AUTOGRAD,
+    FLOAT64,
+    ORIGINAL,
+    REFERENCE,
+    CoveredKernel,
+    KernelDiagnosis,
+    Location,
+    SourceLine,
+)
 from kbisect.model.trial import Status, Trial, Verdict
 from kbisect.session.history import History
 
 _MOST_HIDDEN, _MOST_KERNELS = 3, 12
 _MOST_COMMITS = 8
+_MOST_LAYERS = 5
+_AGAINST: dict[str | None, str] = {
+    ORIGINAL: "its original",
+    REFERENCE: "its reference",
+    AUTOGRAD: "autograd on its own forward",
+    FLOAT64: "float64",
+}
 Row = dict[str, Any]
 
 
@@ -59,17 +75,27 @@ def coverage_lines(result: Result) -> list[str]:
     is_brief = bool(result.findings) or result.outcome == Outcome.STOPPED
     lines = [f"Compared in each trial: {', '.join(counts)}."] if counts and not is_brief else []
     groups: dict[tuple[str, str], list[CoveredKernel]] = {}
+    ops = Counter[str]()
+    blamed = {finding.changes[0].partition("@")[0] for finding in result.findings if finding.check}
     for kernel in coverage["kernels"] if coverage["compared"] else []:
         why = f"{'trusted' if kernel.get('trusted') else 'NOT JUDGED'}: {kernel.get('why')}"
-        if not (kernel["against"] and is_brief):
-            fate = f"held against its {kernel['against']}" if kernel["against"] else why
+        is_judged = kernel["against"] in _AGAINST
+        if kernel["against"] == FLOAT64:
+            ops[kernel["id"].partition("@")[0]] += kernel["calls"] or 0
+        elif not (is_judged and is_brief) and kernel["id"].partition("@")[0] not in blamed:
+            fate = f"held against {_AGAINST[kernel['against']]}" if is_judged else why
+            fate += f": {kernel['why']}" if kernel["against"] == REFERENCE and kernel.get("why") else ""
             groups.setdefault((kernel["id"].partition("@")[0], fate), []).append(kernel)
-    for (name, fate), kernels in sorted(groups.items(), key=lambda each: bool(each[1][0]["against"]))[:_MOST_KERNELS]:
+    for (name, fate), kernels in sorted(groups.items(), key=lambda each: each[1][0]["against"] in _AGAINST)[
+        :_MOST_KERNELS
+    ]:
         calls = sum(each["calls"] or 0 for each in kernels)
         where = f"{name} at {len(kernels)} sites" if kernels[1:] else kernels[0]["id"]
         lines.append(f"  {where}, {count(calls, 'call')}: {fate}" if calls else f"  {where}: {fate}")
     if len(groups) > _MOST_KERNELS:
         lines.append(f"  and {count(len(groups) - _MOST_KERNELS, 'more kernel')}, which --json lists")
+    if ops and not is_brief:
+        lines.append(f"  torch's own {name_some([*ops])}, {count(ops.total(), 'call')}: held against float64")
     if coverage["never_ran"]:
         lines.append(f"Patched in, and never ran: {name_some(coverage['never_ran'])}.")
     return lines
@@ -119,12 +145,27 @@ def diagnosis(result: Result) -> list[str]:
     return (
         lines
         + coverage_lines(result)
+        + quantised_lines(result)
         + score_lines(result)
         + gate_lines(result)
         + verification_lines(result)
         + kernel_lines(result)
         + site_remarks(result)
     )
+
+
+def quantised_lines(result: Result) -> list[str]:
+    if not (about := result.quantised):
+        return []
+    layers = about["layers"]
+    lines = [
+        f"Quantising {count(len(layers), 'layer')} moves the output by {about['harm']:.1%}. The worst, each alone:"
+    ]
+    lines += [f"  {each['harm']:>7.2%}  {each['id']}" for each in layers[:_MOST_LAYERS]]
+    if not about["leave"]:
+        return [*lines, "None stands out from its peers."]
+    sites = name_some([each.partition("@")[2] for each in about["leave"]], _MOST_KERNELS)
+    return [*lines, f"With {sites} left unquantised, it moves by {about['harm_without']:.1%}."]
 
 
 def site_remarks(result: Result) -> list[str]:
@@ -164,7 +205,7 @@ def kernel_lines(result: Result) -> list[str]:
 
 def purpose(trial: Trial | TrialClock) -> str:
     """Returns why a trial ran. A proof's many baselines are called controls, or they would look like a loop."""
-    return "control" if trial.purpose == "proof" and not trial.on else trial.purpose
+    return "control" if trial.purpose == "proof" and not (trial.on or trial.variant) else trial.purpose
 
 
 def remarks(history: History, trial: Trial) -> str:
@@ -254,6 +295,8 @@ def _kind_of(finding: Finding) -> str:
         return f"Under torch.compile: {finding.status.words}"
     if finding.kind == FindingKind.CURE:
         return f"Cure for the {finding.status.words}" + (f": these {size} together" if size > 1 else "")
+    if finding.check:
+        return f"Culprit: {finding.status.words}, by the check `{finding.check}`"
     when = " in eager" if finding.phase == "reference" else ""
     return f"Culprit: {finding.status.words}{when}" + (f", only with these {size} together" if size > 1 else "")
 
@@ -269,6 +312,9 @@ def finding_facts(finding: Finding) -> list[str]:
         )
     facts += [f"Kernel-wide: {kernel} failed at every other site tried too." for kernel in finding.kernel_wide]
     facts += [f"{change} is put in at {place}." for change, place in finding.made_at.items()]
+    facts += [f"Its code is at {finding.defined_at}."] if finding.defined_at else []
+    facts += [f"It ran on the backend {finding.backend}."] if finding.backend else []
+    facts += ["It is right on another backend, which the lines below pick."] if finding.check and finding.lines else []
     facts += [f"Sanitizer: {finding.sanitizer['detail']}"] if finding.sanitizer else []
     for kernel in dict.fromkeys(row["kernel"] for row in finding.configs):
         rows = [row for row in finding.configs if row["kernel"] == kernel]

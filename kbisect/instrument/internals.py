@@ -19,6 +19,7 @@ from .patches import after_import, wrap
 F = TypeVar("F", bound=Callable[..., Any])
 
 COMPARING, COMPILING, LOCATING = "comparing tensors", "hunting under torch.compile", "--locate"
+GENERATED_FUNCTION = "GeneratedBackwardFor"  # begins the name of the autograd function that torch makes for an op
 _WHERE_PRESENT = ""  # only some builds and versions have these
 _BY_FEATURE = {
     COMPARING: {
@@ -28,6 +29,11 @@ _BY_FEATURE = {
         "dispatch_mode_count": "_C:_len_torch_dispatch_stack",
         "without_function_modes": "_C:DisableTorchFunction",
         "DispatchKey": "_C:DispatchKey",
+        "DispatchKeySet": "_C:DispatchKeySet",
+        "parse_schema": "_C:parse_schema",
+        "custom_ops": "_library.custom_ops:OPDEFS",
+        "function_backward": "autograd.function:BackwardCFunction.apply",
+        "attention_choice": ":_fused_sdp_choice",
         "dispatch_keys_after": "_C:_dispatch_keyset_full_after",
         "backward_task": "_C:_current_graph_task_id",
         "backward_node": "_C:_current_autograd_node",

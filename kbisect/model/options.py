@@ -99,6 +99,9 @@ class Options:
     strict: bool = _of_judging(False, "Fail on odd shapes and strides as well.")
     second_call: bool = _of_judging(True, "Judge a second call, with other values. Default: on.")
     trust: list[str] = _of_judging([], "Let this kernel go unjudged. Can be repeated.", "KERNEL", keeps_trials=True)
+    reference: list[str] = _of_judging(
+        [], "Judge a kernel against this function or optimizer class. Can be repeated.", "KERNEL=DOTTED.NAME"
+    )
     dtype: str | None = _of_run(None, "Such as bfloat16. Overrides the hunt's.")
     compile: bool = _of_run(False, "Use torch.compile, although the hunt does not.")
     gpus_per_trial: int | None = _of_run(None, "GPUs that each trial sees.", "N")
@@ -128,6 +131,7 @@ class Options:
             "flags": as_words(self.flags),
             "env": as_words(self.env),
             "trust": as_words(self.trust),
+            "reference": _references_in(self.reference),
             "allow_writes": _paths_in(self.allow_writes),
             "compile": self.compile or self.fuzz is not None,
         }
@@ -140,7 +144,12 @@ class Options:
     def deciding(self) -> dict[str, str]:
         """The options on which a trial's result depends, by their flags."""
         flags = {name: how.flags[0] for name, how in options_of(self).items() if how.in_repro and not how.keeps_trials}
-        return {flag: str(getattr(self, name)) for name, flag in flags.items()}
+        return {flag: str(value) for name, flag in flags.items() if (value := getattr(self, name)) != []}
+
+    @property
+    def references(self) -> dict[str, str]:
+        """The dotted name of each kernel's reference."""
+        return {kernel: dotted for kernel, _, dotted in (each.partition("=") for each in self.reference)}
 
     def trusts(self, kernel: str) -> bool:
         """Whether `--trust` names this id, its name or a pattern that it matches."""
@@ -190,6 +199,14 @@ def fuzz_settings(
     if tuples or max_combinations:
         settings |= {"tuples": tuples or 2, "max_combinations": max_combinations or 1000}
     return cast(FuzzSettings, settings | {"sampling": sampling or "toggle"})
+
+
+def _references_in(given: Sequence[str] | Mapping[str, str] | str) -> list[str]:
+    words = [f"{name}={value}" for name, value in given.items()] if isinstance(given, Mapping) else as_words(given)
+    for each in words:
+        if not re.fullmatch(r"[^=]+=\w+(?:[.:]\w+)+", each):
+            raise UsageError(f"--reference takes KERNEL=DOTTED.NAME, such as FusedAdam=torch.optim.Adam, not {each!r}.")
+    return words
 
 
 def _paths_in(given: Any) -> list[str]:

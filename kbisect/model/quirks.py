@@ -17,6 +17,7 @@ SCALER_MARK = "found_inf"
 ECHOES = r"ChildFailedError|SignalException|Connection (?:closed|reset) by peer|remote process exited"
 # Triton: the classes that launch a kernel live here, and this module has its autotuner.
 TRITON_RUNTIME, TRITON_AUTOTUNER = "triton.runtime.", "triton.runtime.autotuner"
+TRITON_KERNELS = (("triton.runtime.jit", "JITFunction"), ("triton.runtime.interpreter", "InterpretedFunction"))
 # Compilers: an exception of these modules, or one that passes through these files, is a compile error.
 COMPILER_MODULES = ("torch._dynamo", "torch._inductor", "triton.compiler", "triton.runtime.errors")
 COMPILER_FILES = ("/torch/_dynamo/convert_frame.py", "/torch/utils/cpp_extension.py", "/triton/compiler/")
@@ -26,6 +27,12 @@ DEVICE_WORDS = ("CUDA error", "HIP error", "Triton Error [CUDA]", "CUDA_ERROR_",
 # Inductor and tokenizers start pools of threads unless told not to. jemalloc's thread survives a fork.
 NO_THREAD_POOLS = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 FORK_AWARE_THREADS = {"jemalloc_bg_thd"}
+# transformers: each of these classes has a method that picks a layer's fast path by name, and is given its plain one.
+ATTENTION_PICKER = ("transformers.modeling_utils", "AttentionInterface")
+EXPERTS_PICKER = ("transformers.integrations.moe", "ExpertsInterface")
+PICKING_METHOD, STOCK_PATHS = "get_interface", ("sdpa", "auto", "grouped_mm", "batched_mm")  # those are plain torch
+# transformers: a function that prefers an installed package's kernel has that, and its own code, in these cells.
+MODELS_PACKAGE, PACKAGES_KERNEL, PLAIN_FUNCTION = "transformers.models.", "implementation", "torch_function"
 # pytest names the running test in this variable.
 TEST_VARIABLE = "PYTEST_CURRENT_TEST"
 

@@ -22,7 +22,7 @@ from kbisect.model.sections import (
     StuckSwap,
     Variant,
 )
-from kbisect.model.trial import ConfigRow, SiteRow, Status, Verdict
+from kbisect.model.trial import ConfigRow, Quantised, SiteRow, Status, Verdict
 
 SCHEMA_VERSION = 1
 
@@ -67,7 +67,9 @@ class Finding:
     unproven: list[str] = field(default_factory=list)  # members without which it failed otherwise, or was invalid
     variants: list[Variant] = field(default_factory=list)  # other ways it fails with more changes on
     phase: str = ""  # in which the witness failed
-    lines: list[str] = field(default_factory=list)  # for a cure: Python to paste
+    lines: list[str] = field(
+        default_factory=list
+    )  # for a cure, or an op that another backend gets right: Python to paste
     minimal: bool = True  # False for an exact configuration that was only run, not searched
     contributors: list[Contributor] = field(default_factory=list)  # of a cumulative one: the largest
     sanitizer: dict[str, Any] | None = None  # with --sanitize: what compute-sanitizer said
@@ -75,6 +77,9 @@ class Finding:
     configs: list[ConfigRow] = field(default_factory=list)  # of an autotuned Triton kernel: how each did
     like: list[str] | None = None  # an earlier finding's changes: the same kernels, failing alike at other sites
     is_hidden: bool = False  # wrong on its own call, although the workload's result does not show it
+    check: str | None = None  # for a kernel with no original, the check that it failed
+    backend: str | None = None  # for an op of torch's, the one that it ran on
+    defined_at: str | None = None  # for a kernel with no original, the file and line of its code
     only_covers: bool = False  # a cure with which the faulty decision of the compiler is still made
     first_bad: str = ""  # in an ordered hunt, what the changes are: commit or value
     commits: list[dict[str, str]] = field(default_factory=list)  # each one's hash, subject, author and date
@@ -120,6 +125,7 @@ class Result:
     stuck: list[StuckSwap] = field(default_factory=list)  # swaps that could not be turned off, and why
     compared: int | None = None  # how many tensors a trial held against the reference's
     coverage: Coverage | None = None  # what was compared, and each kernel that ran
+    quantised: Quantised | None = None  # each quantised layer's harm to the output
     notes: list[str] = field(default_factory=list)  # what was assumed, or could not be judged
     schema_version: int = SCHEMA_VERSION  # keys are only ever added
 

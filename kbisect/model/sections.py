@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
-ORIGINAL, REFERENCE = "original", "reference"
+ORIGINAL, REFERENCE, AUTOGRAD, FLOAT64 = "original", "reference", "autograd", "float64"
+PROPERTIES = "properties"  # it agrees with itself, which a kernel that computes the wrong thing does too
 
 
 class CoveredKernel(TypedDict):
@@ -12,7 +13,7 @@ class CoveredKernel(TypedDict):
     id: str
     calls: int | None  # in one run, where they were counted
     against: str | None  # null if it was not judged
-    why: NotRequired[str]  # it was not judged
+    why: NotRequired[str]  # it was not judged, or by no more than its properties
     trusted: NotRequired[bool]  # --trust lets it go unjudged
 
 
@@ -32,7 +33,7 @@ class Coverage(TypedDict):
 def unjudged(coverage: Coverage) -> list[CoveredKernel]:
     """Returns the kernels that keep a result from being a pass."""
     kernels = coverage["kernels"] if coverage["compared"] else []
-    return [each for each in kernels if each["against"] is None and not each.get("trusted")]
+    return [each for each in kernels if each["against"] in (None, PROPERTIES) and not each.get("trusted")]
 
 
 class SourceLine(TypedDict):

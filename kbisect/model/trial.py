@@ -69,7 +69,8 @@ class SavedCall(TypedDict):
     """What there is to shrink in a captured call."""
 
     axes: list[tuple[str, int]]
-    layout: str
+    layout: str  # in words, of the first tensor that is not contiguous
+    incoming: NotRequired[str]  # the same of an incoming gradient, with its strides
     unshared: NotRequired[str]  # an argument that only one side reads, so that the call must stay as it is
     has_indices: bool
     has_values: bool
@@ -99,6 +100,12 @@ class SiteRow(TypedDict, total=False):
     inputs: dict[str, list[int]]
     kept: SavedCall | None
     configs: list[ConfigRow]
+    # Of a kernel with no original
+    check: str  # the one that it failed
+    against: str  # what it was held against
+    backend: str  # of an op of torch's
+    cures: list[str]  # contexts, as Python, in which that op is right
+    defined_at: tuple[str, int] | None
 
 
 class TensorRow(TypedDict):
@@ -190,6 +197,21 @@ class KernelUse(TypedDict):
     is_relay: bool  # a swap that only ever handed its calls on to the original
 
 
+class QuantisedLayer(TypedDict):
+    id: str
+    error: float  # of its own output, as a share of that output's size
+    harm: float  # the same of the model's output, with this layer alone quantised
+
+
+class Quantised(TypedDict):
+    """What quantising does to a model's output."""
+
+    layers: list[QuantisedLayer]  # the most harmful first
+    harm: float  # with all of them quantised
+    leave: list[str]  # the fewest to leave unquantised, so that none stands out
+    harm_without: float  # with those left
+
+
 class WrittenFile(TypedDict):
     """A file that a command made or changed in its private view."""
 
@@ -238,6 +260,19 @@ class Cause(StrEnum):
         return next((each for each in cls if signature.split(": ")[1:2] == [each]), cls.OTHER)
 
 
+class Check(StrEnum):
+    """A way to judge one call of a kernel that has no original."""
+
+    MEMORY = "memory"
+    REPEAT = "repeat"
+    FINITE = "finite"
+    LAYOUT = "layout"
+    CONFIG = "config"
+    GRADIENT = "gradient"
+    REFERENCE = "reference"
+    FLOAT64 = "float64"
+
+
 class Frame(NamedTuple):
     path: str
     line: int
@@ -273,6 +308,7 @@ class Verdict:
     decisions: list[Decision] = field(default_factory=list)  # the compiler's, if they were asked for
     graph: GraphReport = field(default_factory=GraphReport)
     wrote: list[WrittenFile] = field(default_factory=list)  # by a command: the first few, the smallest first
+    quantised: Quantised | None = None  # of the checks of kernels
     traces: list[Trace] = field(default_factory=list)  # of a diff: one for each process
 
     def __post_init__(self) -> None:

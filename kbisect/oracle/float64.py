@@ -5,15 +5,18 @@ the model makes for itself are widened too: otherwise a norm that computes in fl
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kbisect.instrument import internals
-from kbisect.oracle.leaves import narrowest, pytree
-from kbisect.oracle.tolerance import PRECISIONS
+from kbisect.oracle.layouts import changed_in_memory
+from kbisect.oracle.leaves import map_tensors, named_tensors, narrowest, pytree
+from kbisect.oracle.tolerance import PRECISIONS, roundoff
 
 aten = torch.ops.aten
 _WIDE = {torch.complex32: torch.complex128, torch.complex64: torch.complex128}
@@ -134,11 +137,11 @@ def _as_coarse_as_allowed(args: tuple[Any, ...], kind: str) -> tuple[Any, ...]:
         return args
     generator = torch.Generator(device).manual_seed(0)
 
-    def nudged(tensor: torch.Tensor) -> torch.Tensor:
+    def coarse(tensor: torch.Tensor) -> torch.Tensor:
         nudges = torch.rand(tensor.shape, generator=generator, device=device, dtype=torch.float32)
         return tensor.addcmul(tensor, nudges.sub_(0.5), value=2 * PRECISIONS[allowed]) if tensor.dim() > 1 else tensor
 
-    return pytree.tree_map_only(torch.Tensor, nudged, args)  # type: ignore[no-any-return]
+    return pytree.tree_map_only(torch.Tensor, coarse, args)  # type: ignore[no-any-return]
 
 
 @contextmanager
@@ -163,3 +166,39 @@ def widened_for_a_call(models: Iterable[torch.nn.Module], whole: bool, keeps_buf
                 table[name] = tensor
                 if is_buffer and keeps_buffers:
                     tensor.data.copy_(stand_ins[id(tensor)])
+
+
+def nudged(tensor: torch.Tensor, unit: float) -> torch.Tensor:
+    """Returns a copy that has been moved by about one rounding, of its own type or of a coarser `unit`.
+
+    How far that moves a result shows how much rounding the computation may rightly make. It takes the place of float64
+    for code that cannot run in that.
+    """
+
+    def nudge(values: torch.Tensor) -> torch.Tensor:
+        generator = torch.Generator(values.device).manual_seed(values.numel())
+        wide = values.to(torch.promote_types(values.dtype, torch.float32))
+        shares = torch.rand(values.shape, generator=generator, device=values.device, dtype=wide.dtype).sub_(0.5)
+        moved = wide.addcmul(wide, shares, value=4 * max(unit, roundoff(values.dtype))).to(values.dtype)
+        return torch.where((wide == wide.round()) | ~moved.isfinite(), values, moved)  # masks and counts stay exact
+
+    if not tensor.is_floating_point() or tensor.element_size() == 1:
+        return tensor
+    return changed_in_memory(tensor, nudge).requires_grad_(tensor.requires_grad)
+
+
+@dataclass
+class InFloat64:
+    """A function that computes in float64, and gives its outputs in the types that it would have given them in."""
+
+    function: Callable[..., Any]
+    types: dict[str, torch.dtype]  # by the output's name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_tensors(widen, (args, kwargs))
+        kwargs |= {"dtype": _WIDE[kwargs["dtype"]]} if kwargs.get("dtype") in _WIDE else {}
+        modules = [each for each in args if isinstance(each, torch.nn.Module)]
+        with widened_for_a_call(modules, whole=True), sdpa_kernel(SDPBackend.MATH):
+            output = self.function(*args, **kwargs)
+        types = {id(leaf): self.types.get(name, leaf.dtype) for name, leaf in named_tensors(output, "output").items()}
+        return map_tensors(lambda tensor: tensor.to(types.get(id(tensor), tensor.dtype)), output)

@@ -16,13 +16,24 @@ _ALIGNMENT = 16  # elements
 
 def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a copy with the same strides, gaps and alignment, and no history."""
+    return changed_in_memory(tensor, torch.clone)
+
+
+def changed_in_memory(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """Returns a new tensor made by an elementwise change, with the same strides, gaps and alignment."""
     source = tensor.detach()
-    if type(source) is not torch.Tensor or source.layout != torch.strided or source.is_nested or not source.numel():
-        return source.clone()
+    if not is_strided(source) or not source.numel():
+        return change(source)
     lead = int(source.storage_offset()) % _ALIGNMENT
-    span = lead + _span(source)
-    memory = source.as_strided((span,), (1,), source.storage_offset() - lead).clone()
-    return source.new_empty(0).set_(memory.untyped_storage(), lead, source.shape, source.stride())
+    memory = change(source.as_strided((lead + span_of(source),), (1,), source.storage_offset() - lead))
+    return memory.new_empty(0).set_(memory.untyped_storage(), lead, source.shape, source.stride())
+
+
+def is_strided(tensor: torch.Tensor) -> bool:
+    """Tells whether this is an ordinary tensor, whose elements lie in one block of memory."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    )
 
 
 def map_aliased(change: Callable[[torch.Tensor], torch.Tensor], value: T) -> T:
@@ -34,7 +45,7 @@ def map_aliased(change: Callable[[torch.Tensor], torch.Tensor], value: T) -> T:
     views: dict[int, torch.Tensor] = {}
     for group in (group for group in groups.values() if len(group) > 1):
         first = min(int(each.storage_offset()) for each in group.values())
-        span = max(int(each.storage_offset()) + _span(each) for each in group.values()) - first
+        span = max(int(each.storage_offset()) + span_of(each) for each in group.values()) - first
         memory = next(iter(group.values())).detach().as_strided((span,), (1,), first)
         if (changed := change(memory)) is memory:
             views |= group
@@ -46,7 +57,8 @@ def map_aliased(change: Callable[[torch.Tensor], torch.Tensor], value: T) -> T:
     return map_tensors(lambda tensor: views[id(tensor)] if id(tensor) in views else change(tensor), value)  # type: ignore[no-any-return]
 
 
-def _span(tensor: torch.Tensor) -> int:
+def span_of(tensor: torch.Tensor) -> int:
+    """Returns how many elements of memory lie from a tensor's first to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 

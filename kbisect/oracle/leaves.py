@@ -31,6 +31,7 @@ CHUNK = 1 << 23
 _ROW = 4093  # a prime, so that the rows of a checksum line up with those of few tensors
 GRADIENT = "gradient of "  # and then the tensor's name
 LOSS = "the loss"
+ABOUT_THE_SHAPE = ("__get__", "size", "dim", "numel", "stride", "is_contiguous")  # these functions read no value
 
 
 def flatten(value: Any, name: str, drains: bool = False) -> Leaves:

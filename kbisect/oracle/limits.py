@@ -64,6 +64,23 @@ MOST_ALIKE_CALLS = 4  # A module is judged on this many calls of each shape, sin
 MOST_CALLS = 256  # No change is judged on more calls than this.
 MOST_CONFIGS = 64  # No autotuner is judged under more configs than this.
 
+# == Kernels with no original
+
+OP_SLACK = 4.0  # An op of torch's own, beside a site's slack: some backends sum in a half type, and are meant to.
+NEGLIGIBLE = 1e-6  # A gradient this much smaller than the call's largest is zero in exact arithmetic.
+NEGLIGIBLE_ROOM = 0.003  # A kernel may give this share of the largest gradient in its place.
+SLOPE_ERROR = 0.01  # A gradient may be this far from the forward's slopes: TF32 in a backward pass stays below it.
+HALF_SLOPE_ERROR = 0.08  # The same in a half type, whose backward passes round each product.
+SLOPE_OVER_NOISE = 5.0  # It must also be this many times further than two step sizes are from each other.
+MOST_SLOPE_NOISE = 0.1  # Slopes that are noisier than this show nothing.
+JUMP = 0.5  # A forward whose slopes change by this share between a large step and a small one is a staircase.
+GUARD_BYTES = 4096  # So much memory after each tensor is watched for writes.
+CHECKED_CALLS = (1, 2, 8)  # Which of a site's calls of one shape are checked. By the last, its weights have moved.
+MOST_SHAPES = 32  # No site and no op of torch's is checked on more shapes than this.
+UPDATE_ERROR = 1e-3  # An optimizer's update matches that of one of torch's to within this share of its size.
+STANDS_OUT = 5.0  # A quantised layer is named if it does this many times the harm that its peers do.
+MOST_QUANTISED_ERROR = 0.7  # A quantised layer's own output is wrong past this error. Two bits stay below it.
+
 # == Room
 
 TAPE_BYTES = 2 << 30  # Whole tensors are kept up to this, or a quarter of the free scratch space.
@@ -72,6 +89,8 @@ CHOICE_BYTES = 128 << 20  # The input of one choice is kept up to this.
 SAMPLE = 1 << 14  # Past the room, a tensor is judged by this many elements.
 LARGE = 1 << 24  # On a suite of inputs, a tensor is judged by this many elements.
 WIDENED_BYTES = 512 << 20  # Larger inputs are calibrated on the first rows of their batch.
+HELD_BYTES = 1 << 30  # Copies of calls that wait for their backward pass are kept up to this, and so are guards.
+OP_ELEMENTS = 1 << 27  # An op of torch's with more elements than this, or more attention scores, is not checked.
 CAPTURE_BYTES = 4 << 30  # A larger call is not caught for shrinking.
 MOST_EVENTS_AHEAD = 4096  # A call or a choice is looked for this far along the tape.
 MOST_CALLS_A_STEP = 5000  # In a diff, a module's later calls in a step count for its parent.

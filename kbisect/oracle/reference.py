@@ -80,6 +80,17 @@ class Reference:
         self._calibrated()
         return failed
 
+    def calibrate_by_nudge(self, nudged: Observed) -> None:
+        """Takes the reference's error to be how far it moved in a run whose inputs were nudged by a rounding."""
+        for name in self.calibrate(replace(nudged, narrowest=torch.float64)):
+            self.noise[name] = Noise(1.0, limits.PEAK_OVER_RMS)  # rounding alone can make it anything
+        sizes = {name: tolerance.typical_size(leaf) for name, leaf in self.observed.gradients.items()}
+        largest = max(sizes.values(), default=0.0)
+        for name in (name for name, size in sizes.items() if size < limits.NEGLIGIBLE * largest):
+            room = limits.NEGLIGIBLE_ROOM * largest / tolerance.scale_of(self.observed.gradients[name])
+            self.noise[name] = Noise(room, limits.PEAK_OVER_RMS * room)
+        self._calibrated()
+
     @property
     def noise(self) -> dict[str, Noise]:
         return self.calibration.noise

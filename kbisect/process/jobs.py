@@ -9,7 +9,7 @@ import hashlib
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, cast
@@ -28,6 +28,7 @@ from kbisect.wire import Tagged
 
 R = TypeVar("R")
 T = TypeVar("T")
+_Scope = Callable[[], AbstractContextManager[Any]]
 
 
 @dataclass(kw_only=True)
@@ -173,8 +174,11 @@ class Interposition(Protocol):
         self, change_id: str, original: Callable[..., Any], replacement: Callable[..., Any]
     ) -> Callable[..., Any]: ...
 
-    def running(self, lifted: Callable[[], AbstractContextManager[Any]]) -> AbstractContextManager[Any]:
-        """Returns the context that is held round the workload. Within `lifted`, no function is swapped."""
+    def running(self, lifted: _Scope, aside: _Scope = nullcontext) -> AbstractContextManager[Any]:
+        """Returns the context that is held round the workload.
+
+        Within `lifted`, no function is swapped. What runs within `aside` is no step of the workload's.
+        """
 
 
 @dataclass(kw_only=True)
@@ -239,6 +243,7 @@ class Source(ABC):
     cwd: str | None = None
 
     starts_interpreter: ClassVar[bool] = False  # in each trial, so that variables need no template of their own
+    is_checked: ClassVar[bool] = False  # its kernels that have no original can be checked
     is_steerable: ClassVar[bool] = False  # a plain `RunTrial` runs it, and so can steer its compiler
 
     @property

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from kbisect.execution.calls import Call
-from kbisect.execution.observation import cotangents_for
+from kbisect.execution.kernels import Kernel
+from kbisect.execution.observation import cotangents_for, roots_among
+from kbisect.execution.ops import TorchOp
 from kbisect.model.changes import Patch, Replace
 from kbisect.model.options import Options
 from kbisect.model.places import is_user_file
@@ -93,7 +95,9 @@ def script_within(
 ) -> Script:
     """Returns a script that runs the user's as far as its first call of a model, and then makes the failing call."""
     source, parts, given = SourceWriter(tensor_names(call), "", stands_in=True), site.split("."), list[str]()
-    if not all(part.isidentifier() or part.isdigit() for part in parts) or parts[0] in sys.modules:
+    if isinstance(own := getattr(call.replacement, "kernel", call.replacement), Kernel):
+        kernel = own.expression
+    elif not all(part.isidentifier() or part.isdigit() for part in parts) or parts[0] in sys.modules:
         path, bracket, key = site.partition("[")
         kernel = f"pkgutil.resolve_name({path!r}){bracket}{key}"
     elif call.module is None:
@@ -109,6 +113,19 @@ def script_within(
     keywords = "".join(f", {name}={value!r}" for name, value in allowed.items() if value)
     script.before_torch.append(_WITH_PRIVATE_FILES.format(cwd=path_literal(os.getcwd()), options=keywords))
     return script
+
+
+def op_script(call: Call, criteria: Criteria, signature: str, tensors: str) -> Script:
+    """Returns a script that holds an op of torch's against what float64 gave."""
+    source, op = SourceWriter(tensor_names(call), "", stands_in=True), call.replacement
+    assert isinstance(op, TorchOp)
+    source.imports |= {"import torch.nn.attention"} if "attention" in op.context else set()
+    return _script(
+        "torch alone",
+        source,
+        _body(call, op.expression, source, call.reference(criteria), criteria, signature),
+        tensors,
+    )
 
 
 def tensor_names(call: Call) -> dict[int, str]:
@@ -149,7 +166,7 @@ def _body(
     module: list[str] | None = None,
 ) -> list[str]:
     """Returns the lines that make the call and check it. `module` are lines that fetch a live module as the kernel."""
-    inputs = {name: tensor for name, tensor in call.tensors.items() if name.startswith("input")}
+    inputs = call.inputs
     lines = [
         f"# {ascii(name)[1:-1]}: {x.dtype}, shape {tuple(x.shape)}, strides {x.stride()}" for name, x in inputs.items()
     ]
@@ -159,15 +176,19 @@ def _body(
         lines.append(f"module = {source.of(call.module)}")
         arguments = f"module, {arguments}".removesuffix(", ")
     for name, tensor in inputs.items():
-        if call.backward and tensor.requires_grad and tensor.is_contiguous():  # autograd forbids a write to a leaf
+        is_op = isinstance(call.replacement, TorchOp)
+        if (
+            call.backward and tensor.requires_grad and tensor.is_contiguous() and not is_op
+        ):  # autograd forbids a write to a leaf
             arguments = arguments.replace(f"saved[{name!r}]", f"saved[{name!r}].clone()")
     if reference.observed.draws:
         for owner, state in zip(("torch", "torch.cuda"), call.generators, strict=False):
             lines.append(f"{owner}.set_rng_state({source.saved(f'random state of {owner}', state)})")
-    if Cause.of(signature) == Cause.NAN:
+    if Cause.of(signature) == Cause.NAN and not call.check:
         lines.append(SHOW_UNWRITTEN)
     scopes = [f"torch.set_grad_enabled({call.backward})"]
     scopes += [f"torch.autocast({call.device_type!r}, {call.autocast})"] if call.autocast else []
+    scopes += [context] if (context := getattr(call.replacement, "context", "")) else []
     lines += [f"with {', '.join(scopes)}:", f"    output = {kernel}({arguments})".replace("\n", "\n    ")]
     lines += ["torch.cuda.synchronize()"] if call.device_type == "cuda" else []
 
@@ -187,6 +208,8 @@ def _body(
     with call.copy() as instance, torch.set_grad_enabled(call.backward), autocast:
         found = leaves_with_paths(call.bound(call.original)(*instance.args, **instance.kwargs), tensors_only=True)
         outputs = [(leaf_name("output", path), f"output{pytree.keystr(path)}", tensor) for path, tensor in found]
+        started = roots_among({name: tensor for name, _, tensor in outputs}, instance)
+    drawn = cotangents_for(started, 0, call.incoming)
     for place, (name, expression, _) in enumerate(outputs):
         if place and signature != SIDE_EFFECT:  # a later output is optional, such as the weights of an attention
             lines += [f"if {expression} is not None:", f"    {check(name, expression)}"]
@@ -196,9 +219,8 @@ def _body(
         for name, expression, tensor in outputs:
             lines.append(f"if {expression}.dtype != {tensor.dtype}:\n    sys.exit({f'Wrong: the type of {name}'!r})")
         lines += [check(name, f"saved[{name!r}]") for name in inputs if name in source.tensors]
-    if roots := [(name, expression, tensor) for name, expression, tensor in outputs if tensor.requires_grad]:
-        drawn = cotangents_for([tensor for _, _, tensor in roots], seed=0)
-        saved = [source.saved(f"cotangent of {root[0]}", each) for root, each in zip(roots, drawn, strict=True)]
+    if roots := [(name, expression, tensor) for name, expression, tensor in outputs if name in started]:
+        saved = [source.saved(f"cotangent of {name}", drawn[name]) for name, _, _ in roots]
         lines.append(f"torch.autograd.backward([{', '.join(root[1] for root in roots)}], [{', '.join(saved)}])")
         for name, gradient in reference.observed.gradients.items():
             if (leaf := name.removeprefix(GRADIENT)) in source.tensors and gradient.any():

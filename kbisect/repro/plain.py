@@ -17,6 +17,7 @@ from kbisect.execution.calls import Call
 from kbisect.execution.trouble import may_fail, users_failure
 from kbisect.model.places import is_user_file
 from kbisect.model.trial import SIDE_EFFECT, Cause
+from kbisect.oracle.layouts import layout_in_words
 from kbisect.oracle.leaves import GRADIENT, leaf_name, leaves_with_paths, pytree
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.tolerance import Calibrated, Criteria, Fixed
@@ -47,6 +48,8 @@ def plain_scripts(call: Call, criteria: Criteria, signature: str, is_script: boo
     """Yields a script with random values, and then one with the call's own, if those are few."""
     kernel = call.replacement
     if not inspect.isfunction(kernel) or not kernel.__qualname__.isidentifier() or signature == SIDE_EFFECT:
+        return
+    if any(map(layout_in_words, call.incoming.values())):
         return
     if not is_user_file(file := inspect.unwrap(kernel).__code__.co_filename) or not os.path.isfile(file):
         return

@@ -113,12 +113,26 @@ class _Shrinker:
                 block //= 2
             for size in (block, 2 * block, 3 * block, block - 1, block + 1, best.sizes[axis] + 2 * block):
                 at(size)
+        period = self._period(at, seen, best.sizes[axis], given)
         # At a size of 1 there is nothing to mask, to order or to sum, so a pass there shows nothing.
         trivial = 1 if self._has_windows else 0
         has_passed = any(outcome == PASSES and size > trivial for size, outcome in seen.items())
         # If it now passes at the size at which it was caught, the passes come from what else has been cut.
         if has_passed and at(given) != PASSES:
-            self.state.facts += _rule(name, seen, block)
+            self.state.facts += _rule(name, seen, block, period)
+
+    def _period(self, at: Callable[[int], str], seen: dict[int, str], least: int, given: int) -> int:
+        """Returns a power of two at whose steps a failure comes back, with passes between them. Or else 0."""
+        if not (self._has_windows and PASSES in (outcome for size, outcome in seen.items() if size > least)):
+            return 0
+        if least < 2 or at(given + 1) != PASSES:
+            return 0
+        for period in (1 << power for power in range(1, given.bit_length() + 1)):
+            if at(given + period) == at(given + 2 * period) == FAILS and at(given + period // 2) == PASSES:
+                for size in (given + 3 * period, given + period + 1, given + 3 * period // 2, given % period or period):
+                    at(size)
+                return period
+        return 0
 
     def _cut_end(self, axis: int) -> None:
         """Shortens an axis. It tries powers of two and their successors upwards, since larger sizes need not fail."""
@@ -145,7 +159,7 @@ class _Shrinker:
         return fails
 
 
-def _rule(name: str, seen: dict[int, str], block: int) -> list[str]:
+def _rule(name: str, seen: dict[int, str], block: int, period: int = 0) -> list[str]:
     """Returns a sentence with the sizes that were tried, and a rule for them if every outcome agrees with one."""
     failed, passed = (sorted(size for size in seen if seen[size] == outcome) for outcome in (FAILS, PASSES))
     larger = [size for size in passed if size > failed[0]]
@@ -155,6 +169,12 @@ def _rule(name: str, seen: dict[int, str], block: int) -> list[str]:
         rule = f"It depends on {name}"
     elif not larger:
         rule = f"Fails when {name} is {failed[0]} or more"
+    elif (
+        period and len({size % period for size in failed}) == 1 and all((size - failed[0]) % period for size in larger)
+    ):
+        remainder = f"{failed[0] % period} more than " if failed[0] % period else ""
+        rule = f"Fails when {name} is {remainder}a multiple of {period}"
+        rule += f", from {failed[0]} on" if any((size - failed[0]) % period == 0 for size in passed) else ""
     elif len(larger) > 1 and len(failed) > 2 and spares_multiples:
         rule = f"Fails when {name} is {over}no multiple of {block}"
     elif len(larger) > 1 and all(size.bit_count() == 1 for size in passed) and all(n.bit_count() > 1 for n in failed):

@@ -33,6 +33,7 @@ SEARCH = [
     Key("K", "kill", "Kill", "Kill the running trial, and pause"),
     Key("t", "timeout", "Timeout", "Change the timeout"),
     Key("U", "trust", "Trust", "Let a kernel that cannot be judged go unjudged"),
+    Key("J", "reference", "Reference", "Judge a kernel against plain code of yours"),
     Key("w", "allow_writes", "Allow", "Let the command's writes to a path reach your real files"),
 ]
 CHANGES = [

@@ -3,26 +3,30 @@
 Each verdict goes to kbisect as it is reached, so nothing is kept here, and a crash loses none of them.
 """
 
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
 
 from kbisect.changes.swaps import Function
 from kbisect.execution.calls import Call, screen
+from kbisect.execution.checks import odd_layout
+from kbisect.execution.lockstep import Scope
+from kbisect.execution.pending import PendingCalls, copy_of
+from kbisect.execution.tuning import each_config
 from kbisect.execution.workload import SwapWorkload
 from kbisect.instrument.errors import chain_of
-from kbisect.instrument.patches import patch, wrap
-from kbisect.model import quirks
+from kbisect.instrument.patches import patch
 from kbisect.model.failures import verdict_of
 from kbisect.model.trial import SIDE_EFFECT, Cause, ConfigRow, SiteRow, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.choices import intercepting
 from kbisect.oracle.heads import StopRun
+from kbisect.oracle.layouts import layout_in_words
 from kbisect.oracle.leaves import flatten
 from kbisect.oracle.tolerance import Criteria
 from kbisect.process.jobs import Worker
@@ -46,15 +50,19 @@ class Shadow:
         self._plain: set[str] = set()  # those whose latest call was plainly right, so that the next is screened
         self._calls = 0
         self._is_judging = self._has_begun = False
+        self._pending, self._awaited = PendingCalls(), set[object]()
 
     @property
     def verdict(self) -> Verdict:
+        if self._has_begun:
+            with suppress(StopRun), self._judging():
+                self._pending.flush()
         judged = sum(row["status"] != Status.INVALID for row in self._rows.values())
         return self._first_bad or Verdict(Status.PASS, f"no site is wrong by itself, of {judged} judged")
 
     @contextmanager
-    def running(self, lifted: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-        self.lifted, self._has_begun = lifted, True
+    def running(self, lifted: Scope, aside: Scope = nullcontext) -> Iterator[None]:
+        self.lifted, self._aside, self._has_begun = lifted, aside, True
         with intercepting(), suppress(StopRun):
             yield
 
@@ -66,25 +74,52 @@ class Shadow:
         def site(*args: Any, **kwargs: Any) -> Any:
             if self._is_judging or not self._has_begun:
                 return original(*args, **kwargs)
-            with patch(self, "_is_judging", True):
-                self._meet(change_id, Call.met(original, replacement, args, kwargs, self.has_backward))
+            with self._judging():
+                if self._pending.is_due:
+                    self._pending.flush()
+                held = self._meet(change_id, Call.met(original, replacement, args, kwargs, self.has_backward))
             if self.reporter.current_phase != "run":
                 self.reporter.phase("run")
-            return (replacement if self.follows_replacement else original)(*args, **kwargs)
+            output = (replacement if self.follows_replacement else original)(*args, **kwargs)
+            if held:
+                self._pending.add(held, output, partial(self._meet_again, change_id))
+            return output
 
         return site
 
-    def _meet(self, change_id: str, call: Call) -> None:
+    @contextmanager
+    def _judging(self) -> Iterator[None]:
+        with patch(self, "_is_judging", True), self._aside():
+            yield
+
+    def _meet(self, change_id: str, call: Call) -> Call | None:
+        """Judges a call if it is due. Returns a copy of it, if its real incoming gradients are yet to be seen."""
         if call.module is not None and call.module is self.model:
             call.picks = self._picks
         self._calls += 1
         unjudged = with_outcome(SiteRow(change=change_id, calls=0, status=""), Verdict(Status.INVALID))
         row = self._rows.setdefault(change_id, unjudged)
         if _is_settled(row) or not self._is_due(change_id, call, shapes := shapes_of(call)):
-            return
+            return None
         row["calls"] += 1
-        this = row | {"call": self._calls, "inputs": shapes}
+        self._record(change_id, call)
+        likeness = (change_id, call.module, str(shapes))
+        if not call.backward or call.picks or likeness in self._awaited or not self._pending.has_room_for(call):
+            return None
+        self._awaited.add(likeness)
+        return copy_of(call)
+
+    def _meet_again(self, change_id: str, call: Call) -> None:
+        """Judges a call once more, if a gradient came to it that was not contiguous."""
+        if any(map(layout_in_words, call.incoming.values())) and not _is_settled(self._rows[change_id]):
+            self._record(change_id, call)
+
+    def _record(self, change_id: str, call: Call) -> None:
+        row = self._rows[change_id]
+        this = row | {"call": self._calls, "inputs": shapes_of(call)}
         verdict = self._judge(call, this.copy())
+        if call.incoming and verdict.status.failed:
+            verdict.detail = f"with {odd_layout(replace(call, args=(), kwargs={}))}: {verdict.detail}"
         if _badness(this := with_outcome(this, verdict)) >= _badness(row):
             row = self._rows[change_id] = this
         self.report(row)
@@ -158,26 +193,12 @@ def _badness(row: SiteRow) -> tuple[int, float]:
 
 
 def judge_configs(call: Call, criteria: Criteria) -> list[ConfigRow]:
-    if (autotuner := sys.modules.get(quirks.TRITON_AUTOTUNER)) is None:
-        return []
-    tuners: dict[Any, None] = {}
     rows = []
-
-    def noted(run: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        tuners[tuner] = None
-        return run(tuner, *args, **kwargs)
-
-    with wrap(autotuner.Autotuner, "run", noted):
-        call.judge(criteria)
-    for tuner in (each for each in tuners if len(each.configs) > 1):
-        for config in tuner.configs[: limits.MOST_CONFIGS]:
-            with patch(tuner, "configs", [config]):  # with one config, it does not tune
-                verdict = call.judge(criteria)
+    with closing(each_config(lambda: call.judge(criteria))) as configs:
+        for kernel, config in configs:
+            verdict = call.judge(criteria)
             status = Status.PASS if verdict.signature == SIDE_EFFECT else verdict.status
-            settings = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
-            words = ", ".join(f"{name}={value}" for name, value in settings.items())
-            kernel = tuner.base_fn.__name__
-            rows.append(ConfigRow(kernel=kernel, config=words, status=status.value, detail=verdict.detail))
+            rows.append(ConfigRow(kernel=kernel, config=config, status=status.value, detail=verdict.detail))
             if verdict.cause == Cause.DEVICE_FAULT:
-                return rows
+                break
     return rows

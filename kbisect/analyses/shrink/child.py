@@ -1,5 +1,6 @@
 """Catching the call that fails, keeping it in the scratch folder, and running variations of it without the model."""
 
+import copyreg
 import inspect
 import math
 import os
@@ -16,18 +17,24 @@ import cloudpickle
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kbisect.analyses.kernels.child import KernelJudge
 from kbisect.analyses.shadow.child import Shadow, with_outcome
-from kbisect.execution.calls import Call
+from kbisect.execution.calls import Call, copied_argument
+from kbisect.execution.checks import KernelChecks, judge_call, odd_layout
+from kbisect.execution.lockstep import has_weights
+from kbisect.execution.ops import TorchOp
 from kbisect.execution.workload import SwapWorkload
+from kbisect.model import quirks
 from kbisect.model.places import is_user_file
-from kbisect.model.trial import SIDE_EFFECT, Report, SavedCall, SiteRow, Status, TensorRow, Verdict
+from kbisect.model.trial import SIDE_EFFECT, Check, Report, SavedCall, SiteRow, Status, TensorRow, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.heads import StopRun
-from kbisect.oracle.layouts import deep_copy, exact_copy, laid_like, layout_in_words
-from kbisect.oracle.leaves import is_inexact, map_tensors, pytree
+from kbisect.oracle.layouts import deep_copy, laid_like, layout_in_words
+from kbisect.oracle.leaves import ABOUT_THE_SHAPE, is_inexact, map_tensors, pytree
+from kbisect.oracle.tolerance import Criteria
 from kbisect.process.jobs import Worker
 from kbisect.process.messages import Progress
-from kbisect.repro.call import call_scripts, script_within
+from kbisect.repro.call import call_scripts, op_script, script_within
 from kbisect.repro.plain import plain_scripts
 from kbisect.repro.script import Script
 from kbisect.repro.source import InexpressibleError
@@ -35,7 +42,6 @@ from kbisect.search.shrink import MADE_UP, Variation
 
 Place = tuple[str, int]  # a tensor's name, and one of its dimensions
 _MOST_PLACES_TO_PROBE = 24
-_ABOUT_THE_SHAPE = ("__get__", "size", "dim", "numel", "stride", "is_contiguous")
 
 
 @dataclass
@@ -63,6 +69,15 @@ def axes_of(call: Call) -> list[Axis]:
             words += f" of {call.names.get(name, name)}"
         return Axis(words, size, places, is_named)
 
+    if getattr(call.replacement, "is_opaque", False):
+        # Only torch's own ops refuse sizes that they cannot take. Such a kernel is cut along its batch alone.
+        whole = {name for name, each in tensors.items() if not is_inexact(each)}
+        return [
+            axis(size, places, True)
+            for size, places in alike.items()
+            if all(dim < tensors[name].dim() - 1 or name in whole for name, dim in places)
+            and whole <= {name for name, _ in places}
+        ]
     axes = []
     for size, places in alike.items():
         # From 2 to 1 anything broadcasts.
@@ -114,7 +129,7 @@ class _Reads(TorchFunctionMode):
         self.ids: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ not in _ABOUT_THE_SHAPE:
+        if func.__name__ not in ABOUT_THE_SHAPE:
             self.ids.update(map(id, pytree.tree_leaves((args, kwargs))))
         return func(*args, **(kwargs or {}))
 
@@ -180,6 +195,8 @@ def vary(call: Call, axes: list[Axis], variation: Variation) -> None:
     new_sizes = {axis.size: size for axis, size in zip(axes, sizes, strict=True) if axis.is_named}
     args, kwargs = map_tensors(lambda x: varied(x).detach().requires_grad_(x.requires_grad), (call.args, call.kwargs))
     call.args, call.kwargs = renamed(args), {key: renamed(value) for key, value in kwargs.items()}
+    if "incoming" in simpler:
+        call.incoming = {name: each.contiguous() for name, each in call.incoming.items()}
     if call.module is not None:
         for tensor in (*call.module.parameters(), *call.module.buffers()):
             tensor.grad, tensor.data = None, varied(tensor)
@@ -236,42 +253,70 @@ class CallCatcher(Shadow):
         raise StopRun
 
     def _keep(self, call: Call, change_id: str) -> SavedCall | None:
-        tensors = call.tensors
-        if call.picks or sum(tensor.nbytes for tensor in tensors.values()) > limits.CAPTURE_BYTES:
-            return None
-        args, kwargs = map_tensors(lambda x: exact_copy(x).requires_grad_(x.requires_grad), (call.args, call.kwargs))
-        try:
-            with self.lifted():
-                unshared = read_by_one_side(call, may_run=self.wanted.is_wrong)
-                axes = [] if unshared else axes_of(call)
-                captured = Captured(change_id, replace(call, args=args, kwargs=kwargs), axes)
-                # A script's own modules go by value: importing them would make their swaps again.
-                for module in list(sys.modules.values()) if self.is_in_script else ():
-                    file = getattr(module, "__dict__", {}).get("__file__") or "<none>"
-                    if is_user_file(file) and module.__name__ in sys.modules:
-                        cloudpickle.register_pickle_by_value(module)
-                draft = self.path.with_suffix(f".{os.getpid()}")  # each rank has its own
-                torch.save(captured, draft, pickle_module=cloudpickle, pickle_protocol=5)
-                draft.replace(self.path)
-        except Exception as error:
-            print(f"kbisect: this call cannot be saved: {error!r}")
-            return None
-        inputs = [tensor for name, tensor in tensors.items() if name.startswith("input")]
-        return {
-            "axes": [(axis.name, axis.size) for axis in axes],
-            "layout": next(filter(None, map(layout_in_words, inputs)), ""),
-            "unshared": unshared,
-            "has_indices": not unshared and any(tensor.dtype in (torch.int32, torch.int64) for tensor in inputs),
-            "has_values": not unshared and any(tensor.is_floating_point() for tensor in inputs),
-            "has_parameters": call.module is not None and any(True for _ in call.module.parameters()),
-            "elements": sum(math.prod(tensor.shape) for tensor in inputs),
-        }
+        with self.lifted():
+            return keep(call, change_id, self.path, self.is_in_script, may_run=self.wanted.is_wrong)
+
+
+class KernelCatcher(KernelJudge):
+    """A judge of one kernel with no original, which saves the first call that fails a check."""
+
+    def __init__(self, worker: Worker, step: Callable[[], int], only: list[str]) -> None:
+        super().__init__(worker, step, only)
+        self._path = worker.scratch / worker.job.leaves
+
+    def found(self, row: SiteRow, verdict: Verdict, checks: KernelChecks) -> None:
+        call = replace(checks.judged, incoming=checks.call.incoming)
+        row["kept"] = keep(call, row["change"], self._path, is_in_script=True, may_run=True)
+        self.reporter.send(Progress("captured", Verdict(Status.PASS, sites=[with_outcome(row, verdict)])))
+        raise StopRun
+
+
+def keep(call: Call, change_id: str, path: Path, is_in_script: bool, may_run: bool) -> SavedCall | None:
+    """Saves a call, and returns what there is to shrink in it. Returns None if it cannot be saved."""
+    if call.picks or sum(tensor.nbytes for tensor in call.tensors.values()) > limits.CAPTURE_BYTES:
+        return None
+    try:
+        unshared = read_by_one_side(call, may_run) if call.check is None else ""
+        axes = [] if unshared else axes_of(call)
+        # A script's own modules go by value: importing them would make their swaps again.
+        for module in list(sys.modules.values()) if is_in_script else ():
+            file = getattr(module, "__dict__", {}).get("__file__") or "<none>"
+            if is_user_file(file) and module.__name__ in sys.modules:
+                cloudpickle.register_pickle_by_value(module)
+        _teach_pickle_triton()
+        draft = path.with_suffix(f".{os.getpid()}")  # each rank has its own
+        captured = Captured(change_id, call.with_tensors(copied_argument), axes)
+        torch.save(captured, draft, pickle_module=cloudpickle, pickle_protocol=5)
+        draft.replace(path)
+    except Exception as error:
+        print(f"kbisect: this call cannot be saved: {error!r}")
+        return None
+    inputs = list(call.inputs.values())
+    # What a kernel with no original does on values that were made up says nothing, unless it is an op of torch's.
+    takes_others = not unshared and call.check in (None, Check.FLOAT64)
+    return {
+        "axes": [(axis.name, axis.size) for axis in axes],
+        "layout": next(filter(None, map(layout_in_words, inputs)), ""),
+        "incoming": odd_layout(replace(call, args=(), kwargs={})),
+        "unshared": unshared,
+        "has_indices": takes_others and any(tensor.dtype in (torch.int32, torch.int64) for tensor in inputs),
+        "has_values": takes_others and any(tensor.is_floating_point() for tensor in inputs),
+        "has_parameters": call.check is None and call.module is not None and has_weights(call.module),
+        "elements": sum(math.prod(tensor.shape) for tensor in inputs),
+    }
+
+
+def _teach_pickle_triton() -> None:
+    """Has a Triton kernel pickled as its function, since it holds locks and compiled code."""
+    for home, name in quirks.TRITON_KERNELS:
+        if home in sys.modules:
+            copyreg.pickle(getattr(sys.modules[home], name), lambda kernel: (sys.modules["triton"].jit, (kernel.fn,)))
 
 
 def step(worker: Worker, variation: Variation) -> Verdict:
     call = _varied(worker, variation).call
     names = call.names
-    inputs = {name: tensor for name, tensor in call.tensors.items() if name.startswith("input")}
+    inputs = call.inputs
     described = {
         name: TensorRow(
             name=names.get(name, name),
@@ -285,12 +330,19 @@ def step(worker: Worker, variation: Variation) -> Verdict:
     worker.reporter.send(Progress("call", Verdict(Status.PASS, report=report)))
     # A right kernel need not agree on values that were made up and lie outside the function's domain.
     is_made_up = any(name in MADE_UP for name in variation.simpler)
-    return call.judge(worker.workload_as(SwapWorkload).criteria, worker.reporter.phase, must_be_finite=is_made_up)
+    return judge_call(call, _criteria(worker, call), worker.reporter.phase, must_be_finite=is_made_up)
+
+
+def _criteria(worker: Worker, call: Call) -> Criteria:
+    criteria = worker.workload_as(SwapWorkload).criteria
+    return replace(criteria, slack=limits.SITE_SLACK) if call.check else criteria
 
 
 def scripts(worker: Worker, variation: Variation, signature: str) -> list[Script]:
     """Returns the scripts that might show the captured call's failure, the leanest first."""
     loaded, smallest, stem = worker.workload_as(SwapWorkload), _varied(worker, variation), worker.scratch / "tensors"
+    if smallest.call.check:
+        return _check_scripts(worker, smallest.call, signature, f"{stem}-0.pt")
     found = list(plain_scripts(smallest.call, loaded.criteria, signature, is_script=not loaded.hunt_file))
     if loaded.hunt_file:
         return found + call_scripts(smallest.call, smallest.change, loaded.criteria, signature, loaded.hunt_file, stem)
@@ -301,6 +353,19 @@ def scripts(worker: Worker, variation: Variation, signature: str) -> list[Script
                 tensors = f"{stem}-{len(found)}.pt"
                 found.append(script_within(argv, call, site, loaded.criteria, signature, options, tensors))
     return found
+
+
+def _check_scripts(worker: Worker, call: Call, signature: str, tensors: str) -> list[Script]:
+    """Returns a script for a kernel with no original, if its check says what it should have given."""
+    assert call.check is not None
+    (checks := KernelChecks(call, _criteria(worker, call))).run(call.check)
+    argv, options = worker.workload_as(SwapWorkload).script, worker.order.spec.options
+    with suppress(InexpressibleError):
+        if isinstance(call.replacement, TorchOp):
+            return [op_script(checks.judged, checks.criteria, signature, tensors)]
+        if argv and call.module is None and checks.judged.original is not checks.kernel:
+            return [script_within(argv, checks.judged, "", checks.criteria, signature, options, tensors)]
+    return []
 
 
 def _varied(worker: Worker, variation: Variation) -> Captured:

@@ -2,10 +2,11 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kbisect.analyses.kernels.parent import CheckKernels
 from kbisect.analyses.shadow.parent import JudgeSites
 from kbisect.engine.fingerprints import digest
 from kbisect.engine.parts import Analysis, ReproContext, Workload
@@ -23,12 +24,14 @@ from kbisect.search.shrink import FAILS, OTHER, PASSES, Variation, shrink
 _STEPS_BY_DEFAULT, _SECONDS_BY_DEFAULT = 150, 120.0
 _SIMPLIFICATIONS = {
     "layout": "layout",
+    "incoming": "incoming",
     "indices": "has_indices",
     "values": "has_values",
     "parameters": "has_parameters",
 }
 _NEEDS = {
     "layout": "Only with a {layout} input: a contiguous copy passes.",
+    "incoming": "Only with {incoming}: a contiguous copy passes.",
     "indices": "The indices matter: it passes when they are all 0.",
     "values": "The input's values matter: it passes on small whole numbers.",
     "parameters": "The parameters' values matter: it passes on small whole numbers.",
@@ -44,6 +47,13 @@ class CaptureCall(JudgeSites):
         from kbisect.analyses.shrink import child
 
         return child.CallCatcher(worker, self.status, self.has_backward)
+
+
+class CaptureKernel(CheckKernels):
+    def judge(self, worker: Worker, step: Callable[[], int]) -> Any:
+        from kbisect.analyses.shrink import child
+
+        return child.KernelCatcher(worker, step, self.only)
 
 
 @dataclass(kw_only=True)
@@ -216,6 +226,8 @@ class _Progress:
 
 
 def _capture(view: JournalView, finding: Finding, sizes: dict[str, int]) -> JobNeeded | None:
+    if finding.check:
+        return _capture_kernel(view, finding)
     on = view.session.mask(finding.changes) | view.problem.pinned
     has_no_call = finding.kind != FindingKind.CULPRIT or finding.status in (Status.SLOW, Status.OUT_OF_MEMORY)
     if has_no_call or not on & view.swaps:
@@ -223,6 +235,15 @@ def _capture(view: JournalView, finding: Finding, sizes: dict[str, int]) -> JobN
     request = Request(on, "capture", variant=f"capture={finding.status} {_in_words(sizes)}".strip())
     file = f"call-{_call_key(request)}"
     job = CaptureCall(status=finding.status, sizes=sizes, leaves=file, has_backward=view.has_backward)
+    return JobNeeded(request, job, "Catching the call that fails")
+
+
+def _capture_kernel(view: JournalView, finding: Finding) -> JobNeeded | None:
+    rows = view.session.history.trials[finding.witness or 0].verdict.sites
+    if not any(row["change"] in finding.changes and "inputs" in row for row in rows):
+        return None  # an optimizer or a quantised layer has no single call
+    request = Request(0, "capture", variant=f"capture={finding.changes[0]}")
+    job = CaptureKernel(only=finding.changes, leaves=f"call-{_call_key(request)}")
     return JobNeeded(request, job, "Catching the call that fails")
 
 
@@ -239,7 +260,13 @@ def _unlike(view: JournalView, findings: list[Finding]) -> list[Finding]:
     kernels = {change.id: change.kernel for change in view.changes(view.swaps)} if findings[1:] else {}
     first: dict[object, Finding] = {}
     for finding in findings:
-        likeness = (finding.signature, *sorted(kernels.get(change) or change for change in finding.changes))
+        likeness = (
+            finding.signature,
+            *sorted(
+                kernels.get(change) or (change.partition("@")[0] if finding.check else change)
+                for change in finding.changes
+            ),
+        )
         earlier = first.setdefault(likeness, finding)
         finding.like = None if earlier is finding else earlier.changes
     return list(first.values())

@@ -55,6 +55,9 @@ class FindingActions(LiveScreen):
         finding, result = self.chosen_finding(), self.live.result
         changes = finding.changes if finding else []
         located = result.location["source"] if result and result.location else None
+        if finding and finding.defined_at:
+            file, _, line = finding.defined_at.rpartition(":")
+            located = SourceLine(file=file, line=int(line), module=None, text="")
         with self.telling_errors():
             open_in_editor(self.app, *place_to_open(self.live.session, self.chosen_trial(), changes, located))
 

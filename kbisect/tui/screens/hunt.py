@@ -178,9 +178,21 @@ class HuntScreen(FindingActions):
                 controls.trust(kernel.strip())
 
         if controls := self.steer():
-            coverage = self.live.result and self.live.result.coverage
-            first = next((each["id"].partition("@")[0] for each in (unjudged(coverage) if coverage else [])), "")
-            self.app.push_screen(Ask("A kernel that may go unjudged", first), trust)
+            self.app.push_screen(Ask("A kernel that may go unjudged", self._first_unjudged), trust)
+
+    def action_reference(self) -> None:
+        def add(words: str | None) -> None:
+            if controls and words and words.strip():
+                controls.add_reference(words.strip())
+
+        if controls := self.steer():
+            first = self._first_unjudged and f"{self._first_unjudged}="
+            self.app.push_screen(Ask("A kernel and its reference, as KERNEL=DOTTED.NAME", first), add)
+
+    @property
+    def _first_unjudged(self) -> str:
+        coverage = self.live.result and self.live.result.coverage
+        return next((each["id"].partition("@")[0] for each in (unjudged(coverage) if coverage else [])), "")
 
     def action_allow_writes(self) -> None:
         def allow(path: str | None) -> None:

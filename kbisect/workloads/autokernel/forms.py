@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Kernel = Callable[..., Tensor]
+KernelFunction = Callable[..., Tensor]
 HAS_A_SITE = "_kbisect_has_a_site"  # marks a weight whose module is a site, so that the call inside is not one too
 ROTARY = "rotary"
 _GATED_NAMES = (
@@ -45,45 +45,50 @@ def _like(rows: Tensor, x: Tensor) -> Tensor:
     return rows.reshape(*x.shape[:-1], rows.shape[-1]).to(x.dtype)
 
 
-def _product(kernel: Kernel, x: Tensor, other: Tensor, bias: Tensor | None = None) -> Tensor | None:
+def _product(kernel: KernelFunction, x: Tensor, other: Tensor, bias: Tensor | None = None) -> Tensor | None:
     if not (x.is_floating_point() and x.dim() >= 2 and other.dim() == 2 and x.dtype == other.dtype):
         return None
     product = _like(kernel(_rows(x), other.contiguous()), x)
     return product if bias is None else product + bias
 
 
-def _linear_call(kernel: Kernel, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+def _linear_call(kernel: KernelFunction, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     return None if hasattr(weight, HAS_A_SITE) or weight.dim() != 2 else _product(kernel, input, weight.T, bias)
 
 
-def _softmax(kernel: Kernel, input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor | None:
+def _softmax(kernel: KernelFunction, input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor | None:
     if not input.dim() or not input.numel():
         return None
     moved = input.to(dtype or input.dtype).movedim(dim, -1)
     return _like(kernel(_rows(moved)), moved).movedim(-1, dim)
 
 
-def _layernorm(kernel: Kernel, module: Any, x: Tensor) -> Tensor:
+def _layernorm(kernel: KernelFunction, module: Any, x: Tensor) -> Tensor:
     weight = x.new_ones(x.shape[-1]) if module.weight is None else module.weight
     bias = torch.zeros_like(weight) if getattr(module, "bias", None) is None else module.bias
     return _like(kernel(_rows(x), weight, bias, _eps(module, x)), x)
 
 
 def _layernorm_call(
-    kernel: Kernel, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    kernel: KernelFunction,
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
 ) -> Tensor | None:
     if weight is None or weight.dim() != 1 or hasattr(weight, HAS_A_SITE):
         return None
     return _like(kernel(_rows(input), weight, torch.zeros_like(weight) if bias is None else bias, eps), input)
 
 
-def _rmsnorm(offset: int, kernel: Kernel, module: Any, x: Tensor) -> Tensor:
+def _rmsnorm(offset: int, kernel: KernelFunction, module: Any, x: Tensor) -> Tensor:
     weight = x.new_ones(x.shape[-1]) if getattr(module, "weight", None) is None else module.weight
     return _like(kernel(_rows(x), weight + offset if offset else weight, _eps(module, x)), x)
 
 
 def _rmsnorm_call(
-    kernel: Kernel, input: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None
+    kernel: KernelFunction, input: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None
 ) -> Tensor | None:
     if weight is None or weight.dim() != 1 or hasattr(weight, HAS_A_SITE):
         return None
@@ -104,7 +109,7 @@ def _is_norm(module: Any) -> bool:
 
 
 def _attention(
-    kernel: Kernel,
+    kernel: KernelFunction,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -131,13 +136,13 @@ def _gated_weights(module: Any) -> list[Tensor]:
     return []
 
 
-def _gated_mlp(activation: str, kernel: Kernel, module: Any, x: Tensor) -> Tensor:
+def _gated_mlp(activation: str, kernel: KernelFunction, module: Any, x: Tensor) -> Tensor:
     unusual = {} if activation == "silu" else {"activation": activation}
     return _like(kernel(_rows(x), *_gated_weights(module), **unusual), x)
 
 
 def _cross_entropy(
-    kernel: Kernel, input: Tensor, target: Tensor, weight: Any = None, ignore_index: int = -100, **others: Any
+    kernel: KernelFunction, input: Tensor, target: Tensor, weight: Any = None, ignore_index: int = -100, **others: Any
 ) -> Tensor | None:
     is_plain = weight is None and others.get("reduction", "mean") == "mean" and not others.get("label_smoothing")
     if not is_plain or input.dim() != 2 or target.is_floating_point():
@@ -147,7 +152,7 @@ def _cross_entropy(
     return kernel(input.contiguous(), target.contiguous()).to(input.dtype).reshape(())
 
 
-def _rotate_pairs(kernel: Kernel, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotate_pairs(kernel: KernelFunction, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotates x by a kernel that takes [batch, heads, length, width], and tables of [length, width / 2]."""
     cos, sin = (each.to(x.dtype)[(None,) * (x.dim() - each.dim())] for each in (cos, sin))
     shared = [axis for axis in range(x.dim() - 1) if cos.shape[axis] == 1]
@@ -158,7 +163,7 @@ def _rotate_pairs(kernel: Kernel, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor
     return turned.reshape(moved.shape).permute([order.index(axis) for axis in range(x.dim())]).to(x.dtype)
 
 
-def _rotate_halves(kernel: Kernel, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotate_halves(kernel: KernelFunction, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotates Hugging Face's pairs, which lie half a head apart, by a kernel that pairs neighbours."""
     half = x.shape[-1] // 2
     paired = _rotate_pairs(kernel, x.unflatten(-1, (2, half)).mT.flatten(-2), cos[..., :half], sin[..., :half])
@@ -166,8 +171,8 @@ def _rotate_halves(kernel: Kernel, x: Tensor, cos: Tensor, sin: Tensor) -> Tenso
 
 
 def _rotate_both(
-    rotate: Kernel,
-    kernel: Kernel,
+    rotate: KernelFunction,
+    kernel: KernelFunction,
     q: Tensor,
     k: Tensor,
     cos: Tensor,
@@ -181,12 +186,14 @@ def _rotate_both(
     return tuple(rotate(kernel, x, cos, sin) for x in (q, k))
 
 
-def _rotate_by_complex(kernel: Kernel, xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> tuple[Tensor, ...]:
+def _rotate_by_complex(kernel: KernelFunction, xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> tuple[Tensor, ...]:
     turns = freqs_cis[: xq.shape[1], None]
     return tuple(_rotate_pairs(kernel, x, turns.real, turns.imag) for x in (xq, xk))
 
 
-def _sum(kernel: Kernel, input: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor | None:
+def _sum(
+    kernel: KernelFunction, input: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Tensor | None:
     dims = [dim] if isinstance(dim, int) else list(dim or [])
     if len(dims) != 1 or dtype or input.dim() < 2 or not input.is_floating_point():
         return None

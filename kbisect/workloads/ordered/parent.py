@@ -188,7 +188,7 @@ class _Ordered(Workload):
 
 @dataclass(frozen=True, kw_only=True)
 class OrderedCommand(_Ordered, Command):
-    kind = "ordered command"
+    kind, is_checked = "ordered command", False
 
     def check(self, options: Options) -> None:
         if self.args:

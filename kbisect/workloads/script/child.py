@@ -116,12 +116,12 @@ class LoadedCommand(SwapWorkload):
         traits.may_lack_reference = bool(traits.given) and self.compare is None
         traits.calibrates = traits.has_reference and self.options.oracle == "calibrated"
         traits.discovery_counts_as = self._purpose_of_discovery(traits)
-        traits.warms_up &= script_words(self.argv) is not None
+        traits.warms_up &= script_words(self.argv) is not None and not (self.options.reference or traits.classes)
         infos = swaps + [info for info, _ in found] + inventory.describe(gathered.changes, None, Path.cwd())
         infos += [ChangeInfo(words, "arg", value=words) for words in dict.fromkeys(self.args)]
         if unprobed := next((each for each in events if isinstance(each, Unprobed)), None):
             worker.reporter.send(Note(f"No swap could be looked for: {unprobed.why}."))
-        elif not (infos or traits.stuck or (traits.has_reference and traits.compiles) or self.options.may_lack_changes):
+        elif not (infos or traits.stuck or traits.has_reference or self.options.may_lack_changes):
             lack = "The command makes no swap, and sets no Inductor, Dynamo or functorch flag."
             worker.reporter.send(Note(f"{lack} Give changes with --flag, --env or --arg, or try --cure."))
         return Description(infos, Tagged(traits), self.scripts)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.traits import Traits
@@ -24,6 +25,7 @@ from kbisect.workloads.script.events import (
 DISCOVERY = "discovery"  # the file of the first run's events
 OWN_HASH_SEED = "KBISECT_SET_HASH_SEED"
 STEPS_BY_DEFAULT = 10
+CHECKS = "kernels"  # the side trial in which kernels with no original are checked
 
 
 @dataclass
@@ -32,6 +34,14 @@ class FlagPlan:
     entry: str | int | None = None  # the key within a dict
     value: str = ""  # as a literal
     discovered: bool = False  # the script sets it, so that off means dropping that assignment
+
+
+@dataclass
+class ClassPlan:
+    """How to turn off a class that was put in the place of a library's: by dropping its assignments."""
+
+    name: str  # dotted
+    homes: list[str]  # the modules that it is assigned in
 
 
 @dataclass(kw_only=True)
@@ -53,6 +63,9 @@ class CommandTraits(Traits):
     why_not_compared: str = ""  # although it should have been
     is_probed: bool = False
     draws: bool = False
+    first_nan: int | None = None  # the step at which the first run's loss was NaN
+    referenced: list[str] = field(default_factory=list)  # the swaps whose original is a reference or a plain path
+    classes: dict[str, ClassPlan] = field(default_factory=dict)  # the swaps of classes that are no modules
 
 
 @dataclass
@@ -89,9 +102,19 @@ def learn(
     summaries = [each for each in events if isinstance(each, Summary)]
     reached = [each for each in events if isinstance(each, StepReached)]
     swaps = {_id(each.swap): each.swap for each in events if isinstance(each, SwapRan)}
+    ended = next((each for each in events if isinstance(each, RunEnded)), None)
+    # A fast path that is plain torch is checked call by call, unless it is all that could have ended the run.
+    if (ended and ended.passed) or not all(each.is_stock for each in swaps.values()):
+        swaps = {name: each for name, each in swaps.items() if not each.is_stock}
     traits.stuck = {name: swap.why_stuck for name, swap in swaps.items() if swap.why_stuck}
     traits.kept = [name for name in swaps if name not in traits.stuck and is_kept(name)]
     traits.swaps = [name for name in swaps if name not in traits.stuck and name not in traits.kept]
+    traits.referenced = [name for name in traits.swaps if swaps[name].is_reference]
+    traits.classes = {
+        name: ClassPlan(each.class_name, each.watched)
+        for name, each in swaps.items()
+        if each.class_name and name in traits.swaps
+    }
     homes = [*(each.watched for each in swaps.values()), *(each.watched for each in probed)]
     traits.watched = sorted({name for each in homes for name in each})
     traits.idle = _idle_patches([swap for each in probed for swap in each.idle], swaps)
@@ -100,7 +123,9 @@ def learn(
     last_step = max((each.step for each in reached if each.is_training == traits.trains), default=0)
     # With --steps, the first run goes on past them only to see whether training begins.
     is_past_the_steps = traits.steps is not None and last_step >= traits.steps and not traits.trains
-    ended = next((each for each in events if isinstance(each, RunEnded)), None)
+    traits.first_nan = next(
+        (each.step for each in reached if not each.is_finite and each.is_training == traits.trains), None
+    )
     has_passed = bool(ended and (ended.passed or is_past_the_steps))
     traits.first_failure = (ended.signature, ended.detail) if ended and not ended.passed else None
     if may_compare:
@@ -113,7 +138,7 @@ def learn(
         traits.compiles = any(each.compile["graphs"] for each in summaries)
     if may_compare and (traits.has_reference or traits.swaps) and not traits.steps:
         # A trial must get as far as the first run's trouble, and need not run on for hours after that.
-        troubles = [each.step + 1 for each in reached if not each.is_finite and each.is_training == traits.trains][:1]
+        troubles = [] if traits.first_nan is None else [traits.first_nan + 1]
         troubles += [] if has_passed else [next_step_to_report(last_step) + 1]
         traits.steps = max([STEPS_BY_DEFAULT, *troubles])
     traits.is_probed |= bool(traits.has_reference or traits.swaps)
@@ -164,6 +189,10 @@ class TakeCensus(Job[Verdict]):
 
     def perform(self, worker: Worker) -> Verdict:
         return worker.workload.trial(self, worker)  # type: ignore[arg-type]
+
+    def judge(self, worker: Worker, step: Callable[[], int]) -> Any:
+        """Returns a `CallJudge` for the kernels' calls, or None. It is called in the script's own process."""
+        return None
 
     def trials(self, state: JobState[Verdict]) -> list[tuple[list[str], JobState[Verdict]]]:
         state.verdict = state.verdict and replace(state.verdict, traceback="", frames=[], wrote=[])

@@ -86,6 +86,9 @@ class FoundSwap(Struct):
     assigned: tuple[str, str]  # the name that was assigned to, and the package of what it was given
     is_users: bool = False
     made_at: tuple[str, int] | None = None
+    is_reference: bool = False
+    is_stock: bool = False
+    class_name: str = ""  # dotted, of a class that is no module
 
 
 class SwapRan(ProcessEvent, tag="swap"):

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kbisect.engine.parts import Rerun, Workload, only
@@ -14,11 +14,11 @@ from kbisect.errors import UsageError, name_some
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import CHANGES, Options, option, require_count
 from kbisect.model.result import Result
-from kbisect.model.sections import ORIGINAL, Coverage, CoveredKernel
+from kbisect.model.sections import ORIGINAL, REFERENCE, Coverage, CoveredKernel
 from kbisect.model.trial import KernelUse, Status, Verdict
 from kbisect.process.jobs import Preloaded, RunTrial
 from kbisect.search.model import Plan, Request
-from kbisect.workloads.script.discovery import DISCOVERY, OWN_HASH_SEED, CommandTraits, TakeCensus
+from kbisect.workloads.script.discovery import CHECKS, DISCOVERY, OWN_HASH_SEED, CommandTraits, TakeCensus
 
 _ONLY_FOR = "a command, as in `kbisect run {} ... -- python train.py`"
 _own = functools.partial(option, panel="For a command", in_repro=True, at_start=True, only_for=_ONLY_FOR)
@@ -38,7 +38,7 @@ class Command(Workload):
 
     kind = "command"
     traits_type = CommandTraits
-    starts_interpreter = is_steerable = True
+    starts_interpreter = is_steerable = is_checked = True
 
     @property
     def folder(self) -> Path:
@@ -137,13 +137,18 @@ class Command(Workload):
         if only:
             on &= view.session.mask(traits.ids_of(only[-1]))
         taken = census(view, on)
-        coverage["kernels"] = covered_kernels(view, taken.kernels, on)
+        coverage["kernels"] = with_checks(view, covered_kernels(view, taken.kernels, on))
         if taken.status != Status.PASS and not taken.kernels:
             return f"Its kernels could not be listed, since an eager run fails: {taken.detail}. Give --no-compare."
         if taken.judged.get("backwards") and not coverage["backward"]:
             return "It makes backward passes, and none could be compared. Use `backward()`, or give --no-compare."
-        if traits.idle and not (coverage["kernels"] or view.present or traits.compiles):
+        if traits.idle and not (taken.kernels or view.present or traits.compiles):
             return f"{name_some(traits.idle)} never ran, so nothing was judged. Use inputs that reach it, or --steps."
+        names = {_name(each["id"]) for each in coverage["kernels"]}
+        unmet = [each for each in view.session.state.options.references if each.rpartition(".")[2] not in names]
+        coverage["never_ran"] += unmet
+        if dotted := [each for each in unmet if "." in each]:
+            return f"--reference names {name_some(dotted)}, which never ran. Check the name, or give --steps."
         return ""
 
     def why_no_baseline(self, view: JournalView, baseline: Verdict) -> str:
@@ -165,6 +170,8 @@ class Command(Workload):
 
 def census(view: JournalView, on: int) -> Verdict:
     """Returns the census of the run with these changes on, or raises `JobNeeded`."""
+    if not on and (checks := view.side_trial(CHECKS)) and checks.verdict.status != Status.INVALID:
+        return replace(checks.verdict, status=Status.PASS)
     need = JobNeeded(Request(on, _CENSUS, variant=_CENSUS), TakeCensus(), "Listing the kernels that run")
     return view.require(need).verdict
 
@@ -190,9 +197,24 @@ def covered_kernels(view: JournalView, used: list[KernelUse], on: int) -> list[C
     return [
         CoveredKernel(id=name, calls=count, against=None, why=why[name])
         if name in why
-        else CoveredKernel(id=name, calls=count, against=ORIGINAL)
+        else CoveredKernel(id=name, calls=count, against=REFERENCE if name in traits.referenced else ORIGINAL)
         for name, count in calls.items()
     ]
+
+
+def with_checks(view: JournalView, kernels: list[CoveredKernel]) -> list[CoveredKernel]:
+    """Returns the kernels with what their checks held them against, and then the ops of torch's that were judged."""
+    checks = view.side_trial(CHECKS)
+    rows = {row["change"]: row for row in checks.verdict.sites} if checks else {}
+    for kernel in kernels:
+        if (row := rows.pop(kernel["id"], None)) is None or kernel["against"]:
+            continue
+        kernel["why"] = f"it failed the check `{row['check']}`" if row.get("check") else row["detail"]
+        kernel["against"] = row["against"] if row["status"] == Status.PASS else None
+        if not kernel["why"]:
+            del kernel["why"]
+    passed = (row for row in rows.values() if row["status"] == Status.PASS)
+    return kernels + [CoveredKernel(id=row["change"], calls=row["calls"], against=row["against"]) for row in passed]
 
 
 def _in_the_reference(kernels: list[KernelUse], reference: list[KernelUse]) -> list[KernelUse]:

@@ -1,6 +1,7 @@
 """kbisect inside a script's own process: it seeds it, switches its swaps, and takes it along the reference's tape."""
 
 import atexit
+import functools
 import itertools
 import multiprocessing
 import multiprocessing.util
@@ -18,7 +19,7 @@ import numpy as np
 import torch
 
 from kbisect import wire
-from kbisect.changes.swap_watch import SwapWatch
+from kbisect.changes.swap_watch import SwapWatch, keep_out
 from kbisect.changes.swaps import Switchboard, on_first_run
 from kbisect.errors import OwnTrouble
 from kbisect.execution.calls import RandomSwaps
@@ -26,7 +27,8 @@ from kbisect.execution.driver import Driver, draw_as_eager_does
 from kbisect.execution.trouble import own_work
 from kbisect.execution.workload import SwapWorkload
 from kbisect.instrument import internals
-from kbisect.instrument.patches import patch
+from kbisect.instrument.internals import without_dispatch_modes
+from kbisect.instrument.patches import after_import, patch
 from kbisect.model import quirks
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle.conditions import Conditions
@@ -36,6 +38,7 @@ from kbisect.oracle.tolerance import Criteria
 from kbisect.process.child.preparations import import_ahead
 from kbisect.process.jobs import Calibrate, ComputeReference, Interposed, Interposition, RunTrial, Worker
 from kbisect.process.messages import Message, Reporter
+from kbisect.workloads.script.alternatives import Alternatives, GivenReferences
 from kbisect.workloads.script.census import Census
 from kbisect.workloads.script.discovery import CommandTraits, ProbeOrder, TakeCensus, next_step_to_report
 from kbisect.workloads.script.events import FoundSwap, Probed
@@ -95,6 +98,7 @@ class Probe:
         self._script = getattr(sys.modules["__main__"], "__file__", None) or ""
         self._interposition: Interposition | None = None
         self._census: Census | None = None
+        self._alternatives: Alternatives | None = None
         self._is_compared = self.traits.has_reference or bool(self.job.focus)
         if isinstance(self.job, RunTrial) and self.traits.may_lack_reference:
             self._is_compared &= worker.reference.exists()
@@ -119,7 +123,30 @@ class Probe:
         elif self._is_compared and self.traits.draws:
             draw_as_eager_does()
         self.steps.install()
+        with self._own_work():
+            self._watch_kernels()
         atexit.register(self._end)
+
+    def _watch_kernels(self) -> None:
+        """Stands where kernels get in without a swap, and keeps out the classes that are off."""
+        references = GivenReferences(self.worker.order.spec.options.references)
+        self._alternatives = Alternatives(self.board, self._watch.registry, references, self._is_change, self._aside)
+        self._alternatives.install()
+        for change, plan in self.traits.classes.items():
+            for home in [] if self.given.is_first or self._is_on(change) else plan.homes:
+                after_import(home, functools.partial(keep_out, plan.name))
+        if isinstance(self.job, TakeCensus):
+            judge = self.job.judge(self.worker, lambda: self.steps.steps_done)
+            self._census = Census(self.board, self._watch, references, judge, self._aside)
+
+    def _is_change(self, swap: str) -> bool:
+        return self.given.is_first or swap in self.traits.swaps
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Lets kbisect run the user's code in the midst of a step, without that counting as the script's doing."""
+        with self._guarded(), own_work(), self.steps.paused(), without_dispatch_modes():
+            yield
 
     def _begin(self) -> None:
         """Starts the job's work at the first call of a model, when the process knows its rank."""
@@ -130,9 +157,8 @@ class Probe:
         if isinstance(job, Interposed):
             self._interposition = interposition = job.interposition(self.worker)
             self.board.interposer = interposition.interpose
-            steps.held.enter_context(interposition.running(self.board.lifted))
-        elif isinstance(job, TakeCensus):
-            self._census = Census(self.board, self._watch)
+            steps.held.enter_context(interposition.running(self.board.lifted, self._aside))
+        elif self._census:
             steps.held.enter_context(self._census.running())
         elif self._is_compared and not self.given.is_first:
             self._process = claim_tape(self.worker.reference, self.worker.folder, isinstance(job, ComputeReference))
@@ -165,6 +191,8 @@ class Probe:
 
     def _look_for_swaps(self) -> None:
         self._watch.update()
+        if self._alternatives:
+            self._alternatives.update()
         if self._census:
             self._census.look_for_classes()
 

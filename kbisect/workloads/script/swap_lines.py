@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kbisect.changes.swaps import Swap
-from kbisect.changes.wrappers import bare, home_of, inside, is_users, name_of
+from kbisect.changes.wrappers import bare, dotted_name, home_of, inside, is_users, name_of
 from kbisect.model.places import is_user_file
 from kbisect.workloads.script.events import FoundSwap
 
@@ -32,13 +32,16 @@ def listed(swap: Swap) -> FoundSwap:
         (code.co_filename, code.co_firstlineno) if code else None,
         (swap.key, home_of(kernel)[0]),
         is_users(kernel),
+        is_reference=swap.is_reference,
+        is_stock=swap.is_stock,
+        class_name=dotted_name(swap.replacement) if isinstance(swap.replacement, type) else "",
     )
 
 
 def with_its_line(swap: FoundSwap, script: str) -> FoundSwap:
     """Adds the line that made the swap. That takes a search of the sources, so it is left to those that ran."""
     key, package = swap.assigned
-    return replace(swap, made_at=_made_at(key, swap.kernel, package, script))
+    return replace(swap, made_at=_made_at(key, swap.kernel, package, script) if key else None)
 
 
 @functools.cache
