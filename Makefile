@@ -26,9 +26,10 @@ upgrade: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 tests/upgrade.py
 
 gpu: $(VENV)/.dev
-	$(PIP) liger-kernel
+	$(PIP) liger-kernel flash-linear-attention
 	$(BIN)/pytest -m gpu --numprocesses 4
 	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.checks kernels
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -145,3 +145,87 @@ def test_a_lowering_fault_in_one_layer_is_traced_through_triton(project):
     assert (location["name"], location["source"]["module"]) == ("aten.sigmoid.default", "layers.7")
     assert location["source"]["text"] == "gate = torch.sigmoid(gate)"
     assert project.json("run", hunt, "--locate", "--repeat=1", DEVICE="cuda", LAYER="none")["outcome"] == "no_failure"
+
+
+DIRECT = """
+    import sys, torch, triton, triton.language as tl
+    from torch import nn
+
+    def grid(given): return (triton.cdiv(given["n"], given["BLOCK"]),)
+    def the_first_is_fastest(call, quantiles, times=iter(range(999))): return [next(times)] * 3
+    FAULT = sys.argv[1]
+
+    @triton.jit
+    def squared_relu(x, y, n, SLOPE: tl.constexpr, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        value = tl.maximum(tl.load(x + at, at < n).to(tl.float32), 0)
+        tl.store(y + at, tl.load(y + at, at < n) * value * SLOPE if SLOPE else value * value, at < n)
+
+    class SquaredRelu(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            squared_relu[grid](x, y := torch.empty_like(x), x.numel(), 0, 1024)
+            return y
+        @staticmethod
+        def backward(ctx, gradient):
+            (x,), y = ctx.saved_tensors, gradient.contiguous().clone()
+            squared_relu[grid](x, y, x.numel(), 1 if FAULT == "gradient" else 2, 1024)
+            return y
+
+    @triton.autotune([triton.Config({"BLOCK": 256 << shift}) for shift in range(4)], ["n"], do_bench=the_first_is_fastest)
+    @triton.jit
+    def double_kernel(x, y, n, stores, MOST: tl.constexpr, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK) % MOST
+        tl.store(y + at, 2 * tl.load(x + at, at < n), at < stores)
+
+    def double(x):
+        y, stores = torch.zeros_like(x), x.numel() + 9 * (FAULT == "memory")
+        double_kernel[grid](x, y, x.numel(), stores, 1024 if FAULT == "config" else 4096)
+        return y
+
+    class Net(nn.Linear):
+        def forward(self, x): return SquaredRelu.apply(super().forward(double(x)))
+
+    model = Net(100, 96).cuda()
+    for step in range(3):
+        with torch.autocast("cuda", torch.bfloat16):
+            model(torch.randn(50, 100, device="cuda")).float().square().mean().backward()
+"""
+LINEAR_ATTENTION = """
+    import sys, torch, fla.layers
+    from torch import nn
+
+    layer = getattr(fla.layers, sys.argv[1])(hidden_size=128, num_heads=2, mode="chunk").to("cuda", torch.bfloat16)
+    optimizer = torch.optim.AdamW(layer.parameters())
+    for step in range(3):
+        layer(torch.randn(2, 150, 128, device="cuda", dtype=torch.bfloat16))[0].float().square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(
+    ("check", "kernel"),
+    [("gradient", "SquaredRelu"), ("memory", "double_kernel"), ("config", "double_kernel"), ("", "")],
+)
+def test_a_triton_kernel_that_the_model_calls_is_held_against_itself(project, check, kernel):
+    project.write("run.py", DIRECT)
+    result = project.json("run", "--repeat=1", "--shrink=8", "--", "python3", "run.py", check)
+    found = [(each["changes"], each["check"]) for each in result["findings"]]
+    assert found == ([([f"{kernel}@model"], check)] if check else []), result
+    if check == "gradient":
+        assert "up to its first call" in project.run("repro", "-o", "repro.py").stdout
+        project.write("run.py", DIRECT.replace("sys.argv[1]", "''"))
+        assert project.run_alone("repro.py").returncode == 0
+    elif not check:
+        own = [each["against"] for each in result["coverage"]["kernels"] if not each["id"].startswith("aten::")]
+        assert (result["outcome"], own) == ("inconclusive", ["properties"] * 2), result
+
+
+def test_a_layer_of_flash_linear_attention_is_held_against_the_shipped_references(project):
+    pytest.importorskip("fla.layers")
+    project.write("run.py", LINEAR_ATTENTION)
+    result = project.json("run", "--repeat=1", "--", "python3", "run.py", "GatedLinearAttention")
+    against = {each["id"].partition("@")[0]: each["against"] for each in result["coverage"]["kernels"]}
+    assert (result["outcome"], against["chunk_gla"]) == ("no_failure", "reference"), result

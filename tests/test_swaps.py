@@ -223,9 +223,10 @@ def test_a_fused_loss_may_give_empty_logits(project):
 
 
 @pytest.mark.slow
-def test_a_script_with_no_swap_is_told_that_no_kernel_was_judged(project):
+def test_a_script_with_no_kernel_has_its_ops_held_against_float64(project):
     result = hunted(project, "torch.jit.trace(nn.Linear(4, 4), x := torch.randn(8, 4))(x)")
-    assert (result["outcome"], "only compared with itself" in result["reason"]) == ("no_failure", True)
+    kernels = {each["id"].partition("@")[0]: each["against"] for each in result["coverage"]["kernels"]}
+    assert (result["outcome"], kernels) == ("no_failure", {"aten::linear": "float64"})
 
 
 def test_a_python_that_cannot_look_for_swaps_is_not_said_to_make_none(project):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -73,6 +73,7 @@ class KernelChecks:
     why: str = _NO_REFERENCE  # it was held against no more than that
     configs: list[ConfigRow] = field(default_factory=list)
     cures: list[TorchOp] = field(default_factory=list)
+    proof: "SlopeProof | None" = None  # of a gradient that differences alone show to be wrong
 
     def __post_init__(self) -> None:
         self.kernel: Kernel = self.call.replacement  # type: ignore[assignment]
@@ -224,6 +225,7 @@ class KernelChecks:
                 f"its backward is not the derivative of its forward: the gradient of {self._named(name)} is "
                 f"{worst.error:.0%} off the slopes that differences give, whose own noise is {worst.noise:.1%}"
             )
+            self.proof = slopes.proof(name, worst)
             margin = worst.error / (limits.SLOPE_ERROR + limits.SLOPE_OVER_NOISE * worst.noise)
             signature = f"{Status.WRONG_GRADIENT}: {Cause.VALUES}"
             return Verdict(
@@ -284,6 +286,15 @@ class KernelChecks:
         return with_own_names(words, self.call)
 
 
+class SlopeProof(NamedTuple):
+    """All that it takes to see a wrong gradient again."""
+
+    input: str
+    cotangents: Leaves
+    points: list[tuple[torch.Tensor, torch.Tensor]]
+    limit: float  # on the error, as a share of the slopes' size
+
+
 class GradientSlopes:
     """A call's own gradients, and the slopes of its forward pass in each input. It takes those in float32."""
 
@@ -325,6 +336,10 @@ class GradientSlopes:
                 if fits[name].fit != Fit.AGREES:
                     break
         return fits
+
+    def proof(self, name: str, measured: Measured) -> SlopeProof:
+        slopes = self._slopes.get((name, True)) or self._of(name)
+        return SlopeProof(name, self._cotangents, slopes.points(measured.step), measured.error / 2)
 
     def prefer(self, forward: Callable[..., Any], name: str) -> bool:
         """Tells whether the slopes are much nearer to autograd's gradient of an input than to the kernel's own."""

@@ -40,8 +40,17 @@ class PlainAttention:
     path: str  # the fast path's name
 
     def __call__(
-        self, module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **kwargs: Any
+        self,
+        module: Any,
+        query: Any,
+        key: Any,
+        value: Any,
+        attention_mask: Any = None,
+        *,
+        sliding_window: int | None = None,
+        **kwargs: Any,
     ) -> tuple[torch.Tensor, None]:
+        kwargs |= {"sliding_window": sliding_window} if sliding_window else {}
         is_additive = (
             torch.is_tensor(attention_mask) and attention_mask.dim() > 2 and attention_mask.is_floating_point()
         )

@@ -115,7 +115,7 @@ class CustomOp(Kernel):
     def of(cls, op: Any, reference: Function | None = None) -> "CustomOp":
         """Returns the kernel for an op, or for a packet's first overload."""
         name = str(op) if isinstance(op, internals.OpOverload) else f"{op}.{op.overloads()[0]}"
-        return cls(name, "::".join(name.split(".")[:2]) not in internals.custom_ops, reference)
+        return cls(name, False, reference)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._op(*args, **kwargs)

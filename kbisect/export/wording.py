@@ -205,7 +205,7 @@ def kernel_lines(result: Result) -> list[str]:
 
 def purpose(trial: Trial | TrialClock) -> str:
     """Returns why a trial ran. A proof's many baselines are called controls, or they would look like a loop."""
-    return "control" if trial.purpose == "proof" and not (trial.on or trial.variant) else trial.purpose
+    return "control" if trial.purpose == "proof" and not trial.on else trial.purpose
 
 
 def remarks(history: History, trial: Trial) -> str:

@@ -35,6 +35,7 @@ class Measured(NamedTuple):
     fit: Fit
     error: float = 0.0
     noise: float = 0.0
+    step: float = 0.0  # the size at which the noise was least
 
 
 class Slopes:
@@ -61,10 +62,14 @@ class Slopes:
         if not slope or _rms([one - other for one, other in zip(largest, best, strict=True)]) > limits.JUMP * slope:
             return Measured(Fit.STAIRCASE if noise <= limits.MOST_SLOPE_NOISE else Fit.TOO_NOISY, error, noise)
         if error > allowed + limits.SLOPE_OVER_NOISE * noise:
-            return Measured(Fit.DIFFERS, error, noise)
+            return Measured(Fit.DIFFERS, error, noise, step)
         if noise <= limits.MOST_SLOPE_NOISE:
             return Measured(Fit.AGREES, error, noise)
         return Measured(Fit.TOO_NOISY, error, noise)
+
+    def points(self, step: float) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Returns the two points of each direction between which a slope is taken."""
+        return [self._ends(step, direction) for direction in range(_DIRECTIONS)]
 
     def least_error(self, gradient: torch.Tensor) -> float:
         """Returns the gradient's error at the step size that suits it best."""

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from kbisect.execution.calls import Call
+from kbisect.execution.checks import SlopeProof
 from kbisect.execution.kernels import Kernel
 from kbisect.execution.observation import cotangents_for, roots_among
 from kbisect.execution.ops import TorchOp
@@ -64,6 +66,21 @@ with torch.nn.modules.module.register_module_forward_pre_hook(stop):
     except Started as started:
         model = getattr(started.args[0], "_orig_mod", started.args[0])
 """
+_SLOPES = """\
+def loss_of(given):
+    with {autocast}:
+        output = {call}
+    return {loss}
+
+
+# Between two points close together, the loss must rise by as much as the gradient says.
+loss_of(saved).backward()
+rises, said = [], []
+for above, below in saved["points"]:
+    rises.append((loss_of(saved | {{{input}: above}}) - loss_of(saved | {{{input}: below}})).item())
+    said.append(((above.double() - below.double()) * saved[{input}].grad).sum().item())
+if not math.dist(rises, said) <= {limit} * max(math.hypot(*rises), math.hypot(*said)):
+    sys.exit(f"Wrong: the loss rises by\\n{{rises}}\\nand the gradient says\\n{{said}}")"""
 _WITHOUT_KBISECT = """\
 sys.modules["kbisect"] = Mock(  # the kernel's file also declares a hunt
     spec=["Flag", "Env", "Toggle", "Patcher", "UsageError"],
@@ -106,8 +123,32 @@ def script_within(
         kernel, state = "module", [*call.module.named_parameters(), *call.module.named_buffers()]
         given.append(f"module = model.get_submodule({site if site != 'model' else ''!r}).train({call.module.training})")
         given += [f"operator.attrgetter({name!r})(module).data = {source.of(each)}.data" for name, each in state]
-    starting = _UNTIL_THE_MODEL_RUNS.format(argv=", ".join(map(path_literal, argv)))
     body = _body(call, kernel, source, call.reference(criteria), criteria, signature, given)
+    return _within(argv, source, body, options, tensors)
+
+
+def slope_script(argv: list[str], call: Call, proof: SlopeProof, options: Options, tensors: str) -> Script:
+    """Returns a script like that of `script_within`, which holds a kernel's gradient against its own slopes."""
+    source, kernel = SourceWriter(tensor_names(call), "", stands_in=True), call.replacement
+    assert isinstance(kernel, Kernel)
+    arguments = re.sub(r"saved(\['input[^']*'\])", r"given\1.clone()", source.arguments(call.args, call.kwargs))
+    terms = [
+        f"({name}.double() * {source.saved(f'cotangent of {name}', each)}).sum()"
+        for name, each in proof.cotangents.items()
+    ]
+    source.saved("points", torch.stack([torch.stack(each) for each in proof.points]))
+    body = _SLOPES.format(
+        autocast=f"torch.autocast({call.device_type!r}, {call.autocast}, enabled={bool(call.autocast)})",
+        call=f"{kernel.expression}({arguments})",
+        loss=" + ".join(terms),
+        input=repr(proof.input),
+        limit=f"{proof.limit:.2g}",
+    )
+    return _within(argv, source, [body], options, tensors)
+
+
+def _within(argv: list[str], source: SourceWriter, body: list[str], options: Options, tensors: str) -> Script:
+    starting = _UNTIL_THE_MODEL_RUNS.format(argv=", ".join(map(path_literal, argv)))
     script = _script("the script, up to its first call", source, [starting, *body], tensors)
     allowed = {"allow_writes": options.allow_writes, "allow_uploads": options.allow_uploads}
     keywords = "".join(f", {name}={value!r}" for name, value in allowed.items() if value)

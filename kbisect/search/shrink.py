@@ -113,7 +113,7 @@ class _Shrinker:
                 block //= 2
             for size in (block, 2 * block, 3 * block, block - 1, block + 1, best.sizes[axis] + 2 * block):
                 at(size)
-        period = self._period(at, seen, best.sizes[axis], given)
+        period = self._period(at, best.sizes[axis], given)
         # At a size of 1 there is nothing to mask, to order or to sum, so a pass there shows nothing.
         trivial = 1 if self._has_windows else 0
         has_passed = any(outcome == PASSES and size > trivial for size, outcome in seen.items())
@@ -121,11 +121,9 @@ class _Shrinker:
         if has_passed and at(given) != PASSES:
             self.state.facts += _rule(name, seen, block, period)
 
-    def _period(self, at: Callable[[int], str], seen: dict[int, str], least: int, given: int) -> int:
+    def _period(self, at: Callable[[int], str], least: int, given: int) -> int:
         """Returns a power of two at whose steps a failure comes back, with passes between them. Or else 0."""
-        if not (self._has_windows and PASSES in (outcome for size, outcome in seen.items() if size > least)):
-            return 0
-        if least < 2 or at(given + 1) != PASSES:
+        if not self._has_windows or least < 2 or at(given + 1) != PASSES:
             return 0
         for period in (1 << power for power in range(1, given.bit_length() + 1)):
             if at(given + period) == at(given + 2 * period) == FAILS and at(given + period // 2) == PASSES:

@@ -96,7 +96,7 @@ def _wrong(view: JournalView, trial: Trial) -> list[SiteRow]:
 
 def _confirmed(view: JournalView, first: Trial, bad: list[SiteRow]) -> list[Finding]:
     """Returns findings for the sites that fail again in a clean process. One that fails at all its sites has one."""
-    request = Request(0, "proof", clean=True, variant=f"{CHECKS}=those that failed")
+    request = Request(0, CHECKS, clean=True, variant=f"{CHECKS}=those that failed, again")
     job = CheckKernels(only=[row["change"] for row in _bad(first.verdict.sites)])
     again = view.require(JobNeeded(request, job, "Proving: the kernels that fail a check"))
     failed = {row["change"] for row in _bad(again.verdict.sites)}

@@ -34,7 +34,7 @@ from kbisect.oracle.leaves import ABOUT_THE_SHAPE, is_inexact, map_tensors, pytr
 from kbisect.oracle.tolerance import Criteria
 from kbisect.process.jobs import Worker
 from kbisect.process.messages import Progress
-from kbisect.repro.call import call_scripts, op_script, script_within
+from kbisect.repro.call import call_scripts, op_script, script_within, slope_script
 from kbisect.repro.plain import plain_scripts
 from kbisect.repro.script import Script
 from kbisect.repro.source import InexpressibleError
@@ -363,6 +363,8 @@ def _check_scripts(worker: Worker, call: Call, signature: str, tensors: str) -> 
     with suppress(InexpressibleError):
         if isinstance(call.replacement, TorchOp):
             return [op_script(checks.judged, checks.criteria, signature, tensors)]
+        if argv and call.module is None and checks.proof:
+            return [slope_script(argv, checks.judged, checks.proof, options, tensors)]
         if argv and call.module is None and checks.judged.original is not checks.kernel:
             return [script_within(argv, checks.judged, "", checks.criteria, signature, options, tensors)]
     return []

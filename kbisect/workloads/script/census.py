@@ -96,6 +96,7 @@ class Census:
         self._board, self._rows, self._running = board, dict[str, KernelUse](), list[_Running]()
         self._leaving: dict[FrameType, Leave | None] = {}
         self._launchers: set[FrameType] = set()  # the functions among those that have launched a kernel
+        self._compiled_ops: list[FrameType] = []  # custom ops in progress, in which no Python of theirs has run yet
         self._backwards, self._is_paused = 0, True
         self._tabled: set[str] = set()  # the names of functions that have a reference
         self._on_call: dict[CodeType, Callable[[FrameType], None]] = {
@@ -158,6 +159,8 @@ class Census:
         code, top = frame.f_code, self._running[-1] if self._running else None
         if top and top.original and not (top.handed_on or top.result):
             _follow_relay(top, frame)
+        if self._compiled_ops and _package_of(frame) not in (*_STOCK_PACKAGES, *sys.stdlib_module_names):
+            self._compiled_ops.clear()
         if handle := self._on_call.get(code):
             handle(frame)
         elif code.co_name == "run" and str(frame.f_globals.get("__name__")).startswith(quirks.TRITON_RUNTIME):
@@ -181,6 +184,9 @@ class Census:
         for each in self._running:
             if each.handed_on is frame:
                 each.handed_on, each.result = None, (value, _version(value))
+        if frame in self._compiled_ops:
+            self._compiled_ops.remove(frame)
+            self._mark_opaque()
         leave = self._leaving.pop(frame, None)
         self._launchers.discard(frame)
         if self._running and self._running[-1].frame is frame and (row := (running := self._running.pop()).row):
@@ -254,8 +260,7 @@ class Census:
             is_relayed = caller == __name__  # by this census's mode, which the op's own call has led to
             if caller.partition(".")[0] != "torch" and not is_relayed:
                 kernel = CustomOp.of(own["self"])
-                if kernel.is_opaque:
-                    self._mark_opaque()
+                self._compiled_ops.append(frame)
                 kernel.reference = self._reference_of(kernel, namespace, name)
                 self._enter(f"{namespace}::{name}", "a custom op", frame, kernel, own["args"], own["kwargs"])
 
@@ -295,6 +300,8 @@ class Census:
         optimizer, *others = frame.f_locals["args"]
         name, has_closure = type(optimizer).__name__, any(map(callable, (*others, *frame.f_locals["kwargs"].values())))
         is_foreign = home_of(inside(frame.f_locals["func"]))[0] not in _STOCK_PACKAGES
+        if f"{name}@{OPTIMIZER}" in self._board.seen:
+            return
         is_fused = not is_foreign and any(each.get("fused") for each in optimizer.param_groups)
         if self._judge and (is_foreign or is_fused) and not self._is_covered:
             self._leaving[frame] = self._judge.meet_step(f"{name}@{OPTIMIZER}", optimizer, has_closure, is_fused)
@@ -350,8 +357,10 @@ class Census:
         if self._is_covered or is_loading_data():
             return None
         row = self._row(f"{name}@{site or self._watch.registry.site_of(frame)}", kind)
-        row["calls"], row["is_relay"] = row["calls"] + 1, False
-        outer = self._running[-1].row if self._running else None
+        outer, row["is_relay"] = self._running[-1].row if self._running else None, False
+        if outer is row:  # `--reference` has made it a swap, which has been counted
+            return None
+        row["calls"] += 1
         if (within := outer["id"] if outer else "") not in row["within"]:
             row["within"].append(within)
         return row

@@ -1,0 +1,300 @@
+"""The checks of one call of a kernel that has no original, in process."""
+
+import inspect
+import itertools
+
+import pytest
+import torch
+from torch.nn import functional
+
+from kbisect.analyses.kernels.quantised import FormerWeights, Layer, measure_harm
+from kbisect.execution.calls import Call
+from kbisect.execution.checks import KernelChecks
+from kbisect.execution.fast_paths import PlainAttention
+from kbisect.execution.kernels import AutogradFunction, Kernel
+from kbisect.execution.ops import TorchOp
+from kbisect.execution.optimizers import UpdateComparison
+from kbisect.execution.pending import PendingCalls, copy_of
+from kbisect.execution.references import TableReference, fla, reference_table
+from kbisect.oracle import limits
+from kbisect.oracle.tolerance import Criteria
+from kbisect.search.shrink import FAILS, PASSES, shrink
+
+CRITERIA = Criteria(slack=limits.SITE_SLACK)
+TYPES = [torch.float32, torch.bfloat16]
+
+
+def function(forward, backward, is_opaque=False, **more):
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *inputs):
+            ctx.save_for_backward(*inputs)
+            return forward(*inputs)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return backward(gradient, *ctx.saved_tensors)
+
+    return AutogradFunction(Function, is_opaque, **more)
+
+
+def drawn(*shape, dtype=torch.float32, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype).requires_grad_()
+
+
+def checked(kernel, *args, **fields):
+    """Returns the check that failed, or else what the kernel was held against; and all that the checks learnt."""
+    call = Call.met(kernel, kernel, args, {}, has_backward=True)
+    vars(call).update(fields)
+    verdict = (checks := KernelChecks(call, CRITERIA)).run_all()
+    return checks.judged.check if verdict.status.failed else checks.against, verdict, checks
+
+
+def norm(x, weight):
+    return (x.float() * (x.float().square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight).to(x.dtype)
+
+
+def norm_backward(gradient, x, weight, projects=1, scale=1):
+    rate = (x.float().square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+    unit, pull = x * rate, gradient.float() * weight
+    own = rate * (pull - projects * unit * (pull * unit).mean(-1, keepdim=True))
+    return own.to(x.dtype), scale * (gradient * unit).flatten(0, -2).sum(0).to(weight.dtype)
+
+
+BACKWARDS = {
+    "drops a term": lambda *given: norm_backward(*given, projects=0),
+    "scales the second input's": lambda *given: norm_backward(*given, scale=1.3),
+    "takes the first row's incoming gradient for all": lambda g, *rest: norm_backward(g[:1].expand_as(g), *rest),
+    "loses its last column": lambda g, *rest: norm_backward(functional.pad(g[..., :-1], (0, 1)), *rest),
+}
+
+
+@pytest.mark.parametrize(("dtype", "is_opaque", "seed"), list(itertools.product(TYPES, [False, True], range(3))))
+def test_a_right_backward_passes_and_each_wrong_one_fails_the_gradient_check(dtype, is_opaque, seed):
+    inputs = drawn(6, 5, 16, dtype=dtype, seed=seed), drawn(16, dtype=dtype, seed=seed + 9)
+    assert checked(function(norm, norm_backward, is_opaque), *inputs)[0] == ("properties" if is_opaque else "autograd")
+    found = {name: checked(function(norm, each, is_opaque), *inputs)[0] for name, each in BACKWARDS.items()}
+    assert found == dict.fromkeys(BACKWARDS, "gradient")
+
+
+MEANT = {
+    "rounding": (torch.round, lambda g, x: g),
+    "fake quantising": (lambda x: (x * 16).round().clamp(-20, 20) / 16, lambda g, x: g * (x.abs() < 1.25)),
+    "a sign": (torch.sign, lambda g, x: g * (x.abs() < 1)),
+    "a spike with a smooth stand-in": (lambda x: (x > 0).to(x), lambda g, x: g / (1 + 4 * x.abs()) ** 2),
+    "a reversal": (torch.clone, lambda g, x: -0.3 * g),
+    "a clamp": (lambda x: x.clamp(-1.5, 1.5), lambda g, x: g),
+}
+
+
+@pytest.mark.parametrize(("name", "is_opaque"), list(itertools.product(MEANT, [False, True])))
+def test_a_backward_that_is_meant_to_be_no_derivative_is_no_finding(name, is_opaque):
+    assert checked(function(*MEANT[name], is_opaque), drawn(32, 64))[1].status == "pass"
+
+
+def leaves_a_tail(x):
+    y = torch.empty_like(x)
+    y[:, :16] = x[:, :16]
+    return y
+
+
+def runs_over(x):
+    y = torch.empty_like(x)
+    y.as_strided((x.numel() + 3,), (1,)).copy_(functional.pad(x.flatten(), (0, 3)))
+    return y
+
+
+def races(x, turn=itertools.count()):  # noqa: B008
+    return x + (torch.arange(x.numel()).view_as(x) == next(turn))
+
+
+OF_ITSELF = [
+    ("memory", leaves_a_tail),
+    ("memory", runs_over),
+    ("repeat", races),
+    ("finite", lambda x: (100 * x).exp() / (100 * x).exp().sum(-1, keepdim=True)),
+    ("layout", lambda x: 2 * x.as_strided(x.shape, (x.shape[1], 1))),
+    ("properties", lambda x: torch.empty_like(x).copy_(x.tanh())),
+    ("properties", lambda x: x[:, torch.randperm(20, generator=torch.Generator().manual_seed(next(SEEDS)))].sum(-1)),
+    ("properties", lambda x: functional.dropout(x, 0.5)),
+    ("properties", lambda x: x.masked_fill(x < 0, -torch.inf)),
+]
+SEEDS = itertools.count()
+
+
+@pytest.mark.parametrize(("expected", "kernel"), OF_ITSELF)
+def test_a_kernel_is_held_against_itself(expected, kernel):
+    assert checked(Kernel(kernel), drawn(20, 8).detach().T)[0] == expected
+
+
+def test_the_layout_of_a_real_incoming_gradient_is_seen_and_checked():
+    def careless(gradient, x):
+        return 2 * gradient.as_strided(gradient.shape, (gradient.shape[1], 1))
+
+    kernel, x, found = function(lambda x: 2 * x, careless), drawn(6, 4), []
+    for use in (lambda y: y * drawn(6, 4), lambda y: y.T @ drawn(6, 3)):
+        pending, call = PendingCalls(), copy_of(Call.met(kernel, kernel, (x,), {}, has_backward=True))
+        pending.add(call, y := kernel(x), lambda call: found.append(checked(kernel, x, incoming=call.incoming)))
+        assert not pending.is_due
+        (use(y) if found == [] else y.T.contiguous() * drawn(4, 6)).square().sum().backward()
+        assert pending.is_due
+        pending.flush()
+    assert [each[0] for each in found] == ["autograd", "layout"]
+    assert "a transposed incoming gradient (strides (1, 6))" in found[1][1].detail
+
+
+def test_an_input_may_be_overwritten_unless_the_run_reads_it_again():
+    kernel, x = Kernel(lambda x: x.mul_(2).sum(-1)), drawn(4, 8).detach()
+    assert [checked(kernel, x, read_again=each)[0] for each in ([], ["input[0]"])] == ["properties", "memory"]
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_an_entry_of_the_table_gets_its_arguments_by_name_and_refuses_others(dtype):
+    def liger(X, W, eps, offset=0.0, casting_mode="llama", in_place=True, novelty=None, wrong=0):
+        return norm(X, W + offset + wrong)
+
+    def against(code, *more):
+        reference = TableReference(reference_table()["liger_kernel.LigerRMSNormFunction"], inspect.signature(liger))
+        return checked(
+            Kernel(code, reference=reference), drawn(9, 32, dtype=dtype), drawn(32, dtype=dtype), 1e-6, *more
+        )
+
+    assert against(liger, 1.0)[1].status == "pass" and against(liger, 1.0)[0] == "reference"
+    assert against(lambda *given: liger(*given, wrong=0.25))[1].status == "wrong_result"
+    held, verdict, _ = against(liger, 0.0, "llama", True, "something new")
+    assert (held, "does not cover the argument novelty" in verdict.detail) == ("properties", True)
+
+
+def test_the_recurrence_is_attention_with_a_decaying_mask_and_keeps_sequences_apart():
+    q, k, v = (drawn(1, 300, 2, 4, seed=seed) for seed in range(3))
+    g = -drawn(1, 300, 2).abs()
+    sums = g.cumsum(1).mT
+    mask = (sums[..., None] - sums[..., None, :]).tril().exp().tril()
+    expected = torch.einsum("bthk,bshk,bhts,bshv->bthv", q / 2, k, mask, v)
+    torch.testing.assert_close(fla.linear_attention(q, k, v, g)[0], expected, atol=1e-3, rtol=1e-3)
+    packed = fla.linear_attention(q, k, v, g, cu_seqlens=torch.tensor([0, 100, 300]))[0]
+    torch.testing.assert_close(packed[:, 100:], fla.linear_attention(*(each[:, 100:] for each in (q, k, v, g)))[0])
+
+
+def op_checked(name, *args, kind=TorchOp, **kwargs):
+    op = kind(name, is_opaque=False)
+    call = op.made_fit(Call.met(op, op, args, kwargs, has_backward=True), op(*args, **kwargs))
+    return (checks := KernelChecks(call, CRITERIA)).run_all(), checks
+
+
+@pytest.mark.parametrize("dtype", [*TYPES, torch.float16])
+def test_torchs_own_ops_agree_with_float64(dtype):
+    def x(*shape):
+        return drawn(*shape, dtype=dtype, seed=sum(shape))
+
+    padded = torch.ones(9, 9).tril().bool() & (torch.arange(9) > 1)
+    calls = {
+        "linear": (x(7, 300), x(5, 300), x(5)),
+        "conv2d": (x(2, 3, 9, 9), x(4, 3, 3, 3)),
+        "layer_norm": (x(5, 64) + 30, (64,), x(64)),
+        "batch_norm": (x(8, 3, 5), None, None, x(3), None, True),
+        "cross_entropy": (x(6, 50), torch.arange(6)),
+        "softmax": (x(4, 2000) * 20, -1),
+        "scaled_dot_product_attention": (x(1, 2, 9, 8), x(1, 2, 9, 8) + 1, x(1, 2, 9, 8), padded, 0.1),
+    }
+    statuses = {name: op_checked(f"torch.nn.functional.{name}", *args)[0].status for name, args in calls.items()}
+    assert statuses == dict.fromkeys(calls, "pass")
+    assert op_checked("torch.sum", x(100_000) - x(100_000).mean())[0].status == "pass"
+
+
+def test_an_op_that_is_wrong_on_one_backend_has_the_others_for_cures():
+    class Faulty(TorchOp):
+        def __call__(self, *args, **kwargs):
+            return super().__call__(*args, **kwargs) * (1.01 if self.backend == "flash_attention" else 1)
+
+    inputs = (drawn(1, 2, 9, 8, seed=seed) for seed in range(3))
+    verdict, checks = op_checked("torch.nn.functional.scaled_dot_product_attention", *inputs, kind=Faulty)
+    assert (verdict.status, checks.kernel.backend) == ("wrong_result", "flash_attention")
+    assert [each.backend for each in checks.cures] == ["math"]
+
+
+def eager(module, query, key, value, mask, **_):
+    return functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2), None
+
+
+@pytest.mark.parametrize(
+    ("path", "given", "first_seen"),
+    [
+        ("mine", {}, [0, 0, 0, 0]),
+        ("mine", {"sliding_window": 2}, [0, 0, 1, 2]),
+        ("flash_attention_2", {"attention_mask": torch.tensor([[0, 1, 1, 1]])}, [None, 1, 1, 1]),
+        ("flash_attention_2", {"position_ids": torch.tensor([[0, 1, 0, 1]])}, [0, 0, 2, 2]),
+    ],
+)
+def test_the_plain_attention_is_told_by_a_mask_what_a_fast_path_is_told_otherwise(path, given, first_seen):
+    zeros, values = torch.zeros(1, 1, 4, 4), torch.eye(4)[None, None]
+    weights = PlainAttention(eager, path)(None, zeros, zeros, values, **given)[0][0, :, 0]
+    seen = [[] if first is None else list(range(first, place + 1)) for place, first in enumerate(first_seen)]
+    assert [row.nonzero().flatten().tolist() for row in weights] == seen
+
+
+def matches(make, steps=4, is_fused=False):
+    weights = [drawn(8, 8), drawn(8)]
+    updates = UpdateComparison(optimizer := make(weights), is_fused)
+    for step in range(steps):
+        for weight in weights:
+            weight.grad = drawn(*weight.shape, seed=step + 5).detach()
+        optimizer.param_groups[0]["lr"] *= 0.7
+        updates.before_step(optimizer, has_closure=False)
+        optimizer.step()
+        updates.after_step(optimizer)
+    return [kind.__name__ for kind, error in updates.errors.items() if error <= limits.UPDATE_ERROR]
+
+
+def test_an_optimizer_is_matched_with_torchs_own_by_its_updates():
+    class Forgetful(torch.optim.AdamW):
+        def step(self):
+            self.state.clear()
+            super().step()
+
+    assert matches(lambda weights: torch.optim.AdamW(weights, 0.01, weight_decay=0.1))[0] == "AdamW"
+    assert matches(lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9, nesterov=True)) == ["SGD"]
+    assert matches(lambda weights: torch.optim.AdamW(weights, 0.01, fused=True), is_fused=True) == ["AdamW"]
+    assert matches(lambda weights: Forgetful(weights, 0.01)) == []
+
+
+class Int8(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is functional.linear:
+                step = args[0].abs().amax(-1, keepdim=True) / 127
+                return func((args[0] / step).round() * step, *args[1:])
+            result = func(*args, **(kwargs or {}))
+            return result.as_subclass(cls) if func is torch.Tensor.detach else result
+
+
+@pytest.mark.parametrize(("outlier", "leave"), [(1, []), (300, ["3"])])
+def test_a_quantised_layer_is_named_only_if_it_stands_out(outlier, leave):
+    torch.manual_seed(0)
+    former, model = FormerWeights(), torch.nn.Sequential(*(torch.nn.Linear(32, 32, bias=False) for _ in range(6)))
+    model[2].weight.data[5] *= outlier
+    model[3].weight.data[:, 5] /= outlier
+    for layer in model:
+        layer.weight = torch.nn.Parameter(layer.weight.detach().as_subclass(Int8), requires_grad=False)
+    layers = {name: Layer(each, former.of(each), None) for name, each in model.named_children()}
+    call = Call.met(torch.nn.Module.__call__, torch.nn.Module.__call__, (model, torch.randn(16, 32)), {}, False)
+    harm = measure_harm(call, layers, lambda: None)
+    assert (harm["leave"], harm["harm_without"] < 0.03, type(model[0].weight)) == (leave, True, Int8)
+
+
+@pytest.mark.parametrize(
+    ("given", "fails", "rule"),
+    [
+        (192, lambda size: size % 128 == 64, "is 64 more than a multiple of 128:"),
+        (192, lambda size: size % 128 == 64 and size > 64, "is 64 more than a multiple of 128, from 192 on:"),
+        (35, lambda size: size % 16 == 3, "is 3 more than a multiple of 16:"),
+        (96, lambda size: size % 32 == 0, "is a multiple of 32:"),
+        (100, lambda size: size > 64 and size % 64, "is over 64 and no multiple of 64:"),
+    ],
+)
+def test_the_rule_of_a_shrunk_call_can_be_a_remainder(given, fails, rule):
+    state = shrink(
+        [("the length", given)], [], lambda each: FAILS if fails(each.sizes[0]) else PASSES, has_windows=True
+    )
+    assert [fact for fact in state.facts if fact.startswith(f"Fails when the length {rule}")], state.facts
