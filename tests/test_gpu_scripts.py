@@ -173,7 +173,9 @@ DIRECT = """
             squared_relu[grid](x, y, x.numel(), 1 if FAULT == "gradient" else 2, 1024)
             return y
 
-    @triton.autotune([triton.Config({"BLOCK": 256 << shift}) for shift in range(4)], ["n"], do_bench=the_first_is_fastest)
+    configs = [triton.Config({"BLOCK": 256 << shift}) for shift in range(4)]
+
+    @triton.autotune(configs, ["n"], do_bench=the_first_is_fastest)
     @triton.jit
     def double_kernel(x, y, n, stores, MOST: tl.constexpr, BLOCK: tl.constexpr):
         at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK) % MOST

@@ -5,6 +5,7 @@ its real arguments is no finding, and leaves that check undone.
 """
 
 import math
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ from kbisect.execution.observation import Enter, cotangents_for, observe
 from kbisect.execution.ops import TorchOp
 from kbisect.execution.trouble import may_fail, users_failure
 from kbisect.execution.tuning import each_config
+from kbisect.model import quirks
 from kbisect.model.sections import AUTOGRAD, FLOAT64, PROPERTIES, REFERENCE
 from kbisect.model.trial import SIDE_EFFECT, Cause, Check, ConfigRow, Status, Verdict
 from kbisect.oracle import limits
@@ -27,7 +29,7 @@ from kbisect.oracle.float64 import InFloat64
 from kbisect.oracle.guards import FINITE_BYTE, NAN_BYTE, CollectiveError, GuardedMemory
 from kbisect.oracle.layouts import changed_in_memory, exact_copy, is_strided, layout_in_words, span_of
 from kbisect.oracle.leaves import GRADIENT, Leaves, Observed, map_tensors, named_tensors
-from kbisect.oracle.reference import Reference
+from kbisect.oracle.reference import ErrorProfile, Reference
 from kbisect.oracle.slopes import Fit, Measured, Slopes
 from kbisect.oracle.tape import Recording, Tape
 from kbisect.oracle.tolerance import PRECISIONS, Criteria, error_sizes, roundoff, scale_of
@@ -151,9 +153,11 @@ class KernelChecks:
 
     def _config(self) -> Verdict:
         """Holds each config against the one that was picked. If most of them differ, that one is the odd one."""
+        if not (self.sweeps and quirks.TRITON_AUTOTUNER in sys.modules and self._own_error):
+            return _PASS
         results: dict[tuple[str, str], Verdict] = {}
         picked = base = self._runs[1]
-        for _ in range(2 if self.sweeps else 0):
+        for _ in range(2):
             other = None
             with closing(each_config(self._observe)) as configs:
                 for config in configs:
@@ -170,7 +174,7 @@ class KernelChecks:
             if other is None or base is not picked or 2 * len(set(wrong) & set(peers)) <= len(peers):
                 break
             base = other
-        if not (self.sweeps and wrong):
+        if not wrong:
             return _PASS
         self.configs = [
             ConfigRow(kernel=name, config=words, status=results[name, words].status, detail=results[name, words].detail)
@@ -275,8 +279,14 @@ class KernelChecks:
         criteria, reference = replace(self.criteria, is_repeat=is_repeat), Reference(expected)
         if reference.judge(observed, replace(self.criteria, at_its_least=True, explains=False)).status == Status.PASS:
             return _PASS
-        self.call.calibrate(Recording(Tape(), reference))
+        reference.calibration = self._own_error
         return reference.judge(observed, criteria)
+
+    @cached_property
+    def _own_error(self) -> ErrorProfile:
+        """How far the kernel's results move when its inputs are nudged, under the config that was picked."""
+        self.call.calibrate(recording := Recording(Tape(), Reference(self._runs[1])))
+        return recording.result.calibration
 
     def _against(self, original: Callable[..., Any], call: Call) -> Verdict:
         self.judged = replace(call, original=original, check=self.judged.check)
