@@ -19,6 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from patches import wrap
 from torch.nn import functional
 
 from kbisect.execution.calls import Call
@@ -70,7 +71,8 @@ KERNELS = {
     ),
     FLA + "fused_cross_entropy.ops:FusedCrossEntropyFunction": lambda x: (x(33, 96), labels(33, 96)),
     "fla.ops.gla:fused_recurrent_gla": lambda x: (*heads(x), decay(x(2, 70, 2, 32))),
-    "fla.ops.simple_gla:chunk_simple_gla": lambda x: (*heads(x), decay(x(2, 70, 2))),
+    "fla.ops.gla:chunk_gla": lambda x: (*heads(x), decay(x(2, 70, 2, 32))),
+    "fla.ops.simple_gla:fused_recurrent_simple_gla": lambda x: (*heads(x), decay(x(2, 70, 2))),
     "fla.ops.retention:chunk_retention": lambda x: heads(x),
     "fla.ops.hgrn:fused_recurrent_hgrn": lambda x: (x(2, 70, 64), decay(x(2, 70, 64))),
 }
@@ -153,9 +155,22 @@ def outcome_of(kernel, args):
     return (f"found by {checks.judged.check}" if verdict.status.is_wrong else checks.against), verdict.detail
 
 
+@functools.cache
+def with_few_configs():
+    """Leaves each autotuner two configs. Compiling all of flash-linear-attention's takes most of an hour."""
+    import triton
+
+    def build(usual, tuner, *args, **kwargs):
+        usual(tuner, *args, **kwargs)
+        tuner.configs = tuner.configs[:2]
+
+    wrap(triton.runtime.Autotuner, "__init__", build)
+
+
 def try_kernel(case):
     name, dtype = case
     torch.manual_seed(0)
+    with_few_configs()
     code = pkgutil.resolve_name(name)
     kernel = AutogradFunction(code) if isinstance(code, type) else Faulty(code)
     given = KERNELS[name](lambda *shape: torch.randn(shape, device=DEVICE, dtype=dtype, requires_grad=True))

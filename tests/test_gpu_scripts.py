@@ -195,8 +195,13 @@ DIRECT = """
             model(torch.randn(50, 100, device="cuda")).float().square().mean().backward()
 """
 LINEAR_ATTENTION = """
-    import sys, torch, fla.layers
-    from torch import nn
+    import sys, torch, triton
+    usual = triton.runtime.Autotuner.__init__
+    def with_two_configs(tuner, *args, **kwargs):  # compiling them all takes many minutes
+        usual(tuner, *args, **kwargs)
+        tuner.configs = tuner.configs[:2]
+    triton.runtime.Autotuner.__init__ = with_two_configs
+    import fla.layers
 
     layer = getattr(fla.layers, sys.argv[1])(hidden_size=128, num_heads=2, mode="chunk").to("cuda", torch.bfloat16)
     optimizer = torch.optim.AdamW(layer.parameters())
@@ -217,6 +222,7 @@ def test_a_triton_kernel_that_the_model_calls_is_held_against_itself(project, ch
     found = [(each["changes"], each["check"]) for each in result["findings"]]
     assert found == ([([f"{kernel}@model"], check)] if check else []), result
     if check == "gradient":
+        assert result["findings"][0]["shrunk"]["elements"] == 96, result
         assert "up to its first call" in project.run("repro", "-o", "repro.py").stdout
         project.write("run.py", DIRECT.replace("sys.argv[1]", "''"))
         assert project.run_alone("repro.py").returncode == 0

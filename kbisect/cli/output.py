@@ -75,7 +75,8 @@ def _print_hunt(result: Result, folder: Path | None) -> None:
             for other in alike:
                 say((f"    {name_some(other.changes)}", "cyan"))
         if finding.lines:
-            say("\nTo paste, before torch.compile runs:\n", ("\n".join(finding.lines), "bold green"))
+            where = "round the op's call" if finding.check else "before torch.compile runs"
+            say(f"\nTo paste, {where}:\n", ("\n".join(finding.lines), "bold green"))
     if result.earlier_findings:
         say(("\nFound before an edit:", "bold"), *(f"\n  {line}" for line in wording.earlier_lines(result)))
     if location := result.location:

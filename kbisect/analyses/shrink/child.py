@@ -1,6 +1,7 @@
 """Catching the call that fails, keeping it in the scratch folder, and running variations of it without the model."""
 
 import copyreg
+import importlib
 import inspect
 import math
 import os
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -25,7 +27,7 @@ from kbisect.execution.lockstep import has_weights
 from kbisect.execution.ops import TorchOp
 from kbisect.execution.workload import SwapWorkload
 from kbisect.model import quirks
-from kbisect.model.places import is_user_file
+from kbisect.model.places import is_user_file, real_path
 from kbisect.model.trial import SIDE_EFFECT, Check, Report, SavedCall, SiteRow, Status, TensorRow, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.heads import StopRun
@@ -310,7 +312,20 @@ def _teach_pickle_triton() -> None:
     """Has a Triton kernel pickled as its function, since it holds locks and compiled code."""
     for home, name in quirks.TRITON_KERNELS:
         if home in sys.modules:
-            copyreg.pickle(getattr(sys.modules[home], name), lambda kernel: (sys.modules["triton"].jit, (kernel.fn,)))
+            copyreg.pickle(getattr(sys.modules[home], name), lambda kernel: (_triton_kernel, (_own_function(kernel),)))
+
+
+def _own_function(kernel: Any) -> FunctionType:
+    """Returns a copy of a Triton kernel's function. Its source must be found once the trial's view is gone."""
+    own = kernel.fn
+    code = own.__code__.replace(co_filename=real_path(own.__code__.co_filename))
+    function = FunctionType(code, own.__globals__, own.__name__, own.__defaults__, own.__closure__)
+    function.__annotations__ = own.__annotations__
+    return function
+
+
+def _triton_kernel(function: FunctionType) -> Any:
+    return importlib.import_module("triton").jit(function)
 
 
 def step(worker: Worker, variation: Variation) -> Verdict:
