@@ -19,13 +19,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from patches import wrap
 from torch.nn import functional
 
 from kbisect.execution.calls import Call
 from kbisect.execution.checks import KernelChecks
 from kbisect.execution.kernels import AutogradFunction, Kernel
 from kbisect.execution.references import TableReference, reference_table
+from kbisect.instrument.patches import wrap
 from kbisect.oracle import limits
 from kbisect.oracle.tolerance import Criteria
 

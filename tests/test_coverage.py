@@ -77,7 +77,7 @@ def test_every_kind_of_kernel_is_listed_and_a_right_patch_beside_them_clears_non
         with torch.no_grad(): [loss_of(model) for _ in range(16)]
         train(model, kind=Sign)
     """
-    result = hunt(project, text)
+    result = hunt(project, text, "--no-shadow")
     unjudged = dict.fromkeys(["Silu@3", "ours::double@3", "Packed@4", "forward_cpu@5", "Sign@optimizer"])
     assert (result["outcome"], against(result)) == ("inconclusive", {"fast_gelu@2": "original"} | unjudged)
     assert [result["coverage"][key] for key in ("forward", "backward", "update")] == [26, 10, 10]

@@ -195,7 +195,8 @@ DIRECT = """
             model(torch.randn(50, 100, device="cuda")).float().square().mean().backward()
 """
 LINEAR_ATTENTION = """
-    import sys, torch, triton
+    import os, sys, torch, triton
+    os.environ["FLA_CACHE_RESULTS"] = "1"  # no template imports what follows a variable
     usual = triton.runtime.Autotuner.__init__
     def with_two_configs(tuner, *args, **kwargs):  # compiling them all takes many minutes
         usual(tuner, *args, **kwargs)

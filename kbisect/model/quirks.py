@@ -18,6 +18,7 @@ ECHOES = r"ChildFailedError|SignalException|Connection (?:closed|reset) by peer|
 # Triton: the classes that launch a kernel live here, and this module has its autotuner.
 TRITON_RUNTIME, TRITON_AUTOTUNER = "triton.runtime.", "triton.runtime.autotuner"
 TRITON_KERNELS = (("triton.runtime.jit", "JITFunction"), ("triton.runtime.interpreter", "InterpretedFunction"))
+TRITON_WRAPPERS = ((TRITON_AUTOTUNER, "Autotuner"), (TRITON_AUTOTUNER, "Heuristics"))
 # Compilers: an exception of these modules, or one that passes through these files, is a compile error.
 COMPILER_MODULES = ("torch._dynamo", "torch._inductor", "triton.compiler", "triton.runtime.errors")
 COMPILER_FILES = ("/torch/_dynamo/convert_frame.py", "/torch/utils/cpp_extension.py", "/triton/compiler/")
@@ -44,7 +45,8 @@ def running_test() -> str:
 
 def is_triton_kernel(value: Any) -> bool:
     """Tells whether this is a Triton kernel, or an autotuner round one."""
-    return str(type(value).__module__).startswith("triton.") and "fn" in getattr(value, "__dict__", {})
+    is_tritons = any(str(each.__module__).startswith("triton.") for each in type(value).__mro__)
+    return is_tritons and "fn" in getattr(value, "__dict__", {})
 
 
 def is_sharded(tensor: Any) -> bool:

@@ -309,22 +309,18 @@ def keep(call: Call, change_id: str, path: Path, is_in_script: bool, may_run: bo
 
 
 def _teach_pickle_triton() -> None:
-    """Has a Triton kernel pickled as its function, since it holds locks and compiled code."""
+    """Has a Triton kernel pickled as its function and that one's file, since it holds locks and compiled code."""
+
+    def reduced(kernel: Any) -> tuple[Any, ...]:
+        return _triton_kernel, (kernel.fn, real_path(kernel.fn.__code__.co_filename))
+
     for home, name in quirks.TRITON_KERNELS:
         if home in sys.modules:
-            copyreg.pickle(getattr(sys.modules[home], name), lambda kernel: (_triton_kernel, (_own_function(kernel),)))
+            copyreg.pickle(getattr(sys.modules[home], name), reduced)
 
 
-def _own_function(kernel: Any) -> FunctionType:
-    """Returns a copy of a Triton kernel's function. Its source must be found once the trial's view is gone."""
-    own = kernel.fn
-    code = own.__code__.replace(co_filename=real_path(own.__code__.co_filename))
-    function = FunctionType(code, own.__globals__, own.__name__, own.__defaults__, own.__closure__)
-    function.__annotations__ = own.__annotations__
-    return function
-
-
-def _triton_kernel(function: FunctionType) -> Any:
+def _triton_kernel(function: FunctionType, file: str) -> Any:
+    function.__code__ = function.__code__.replace(co_filename=file)  # Triton reads the source
     return importlib.import_module("triton").jit(function)
 
 

@@ -1,6 +1,7 @@
 """A census: one eager run of a script, in which each kernel that runs is counted at its site, and may be judged.
 
-It watches through Python's profiling hook, which sees compiled extensions' functions too, and patches nothing.
+It watches through Python's profiling hook, which sees compiled extensions' functions too. That hook slows Python
+several times, so it is off within imports and Triton's launches, where a first call spends most of its time.
 """
 
 import functools
@@ -27,7 +28,7 @@ from kbisect.execution.lockstep import Scope
 from kbisect.execution.ops import ATTENTION, TorchOp, checked_ops
 from kbisect.execution.references import TableReference, reference_table
 from kbisect.instrument import internals
-from kbisect.instrument.patches import patch, wrap
+from kbisect.instrument.patches import after_import, around_imports, patch, wrap
 from kbisect.model import quirks
 from kbisect.model.trial import KernelUse, Status, Steps, Verdict
 from kbisect.workloads.script.alternatives import OPTIMIZER, GivenReferences, picked
@@ -122,6 +123,9 @@ class Census:
     @contextmanager
     def running(self) -> Iterator[None]:
         self._tabled = {each.rpartition(".")[2] for each in reference_table()}
+        around_imports(lambda _: _profiled(None))
+        for home, kind in (*quirks.TRITON_KERNELS, *quirks.TRITON_WRAPPERS):
+            after_import(home, functools.partial(self._watch_launches, kind))
         # A GPU's backward pass would otherwise run in a thread that the hook does not see.
         with (
             _profiled(self._profile),
@@ -163,8 +167,6 @@ class Census:
             self._compiled_ops.clear()
         if handle := self._on_call.get(code):
             handle(frame)
-        elif code.co_name == "run" and str(frame.f_globals.get("__name__")).startswith(quirks.TRITON_RUNTIME):
-            self._on_launch(frame)
         elif code.co_name in self._tabled and (function := frame.f_globals.get(code.co_name)):
             self._on_tabled(frame, function)
 
@@ -278,14 +280,24 @@ class Census:
         elif not self._is_covered:
             self._leaving[frame] = self._meet_stock(name, kernel, frame, args, kwargs)
 
-    def _on_launch(self, frame: FrameType) -> None:
-        kernel = frame.f_locals.get("self")
-        if hasattr(kernel, "fn"):
-            self._mark_opaque()
-            is_own = home_of(kernel)[0] not in _STOCK_PACKAGES
-            if is_own and (row := self._enter(bare(kernel).__name__, "a Triton kernel", frame)):
-                callers = (each for each, _ in traceback.walk_stack(frame) if _package_of(each) != "triton")
-                self._meet_launcher(row, next(callers))
+    def _watch_launches(self, kind: str, home: ModuleType) -> None:
+        def launch(usual: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self._is_paused or sys.getprofile() is None:
+                return usual(kernel, *args, **kwargs)
+            with _profiled(None), patch(self, "_is_paused", True):
+                self._on_launch(kernel, sys._getframe())
+                return usual(kernel, *args, **kwargs)
+
+        wrap(getattr(home, kind), "run", launch)
+
+    def _on_launch(self, kernel: Any, frame: FrameType) -> None:
+        self._mark_opaque()
+        is_own = home_of(kernel)[0] not in _STOCK_PACKAGES
+        if is_own and (row := self._count(bare(kernel).__name__, "a Triton kernel", frame)):
+            callers = (
+                each for each, _ in traceback.walk_stack(frame) if _package_of(each) not in ("triton", *OWN_PACKAGES)
+            )
+            self._meet_launcher(row, next(each for each in callers if each.f_locals.get("self") is not kernel))
 
     def _meet_launcher(self, row: KernelUse, frame: FrameType) -> None:
         """Has a launch judged by the function that makes it, which is what has inputs and outputs."""
