@@ -25,6 +25,7 @@ from kbisect.execution.calls import Call
 from kbisect.execution.checks import KernelChecks
 from kbisect.execution.kernels import AutogradFunction, Kernel
 from kbisect.execution.references import TableReference, reference_table
+from kbisect.instrument import internals
 from kbisect.instrument.patches import wrap
 from kbisect.oracle import limits
 from kbisect.oracle.tolerance import Criteria
@@ -37,7 +38,7 @@ KERNELS = {
     LIGER + "fused_add_rms_norm:LigerFusedAddRMSNormFunction": lambda x: (x(4, 33, 96), x(4, 33, 96), x(96), 1e-6),
     LIGER + "layer_norm:LigerLayerNormFunction": lambda x: (x(4, 33, 96), x(96), x(96), 1e-6),
     LIGER + "group_norm:LigerGroupNormFunction": lambda x: (x(4, 16, 40), x(16), x(16), 16, 4, 1e-6),
-    LIGER + "poly_norm:LigerPolyNormFunction": lambda x: (x(4, 33, 96), x(3), x(1), 1e-6),
+    LIGER + "poly_norm:LigerPolyNormFunction": lambda x: (x(4, 33, 96), x(3), x(), 1e-6),
     LIGER + "dyt:LigerDyTFunction": lambda x: (x(4, 33, 96), x(1), x(96), x(96)),
     LIGER + "swiglu:LigerSiLUMulFunction": lambda x: (x(4, 33, 96), x(4, 33, 96)),
     LIGER + "geglu:LigerGELUMulFunction": lambda x: (x(4, 33, 96), x(4, 33, 96)),
@@ -171,6 +172,7 @@ def try_kernel(case):
     name, dtype = case
     torch.manual_seed(0)
     with_few_configs()
+    internals.run_eagerly()
     code = pkgutil.resolve_name(name)
     kernel = AutogradFunction(code) if isinstance(code, type) else Faulty(code)
     given = KERNELS[name](lambda *shape: torch.randn(shape, device=DEVICE, dtype=dtype, requires_grad=True))

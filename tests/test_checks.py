@@ -77,6 +77,15 @@ def test_a_right_backward_passes_and_each_wrong_one_fails_the_gradient_check(dty
     assert found == dict.fromkeys(BACKWARDS, "gradient")
 
 
+@pytest.mark.parametrize("is_opaque", [False, True])
+def test_any_subgradient_will_do_where_the_input_lies_on_a_kink(is_opaque):
+    x = drawn(32, 16).detach().mul(2).round().requires_grad_()
+    largest = function(lambda x: x.amax(-1), lambda g, x: functional.one_hot(x.argmax(-1), 16) * g[:, None], is_opaque)
+    assert checked(largest, x)[1].status == "pass"
+    assert checked(function(torch.relu, lambda g, x: g * (x >= 0), is_opaque), x)[1].status == "pass"
+    assert checked(function(torch.relu, lambda g, x: g * (x > 1), is_opaque), x)[0] == "gradient"
+
+
 MEANT = {
     "rounding": (torch.round, lambda g, x: g),
     "fake quantising": (lambda x: (x * 16).round().clamp(-20, 20) / 16, lambda g, x: g * (x.abs() < 1.25)),

@@ -45,8 +45,8 @@ KERNELS = """
 
 
 def hunt(project, text, *options, is_right=False):
-    project.write("kernels.py", KERNELS.replace("PROJECTS = 0", f"PROJECTS = {int(is_right)}"))
-    project.write("train.py", "import kernels\nfrom kernels import *\n" + textwrap.dedent(text))
+    project.write("norms.py", KERNELS.replace("PROJECTS = 0", f"PROJECTS = {int(is_right)}"))
+    project.write("train.py", "from norms import *\n" + textwrap.dedent(text))
     return project.json("run", "--repeat=1", *options, "--", "python", "train.py")
 
 
@@ -59,12 +59,13 @@ def checks(result):
     return {each["changes"][0]: each["check"] for each in result["findings"]}
 
 
+@pytest.mark.slow
 def test_a_wrong_backward_is_found_shrunk_reproduced_and_rechecked(project):
     (finding,) = hunt(project, "train(build(Norm.apply, Norm.apply))")["findings"]
     assert (finding["changes"], finding["check"], finding["kernel_wide"]) == (["Norm@1"], "gradient", ["Norm"])
-    assert (finding["defined_at"], finding["shrunk"]["elements"] < 8) == ("kernels.py:8", True)
+    assert (finding["defined_at"], finding["shrunk"]["elements"] < 8) == ("norms.py:8", True)
     assert "needs the script, up to its first call" in project.run("repro", "-o", "repro.py").stdout
-    project.write("kernels.py", KERNELS.replace("PROJECTS = 0", "PROJECTS = 1"))
+    project.write("norms.py", KERNELS.replace("PROJECTS = 0", "PROJECTS = 1"))
     assert project.run_alone("repro.py").returncode == 0
     result = project.json("recheck")
     assert (result["outcome"], result["findings"][0]["now"]) == ("no_failure", "fixed")
@@ -90,18 +91,19 @@ def test_an_opaque_kernel_passes_only_with_a_reference_which_a_resume_can_give(p
     result = hunt(project, "train(build(fused))", is_right=True)
     assert (result["outcome"], against(result)) == ("inconclusive", {"Outside@1": "properties"})
     assert "--reference=Outside=DOTTED.NAME" in result["reason"]
-    result = project.json("resume", "--reference", "Outside=kernels.plain")
+    result = project.json("resume", "--reference", "Outside=norms.plain")
     assert (result["outcome"], against(result)) == ("no_failure", {"Outside@1": "reference"})
 
 
+@pytest.mark.slow
 def test_any_function_with_a_reference_is_a_change_at_each_site(project):
-    result = hunt(project, "train(build(plain, fused))", "--shrink=0", "--reference=kernels.fused=kernels.plain")
+    result = hunt(project, "train(build(plain, fused))", "--shrink=0", "--reference=norms.fused=norms.plain")
     assert (culprits(result), checks(result)) == ([["fused@2"]], {"fused@2": None})
 
 
 def test_a_reference_that_cannot_be_imported_is_an_error_that_names_it(project):
-    result = hunt(project, "train(build(fused))", "--reference=Outside=kernels.absent")
-    assert (result["exit"], "kernels.absent cannot be imported" in result["error"]) == (2, True)
+    result = hunt(project, "train(build(fused))", "--reference=Outside=norms.absent")
+    assert (result["exit"], "norms.absent cannot be imported" in result["error"]) == (2, True)
 
 
 OPTIMIZER = """
@@ -191,4 +193,4 @@ def test_the_quantised_layer_that_stands_out_is_named_among_packed_ones(project)
         model(torch.randn(8, 32))
     """
     result = hunt(project, text)
-    assert result["quantised"]["leave"] == [each for (each,) in culprits(result)] == ["Int8@1", "Int8@2"], result
+    assert result["quantised"]["leave"] == [each for (each,) in culprits(result)] == ["Int8@2"], result

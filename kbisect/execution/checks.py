@@ -220,8 +220,10 @@ class KernelChecks:
             return not_judged(_MEANT)
         name = by_autograd.mismatch.get("tensor", "").removeprefix(GRADIENT)
         if by_autograd.status == Status.WRONG_GRADIENT and slopes.prefer(forward, name):
-            self.judged = autograd
-            return _said(by_autograd, "its backward is not the derivative of its forward")
+            if self._against(forward, slopes.nearby.call).status.is_wrong:
+                self.judged = autograd
+                return _said(by_autograd, "its backward is not the derivative of its forward")
+            by_autograd = _PASS
         self.judged = slopes.call
         if wrong := {name: each for name, each in fits.items() if each.fit == Fit.DIFFERS}:
             name, worst = max(wrong.items(), key=lambda each: each[1].error)
@@ -337,15 +339,28 @@ class GradientSlopes:
         """Returns how each input's gradient fits: as the kernel gives it in float32, and in the call's own types."""
         fits = {}
         for name in self._inputs:
-            for observed in [self._wide] if self._wide is self._own else [self._wide, self._own]:
-                allowed = limits.HALF_SLOPE_ERROR if observed.narrowest.itemsize < 4 else limits.SLOPE_ERROR
-                gradient = observed.gradients[GRADIENT + name]
-                fits[name] = self._of(name).measure(gradient, allowed)
-                if fits[name].fit == Fit.TOO_NOISY:  # a direction that goes uphill everywhere gives a larger rise
-                    fits[name] = self._of(name, leans=True).measure(gradient, allowed)
-                if fits[name].fit != Fit.AGREES:
-                    break
+            fits[name] = self._fit(name, self._wide)
+            if (
+                fits[name].fit == Fit.DIFFERS
+                and (nearby := self.nearby._fit(name, self.nearby._wide)).fit == Fit.AGREES
+            ):
+                fits[name] = nearby
+            elif fits[name].fit == Fit.AGREES and self._wide is not self._own:
+                fits[name] = self._fit(name, self._own)
         return fits
+
+    def _fit(self, name: str, observed: Observed) -> Measured:
+        allowed = limits.HALF_SLOPE_ERROR if observed.narrowest.itemsize < 4 else limits.SLOPE_ERROR
+        measured = self._of(name).measure(gradient := observed.gradients[GRADIENT + name], allowed)
+        # A direction that goes uphill everywhere gives a larger rise.
+        return self._of(name, leans=True).measure(gradient, allowed) if measured.fit == Fit.TOO_NOISY else measured
+
+    @cached_property
+    def nearby(self) -> "GradientSlopes":
+        """The same at a point close by. A real input may lie right on a kink, as a tie or a zero does."""
+        moved = {id(given): self._of(name).nearby() for name, given in self._inputs.items()}
+        call = self.call.with_tensors(lambda each: moved[id(each)].requires_grad_() if id(each) in moved else each)
+        return GradientSlopes(call, self._enter)
 
     def proof(self, name: str, measured: Measured) -> SlopeProof:
         slopes = self._slopes.get((name, True)) or self._of(name)

@@ -79,6 +79,7 @@ CHECKED_CALLS = (1, 2, 8)  # Which of a site's calls of one shape are checked. B
 MOST_SHAPES = 32  # No site and no op of torch's is checked on more shapes than this.
 UPDATE_ERROR = 1e-3  # An optimizer's update matches that of one of torch's to within this share of its size.
 STANDS_OUT = 5.0  # A quantised layer is named if it does this many times the harm that its peers do.
+USUAL_QUANTISED_ERROR = 0.2  # Four bits explain this much of a layer's error. Past it, the layer is not cleared.
 MOST_QUANTISED_ERROR = 0.7  # A quantised layer's own output is wrong past this error. Two bits stay below it.
 
 # == Room

@@ -71,6 +71,10 @@ class Slopes:
         """Returns the two points of each direction between which a slope is taken."""
         return [self._ends(step, direction) for direction in range(_DIRECTIONS)]
 
+    def nearby(self) -> torch.Tensor:
+        """Returns a point that is further off than the small steps reach, in a direction of its own."""
+        return self._ends(_STEP_PAIRS[1][0], _DIRECTIONS)[0]
+
     def least_error(self, gradient: torch.Tensor) -> float:
         """Returns the gradient's error at the step size that suits it best."""
         return min(self._error(gradient, step, _DIRECTIONS) for step in itertools.chain(*_STEP_PAIRS))

@@ -193,6 +193,8 @@ class KernelJudge:
                 f"quantising it alone moves its output by {layer['error']:.1%}, and the model's by {layer['harm']:.1%}"
             )
             verdict = Verdict(Status.PASS, detail)
+            if layer["error"] > limits.USUAL_QUANTISED_ERROR:
+                verdict = not_judged(f"{detail}, which is more than four bits explain")
             if layer["id"] in harm["leave"]:
                 row["check"], signature = Check.REFERENCE, "wrong_result: values: quantised"
                 verdict = Verdict(Status.WRONG_RESULT, f"it stands out from the other layers: {detail}", signature)

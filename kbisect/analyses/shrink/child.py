@@ -26,6 +26,7 @@ from kbisect.execution.checks import KernelChecks, judge_call, odd_layout
 from kbisect.execution.lockstep import has_weights
 from kbisect.execution.ops import TorchOp
 from kbisect.execution.workload import SwapWorkload
+from kbisect.instrument import internals
 from kbisect.model import quirks
 from kbisect.model.places import is_user_file, real_path
 from kbisect.model.trial import SIDE_EFFECT, Check, Report, SavedCall, SiteRow, Status, TensorRow, Verdict
@@ -386,5 +387,7 @@ def _varied(worker: Worker, variation: Variation) -> Captured:
     worker.reporter.send(Progress("loading", Verdict(Status.PASS)))  # which stops the clock
     worker.workload_as(SwapWorkload).apply_settings(worker.job.on)
     captured = Captured.load(worker.scratch / worker.job.needs)
+    if captured.call.check:
+        internals.run_eagerly()  # as it was when it was checked
     vary(captured.call, captured.axes, variation)
     return captured

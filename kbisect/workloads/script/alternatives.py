@@ -215,7 +215,7 @@ class Alternatives:
 
 def _is_called_by_a_kernel() -> bool:
     """Tells whether the hook that asks was reached through a `Kernel`, which must get the real thing."""
-    callers = (sys._getframe(depth) for depth in (3, 4))
+    callers = sys._getframe(3), sys._getframe(4)
     return any(each.f_globals is vars(sys.modules[Kernel.__module__]) for each in callers)
 
 
