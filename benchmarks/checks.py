@@ -195,7 +195,8 @@ def kernels(*names):
     cases = [(name, dtype) for name in chosen for dtype in (torch.float32, torch.bfloat16)]
     with multiprocessing.get_context("spawn").Pool(min(8, multiprocessing.cpu_count())) as pool:
         found = Counter()
-        for rows in pool.imap_unordered(try_kernel, cases[::-1]):
+        for done, rows in enumerate(pool.imap_unordered(try_kernel, cases[::-1]), 1):
+            print(f"{done} of {len(cases)}", file=sys.stderr, flush=True)
             found.update({what: int(is_found) for what, is_found in rows.items()})
     alarms, total = found["as it is"] + found["with its reference"], len(cases) * len(FAULTS)
     print(f"{len(chosen)} kernels in two types: {alarms} alarms as they are, with and without their references")

@@ -213,7 +213,8 @@ def with_checks(view: JournalView, kernels: list[CoveredKernel]) -> list[Covered
         kernel["against"] = row["against"] if row["status"] == Status.PASS else None
         if not kernel["why"]:
             del kernel["why"]
-    passed = (row for row in rows.values() if row["status"] == Status.PASS)
+    only_in_reference = {each["id"] for each in checks.verdict.kernels} if checks else set()
+    passed = (row for name, row in rows.items() if row["status"] == Status.PASS and name not in only_in_reference)
     return kernels + [CoveredKernel(id=row["change"], calls=row["calls"], against=row["against"]) for row in passed]
 
 
