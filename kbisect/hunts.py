@@ -32,6 +32,7 @@ from kbisect.session.state import State
 from kbisect.session.store import Store
 from kbisect.workloads.hunt_file.parent import DemoHunt, HuntFile
 from kbisect.workloads.ordered.parent import ORDERING, ordered
+from kbisect.workloads.pair.parent import paired
 from kbisect.workloads.script.parent import Command
 
 T = TypeVar("T", Options, Workload, Analysis)
@@ -40,10 +41,10 @@ IN_BUNDLE, THIS_PYTHON = "{bundle}", "{python}"  # stand for paths in the sessio
 
 def start_session(workload: Workload, given: dict[str, Any], store: Store, name: str | None = None) -> Session:
     """Creates a session. `given` holds its own, its workload's and its analyses' options; None means the default."""
-    workload = ordered(workload, *map(given.get, ORDERING))
-    given = {name: value for name, value in given.items() if name not in ORDERING}
+    workload = paired(ordered(workload, *map(given.get, ORDERING)), given.get("good"))
+    given = {name: value for name, value in given.items() if name not in (*ORDERING, "good")}
     others = {name: how for kind in WORKLOADS for name, how in options_of(kind).items()}
-    known = [*ORDERING, *others, *vars(Options()), *(name for kind in ANALYSES for name in options_of(kind))]
+    known = [*ORDERING, "good", *others, *vars(Options()), *(name for kind in ANALYSES for name in options_of(kind))]
     for option, value in given.items():
         if option not in known:
             raise UsageError(f"There is no option {option!r}.{did_you_mean(option, known)}")

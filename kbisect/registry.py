@@ -1,6 +1,7 @@
 """Every workload and every analysis. Analyses run in this order."""
 
 from kbisect.analyses.compiler.parent import GraphCaches, Locator
+from kbisect.analyses.culprit_kernels import KernelsOfACulprit
 from kbisect.analyses.diagnose import EachKernelAlone
 from kbisect.analyses.divergence.parent import FirstDivergenceFinder
 from kbisect.analyses.kernels.parent import KernelChecker
@@ -14,6 +15,7 @@ from kbisect.workloads.cuda.parent import CudaKernels
 from kbisect.workloads.hunt_file.parent import DemoHunt, HuntFile
 from kbisect.workloads.kernelbench.parent import Solutions
 from kbisect.workloads.ordered.parent import OrderedCommand, OrderedHuntFile
+from kbisect.workloads.pair.parent import CommandPair
 from kbisect.workloads.script.parent import Command
 
 WORKLOADS: list[type[Workload]] = [
@@ -25,11 +27,13 @@ WORKLOADS: list[type[Workload]] = [
     CudaKernels,
     OrderedHuntFile,
     OrderedCommand,
+    CommandPair,
 ]
 ANALYSES: list[type[Analysis]] = [
     FirstDivergenceFinder,
     ShadowRun,
     KernelChecker,
+    KernelsOfACulprit,
     PatcherControl,
     EachKernelAlone,
     Sanitizer,

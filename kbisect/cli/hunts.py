@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Exit, Option
 
 from kbisect import hunts
-from kbisect.cli.options import Dtype, MovedHunt, Name, SessionName, Shared, Tui, flag, with_shared
+from kbisect.cli.options import WORKED, Dtype, Good, MovedHunt, Name, SessionName, Shared, Tui, flag, with_shared
 from kbisect.cli.output import ProgressPrinter, ask_secrets, ask_verdict, print_result, say
 from kbisect.demos import find_demo
 from kbisect.engine.parts import Workload
@@ -23,7 +23,6 @@ from kbisect.session.store import is_session
 from kbisect.workloads.hunt_file.parent import HuntFile
 from kbisect.workloads.script.parent import Command
 
-_ORDER = "It worked before"
 _WHAT, _HOW = "What to fuzz", "How to choose configurations (default: a covering array of all pairs)"
 
 
@@ -42,11 +41,12 @@ def run(
     flags_from: Annotated[list[Path] | None, flag("FILE", "Flags from a JSON, TOML or YAML file.", CHANGES)] = None,
     only: Annotated[list[str] | None, flag("ID...", "No search: run once with exactly these on.", CHANGES)] = None,
     replay: Annotated[Path | None, flag("FILE", "No search: run each saved configuration once.", CHANGES)] = None,
-    commits: Annotated[str | None, flag("GOOD..BAD", "Find the first bad commit of this repository.", _ORDER)] = None,
+    good: Good = None,
+    commits: Annotated[str | None, flag("GOOD..BAD", "Find the first bad commit of this repository.", WORKED)] = None,
     along: Annotated[
-        str | None, flag("A,B,C", "Find the first bad of these values, which fill {value}.", _ORDER)
+        str | None, flag("A,B,C", "Find the first bad of these values, which fill {value}.", WORKED)
     ] = None,
-    build: Annotated[str | None, flag("CMD", "A shell command to run once for each commit or value.", _ORDER)] = None,
+    build: Annotated[str | None, flag("CMD", "A shell command to run once for each commit or value.", WORKED)] = None,
 ) -> None:
     """Run a hunt, with progress on stderr and the result on stdout."""
     command, words = context.obj or [], target or []
@@ -61,7 +61,7 @@ def run(
     from_files = [each for path in flags_from or [] for each in read_flags(path)]
     shared.hunt_options["flags"] = from_files + shared.hunt_options.get("flags", [])
     sets = ([list(filter(None, only + further))] if only else []) + (read_configurations(replay) if replay else [])
-    options: dict[str, Any] = {"only": sets, "commits": commits, "along": along, "build": build}
+    options: dict[str, Any] = {"only": sets, "good": good, "commits": commits, "along": along, "build": build}
     workload = HuntFile.at(hunt, shared.store) if hunt else Command(argv=command, cwd=os.getcwd())
     raise Exit(conduct(start(workload, shared, name, tui, **options), shared, tui).exit_code)
 

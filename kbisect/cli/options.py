@@ -24,6 +24,13 @@ Name = Annotated[str | None, Option("--name", help="A name for the new session."
 Tui = Annotated[bool, Option("--tui", help="Open the hunt in the app.")]
 MovedHunt = Annotated[Path | None, Option("--hunt", metavar="PATH", help="Where the hunt or its folder is now.")]
 SessionName = Annotated[str | None, Argument(metavar="[SESSION]", help="A name or a path. Default: the latest.")]
+WORKED = "It worked before"
+Good = Annotated[
+    str | None,
+    Option(
+        metavar="COMMAND", help="A command that works. Each difference from it is a change.", rich_help_panel=WORKED
+    ),
+]
 Dtype = Annotated[str | None, Option(help="Such as bfloat16. Overrides the hunt's.")]
 
 

@@ -15,13 +15,14 @@ from typer import Argument, Context, Exit
 
 import kbisect
 from kbisect import hunts
-from kbisect.cli.options import Json, Sessions
+from kbisect.cli.options import Good, Json, Sessions
 from kbisect.cli.output import print_json, say
 from kbisect.errors import UsageError
 from kbisect.export.text import count, one_line
 from kbisect.model.failures import first_line
 from kbisect.model.places import DEMOS
 from kbisect.session.store import Store
+from kbisect.workloads.pair.parent import paired
 from kbisect.workloads.script.parent import Command
 
 # This runs in a process of its own, since a broken torch can crash or hang as it is imported.
@@ -46,14 +47,15 @@ def init(
         list[str] | None,
         Argument(metavar="[FILE | -- COMMAND...]", help="Where to write it; or a command to look into."),
     ] = None,
+    good: Good = None,
     json: Json = False,
 ) -> None:
     """Write a starter hunt file, with a bug in it to find. Given a command, list its changes instead."""
     target = path or []
     if context.obj and not target:
-        _list_changes(context.obj, json)
+        _list_changes(context.obj, good, json)
         return
-    if target[1:] or context.obj:
+    if target[1:] or context.obj or good is not None:
         raise UsageError(
             f"Give one file, or a command after --, as in `kbisect init -- {shlex.join(context.obj or target)}`."
         )
@@ -75,9 +77,9 @@ def _write_starter(path: Path, json: bool) -> None:
         print_json({"files": [str(path)]})
 
 
-def _list_changes(command: list[str], json: bool) -> None:
+def _list_changes(command: list[str], good: str | None, json: bool) -> None:
     say("Running the command once, to see what it changes...", error=True)
-    changes, verdict, result = hunts.discovered(Command(argv=command, cwd=os.getcwd()), lambda _: None)
+    changes, verdict, result = hunts.discovered(paired(Command(argv=command, cwd=os.getcwd()), good), lambda _: None)
     if verdict.status.failed:
         say(one_line(f"The command failed, and may have more changes further on: {verdict.detail}"), error=True)
     for note in result.notes:
@@ -87,13 +89,17 @@ def _list_changes(command: list[str], json: bool) -> None:
         rows = [
             {"id": each.id, "kind": each.kind, "kernel": each.kernel, "made_at": places[each.id]} for each in changes
         ]
-        print_json({"changes": rows, "stuck": result.stuck, "status": verdict.status.value})
+        print_json(
+            {"changes": rows, "differences": result.differences, "stuck": result.stuck, "status": verdict.status.value}
+        )
         return
     for change in changes:
-        say(one_line(change.id), (one_line(f"  {places[change.id] or ''}"), "dim"))
+        aside = f"the good command has {change.default}" if good else places[change.id] or ""
+        say(one_line(change.id), (one_line(f"  {aside}"), "dim"))
     for row in result.stuck:
         say(one_line(f"{row['change']} cannot be turned off: {row['why']}"))
-    say(f"{count(len(changes), 'change')}. `kbisect run -- {one_line(shlex.join(command))}` searches them.")
+    words = shlex.join([*(["--good", good] if good else []), "--", *command])
+    say(f"{count(len(changes), 'change')}. `kbisect run {one_line(words)}` searches them.")
 
 
 def doctor(json: Json = False, sessions: Sessions = None) -> None:

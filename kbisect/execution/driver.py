@@ -46,8 +46,8 @@ class Driver:
             return EdgeCalibrator(tape, criteria, self.focus.steps)
         return Calibrator(tape, criteria)
 
-    def judge(self, tape: Tape, criteria: Criteria, suite: str = GIVEN.name) -> Judge:
-        return (self.tracer if self.tracer and self.focus and self.focus.suite == suite else Judge)(tape, criteria)
+    def judge(self, tape: Tape, criteria: Criteria, suite: str = GIVEN.name, kind: type[Judge] = Judge) -> Judge:
+        return (self.tracer if self.tracer and self.focus and self.focus.suite == suite else kind)(tape, criteria)
 
     @contextmanager
     def running(self, lockstep: Lockstep, suite: str = GIVEN.name) -> Iterator[Lockstep]:

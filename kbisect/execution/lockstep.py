@@ -10,7 +10,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, ClassVar, TypeVar
 
@@ -25,7 +25,7 @@ from kbisect.model import quirks
 from kbisect.model.places import DEMOS, PACKAGE
 from kbisect.model.trial import Steps
 from kbisect.oracle.choices import Choice, intercepting, listening
-from kbisect.oracle.conditions import Settings, optimizer_settings, precision_settings
+from kbisect.oracle.conditions import Settings, optimizer_settings, precision_settings, samples_in, weight_sums
 from kbisect.oracle.float64 import Float64Mode, widen, widened_for_a_call
 from kbisect.oracle.heads import Calibrator, TapeHead
 from kbisect.oracle.leaves import (
@@ -68,6 +68,7 @@ class Lockstep:
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
         self._called: set[str] = set()  # the prefixes of the models that have been called since the last backward pass
         self._prefixes = (f"model {number}: " if number > 1 else "" for number in itertools.count(1))
+        self._summed = weakref.WeakSet[torch.nn.Module]()  # those whose initial weights have been noted
         self._printed: set[str] = set()
         self._types: set[torch.dtype] = set()
         self._mode: Float64Mode | None = None  # in the calls and the backward passes alone
@@ -213,21 +214,25 @@ class Lockstep:
     def _call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._stepped or (self._has_gradients and (not self._optimizers or self.head.is_at(UPDATE))):
             self._update()  # by some of the optimizers, by hand, or by a compiled one
-        site, model = _site(), uncompiled(module)
+        site, model, is_training = _site(), uncompiled(module), torch.is_grad_enabled()
         with self.oracle():
+            is_new = isinstance(model, torch.nn.Module) and model not in self._summed and self.notes_settings
+            weights = weight_sums(model) if is_new and not self.counts["updates"] else {}
             if isinstance(model, torch.nn.Module):
                 self._know(model)
+                self._summed.add(model)
             inputs = named_tensors((args, kwargs), "input")
             batch = self._batch(inputs)
             site = _likeness(model, inputs) if self.spans_versions else self.head.locate(site, batch)
             self._types |= {leaf.dtype for leaf in inputs.values() if leaf.is_floating_point()}
             tokens = {name: x for name, x in inputs.items() if not is_inexact(x) and x.layout == torch.strided}
             given = {name: leaf.clone() for name, leaf in tokens.items()}
+            samples = samples_in(inputs) if self.notes_settings and is_training else {}
             reference = self.head.ahead(CALL, site)
             expected = reference.whole_leaves if reference and self.head.is_led else {}
             self._check_batch(batch, reference)
-            is_new_batch = not self.counts["calls"] or (self.trains and torch.is_grad_enabled() and not self._has_batch)
-            self._has_batch |= torch.is_grad_enabled()
+            is_new_batch = not self.counts["calls"] or (self.trains and is_training and not self._has_batch)
+            self._has_batch |= is_training
             # A token that was sampled otherwise is judged here, and does not make all that follows differ.
             forced = {
                 id(leaf): expected[name].to(leaf, copy=True)
@@ -244,7 +249,8 @@ class Lockstep:
             after = named_tensors((args, kwargs), "input") if _is_compiled(module) else {}
             results = given | outputs | {name + _AFTERWARDS: leaf for name, leaf in after.items()}
             settings = precision_settings() if self.notes_settings else {}
-            self._meet(CALL, site, Observed(results, batch=batch, is_new_batch=is_new_batch, settings=settings))
+            observed = Observed(results, batch=batch, is_new_batch=is_new_batch, settings=settings)
+            self._meet(CALL, site, replace(observed, weights=weights, samples=samples))
             self.counts["calls"] += 1
             self.head.step += not self.trains and not any(x.requires_grad for x in outputs.values())
         if not (self.head.is_wide and reference):

@@ -15,6 +15,7 @@ from kbisect.instrument.internals import uncompiled_name, untraced
 from kbisect.instrument.patches import patch
 from kbisect.model.divergence import BACKWARD, FORWARD, OUTSIDE, Focus
 from kbisect.oracle import limits
+from kbisect.oracle.conditions import are_same_weights, weight_sums
 from kbisect.oracle.leaves import GRADIENT, Leaves, named_tensors
 from kbisect.oracle.suites import SECOND_CALL
 from kbisect.oracle.tape import Edge, ModuleCall
@@ -36,6 +37,8 @@ class ModuleWatch:
         self.calls: dict[str, ModuleCall] = {}  # of this step: each module's first
         self.place = (FORWARD, OUTSIDE)  # where the run is
         self.root = "model"
+        self.sums: dict[str, tuple[int, float, float]] = {}  # of each module's weights, where they may be renamed
+        self.renamed: dict[str, str] = {}  # the reference's name for each module that has another
         self._names: dict[torch.nn.Module, str] = {}
         self._counts: Counter[str] = Counter()
         self._counted_step = -1
@@ -104,6 +107,7 @@ class ModuleWatch:
                 self.head.enter_step(step)
                 self.note_tokens(inputs)
         call = ModuleCall(step, site, self._counts[site], self.stack[-1] if self.stack else None)
+        call.known_as = self.renamed.get(site, "")
         self._counts[site] += 1
         self.calls.setdefault(site, call)
         self.place = (FORWARD, site)
@@ -182,7 +186,39 @@ class ModuleWatch:
             for name, part in root.named_modules():
                 name = uncompiled_name(name)
                 self._names.setdefault(part, name if is_main and name else f"{label}.{name}".rstrip("."))
+            if self.lockstep.notes_settings:
+                with self.lockstep.oracle():
+                    self._find_counterparts(root)
         return self._names[module]
+
+    def _find_counterparts(self, root: torch.nn.Module) -> None:
+        """Finds the reference's name for each module by its weights. One without any goes by its parent's."""
+        weights, theirs = weight_sums(root), self.head.tape.modules
+        for name, part in root.named_modules():
+            site, prefix = self._names[part], f"{uncompiled_name(name)}.".lstrip(".")
+            own = [each for weight, each in weights.items() if weight.startswith(prefix)]
+            sums = self.sums[site] = (
+                sum(each[0] for each in own),
+                sum(each[1] for each in own),
+                sum(each[2] for each in own),
+            )
+            parent, _, last = site.rpartition(".")
+            alike = [each for each, other in theirs.items() if sums[0] and are_same_weights(sums, other)]
+            beside = f"{self.renamed.get(parent, parent)}.{last}".lstrip(".")
+            if theirs is self.sums or site in alike or part is root:
+                continue
+            # Norms start out alike, so among several the nearest to its parent's counterpart is meant.
+            free = [
+                each
+                for each in alike
+                if each not in self.renamed.values()
+                and each not in self.sums
+                and each.startswith(self.renamed.get(parent, parent))
+            ]
+            if (
+                found := beside if beside in alike or (not sums[0] and beside in theirs) else next(iter(free), site)
+            ) != site:
+                self.renamed[site] = found
 
 
 def _tensors(value: Any, root: str) -> Leaves:

@@ -61,6 +61,8 @@ def facts(first: FirstDivergence | None, divergence: Divergence) -> list[str]:
     if first:
         size = f"{times(first['margin'])} the limit in " if first["margin"] < BEYOND_MEASURE else ""
         lines += (size + first["detail"]).split("\n")
+        if op := first.get("op"):
+            lines += [f"The first op that parts there is {op['name']}, at {op['source']}:", f"    {op['text']}"]
         lines += [f"What ran there: {name_some(first['kernels'])}"] if first["kernels"] else []
     if found := divergence["not_finite"]:
         where = f" at {found['source']}: {found['text']}" if found["source"] else ""

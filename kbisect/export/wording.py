@@ -18,7 +18,7 @@ from kbisect.model.sections import (
     Location,
     SourceLine,
 )
-from kbisect.model.trial import Status, Trial, Verdict
+from kbisect.model.trial import Effect, Status, Trial, Verdict
 from kbisect.session.history import History
 
 _MOST_HIDDEN, _MOST_KERNELS = 3, 12
@@ -29,6 +29,18 @@ _AGAINST: dict[str | None, str] = {
     REFERENCE: "its reference",
     AUTOGRAD: "autograd on its own forward",
     FLOAT64: "float64",
+}
+_EFFECTS: dict[str | None, str] = {
+    Effect.FAILS: "makes it fail",
+    Effect.FORWARD: "changes a result",
+    Effect.BACKWARD: "changes a gradient",
+    Effect.UPDATE: "changes an update",
+    Effect.DATA: "other data, so held equal",
+    Effect.WEIGHTS: "other initial weights, so held equal",
+    Effect.SETTINGS: "other hyperparameters or precision, so held equal",
+    Effect.ROUNDING: "only rounding",
+    Effect.NONE: "no effect",
+    None: "not known",
 }
 Row = dict[str, Any]
 
@@ -146,12 +158,21 @@ def diagnosis(result: Result) -> list[str]:
         lines
         + coverage_lines(result)
         + quantised_lines(result)
+        + difference_lines(result)
         + score_lines(result)
         + gate_lines(result)
         + verification_lines(result)
         + kernel_lines(result)
         + site_remarks(result)
     )
+
+
+def difference_lines(result: Result) -> list[str]:
+    """Returns the differences between two commands, with a line for each effect."""
+    by_effect = {effect: [each["id"] for each in result.differences if each["effect"] == effect] for effect in _EFFECTS}
+    lines = [f"  {_EFFECTS[effect]}: {name_some(ids, _MOST_KERNELS)}" for effect, ids in by_effect.items() if ids]
+    is_known = any(each["effect"] for each in result.differences)
+    return [f"The commands differ in {count(len(result.differences), 'way')}.", *lines] if is_known else []
 
 
 def quantised_lines(result: Result) -> list[str]:
@@ -312,6 +333,15 @@ def finding_facts(finding: Finding) -> list[str]:
         )
     facts += [f"Kernel-wide: {kernel} failed at every other site tried too." for kernel in finding.kernel_wide]
     facts += [f"{change} is put in at {place}." for change, place in finding.made_at.items()]
+    facts += (
+        [f"It only loads with {name_some(finding.companions, _MOST_KERNELS)}, which came with it."]
+        if finding.companions
+        else []
+    )
+    for name in dict.fromkeys(row["change"].partition("@")[0] for row in finding.sites):
+        sites = [row for row in finding.sites if row["change"].startswith(f"{name}@")]
+        places = name_some([row["change"].partition("@")[2] for row in sites])
+        facts.append(f"It turns on {name}, which is wrong on its own calls at {places}: {sites[0]['detail']}")
     facts += [f"Its code is at {finding.defined_at}."] if finding.defined_at else []
     facts += [f"It ran on the backend {finding.backend}."] if finding.backend else []
     facts += ["It is right on another backend, which the lines below pick."] if finding.check and finding.lines else []
@@ -339,7 +369,12 @@ def finding_facts(finding: Finding) -> list[str]:
         sentence = "Fails every time. " if rate == 1 else f"Flaky: fails {rate:.0%} of the time. "
     sentence += f"Confidence {finding.confidence:.1%}. " if finding.confidence else ""
     sentence += f"Proof: trials {_runs(finding.proof)}." if finding.proof else ""
-    return [*facts, *([sentence.strip()] if sentence else []), *shrunk_facts(finding.shrunk or {})]
+    onward = (
+        ["To find its first bad release, add the versions between to this:", finding.next_command]
+        if finding.next_command
+        else []
+    )
+    return [*facts, *([sentence.strip()] if sentence else []), *shrunk_facts(finding.shrunk or {}), *onward]
 
 
 def shrunk_facts(shrunk: dict[str, Any]) -> list[str]:

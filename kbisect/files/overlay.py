@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from kbisect.files import linux, syscalls
 from kbisect.files.linux import MS_BIND, MS_REC
-from kbisect.files.syscalls import Effect, Use
+from kbisect.files.syscalls import FileEffect, Use
 from kbisect.files.view import KERNEL_FOLDERS, SHARED_MEMORY, View, deepest, link_target, resolved, within, would_change
 
 # A path's cover is one of these, or else the folder of its overlay's upper layer.
@@ -216,12 +216,17 @@ class Overlay(View):
             return path if would_change(path, use.effect) else None
         return None
 
-    def _make_own(self, place: str, effect: Effect) -> None:
+    def _make_own(self, place: str, effect: FileEffect) -> None:
         """Does by a copy what an overlay cannot without privileges: move an old folder, or change another's file."""
-        if os.path.islink(place) or effect not in (Effect.WRITE, Effect.OVERWRITE, Effect.EDIT, Effect.MOVE):
+        if os.path.islink(place) or effect not in (
+            FileEffect.WRITE,
+            FileEffect.OVERWRITE,
+            FileEffect.EDIT,
+            FileEffect.MOVE,
+        ):
             return
         draft = os.path.join(os.path.dirname(place), f".kbisect-{os.getpid()}")
-        if effect == Effect.MOVE and os.path.isdir(place):
+        if effect == FileEffect.MOVE and os.path.isdir(place):
             try:
                 os.rename(place, draft)
             except OSError as error:
@@ -230,7 +235,11 @@ class Overlay(View):
                 shutil.copytree(place, draft, symlinks=True)
                 shutil.rmtree(place)
             os.rename(draft, place)
-        elif os.path.isfile(place) and self._is_foreign(place) and (effect == Effect.MOVE or os.access(place, os.W_OK)):
+        elif (
+            os.path.isfile(place)
+            and self._is_foreign(place)
+            and (effect == FileEffect.MOVE or os.access(place, os.W_OK))
+        ):
             shutil.copy2(place, draft)
             os.rename(draft, place)
 

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from kbisect.files import linux, syscalls
-from kbisect.files.syscalls import Effect, SystemCall, Use
+from kbisect.files.syscalls import FileEffect, SystemCall, Use
 from kbisect.files.view import KERNEL_FOLDERS, SHARED_MEMORY, View, deepest, link_target, resolved, within, would_change
 from kbisect.instrument.process import ROOT_VARIABLE
 from kbisect.model.places import PACKAGE, STAND_IN, remove_tree
@@ -42,7 +42,7 @@ class StandIn(View):
         self._new_shared_memory: set[str] = set()
         self._listed: set[str] = set()
         self._fill(self._root, "/")
-        self._admit(Use(self.place_of(self.access.cwd), Effect.ENTER, True), os.getpid())
+        self._admit(Use(self.place_of(self.access.cwd), FileEffect.ENTER, True), os.getpid())
         self._tops = {self.place_of(each) for each in (self.access.cwd, *map(os.path.dirname, self.access.named))}
 
     def enter(self) -> tuple[int | None, list[int], Any]:
@@ -117,7 +117,7 @@ class StandIn(View):
 
         path = resolved(use, pid, target_of)
         if within(path, self._root):
-            if use.effect == Effect.LIST and link_target(path) is None and path not in self._listed:
+            if use.effect == FileEffect.LIST and link_target(path) is None and path not in self._listed:
                 self._listed.add(path)
                 self._show_entries(path)
             return None
@@ -135,26 +135,26 @@ class StandIn(View):
         is_the_kernels = deepest(path, KERNEL_FOLDERS) and not within(path, SHARED_MEMORY)
         return bool(is_the_kernels) or self.access.is_shared(path)
 
-    def _replace(self, placeholder: str, real: str, effect: Effect, is_last: bool) -> bool:
+    def _replace(self, placeholder: str, real: str, effect: FileEffect, is_last: bool) -> bool:
         """Puts a folder or a copy in the place of a placeholder, if the call needs that. Returns whether it did."""
         try:
             status = os.stat(real)
         except OSError:
             return False
         if stat.S_ISDIR(status.st_mode):
-            if effect == Effect.LIST or (is_last and effect in (Effect.CREATE, Effect.UNLINK)):
+            if effect == FileEffect.LIST or (is_last and effect in (FileEffect.CREATE, FileEffect.UNLINK)):
                 return False
             # Installed packages are many, and asked about often, and nobody saves a checkpoint among them.
-            if effect == Effect.LOOK and (real.endswith("-packages") or self._entries_left <= 0):
+            if effect == FileEffect.LOOK and (real.endswith("-packages") or self._entries_left <= 0):
                 return False
             self._fill(self._draft, real)
         elif not (is_last and stat.S_ISREG(status.st_mode) and os.access(real, os.R_OK)):
             return False
-        elif effect == Effect.OVERWRITE:
+        elif effect == FileEffect.OVERWRITE:
             open(self._draft, "wb").close()
-        elif effect in (Effect.WRITE, Effect.EDIT):
+        elif effect in (FileEffect.WRITE, FileEffect.EDIT):
             shutil.copyfile(real, self._draft)
-        elif effect == Effect.LOOK and status.st_size <= min(_LARGEST_FILE_TO_SHOW, self._bytes_left):
+        elif effect == FileEffect.LOOK and status.st_size <= min(_LARGEST_FILE_TO_SHOW, self._bytes_left):
             self._bytes_left -= status.st_size
             shutil.copyfile(real, self._draft)
         else:
@@ -208,7 +208,7 @@ class StandIn(View):
                 if size > room:
                     continue
                 room -= size
-            self._replace(place, target.removeprefix(_MARK), Effect.LOOK, is_last=True)
+            self._replace(place, target.removeprefix(_MARK), FileEffect.LOOK, is_last=True)
 
 
 def _all_below(folder: str) -> Iterator[str]:

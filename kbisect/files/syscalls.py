@@ -18,7 +18,7 @@ from typing import NamedTuple
 from kbisect.files import linux
 
 
-class Effect(Enum):
+class FileEffect(Enum):
     """What a system call does to one of the paths that it names."""
 
     CREATE = auto()  # makes an entry, and fails if there is one
@@ -35,14 +35,14 @@ class Effect(Enum):
 
     @property
     def writes(self) -> bool:
-        return self not in (Effect.LOOK, Effect.ENTER, Effect.LIST)
+        return self not in (FileEffect.LOOK, FileEffect.ENTER, FileEffect.LIST)
 
 
 class Use(NamedTuple):
     """One path of a system call."""
 
     path: str  # absolute, with its links not yet followed
-    effect: Effect
+    effect: FileEffect
     follows: bool  # a link at its end stands for the link's target
 
 
@@ -55,7 +55,7 @@ class SystemCall(NamedTuple):
 class _Operand(NamedTuple):
     """Where among a call's arguments one of its paths is."""
 
-    effect: Effect
+    effect: FileEffect
     path: int | None
     folder: int | None = None  # a descriptor from which a relative path starts. With no path, it is the file itself
     follows: bool = False
@@ -72,28 +72,31 @@ def _syscall(x86_64: int, aarch64: int | None, *operands: _Operand) -> _Syscall:
     return _Syscall(x86_64, aarch64, operands)
 
 
-_EDIT, _EDIT_LINK = _Operand(Effect.EDIT, 0, follows=True), _Operand(Effect.EDIT, 0)
-_EDIT_AT, _EDIT_OPEN_FILE = _Operand(Effect.EDIT, 1, 0, follows=True), _Operand(Effect.EDIT, None, 0, follows=True)
-_RENAME_AT = (_Operand(Effect.MOVE, 1, 0), _Operand(Effect.REPLACE, 3, 2))
+_EDIT, _EDIT_LINK = _Operand(FileEffect.EDIT, 0, follows=True), _Operand(FileEffect.EDIT, 0)
+_EDIT_AT, _EDIT_OPEN_FILE = (
+    _Operand(FileEffect.EDIT, 1, 0, follows=True),
+    _Operand(FileEffect.EDIT, None, 0, follows=True),
+)
+_RENAME_AT = (_Operand(FileEffect.MOVE, 1, 0), _Operand(FileEffect.REPLACE, 3, 2))
 _SYSCALLS = {
-    "open": _syscall(2, None, _Operand(Effect.WRITE, 0, flags=1)),
-    "openat": _syscall(257, 56, _Operand(Effect.WRITE, 1, 0, flags=2)),
-    "openat2": _syscall(437, 437, _Operand(Effect.WRITE, 1, 0, flags=2)),
-    "creat": _syscall(85, None, _Operand(Effect.OVERWRITE, 0, follows=True)),
-    "truncate": _syscall(76, 45, _Operand(Effect.WRITE, 0, follows=True)),
-    "mkdir": _syscall(83, None, _Operand(Effect.CREATE, 0)),
-    "mkdirat": _syscall(258, 34, _Operand(Effect.CREATE, 1, 0)),
-    "mknod": _syscall(133, None, _Operand(Effect.CREATE, 0)),
-    "mknodat": _syscall(259, 33, _Operand(Effect.CREATE, 1, 0)),
-    "bind": _syscall(49, 200, _Operand(Effect.CREATE, 1)),
-    "symlink": _syscall(88, None, _Operand(Effect.CREATE, 1)),
-    "symlinkat": _syscall(266, 36, _Operand(Effect.CREATE, 2, 1)),
-    "link": _syscall(86, None, _EDIT_LINK, _Operand(Effect.CREATE, 1)),
-    "linkat": _syscall(265, 37, _Operand(Effect.EDIT, 1, 0, flags=4), _Operand(Effect.CREATE, 3, 2)),
-    "unlink": _syscall(87, None, _Operand(Effect.UNLINK, 0)),
-    "unlinkat": _syscall(263, 35, _Operand(Effect.UNLINK, 1, 0, flags=2)),
-    "rmdir": _syscall(84, None, _Operand(Effect.REMOVE, 0)),
-    "rename": _syscall(82, None, _Operand(Effect.MOVE, 0), _Operand(Effect.REPLACE, 1)),
+    "open": _syscall(2, None, _Operand(FileEffect.WRITE, 0, flags=1)),
+    "openat": _syscall(257, 56, _Operand(FileEffect.WRITE, 1, 0, flags=2)),
+    "openat2": _syscall(437, 437, _Operand(FileEffect.WRITE, 1, 0, flags=2)),
+    "creat": _syscall(85, None, _Operand(FileEffect.OVERWRITE, 0, follows=True)),
+    "truncate": _syscall(76, 45, _Operand(FileEffect.WRITE, 0, follows=True)),
+    "mkdir": _syscall(83, None, _Operand(FileEffect.CREATE, 0)),
+    "mkdirat": _syscall(258, 34, _Operand(FileEffect.CREATE, 1, 0)),
+    "mknod": _syscall(133, None, _Operand(FileEffect.CREATE, 0)),
+    "mknodat": _syscall(259, 33, _Operand(FileEffect.CREATE, 1, 0)),
+    "bind": _syscall(49, 200, _Operand(FileEffect.CREATE, 1)),
+    "symlink": _syscall(88, None, _Operand(FileEffect.CREATE, 1)),
+    "symlinkat": _syscall(266, 36, _Operand(FileEffect.CREATE, 2, 1)),
+    "link": _syscall(86, None, _EDIT_LINK, _Operand(FileEffect.CREATE, 1)),
+    "linkat": _syscall(265, 37, _Operand(FileEffect.EDIT, 1, 0, flags=4), _Operand(FileEffect.CREATE, 3, 2)),
+    "unlink": _syscall(87, None, _Operand(FileEffect.UNLINK, 0)),
+    "unlinkat": _syscall(263, 35, _Operand(FileEffect.UNLINK, 1, 0, flags=2)),
+    "rmdir": _syscall(84, None, _Operand(FileEffect.REMOVE, 0)),
+    "rename": _syscall(82, None, _Operand(FileEffect.MOVE, 0), _Operand(FileEffect.REPLACE, 1)),
     "renameat": _syscall(264, 38, *_RENAME_AT),
     "renameat2": _syscall(316, 276, *_RENAME_AT),
     "chmod": _syscall(90, None, _EDIT),
@@ -116,12 +119,12 @@ _SYSCALLS = {
     "lremovexattr": _syscall(198, 15, _EDIT_LINK),
     "fremovexattr": _syscall(199, 16, _EDIT_OPEN_FILE),
     "removexattrat": _syscall(466, 466, _EDIT_AT._replace(flags=2)),
-    "chdir": _syscall(80, 49, _Operand(Effect.ENTER, 0, follows=True)),
-    "lstat": _syscall(6, None, _Operand(Effect.LOOK, 0)),
-    "newfstatat": _syscall(262, 79, _Operand(Effect.LOOK, 1, 0, flags=3)),
-    "statx": _syscall(332, 291, _Operand(Effect.LOOK, 1, 0, flags=2)),
-    "readlink": _syscall(89, None, _Operand(Effect.LOOK, 0)),
-    "readlinkat": _syscall(267, 78, _Operand(Effect.LOOK, 1, 0)),
+    "chdir": _syscall(80, 49, _Operand(FileEffect.ENTER, 0, follows=True)),
+    "lstat": _syscall(6, None, _Operand(FileEffect.LOOK, 0)),
+    "newfstatat": _syscall(262, 79, _Operand(FileEffect.LOOK, 1, 0, flags=3)),
+    "statx": _syscall(332, 291, _Operand(FileEffect.LOOK, 1, 0, flags=2)),
+    "readlink": _syscall(89, None, _Operand(FileEffect.LOOK, 0)),
+    "readlinkat": _syscall(267, 78, _Operand(FileEffect.LOOK, 1, 0)),
 }
 _ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 _NAMES = {getattr(call, os.uname().machine, None): name for name, call in _SYSCALLS.items()}
@@ -148,7 +151,7 @@ def hand_over(reads_too: bool) -> int:
         if number is None or not (reads_too or first.effect.writes):
             continue
         action = [(_RETURN, 0, 0, _NOTIFY)]
-        if first.flags is not None and (name in ("open", "openat") or first.effect == Effect.LOOK):
+        if first.flags is not None and (name in ("open", "openat") or first.effect == FileEffect.LOOK):
             opens = _OPENS_TO_WRITE | (os.O_DIRECTORY if reads_too else 0)
             bits = opens if first.effect.writes else _AT_SYMLINK_NOFOLLOW
             action = [(_LOAD, 0, 0, 16 + 8 * first.flags), (_IF_ANY_BIT, 0, 1, bits), *action, (_RETURN, 0, 0, _ALLOW)]
@@ -209,17 +212,17 @@ def _use(pid: int, memory: int, name: str, operand: _Operand, arguments: list[in
         if not flags & (_OPENS_TO_WRITE | os.O_DIRECTORY):
             return None
         effect = _effect_of_opening(flags)
-        follows = effect != Effect.CREATE and not flags & os.O_NOFOLLOW
+        follows = effect != FileEffect.CREATE and not flags & os.O_NOFOLLOW
         path += "/#unnamed" if flags & os.O_TMPFILE == os.O_TMPFILE else ""
-    elif effect == Effect.UNLINK and flags & _AT_REMOVEDIR:
-        effect = Effect.REMOVE
+    elif effect == FileEffect.UNLINK and flags & _AT_REMOVEDIR:
+        effect = FileEffect.REMOVE
     elif name == "linkat":
         follows = bool(flags & _AT_SYMLINK_FOLLOW)
     elif flags & _AT_SYMLINK_NOFOLLOW:
         follows = False
     if not path.startswith("/"):
         folder = linux.AT_FDCWD if operand.folder is None else (arguments[operand.folder] + 2**31) % 2**32 - 2**31
-        if not path and (folder == linux.AT_FDCWD or effect != Effect.EDIT):
+        if not path and (folder == linux.AT_FDCWD or effect != FileEffect.EDIT):
             return None
         start = os.readlink(f"/proc/{pid}/cwd" if folder == linux.AT_FDCWD else f"/proc/{pid}/fd/{folder}")
         if not start.startswith("/"):
@@ -228,9 +231,9 @@ def _use(pid: int, memory: int, name: str, operand: _Operand, arguments: list[in
     return Use(path, effect, follows)
 
 
-def _effect_of_opening(flags: int) -> Effect:
+def _effect_of_opening(flags: int) -> FileEffect:
     if not flags & _OPENS_TO_WRITE:
-        return Effect.LIST
+        return FileEffect.LIST
     if flags & os.O_TMPFILE == os.O_TMPFILE or (flags & os.O_CREAT and flags & os.O_EXCL):
-        return Effect.CREATE
-    return Effect.OVERWRITE if flags & os.O_TRUNC else Effect.WRITE
+        return FileEffect.CREATE
+    return FileEffect.OVERWRITE if flags & os.O_TRUNC else FileEffect.WRITE

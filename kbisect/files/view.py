@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from kbisect.files.syscalls import Effect, SystemCall, Use
+from kbisect.files.syscalls import FileEffect, SystemCall, Use
 
 SHARED_MEMORY = "/dev/shm"
 KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
@@ -176,19 +176,24 @@ def link_target(path: str) -> str | None:
         return None
 
 
-def would_change(path: str, effect: Effect) -> bool:
+def would_change(path: str, effect: FileEffect) -> bool:
     """Returns whether a call would alter a real file if let through. If not, it gets the kernel's own answer."""
     may_edit_folder = os.access(os.path.dirname(path), os.W_OK | os.X_OK)
     try:
         status = os.lstat(path)
     except OSError:
-        return may_edit_folder and effect in (Effect.CREATE, Effect.WRITE, Effect.OVERWRITE, Effect.REPLACE)
+        return may_edit_folder and effect in (
+            FileEffect.CREATE,
+            FileEffect.WRITE,
+            FileEffect.OVERWRITE,
+            FileEffect.REPLACE,
+        )
     match effect:
-        case Effect.CREATE:
+        case FileEffect.CREATE:
             return False
-        case Effect.WRITE | Effect.OVERWRITE:
+        case FileEffect.WRITE | FileEffect.OVERWRITE:
             return stat.S_ISREG(status.st_mode) and os.access(path, os.W_OK)
-        case Effect.EDIT:
+        case FileEffect.EDIT:
             return os.geteuid() in (0, status.st_uid) or os.access(path, os.W_OK)
         case _:
             return may_edit_folder

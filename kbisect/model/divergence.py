@@ -17,6 +17,7 @@ class TraceMode(StrEnum):
     FREE = "free"  # errors flow on, as in any trial
     OWN = "own"  # each module is handed the reference's tensors, so that an error is its own
     COMPILED = "compiled"  # no module is hooked
+    OPS = "ops"  # each op of one module's call is listed
     FINITE = "finite"  # each op of one step is watched for NaN and Inf
 
 
@@ -29,6 +30,7 @@ class Focus:
     mode: TraceMode = TraceMode.FREE
     agreeing: list[str] = field(default_factory=list)  # the calls whose results were right in the free run
     watched_step: int = 0
+    watched_site: str = ""  # the module whose ops are listed, by its name in the reference
     keep_in: str = ""  # the session's folder
     keep_as: str = ""
 
@@ -51,6 +53,20 @@ class KeptTensor(TypedDict):
     origin: list[int]  # where the view starts, if the tensor is too large for one
 
 
+class FirstOp(TypedDict):
+    """The first op in a module whose result the reference never has, and from which the two do not meet again."""
+
+    name: str
+    source: str  # file:line
+    text: str
+
+
+class OpRow(FirstOp):
+    sketch: list[float]  # sums of its result, which are the same in any layout
+    rounding: float
+    reads: list[int]  # the ops whose results it takes
+
+
 FirstDivergence = TypedDict(
     "FirstDivergence",
     {
@@ -62,6 +78,7 @@ FirstDivergence = TypedDict(
         "detail": str,
         "kernels": list[str],  # the changes that ran in the site itself
         "kept": list[KeptTensor],
+        "op": NotRequired[FirstOp],  # with --good
     },
 )
 ModuleRow = TypedDict(
@@ -160,6 +177,8 @@ class Trace:
     not_finite: NotFinite | None = None
     ran: list[RanRow] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    ops: list[OpRow] = field(default_factory=list)
+    renamed: dict[str, str] = field(default_factory=dict)  # modules' names in the reference, by their own
 
 
 def row_key(step: int, direction: str, site: str, call: int) -> str:

@@ -18,6 +18,7 @@ from kbisect.model.sections import (
     Location,
     Rechecked,
     RecheckSummary,
+    RunDifference,
     Scores,
     StuckSwap,
     Variant,
@@ -80,6 +81,9 @@ class Finding:
     check: str | None = None  # for a kernel with no original, the check that it failed
     backend: str | None = None  # for an op of torch's, the one that it ran on
     defined_at: str | None = None  # for a kernel with no original, the file and line of its code
+    companions: list[str] = field(default_factory=list)  # for a package, the others that had to come with it
+    next_command: str = ""  # for a package, the command that looks for its first bad release
+    sites: list[SiteRow] = field(default_factory=list)  # with --good: the kernels that it turns on, and that are wrong
     only_covers: bool = False  # a cure with which the faulty decision of the compiler is still made
     first_bad: str = ""  # in an ordered hunt, what the changes are: commit or value
     commits: list[dict[str, str]] = field(default_factory=list)  # each one's hash, subject, author and date
@@ -125,6 +129,7 @@ class Result:
     stuck: list[StuckSwap] = field(default_factory=list)  # swaps that could not be turned off, and why
     compared: int | None = None  # how many tensors a trial held against the reference's
     coverage: Coverage | None = None  # what was compared, and each kernel that ran
+    differences: list[RunDifference] = field(default_factory=list)  # with --good: each one, and what it does
     quantised: Quantised | None = None  # each quantised layer's harm to the output
     notes: list[str] = field(default_factory=list)  # what was assumed, or could not be judged
     schema_version: int = SCHEMA_VERSION  # keys are only ever added

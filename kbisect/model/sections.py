@@ -36,6 +36,15 @@ def unjudged(coverage: Coverage) -> list[CoveredKernel]:
     return [each for each in kernels if each["against"] in (None, PROPERTIES) and not each.get("trusted")]
 
 
+class RunDifference(TypedDict):
+    """One thing in which a bad command differs from a good one."""
+
+    id: str
+    effect: str | None  # none, rounding, data, weights, settings, forward, backward, update or fails. Null if unknown
+    good: str
+    bad: str
+
+
 class SourceLine(TypedDict):
     file: str
     line: int

@@ -13,6 +13,7 @@ SIDE_EFFECT = "wrong_result: side effect"
 UNSTABLE_REFERENCE = "invalid: unstable reference"  # a run with no change on did not repeat it
 UNMET = "invalid: unmet events"  # it lacks a call, a backward pass or an update that the reference made
 BY_DESIGN = "invalid: by design"  # it was given other batches or settings than the reference
+REJECTED = "invalid: rejected"  # a mix of two commands fails as neither of them does
 COMPILATION_LOST = "invalid: compilation lost"
 SPREAD_UNKNOWN = "the baseline's spread was not known yet"
 ILLEGAL_ACCESS = "illegal access"  # ends the signature of such a device fault
@@ -260,6 +261,27 @@ class Cause(StrEnum):
         return next((each for each in cls if signature.split(": ")[1:2] == [each]), cls.OTHER)
 
 
+class Effect(StrEnum):
+    """What a change does to a run."""
+
+    NONE = "none"
+    ROUNDING = "rounding"
+    DATA = "data"
+    WEIGHTS = "weights"  # the initial ones
+    SETTINGS = "settings"  # the optimizer's hyperparameters, the precision or the dropout
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "update"
+    FAILS = "fails"
+
+    @property
+    def is_fault(self) -> bool:
+        return self in (Effect.FORWARD, Effect.BACKWARD, Effect.UPDATE, Effect.FAILS)
+
+
+BY_DESIGN_EFFECTS = (Effect.DATA, Effect.WEIGHTS, Effect.SETTINGS)
+
+
 class Check(StrEnum):
     """A way to judge one call of a kernel that has no original."""
 
@@ -308,6 +330,7 @@ class Verdict:
     decisions: list[Decision] = field(default_factory=list)  # the compiler's, if they were asked for
     graph: GraphReport = field(default_factory=GraphReport)
     wrote: list[WrittenFile] = field(default_factory=list)  # by a command: the first few, the smallest first
+    effect: Effect | None = None  # where it parted from the reference, or what it was given otherwise
     quantised: Quantised | None = None  # of the checks of kernels
     traces: list[Trace] = field(default_factory=list)  # of a diff: one for each process
 

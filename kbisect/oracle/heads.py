@@ -13,7 +13,7 @@ import torch
 
 from kbisect.errors import name_some
 from kbisect.model.divergence import TraceMode
-from kbisect.model.trial import BY_DESIGN, OTHER_DRAWS, UNMET, Status, Steps, Verdict
+from kbisect.model.trial import BY_DESIGN, OTHER_DRAWS, UNMET, Effect, Status, Steps, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.choices import Choice
 from kbisect.oracle.conditions import Conditions
@@ -24,6 +24,7 @@ from kbisect.oracle.tape import BACKWARD, CALL, CHOICE, NAMED, UPDATE, Edge, Eve
 from kbisect.oracle.tolerance import Criteria, chunk_pairs
 
 _IN_WORDS = {CALL: "call of a module", BACKWARD: "backward pass", UPDATE: "update"}
+_EFFECTS = {Status.WRONG_RESULT: Effect.FORWARD, Status.WRONG_GRADIENT: Effect.BACKWARD}
 
 
 class TapeHead:
@@ -123,7 +124,7 @@ class Recorder(TapeHead):
         return self.tape.weights_at(event)
 
     def watching(self, watch: Any) -> AbstractContextManager[Any]:
-        self.tape.tokens = watch.tokens
+        self.tape.tokens, self.tape.modules = watch.tokens, watch.sums
         return super().watching(watch)
 
     def meet_edge(self, edge: Edge, tensors: Leaves) -> Leaves:
@@ -358,6 +359,7 @@ class Judge(Player):
         elif verdict.status == Status.INVALID:
             self._doubt = self._doubt or verdict
         elif verdict.status.failed:
+            verdict.effect = Effect.UPDATE if event.kind == UPDATE else _EFFECTS[verdict.status]
             self.failure = verdict  # after a choice the run goes on: a wrong output says more than a wrong input
         if self.failure and event.kind != CHOICE:
             self.failure = self._excuse_for(event.kind) or self.failure
@@ -394,7 +396,7 @@ class Judge(Player):
             f"Its first step is right, but a change leaves no weight like {name_some(unmatched)}, so later steps "
             "cannot be kept in step with the reference. Judge one step, with backward=True."
         )
-        self.part(Verdict(Status.INVALID, reason, "invalid: other weights"))
+        self.part(self._excuse_for(CALL) or Verdict(Status.INVALID, reason, "invalid: other weights"))
 
     def part(self, verdict: Verdict) -> None:
         self.failure = self.failure or verdict
@@ -411,6 +413,7 @@ class Judge(Player):
         if last.status.failed and not self._doubt:
             return last
         passed = dataclasses.replace(last, margin=max(self.margin, last.margin or 0))
+        passed.effect = self.conditions.effect if self.conditions else None
         calls, backwards, updates = map(len, self._judged.values())
         return dataclasses.replace(
             self.failure or self._doubt or self._gap() or passed,
@@ -429,13 +432,16 @@ class Judge(Player):
         else:
             return None
         advice = "so the two cannot be compared. --no-compare or --metric judges it otherwise"
-        return self._excuse_for(CALL, UNMET) or Verdict(Status.INVALID, f"{detail}, {advice}", UNMET)
+        # A run that agrees as far as it goes, and leaves out an evaluation or the last steps, is given other work.
+        effect = Effect.DATA if unmet and self.conditions and self._judged[UPDATE] else None
+        return self._excuse_for(CALL, UNMET) or Verdict(Status.INVALID, f"{detail}, {advice}", UNMET, effect=effect)
 
     def _excuse_for(self, kind: EventKind, signature: str = BY_DESIGN) -> Verdict | None:
         if not (excuse := self.conditions and self.conditions.excuse_for(kind)):
             return None
         advice = "Leave it out, or give --no-compare or --metric."
-        return Verdict(Status.INVALID, f"{excuse}, so it differs from the reference by design. {advice}", signature)
+        detail = f"{excuse.words}, so it differs from the reference by design. {advice}"
+        return Verdict(Status.INVALID, detail, signature, effect=excuse.effect)
 
 
 def _is_same_batch(first: dict[str, str], second: dict[str, str]) -> bool:

@@ -185,6 +185,8 @@ class Observed:
     batch: dict[str, str] = field(default_factory=dict)  # checksums of the inputs of a call in a script
     is_new_batch: bool = False  # those inputs are data, and owe nothing to an earlier call
     settings: dict[str, float | str] = field(default_factory=dict)  # of the precision or the optimizer
+    weights: dict[str, tuple[int, float, float]] = field(default_factory=dict)  # sums of them, at a model's first call
+    samples: dict[str, dict[Any, float]] = field(default_factory=dict)  # what a call in training adds to its step's
     autocast: torch.dtype | None = None  # the type of the autocast region that the run has entered
     may_be_skipped: bool = False  # a loss scaler could discard this backward pass or update
     missed_a_tie: bool = True  # it may have decided a near-tie otherwise than the reference did

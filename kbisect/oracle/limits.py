@@ -18,6 +18,7 @@ MOST_REPEAT_NOISE = 2e-3  # Two runs of a reference may differ by atomics. Past 
 MOST_REPEAT_HALF_ROUNDINGS = 16  # The same in a half type, in roundings.
 STEPS_POOLED = 5  # A tensor's error is the largest of this many steps, since some are close to float64 by luck.
 CHOICES_POOLED = 12  # The same for the input of a choice, such as a ranking.
+SAME_SUMS = 0.01  # Initial weights, or a step's samples, are the same if their sums are this close, over their norm.
 
 # == Slack, which multiplies the tolerances
 
@@ -60,6 +61,7 @@ SAME_DRAWS = 0.1  # Two results this much closer than two draws are, by squared 
 PLAIN_MARGIN = 0.5  # A call within this share of the least limits is right whatever a calibration would say.
 CLEAR_MARGIN = 4.0  # A smaller call must fail by this margin, or it may be rounding that a mended kernel shows too.
 GROSS_ERROR = 0.03  # From here on, a tensor in a diff may hold something else, such as another layout.
+SAME_SKETCH = 2.0  # Two ops gave the same if their sums are within this many times a rounding to the power of 3/4.
 MOST_ALIKE_CALLS = 4  # A module is judged on this many calls of each shape, since it is mostly called in a loop.
 MOST_CALLS = 256  # No change is judged on more calls than this.
 MOST_CONFIGS = 64  # No autotuner is judged under more configs than this.

@@ -105,9 +105,10 @@ class Tape:
         self.events: list[TapeEvent] = []
         self.named: dict[str, TapeEvent] = {}
         self.tokens: dict[int, list[list[int]]] = {}  # in a diff of a generation: what each step was fed
+        self.modules: dict[str, tuple[int, float, float]] = {}  # in a diff: the sums of each one's initial weights
         self._weights: tuple[TapeEvent, Reference] | None = None
         if folder and (folder / "events").exists():  # written by this very run of kbisect, in its private folder
-            self.events, self.named, self.tokens = pickle.loads((folder / "events").read_bytes())
+            self.events, self.named, self.tokens, self.modules = pickle.loads((folder / "events").read_bytes())
 
     def add(self, event: TapeEvent, observed: Observed, name: str = "", most: int = limits.SAMPLE) -> None:
         """Appends an event, or files it under a name. Unless it is whole, `most` elements of each tensor are kept."""
@@ -150,7 +151,7 @@ class Tape:
 
     def save(self) -> None:
         if self.folder and (self.events or self.named):
-            (self.folder / "draft").write_bytes(pickle.dumps((self.events, self.named, self.tokens)))
+            (self.folder / "draft").write_bytes(pickle.dumps((self.events, self.named, self.tokens, self.modules)))
             (self.folder / "draft").replace(self.folder / "events")
 
     def has(self, kind: EventKind) -> bool:
@@ -189,6 +190,7 @@ class ModuleCall:
     caller: "ModuleCall | None" = None
     kernels: list[str] = field(default_factory=list)  # the changes that ran in it, and not in its parts
     has_missed_a_tie: bool = False
+    known_as: str = ""  # its site in the reference, if that has another name
 
     def key(self, direction: str) -> str:
         return row_key(self.step, direction, self.site, self.number)
@@ -211,7 +213,8 @@ class Edge(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.call.key(self.direction)} {'made' if self.is_result else 'got'} {self.gradient}"
+        key = row_key(self.call.step, self.direction, self.call.known_as or self.call.site, self.call.number)
+        return f"{key} {'made' if self.is_result else 'got'} {self.gradient}"
 
     @property
     def maker(self) -> ModuleCall:

@@ -243,6 +243,7 @@ class Source(ABC):
     cwd: str | None = None
 
     starts_interpreter: ClassVar[bool] = False  # in each trial, so that variables need no template of their own
+    has_two_sources: ClassVar[bool] = False  # a trial may run other code than its reference, and not only swaps
     is_checked: ClassVar[bool] = False  # its kernels that have no original can be checked
     is_steerable: ClassVar[bool] = False  # a plain `RunTrial` runs it, and so can steer its compiler
 

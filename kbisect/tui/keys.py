@@ -92,6 +92,13 @@ HEAT_MAP = [
 ]
 START = [
     Key("c", "command", "Command", "Hunt in a command or a hunt file of your own", in_footer=True),
+    Key(
+        "g",
+        "good",
+        "Good and bad",
+        "Hunt the differences between a command that works and one that does not",
+        in_footer=True,
+    ),
     Key("h", "history", "History", "Find the commit or the value at which a command broke", in_footer=True),
     Key("r", "rename", "Rename", "Rename the session", in_footer=True),
     Key("d", "delete", "Delete", "Delete the session, after a question", in_footer=True),

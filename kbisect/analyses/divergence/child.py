@@ -14,6 +14,7 @@ import torch
 
 from kbisect.analyses.divergence.calls import CallLog
 from kbisect.analyses.divergence.comparison import Comparison, Sighting
+from kbisect.analyses.divergence.ops import OpList
 from kbisect.analyses.divergence.origins import Origins, kind_in
 from kbisect.changes.swaps import Function
 from kbisect.execution.modules import ModuleWatch
@@ -70,15 +71,25 @@ class Tracer(Judge):
                 stack.enter_context(watch.hooked())
             if focus.mode == TraceMode.FINITE:
                 stack.enter_context(self._origins)
+            if focus.mode == TraceMode.OPS:
+                stack.enter_context(OpList(self.trace.ops, self._is_in_the_watched_site))
+            watch.renamed = self.trace.renamed
             yield
 
     def enter_step(self, step: int) -> None:
-        last = {TraceMode.OWN: max(self.focus.steps), TraceMode.FINITE: self.focus.watched_step}
+        last = {
+            TraceMode.OWN: max(self.focus.steps),
+            **dict.fromkeys((TraceMode.FINITE, TraceMode.OPS), self.focus.watched_step),
+        }
         if step > last.get(self.focus.mode, step):
             self._is_whole_run = False
             raise StopRun
         if step - 1 in self.focus.steps:  # in case of a crash
             self._report()
+
+    def _is_in_the_watched_site(self) -> bool:
+        calls = (each for each in self.watch.stack if each.step == self.focus.watched_step and not each.number)
+        return any((each.known_as or each.site) == self.focus.watched_site for each in calls)
 
     def meet_edge(self, edge: Edge, tensors: Leaves) -> Leaves:
         first, last = (self.tape.named.get(Edge(edge.call, each).name) for each in (False, True))

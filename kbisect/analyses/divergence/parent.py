@@ -1,19 +1,23 @@
 """`kbisect diff`: which runs it takes to find the first divergence, and the answer that their traces give."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from kbisect.engine.parts import Analysis, Workload
 from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.errors import UsageError
 from kbisect.model.divergence import (
+    FORWARD,
     Divergence,
     FirstDivergence,
+    FirstOp,
     Focus,
     ModuleRow,
+    OpRow,
     RanRow,
     Trace,
     TraceMode,
@@ -23,6 +27,7 @@ from kbisect.model.divergence import (
 from kbisect.model.options import option
 from kbisect.model.result import Finding, FindingKind, Result
 from kbisect.model.trial import Status, Trial, Verdict
+from kbisect.oracle import limits
 from kbisect.process.jobs import JobState, RunTrial, Worker
 from kbisect.search.model import PASS, Plan, Request
 
@@ -33,6 +38,7 @@ _ACTIVITIES = {
     TraceMode.FREE: "Comparing each module with the reference's",
     TraceMode.OWN: "Finding each module's own error",
     TraceMode.COMPILED: "Comparing the compiled run with the reference",
+    TraceMode.OPS: "Listing the ops of the module at which they part",
     TraceMode.FINITE: "Tracing the first NaN or Inf",
 }
 
@@ -170,6 +176,23 @@ def _rank_of(first: FirstDivergence | None, look: Look) -> int:
     return sites.index(wanted) if wanted in sites else 0
 
 
+def first_op(expected: list[OpRow], actual: list[OpRow]) -> FirstOp | None:
+    """Returns the first op whose result the reference lacks, and which leads to none that it has."""
+
+    def is_alike(one: OpRow, other: OpRow) -> bool:
+        share = limits.SAME_SKETCH * max(one["rounding"], other["rounding"]) ** 0.75
+        return all(math.isclose(*pair, rel_tol=share) for pair in zip(one["sketch"], other["sketch"], strict=True))
+
+    # Other code may take another way to the same result, and the steps of that way are harmless.
+    harmless, used = set[int](), {len(actual) - 1}
+    for place, op in reversed(list(enumerate(actual))):
+        if place in harmless or any(is_alike(op, other) for other in expected):
+            harmless |= {place, *op["reads"]}
+        used |= set(op["reads"]) if place in used else set()
+    found = next((actual[place] for place in sorted(used - harmless) if expected and actual), None)
+    return found and FirstOp(name=found["name"], source=found["source"], text=found["text"])
+
+
 def _trace(trial: Trial | None, rank: int) -> Trace:
     return trial.verdict.traces[rank] if trial and trial.verdict.traces[rank:] else Trace()
 
@@ -228,7 +251,8 @@ class FirstDivergenceFinder(Analysis):
 def usual_set(view: JournalView, finding: Finding | None) -> int:
     """Returns the least set of changes that shows a finding's failure; with no finding, all but the remedies."""
     if finding is None:
-        return view.allowed & ~view.problem.remedies
+        everything = view.allowed & ~view.problem.remedies
+        return cast(Workload, view.source).as_of_today(view, everything) if view.source.has_two_sources else everything
     return view.problem.pinned | (0 if finding.kind == FindingKind.CURE else view.session.mask(finding.changes))
 
 
@@ -241,6 +265,7 @@ class _Diff:
     best: Look | None = None
     finite: Trial | None = None
     control: Trial | None = None
+    ops: list[Trial] = field(default_factory=list)  # of the reference, and of the set
     is_complete: bool = False
 
     def run(self) -> None:
@@ -264,6 +289,10 @@ class _Diff:
         has_passed = any(seen.outcome == PASS and not seen.on for seen in self.view.observations)
         if self.best.first and self.on and not has_passed:
             self.control = self._trial(self.best.focus, TraceMode.FREE, on=0)
+        if (first := self.best.first) and first["pass"] == FORWARD and self.view.source.has_two_sources:
+            site = _trace(self.best.free, 0).renamed.get(first["site"], first["site"])
+            focus = replace(self.best.focus, watched_step=first["step"], watched_site=site)
+            self.ops = [self._trial(focus, TraceMode.OPS, on) for on in (0, self.on)]
         self.is_complete = True
 
     def concluded(self) -> tuple[FirstDivergence | None, Divergence]:
@@ -280,11 +309,13 @@ class _Diff:
             not_finite=None,
             ran=[],
             remarks=[],
-            trials=sorted(trial.number for trial in (*trials, self.finite, self.control) if trial),
+            trials=sorted(trial.number for trial in (*trials, self.finite, self.control, *self.ops) if trial),
         )
         if (best := self.best) is None:
             return None, divergence
         first, obstacle = best.first, _obstacle(best, self.control)
+        if first and self.ops and (op := first_op(*(_trace(each, 0).ops for each in self.ops))):
+            first = first | {"op": op}
         rank = _rank_of(first, best)  # of several ranks, the one that goes wrong first
         free, own, whole = (_trace(trial, rank) for trial in (best.free, best.own, best.whole))
         traced = [trace.not_finite for trace in self.finite.verdict.traces if trace.not_finite] if self.finite else []

@@ -136,7 +136,7 @@ class HuntScreen(FindingActions):
         before, self._standings = self._standings, self.live.standings(self.present)
         if found := self._standings.get("culprit", 0) & ~before.get("culprit", 0):
             self.call_after_refresh(self.changes.reveal, found)
-        self.changes.show_errors(self.live.result.sites if self.live.result else [])
+        self.changes.show_result(self.live.result)
         self.trials.show(self.present)
         self.redraw()
 

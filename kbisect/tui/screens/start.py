@@ -106,6 +106,14 @@ class StartScreen(BaseScreen):
 
         self.app.push_screen(Ask("Commits as GOOD..BAD, or values for {value} as a,b,c"), go_on)
 
+    def action_good(self) -> None:
+        def go_on(typed: str | None) -> None:
+            if typed and typed.strip():
+                self._command = typed  # the bad command is mostly an edit of the good one
+                self.action_command(good=typed)
+
+        self.app.push_screen(Ask("The good command, which works"), go_on)
+
     def action_command(self, **options: str) -> None:
         def start(command: str | None) -> None:
             self._command = command or self._command
@@ -115,7 +123,8 @@ class StartScreen(BaseScreen):
             except ValueError as error:
                 self.tell(f"That cannot be split into words: {error}.", warning=True)
 
-        self.app.push_screen(Ask("The command, such as python train.py, or a hunt file", self._command), start)
+        question = "The bad command" if "good" in options else "The command, such as python train.py, or a hunt file"
+        self.app.push_screen(Ask(question, self._command), start)
 
     def action_rename(self) -> None:
         def rename(name: str | None) -> None:

@@ -9,7 +9,8 @@ from textual.binding import Binding, BindingType
 
 from kbisect.export.text import one_line
 from kbisect.model.changes import ChangeInfo, short_flag_name
-from kbisect.model.trial import SiteRow
+from kbisect.model.result import Result
+from kbisect.model.trial import Effect, SiteRow
 from kbisect.tui.pages import site_error
 from kbisect.tui.palette import MIXED, OFF, ON, STANDINGS, Palette
 from kbisect.tui.widgets.panes import Rows
@@ -28,7 +29,12 @@ _HEADINGS = {
     "base": "Older commits that they descend from",
     "today": "Today",
     "value": "Values",
+    "option": "Options, good→bad",
+    "variable": "Variables, good→bad",
+    "key": "Keys, good→bad",
+    "package": "Packages, good→bad",
 }
+_TWO_SIDED = ("option", "variable", "key", "package")
 
 
 @dataclass
@@ -58,6 +64,7 @@ class ChangesPane(Rows):
         self._on = 0
         self._standings: dict[str, int] = {}
         self._errors: dict[str, SiteRow] = {}
+        self._effects: dict[str, str | None] = {}
 
     @property
     def node(self) -> TreeNode | None:
@@ -71,8 +78,9 @@ class ChangesPane(Rows):
             self._on, self._standings = on, standings
             self.refresh()
 
-    def show_errors(self, sites: list[SiteRow]) -> None:
-        self._errors = {row["change"]: row for row in sites}
+    def show_result(self, result: Result | None) -> None:
+        self._errors = {row["change"]: row for row in result.sites} if result else {}
+        self._effects = {row["id"]: row["effect"] for row in result.differences} if result else {}
         self.refresh()
 
     def set_filter(self, text: str) -> None:
@@ -117,8 +125,10 @@ class ChangesPane(Rows):
             return text.append(arrow + node.label, "bold").append(counts + place, palette.dim)
         change = node.change
         values = f"{change.value}, as it was" if change.default == change.value else f"{change.default}→{change.value}"
-        values = one_line(values if change.kind == "flag" else "", max(12, width // 2))
+        values = one_line(values if change.kind in ("flag", *_TWO_SIDED) else "", max(12, width // 2))
         error = site_error(self._errors[change.id], palette) if change.id in self._errors else Text()
+        if effect := self._effects.get(change.id):
+            error = Text(effect, palette.bad if Effect(effect).is_fault else palette.dim)
         room = width - len(text) - len(values) - len(error) - 1
         # The end of a long name is what tells it from its neighbours.
         label = node.label if len(node.label) <= room else "…" + node.label[-max(1, room - 1) :]
@@ -133,7 +143,7 @@ class ChangesPane(Rows):
         for place, change in enumerate(self._changes):
             if change.present and (wanted in change.id.lower() or wanted in change.target.lower()):
                 node = self._root
-                for group in filter(None, (_HEADINGS.get(change.kind, change.kind), change.kernel)):
+                for group in filter(None, (_HEADINGS.get(change.kind, change.kind), _group(change))):
                     if group not in node.children:
                         node.children[group] = TreeNode((*node.key, group), one_line(group))
                     node = node.children[group]
@@ -155,9 +165,15 @@ class ChangesPane(Rows):
         self.set_count(len(self._rows))
 
 
+def _group(change: ChangeInfo) -> str:
+    return change.target.rpartition(":")[0] if change.kind == "key" else change.kernel
+
+
 def _label(change: ChangeInfo) -> str:
     if change.kind == "replace":
         return one_line(change.target or "the whole model")
+    if change.kind in _TWO_SIDED:
+        return one_line(change.target.rpartition(":")[2] if change.kind == "key" else change.target)
     if change.kind in ("commit", "base"):
         return one_line(f"{change.id[:7]} {change.value}")
     if change.kind == "mutant":

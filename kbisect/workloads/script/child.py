@@ -161,7 +161,7 @@ class LoadedCommand(SwapWorkload):
     def _run(self, worker: Worker) -> tuple[Verdict, list[Probed]]:
         self.check()
         job, folder, reporter, began = worker.job, worker.folder, worker.reporter, time.time()
-        traits, is_first = worker.traits_as(CommandTraits), job.leaves == DISCOVERY
+        traits, is_first = worker.traits_as(CommandTraits), job.leaves.startswith(DISCOVERY)
         events = worker.scratch / job.leaves if is_first else folder / "events"
         flags = {} if is_first else traits.plans
         plan = _trial_plan(job.on, flags)
@@ -207,6 +207,11 @@ class LoadedCommand(SwapWorkload):
                 print(json.dumps({"type": "ended", "pid": 0, "time": 0, "rank": None, **last}), file=file)
         return verdict, probed
 
+    def _command(self, worker: Worker) -> tuple[list[str], dict[str, str]]:
+        """Returns the words and the variables of the command with the job's changes on."""
+        added = [word for argument in self.args if argument in worker.job.on for word in shlex.split(argument)]
+        return self.argv + added, worker.job.environment
+
     def _invocation(self, worker: Worker, is_compared: bool) -> Invocation:
         job, port = worker.job, str(_free_port())
         (trial_dir := worker.folder / "trial").mkdir()
@@ -221,9 +226,9 @@ class LoadedCommand(SwapWorkload):
         environment.pop(quirks.TEST_VARIABLE, None)  # kbisect itself may be run by a test
         if environment.pop(OWN_HASH_SEED, "") and not is_compared:
             del environment["PYTHONHASHSEED"]
-        environment |= {name: filled(value) for name, value in job.environment.items()}
+        words, variables = self._command(worker)
+        environment |= {name: filled(value) for name, value in variables.items()}
         environment = booting(environment) | {PLAN_VARIABLE: str(worker.folder / "plan")}
-        words = self.argv + [word for argument in self.args if argument in job.on for word in shlex.split(argument)]
         words = [_keeping_boot(filled(word)) for word in words]
         words[0] = os.path.abspath(words[0]) if os.sep in words[0] else words[0]
         own = [str(kept_in)] if (kept_in := job.focus and job.focus.make_folder()) else []
@@ -235,7 +240,13 @@ class LoadedCommand(SwapWorkload):
             named=[environment["TMPDIR"], os.path.expanduser("~"), *(word.rpartition("=")[2] for word in words[1:])],
         )
         reset = self.reset and filled(self.reset, shlex.quote)
-        return Invocation(words, environment, access, reset, is_forked=self._is_warm and not job.environment)
+        return Invocation(
+            words,
+            environment,
+            access,
+            reset,
+            is_forked=self._is_warm and not variables and script_words(words) is not None,
+        )
 
     def _hand_in_files(self, worker: Worker, view: View) -> list[WrittenFile]:
         """Sends what the command wrote, the smallest files first, for as long as there is room. Returns their list."""

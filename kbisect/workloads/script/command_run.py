@@ -244,6 +244,7 @@ def judge(run: CommandRun, dump: Path, tapes: set[str]) -> Verdict:
         margin=max((each.margin for each in verdicts if each.margin is not None), default=None),
         steps=max((each.steps for each in verdicts), key=lambda each: each.get("calls", 0)),
         judged=max(judged, key=lambda each: (each.get("backwards", 0), each.get("calls", 0))),
+        effect=next((each.effect for each in verdicts if each.effect), None),
         not_finite=next((each.not_finite for each in verdicts if each.not_finite), ""),
     )
 

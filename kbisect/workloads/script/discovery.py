@@ -63,6 +63,7 @@ class CommandTraits(Traits):
     why_not_compared: str = ""  # although it should have been
     is_probed: bool = False
     draws: bool = False
+    trouble_at: int | None = None  # how many steps a trial must make to meet the first run's failure or NaN
     first_nan: int | None = None  # the step at which the first run's loss was NaN
     referenced: list[str] = field(default_factory=list)  # the swaps whose original is a reference or a plain path
     classes: dict[str, ClassPlan] = field(default_factory=dict)  # the swaps of classes that are no modules
@@ -136,10 +137,11 @@ def learn(
         traits.has_reference = has_passed and has_calls and not traits.is_sharded
     if traits.has_reference:
         traits.compiles = any(each.compile["graphs"] for each in summaries)
+    troubles = [] if traits.first_nan is None else [traits.first_nan + 1]
+    troubles += [] if has_passed else [next_step_to_report(last_step) + 1]
+    traits.trouble_at = max(troubles) if troubles and not traits.steps else None
     if may_compare and (traits.has_reference or traits.swaps) and not traits.steps:
         # A trial must get as far as the first run's trouble, and need not run on for hours after that.
-        troubles = [] if traits.first_nan is None else [traits.first_nan + 1]
-        troubles += [] if has_passed else [next_step_to_report(last_step) + 1]
         traits.steps = max([STEPS_BY_DEFAULT, *troubles])
     traits.is_probed |= bool(traits.has_reference or traits.swaps)
     before = [set(each.imported) for each in events if isinstance(each, VariableSet)]

@@ -33,6 +33,7 @@ from kbisect.model import quirks
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle.conditions import Conditions
 from kbisect.oracle.heads import Judge, Recorder, StopRun
+from kbisect.oracle.splits import SplitJudge
 from kbisect.oracle.tape import BACKWARD, Tape
 from kbisect.oracle.tolerance import Criteria
 from kbisect.process.child.preparations import import_ahead
@@ -174,7 +175,7 @@ class Probe:
         on, traits = set(self.job.on), self.traits
         has_kernels = bool(on.difference(traits.plans, traits.remedies))
         criteria = replace(criteria, is_repeat=self.is_reference_again, allows_autocast=has_kernels)
-        judge = self.driver.judge(tape, criteria)
+        judge = self.driver.judge(tape, criteria, kind=SplitJudge if on.intersection(traits.given) else Judge)
         judge.goes_on = self.given.runs_on
         if on.intersection(traits.given):
             judge.conditions = Conditions(allows_precision=bool(criteria.precision))

@@ -1,0 +1,14 @@
+"""What the first runs of a good and a bad command have shown."""
+
+from dataclasses import dataclass, field
+
+from kbisect.workloads.script.discovery import CommandTraits
+
+
+@dataclass(kw_only=True)
+class PairTraits(CommandTraits):
+    """The good command's traits, and what its trials need to know of the bad one."""
+
+    bad_failure: str = ""  # its signature, if it fails as it stands
+    packages: list[str] = field(default_factory=list)  # the changes that are of the environment
+    companions: dict[str, list[str]] = field(default_factory=dict)  # for each, the packages that must come with it
