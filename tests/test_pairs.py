@@ -161,7 +161,8 @@ TRAIN = """
     labels, size = data.masked_fill(data < 7, -100), given.batch * given.accumulate
     for start in range(0, 3 * size, size):
         for rows in torch.arange(start, start + size).split(given.batch):
-            count = (labels[rows] >= 0).sum() * given.accumulate if config["own_count"] else (labels[start : start + size] >= 0).sum()
+            whole = labels[rows].repeat(given.accumulate, 1) if config["own_count"] else labels[start : start + size]
+            count = (whole >= 0).sum()
             (F.cross_entropy(model(data[rows]).mT, labels[rows], reduction="sum") / count).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -33,6 +33,7 @@ from kbisect.oracle.leaves import (
     LOSS,
     Leaves,
     Observed,
+    checksum,
     dense,
     generator_hash,
     is_inexact,
@@ -80,6 +81,7 @@ class Lockstep:
         self._real_weights: Weights = {}  # during a backward pass, the weights behind any wide stand-ins
         self._due: Weights = {}  # those whose update is yet to be met, which their model may not live to see
         self._settings: Settings = {}
+        self._before_update: list[str] = []  # the weights' checksums, where a change may alter the steps
         self._is_checked = False  # a loss scaler watches the optimizer that stepped last
         self._module_call = torch.nn.Module.__call__  # as it was before calls were met
 
@@ -212,7 +214,7 @@ class Lockstep:
             return self.head.choose(choice, _site())
 
     def _call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._stepped or (self._has_gradients and (not self._optimizers or self.head.is_at(UPDATE))):
+        if self._stepped or (self._has_gradients and (not self._optimizers or self._has_updated_unseen)):
             self._update()  # by some of the optimizers, by hand, or by a compiled one
         site, model, is_training = _site(), uncompiled(module), torch.is_grad_enabled()
         with self.oracle():
@@ -259,6 +261,17 @@ class Lockstep:
         types = {name: leaf.dtype for name, leaf in reference.observed.results.items()}
         narrow = {id(leaf): types[name] for name, leaf in outputs.items() if name in types}
         return map_tensors(lambda tensor: tensor.to(narrow.get(id(tensor), tensor.dtype)), output)
+
+    @property
+    def _has_updated_unseen(self) -> bool:
+        """Whether the reference updated here. If a change puts the update off, the weights are as they were."""
+        if not self.head.is_at(UPDATE):
+            return False
+        with self.oracle():
+            return not self._before_update or self._before_update != self._checksums()
+
+    def _checksums(self) -> list[str]:
+        return [checksum(each) for each in self._weights.values()] if self.notes_settings else []
 
     def _batch(self, inputs: Leaves) -> dict[str, str]:
         """Returns what to keep of a call's inputs."""
@@ -359,7 +372,8 @@ class Lockstep:
             self.matching.scatter(_unnamed(GRADIENT, reference.observed.gradients), strided)
         self.counts["backwards"] += 1
         self._has_gradients, self._has_batch = self._has_gradients or bool(gradients), False
-        self._due = weights if self.head.is_at(UPDATE) else self._due
+        if self.head.is_at(UPDATE):
+            self._due, self._before_update = weights, self._checksums()
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._is_in_backward:  # from a hook, which then drops the gradient

@@ -3,15 +3,17 @@
 Its calls and backward passes have no counterparts. But the same samples must give the same gradients at the update.
 """
 
+import itertools
 import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from kbisect.model.trial import OTHER_DRAWS, Effect, Status
+from kbisect.instrument.patches import patch
+from kbisect.model.trial import OTHER_DRAWS, Effect, Status, Verdict
 from kbisect.oracle.choices import Choice
-from kbisect.oracle.conditions import NORM, OTHER_BATCHES, Excuse, Samples, are_same_samples
+from kbisect.oracle.conditions import NORM, OTHER_BATCHES, Conditions, Excuse, Samples, are_same_samples
 from kbisect.oracle.heads import Judge
 from kbisect.oracle.leaves import Leaves, Observed
 from kbisect.oracle.reference import Reference
@@ -20,81 +22,104 @@ from kbisect.oracle.tolerance import Criteria
 
 
 class SplitJudge(Judge):
-    """A judge that turns to judging whole steps once a call in training has had another shape than the reference's."""
+    """A judge that judges a step as a whole if its first batch has another shape, or if a backward pass differs.
+
+    A loss is scaled by the size of its whole step, so only the step's end shows whether such a pass was wrong.
+    """
 
     def __init__(self, tape: Tape, criteria: Criteria) -> None:
         super().__init__(tape, criteria)
-        self._is_split = False
+        self._start = 0  # the number of this step's first event
+        self._is_split = self._is_in_backward = False
         self._samples: list[Samples] = []  # of this step so far
+        self._backwards = 0
         self._last: Observed | None = None  # its latest backward pass
+        self._put_off: Verdict | None = None
 
     def choose(self, choice: Choice, site: int) -> Any:
         return choice.decide() if self._is_split else super().choose(choice, site)
 
     def ahead(self, kind: EventKind, site: int) -> Reference | None:
-        return None if self._is_split and kind == CALL else super().ahead(kind, site)
+        if not self._is_split or kind == UPDATE:
+            return super().ahead(kind, site)
+        return self.tape.reference(self._events(BACKWARD)[0]) if kind == BACKWARD else None
 
     def is_at(self, kind: EventKind) -> bool:
         return not self._is_split and super().is_at(kind)
 
     def meet(self, kind: EventKind, site: int, observed: Observed) -> Reference | None:
-        if kind == CALL and observed.samples and not (self._is_split or self._samples):
-            self._begin_step(observed)
-        self._samples = (
-            [] if kind == UPDATE and not self._is_split else [*self._samples, *filter(None, [observed.samples])]
-        )
-        if not (self._is_split and self.is_on_the_tape):
+        if not (self.conditions and self.is_on_the_tape and self._events(BACKWARD)):
             return super().meet(kind, site, observed)
-        if kind == BACKWARD:
-            self._last = replace(
-                observed, results={}, gradients={name: each.clone() for name, each in observed.gradients.items()}
-            )
-        return self._end_step(observed) if kind == UPDATE else None
+        if kind == UPDATE:
+            return self._end_step(self.conditions, observed)
+        if observed.samples and not self._samples:
+            self._begin_step(self.conditions, observed)
+        self._samples += [observed.samples] if observed.samples else []
+        self._backwards += kind == BACKWARD
+        with patch(self, "_is_in_backward", kind == BACKWARD):
+            reference = None if self._is_split else super().meet(kind, site, observed)
+        if self._is_split and kind == BACKWARD:
+            gradients = {name: each.clone() for name, each in observed.gradients.items()}
+            self._last = replace(observed, results={}, gradients=gradients)
+        return None if self._is_split else reference
 
-    @property
-    def _step_events(self) -> list[TapeEvent]:
-        """The reference's events up to its next update, or none if it has no further update."""
-        update = self._find(UPDATE, 0)
-        return self.tape.events[self._next : update.number + 1] if update else []
+    def part(self, verdict: Verdict) -> None:
+        if self._is_in_backward and verdict.status.failed:
+            self._put_off, self.failure, self._is_split = verdict, None, True
+        else:
+            super().part(verdict)
 
-    def _begin_step(self, observed: Observed) -> None:
-        calls = (self.tape.reference(each).observed for each in self._step_events if each.kind == CALL)
-        if self.conditions is None or (expected := next((each for each in calls if each.samples), None)) is None:
-            return
-        shapes = [
-            {name: each.batch[name].partition(":")[0] for name in expected.batch.keys() & observed.batch.keys()}
-            for each in (expected, observed)
-        ]
-        if shapes[0] != shapes[1]:
-            self._is_split = True
-            self.conditions.note(CALL, expected, observed, is_split=True)
+    def concluded(self, last: Verdict) -> Verdict:
+        self.failure = self.failure or self._put_off
+        return super().concluded(last)
 
-    def _end_step(self, observed: Observed) -> Reference | None:
-        events, samples, own = self._step_events, self._samples, self._last
-        self._samples, self._last, self._is_split = [], None, False
-        if not events or self.conditions is None:
-            return None
-        update, backwards = events[-1], [each for each in events if each.kind == BACKWARD]
-        expected = [self.tape.reference(each).observed.samples for each in events if each.kind == CALL]
-        if not (own and backwards and are_same_samples(expected, samples)):
-            self.conditions.give(OTHER_BATCHES)
-        self.conditions.note(UPDATE, at_update := self.tape.reference(update).observed, observed, is_split=True)
-        if excuse := self._excuse_for(CALL):
+    def _events(self, kind: EventKind) -> list[TapeEvent]:
+        """Returns the reference's events of one kind in this step, or none if that step has no update."""
+        found = []
+        for event in itertools.islice(self.tape.events, self._start, None):
+            found += [event] if event.kind == kind else []
+            if event.kind == UPDATE:
+                return found
+        return []
+
+    def _begin_step(self, conditions: Conditions, observed: Observed) -> None:
+        calls = (self.tape.reference(each).observed for each in self._events(CALL))
+        if expected := next((each for each in calls if each.samples), None):
+            names = expected.batch.keys() & observed.batch.keys()
+            if any(expected.batch[name].partition(":")[0] != observed.batch[name].partition(":")[0] for name in names):
+                self._is_split = True
+                conditions.note(CALL, expected, observed, is_split=True)
+
+    def _end_step(self, conditions: Conditions, observed: Observed) -> Reference | None:
+        (update,), backwards = self._events(UPDATE), self._events(BACKWARD)
+        expected = list(filter(None, (self.tape.reference(each).observed.samples for each in self._events(CALL))))
+        is_in_other_parts = self._backwards != len(backwards) or (self._is_split and not self._put_off)
+        if is_in_other_parts and not are_same_samples(expected, self._samples):
+            conditions.give(OTHER_BATCHES)
+        put_off, own, is_split = self._put_off, self._last, self._is_split
+        self._put_off, self._last, self._is_split, self._samples, self._backwards = None, None, False, [], 0
+        events, self._start = range(self._start, update.number + 1), update.number + 1
+        if not is_split:
+            return super().meet(UPDATE, 0, observed)
+        conditions.note(UPDATE, at_update := self.tape.reference(update).observed, observed, is_split=True)
+        if put_off and not is_in_other_parts:
+            self.part(put_off)
+        elif excuse := self._excuse_for(CALL):
             self.part(excuse)
+        elif own:
+            self._pass(last := backwards[-1])
+            reference = self.tape.reference(last)
+            # A script may scale or clip its gradients before the update, so they are judged at the size they have then.
+            usual = _norm((reference.observed if last.is_whole else own).gradients)
+            scale = _ratio(_norm_at(observed), _norm(own.gradients)) / _ratio(_norm_at(at_update), usual)
+            scaled = replace(own, gradients={name: each * scale for name, each in own.gradients.items()})
+            self._judge_gradients(last, reference, self.marked(scaled, last))
+            self._found |= set(events)
+        if not self.is_on_the_tape:
             return None
-        assert own is not None
-        self._pass(last := backwards[-1])
-        reference = self.tape.reference(last)
-        # A script may scale or clip its gradients before the update, so they are judged at the size they have then.
-        scale = _ratio(_norm_at(observed), _norm(own.gradients)) / _ratio(
-            _norm_at(at_update), _norm(reference.observed.gradients) if last.is_whole else _norm(own.gradients)
-        )
-        scaled = replace(own, gradients={name: each * scale for name, each in own.gradients.items()})
-        self._judge_gradients(last, reference, self.marked(scaled))
-        self._found |= {each.number for each in events}
         self._pass(update)
         self._has_missed_a_tie = False
-        return self.tape.weights_at(update) if self.is_on_the_tape else None
+        return self.tape.weights_at(update)
 
     def _judge_gradients(self, event: TapeEvent, reference: Reference, observed: Observed) -> None:
         assert self.conditions is not None
