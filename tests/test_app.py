@@ -75,7 +75,7 @@ async def test_the_start_screen_help_and_palette(project):
         assert {path.name: path.read_bytes() for path in project.folder.glob("sessions/kept/*.*")} == before
         await user.press("d", "y")
         assert not list(project.folder.glob("sessions/*"))
-        await user.press("c", "escape", "h", "escape", "down", "enter")
+        await user.press("c", "escape", "h", "escape", "g", "escape", "down", "enter")
         await user.see("demo kernels", "49 suspects")
         await user.press("q")
         assert user.covered(keys.START + keys.EVERYWHERE)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from driver import driving
 from ruamel.yaml import YAML
 from support import culprits
 
@@ -169,10 +170,14 @@ TRAIN = """
 """
 
 
-def hunt(project, words, shared=None, **keys):
+def write(project, shared=None, **keys):
     good = {"gelu": "none", "lr": 0.01, "own_count": False} | (shared or {})
     for name, text in {"train.py": TRAIN, "a.json": json.dumps(good), "b.json": json.dumps(good | keys)}.items():
         project.write(name, text)
+
+
+def hunt(project, words, shared=None, **keys):
+    write(project, shared, **keys)
     bad = ["python", "train.py", "--config", "b.json", *words.split()]
     result = project.json("run", "--repeat=1", "--no-shadow", "--good", "python train.py --config a.json", "--", *bad)
     return result, {each["id"]: each["effect"] for each in result["differences"]}
@@ -225,3 +230,18 @@ def test_a_regression_is_traced_from_two_environments_to_a_package_and_a_renamed
     result = project.json("run", "--repeat=1", "--no-shadow", "--diff", "--good", f"{good} run.py", "--", bad, "run.py")
     assert (culprits(result), result["first_divergence"]["site"]) == ([["blocks==2"]], "layers.1")
     assert "--along 1,2" in result["findings"][0]["next_command"]
+
+
+@pytest.mark.slow
+async def test_the_app_takes_both_commands_and_shows_each_value_and_effect(project):
+    write(project, lr=0.02)
+    async with driving(None) as user:
+        await user.press(
+            "g", *keys_for("python train.py --config a.json"), "enter", *["backspace"] * 6, *"b.json", "enter"
+        )
+        await user.press("a")
+        await user.see("NO FAILURE", "Keys, good→bad", "b.json", "lr 0.01→0.02", "settings")
+
+
+def keys_for(text):
+    return ["space" if each == " " else each for each in text]

@@ -28,6 +28,7 @@ async def test_running_the_search(scripted):
         await user.settle(1)
         scripted.write("hang", "")
         await user.press("J", *"Fused=plain.norm", "enter")
+        await user.told("--reference is for")
         await user.press("U", *"Fused", "enter", "t", *"900", "enter", "a")
         await user.see("RUNNING", "#2 run", "/15m00s", "kernel at 3")
         await user.press("K")

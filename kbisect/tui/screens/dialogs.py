@@ -20,15 +20,22 @@ class Ask(ModalScreen[str | None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss(None)", "Cancel")]
 
     def __init__(
-        self, question: str, value: str = "", as_typed: Callable[[str], None] | None = None, is_secret: bool = False
+        self,
+        question: str,
+        value: str = "",
+        as_typed: Callable[[str], None] | None = None,
+        is_secret: bool = False,
+        is_a_beginning: bool = False,
     ) -> None:
+        """Typing takes the place of `value`, unless that `is_a_beginning` to go on from."""
         super().__init__(classes="aside" if as_typed else "")
         self._question, self._value, self._as_typed, self._is_secret = question, value, as_typed, is_secret
+        self._is_a_beginning = is_a_beginning
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog"):
             yield Static(Text(one_line(self._question)))
-            yield Input(self._value, compact=True, password=self._is_secret)
+            yield Input(self._value, compact=True, password=self._is_secret, select_on_focus=not self._is_a_beginning)
             yield Static("enter accepts · esc cancels", classes="hint")
 
     def on_input_changed(self, event: Input.Changed) -> None:

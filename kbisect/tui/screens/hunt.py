@@ -187,7 +187,9 @@ class HuntScreen(FindingActions):
 
         if controls := self.steer():
             first = self._first_unjudged and f"{self._first_unjudged}="
-            self.app.push_screen(Ask("A kernel and its reference, as KERNEL=DOTTED.NAME", first), add)
+            self.app.push_screen(
+                Ask("A kernel and its reference, as KERNEL=DOTTED.NAME", first, is_a_beginning=True), add
+            )
 
     @property
     def _first_unjudged(self) -> str:

@@ -124,7 +124,7 @@ class StartScreen(BaseScreen):
                 self.tell(f"That cannot be split into words: {error}.", warning=True)
 
         question = "The bad command" if "good" in options else "The command, such as python train.py, or a hunt file"
-        self.app.push_screen(Ask(question, self._command), start)
+        self.app.push_screen(Ask(question, self._command, is_a_beginning="good" in options), start)
 
     def action_rename(self) -> None:
         def rename(name: str | None) -> None:
