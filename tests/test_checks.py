@@ -13,7 +13,7 @@ from kbisect.execution.checks import KernelChecks
 from kbisect.execution.fast_paths import PlainAttention
 from kbisect.execution.kernels import AutogradFunction, Kernel
 from kbisect.execution.ops import TorchOp
-from kbisect.execution.optimizers import UpdateComparison
+from kbisect.execution.optimizers import Twin, UpdateComparison
 from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.references import TableReference, fla, reference_table
 from kbisect.oracle import limits
@@ -265,6 +265,33 @@ def test_an_optimizer_is_matched_with_torchs_own_by_its_updates():
     assert matches(lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9, nesterov=True)) == ["SGD"]
     assert matches(lambda weights: torch.optim.AdamW(weights, 0.01, fused=True), is_fused=True) == ["AdamW"]
     assert matches(lambda weights: Forgetful(weights, 0.01)) == []
+
+
+@pytest.mark.parametrize(("dtype", "gradient"), [(torch.float32, torch.nan), (torch.float16, 1e-3)])
+def test_a_fused_optimizer_is_not_blamed_for_a_nan_of_the_run_or_of_its_twin(dtype, gradient):
+    (weight := drawn(64, dtype=dtype)).grad = torch.full((64,), gradient, dtype=dtype)
+    updates = UpdateComparison(optimizer := torch.optim.AdamW([weight], fused=True), is_fused=True)
+    updates.before_step(optimizer, has_closure=False)
+    optimizer.step()
+    updates.after_step(optimizer)
+    assert not updates.errors
+
+
+def test_a_reference_optimizer_goes_on_from_the_state_that_was_loaded():
+    weights = [drawn(8), drawn(8)]
+    own, other = (torch.optim.Adam([each], 0.1) for each in weights)
+    twin = Twin(torch.optim.Adam, other.param_groups, [weights[1:]])
+    for step, second in enumerate([other.step, other.step, lambda: twin.take_over(other)]):
+        for weight in weights:
+            weight.grad = drawn(8, seed=step).detach()
+        own.step()
+        second()
+    torch.testing.assert_close(*weights)
+
+
+def test_a_kernel_with_complex_outputs_is_held_against_autograd():
+    kernel = function(lambda x: torch.complex(x, 2 * x), lambda g, x: g.real + 2 * g.imag)
+    assert checked(kernel, drawn(4, 8))[0] == "autograd"
 
 
 class Int8(torch.Tensor):

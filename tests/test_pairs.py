@@ -39,6 +39,7 @@ def ids(found, imported=()):
         ),
         ("python t.py a.b=1 +c=2", "python t.py ++c=2 a.b=3 ~d", ["a.b=3", "~d"]),
         ("python t.py --set a=1 --set b=1", "python t.py --set b=2 --set a=1", ["--set b=2"]),
+        ("python t.py --set a=1", "python t.py --set a=1 --set b=2", ["--set b=2"]),
         ("A=1 B=1 python t.py", "env B=2 C= python t.py", ["B=2", "C=", "without A=1"]),
         ("python t.py --sizes 1 2", "torchrun --nproc-per-node 2 t.py --sizes 1 3", ["--sizes 1 3", "launcher"]),
         ("python -m pack.train x.txt", "python -m pack.train y.txt", ["y.txt"]),
@@ -85,6 +86,31 @@ def test_each_key_of_a_file_is_a_change_and_a_mix_is_a_copy(folder, kind):
     assert (table["m"], table["old"], table["lr"]) == ({"fused": True, "n": 1}, [1], 1e-5)
     assert kind != "yaml" or ("1.0e-5" in text and "mode: off" in text)
     assert (folder / f"b.{kind}").read_text() == FILES[kind][1]
+
+
+def test_a_key_under_a_yaml_alias_is_set_alone(folder):
+    (folder / "a.yaml").write_text("base: &b {n: 1}\ntrain: *b\nmore: !thing {<<: *b}")
+    (folder / "b.yaml").write_text("base: &b {n: 2, fused: true}\ntrain: *b\nmore: !thing {<<: *b}")
+    (folder / "trial").mkdir()
+    text = Path(
+        differences("run a.yaml", "run b.yaml").mixed(["b.yaml:train.n=2"], [], folder / "trial")[0][-1]
+    ).read_text()
+    assert {name: dict(each) for name, each in YAML().load(text).items()} == {
+        "base": {"n": 1},
+        "train": {"n": 2},
+        "more": {"n": 1},
+    }
+    assert "!thing" in text
+
+
+def test_what_a_file_includes_from_its_own_folder_is_a_change_of_its_own(folder):
+    for side in ("good", "bad", "trial"):
+        (folder / side).mkdir()
+        (folder / side / "base.yaml").write_text(side)
+        (folder / side / "t.yaml").write_text(f"extends: base\nname: {side}")
+    found = differences("run good/t.yaml", "run bad/t.yaml")
+    assert ids(found) == ["bad/t.yaml:name=bad", "bad/t.yaml:(its folder)=bad"]
+    assert Path(found.mixed(ids(found)[:1], [], folder / "trial")[0][-1]).with_name("base.yaml").read_text() == "good"
 
 
 def test_a_secret_in_a_file_is_in_no_id(folder):
@@ -160,12 +186,14 @@ TRAIN = """
     optimizer = torch.optim.AdamW(model.parameters(), config["lr"])
     data = torch.randint(20, (64, 6), generator=torch.Generator().manual_seed(0))
     labels, size = data.masked_fill(data < 7, -100), given.batch * given.accumulate
-    for start in range(0, 3 * size, size):
+    def accumulate(start):
+        assert start + size <= 24, "out of data"
         for rows in torch.arange(start, start + size).split(given.batch):
             whole = labels[rows].repeat(given.accumulate, 1) if config["own_count"] else labels[start : start + size]
             count = (whole >= 0).sum()
             (F.cross_entropy(model(data[rows]).mT, labels[rows], reduction="sum") / count).backward()
-        optimizer.step()
+    for start in range(0, 3 * size, size):
+        optimizer.step(lambda: accumulate(start))
         optimizer.zero_grad()
 """
 
@@ -204,6 +232,16 @@ def test_the_same_samples_in_other_parts_must_give_the_same_gradients(project, o
         ("found", {"backward"}) if own_count else ("no_failure", {"rounding"})
     )
     assert culprits(result) == [["--accumulate 2", "--batch 4"]] * own_count
+
+
+@pytest.mark.variant
+def test_a_bad_command_that_fails_only_with_its_own_data_is_no_pass(project):
+    result, effects = hunt(project, "--batch 16")
+    assert (result["outcome"], effects, "out of data" in result["reason"]) == (
+        "inconclusive",
+        {"--batch 16": "data"},
+        True,
+    )
 
 
 LIBRARY = """

@@ -211,6 +211,9 @@ class KernelChecks:
         by_autograd = self._against(forward, call) if plain == AUTOGRAD else _PASS
         autograd = self.judged
         slopes = GradientSlopes(replace(call, check=Check.GRADIENT), self.enter)
+        if not slopes.has_real_outputs:
+            self.judged, self.against = autograd, plain if by_autograd.status == Status.PASS else PROPERTIES
+            return _PASS if self.against == AUTOGRAD else not_judged("it has no real output to take slopes of")
         if slopes.passes_through:
             return not_judged(_MEANT)
         fits = slopes.fits()
@@ -322,9 +325,16 @@ class GradientSlopes:
             with may_fail():
                 observed = _observed(wide, call.replacement, enter)
                 errors = (error_sizes(observed.outputs[name], leaf, scale_of(leaf))[0] for name, leaf in roots.items())
-                if max(errors) < limits.GROSS_ERROR and not first_not_finite(observed.leaves, counts_inf=False):
+                if max(errors, default=0.0) < limits.GROSS_ERROR and not first_not_finite(
+                    observed.leaves, counts_inf=False
+                ):
                     self.call, self._wide = wide, observed
         self._slopes: dict[tuple[str, bool], Slopes] = {}
+
+    @property
+    def has_real_outputs(self) -> bool:
+        outputs = self._own.outputs.values()
+        return bool(self._cotangents) and not any(each.is_complex() for each in (*outputs, *self._inputs.values()))
 
     @property
     def passes_through(self) -> bool:

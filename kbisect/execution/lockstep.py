@@ -81,6 +81,7 @@ class Lockstep:
         self._real_weights: Weights = {}  # during a backward pass, the weights behind any wide stand-ins
         self._due: Weights = {}  # those whose update is yet to be met, which their model may not live to see
         self._settings: Settings = {}
+        self._noted_after = 0  # how many backward passes there had been when those were noted
         self._before_update: list[str] = []  # the weights' checksums, where a change may alter the steps
         self._is_checked = False  # a loss scaler watches the optimizer that stepped last
         self._module_call = torch.nn.Module.__call__  # as it was before calls were met
@@ -379,7 +380,12 @@ class Lockstep:
         if self._is_in_backward:  # from a hook, which then drops the gradient
             with self.oracle():
                 self._consume(optimizer)
-        elif self.notes_settings:
+        else:
+            self._note_settings(optimizer)
+
+    def _note_settings(self, optimizer: torch.optim.Optimizer) -> None:
+        self._noted_after = self.counts["backwards"]
+        if self.notes_settings:
             with self.oracle():
                 number = len(self._stepped)
                 self._settings |= {f"{number} {key}": each for key, each in optimizer_settings(optimizer).items()}
@@ -397,6 +403,8 @@ class Lockstep:
 
     def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Meets the update once each optimizer that has gradients has stepped. Else the next event meets it."""
+        if self._noted_after != self.counts["backwards"] and not self._is_in_backward:
+            self._note_settings(optimizer)  # its closure has only now made the gradients
         self._stepped.append(optimizer)
         self._is_checked = hasattr(optimizer, quirks.SCALER_MARK)
         if self._is_in_backward or self._depth:

@@ -1,7 +1,7 @@
 """Optimizers that stand beside a script's own: one that steps in its place, and torch's own to hold it against."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +38,21 @@ class Twin:
         for own, group in zip(self.optimizer.param_groups, groups, strict=False):
             own.update(self._settings(group))
         return unhooked_step(type(self.optimizer))(self.optimizer, *args, **kwargs)
+
+    def take_over(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Steps in an optimizer's place, from any state that has been loaded into it, and as a loss scaler tells it."""
+        for weight, state in optimizer.state.items():
+            if not self.optimizer.state[weight]:
+                own = {name: _copied(each) for name, each in state.items()}
+                self.optimizer.state[weight] = own | (
+                    {"step": torch.tensor(float(own["step"]))} if "step" in own else {}
+                )
+        if bool(getattr(optimizer, quirks.SCALER_MARK, None) or False):
+            return None
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+            for gradient in (each.grad for each in _weights_of(optimizer) if each.grad is not None):
+                gradient.div_(scale)
+        return self.step(optimizer.param_groups, *args, **kwargs)
 
     def _settings(self, group: Group) -> Group:
         return {name: value for name, value in group.items() if name in self._names}
@@ -76,13 +91,19 @@ class UpdateComparison:
             return
         actual = [weight for each in self._weights for weight in each]
         gradients = self._gradients or self._gradients_of(optimizer)
+        if not _are_finite([*self._before, *gradients]):
+            return
         for kind, twin in list(self._twins.items()):
-            expected, error = _weights_of(twin.optimizer), float("inf")
+            expected, error = _weights_of(twin.optimizer), None
             for own, before, gradient in zip(expected, self._before, gradients, strict=True):
                 own.copy_(before).grad = _copied(gradient)
             with may_fail():
                 twin.step(self._settings)
-                error = max(map(self._error, actual, expected, self._before))
+                error = max(map(self._error, actual, expected, self._before)) if _are_finite(expected) else None
+            if error is None:  # the twin itself has failed, which says nothing of the optimizer
+                del self._twins[kind]
+                self.errors.pop(kind, None)
+                continue
             self.errors[kind] = max(error, self.errors.get(kind, 0.0))
             if error > limits.UPDATE_ERROR and not self._is_fused:
                 del self._twins[kind]
@@ -112,6 +133,10 @@ def _sample_of(optimizer: Optimizer) -> Iterator[list[torch.Tensor]]:
                 room -= weight.nbytes
                 sample.append(weight)
         yield sample
+
+
+def _are_finite(tensors: Sequence[torch.Tensor | None]) -> bool:
+    return all(each is None or not is_strided(each) or bool(each.isfinite().all()) for each in tensors)
 
 
 def _weights_of(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -1,5 +1,6 @@
 """The judge to which a census hands the calls of kernels with no original. It picks calls, and reports on each site."""
 
+import math
 import time
 import weakref
 from collections import Counter, defaultdict
@@ -23,7 +24,6 @@ from kbisect.execution.optimizers import UpdateComparison
 from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.trouble import users_failure
 from kbisect.execution.workload import SwapWorkload
-from kbisect.instrument import internals
 from kbisect.model.sections import ORIGINAL, PROPERTIES, REFERENCE
 from kbisect.model.trial import Cause, Check, SiteRow, Status, Verdict
 from kbisect.oracle import limits
@@ -119,7 +119,7 @@ class KernelJudge:
                 self._watch_overwritten(real, call, list(outputs))
             if call.backward and self._pending.has_room_for(call):
                 self._pending.add(call, output, partial(self._judge, kernel, likeness))
-            elif internals.backward_task() < 0:
+            else:
                 self._judge(kernel, likeness, call)
 
     def _watch_overwritten(self, real: Call, held: Call, outputs: list[torch.Tensor]) -> None:
@@ -159,9 +159,9 @@ class KernelJudge:
     def _after_step(self, kernel: str, optimizer: Any, is_fused: bool, _: Any) -> None:
         with self.aside():
             (updates := self._updates[optimizer]).after_step(optimizer)
-        if not updates.errors:
+        if is_fused and not updates.errors:
             return
-        kind, error = min(updates.errors.items(), key=lambda each: each[1])
+        kind, error = min(updates.errors.items(), key=lambda each: each[1], default=(type(optimizer), math.inf))
         row, plain = SiteRow(change=kernel, status="", against=REFERENCE), f"torch.optim.{kind.__name__}"
         if error <= limits.UPDATE_ERROR and updates.is_telling:
             verdict = Verdict(Status.PASS, f"its updates are those of {plain}")

@@ -10,7 +10,7 @@ from kbisect.errors import UsageError
 from kbisect.model.trial import REJECTED, Status, Verdict
 from kbisect.process.jobs import Description, RunTrial, Worker
 from kbisect.wire import Tagged
-from kbisect.workloads.pair.differences import Differences
+from kbisect.workloads.pair.differences import ENVIRONMENT, Differences
 from kbisect.workloads.pair.traits import PairTraits
 from kbisect.workloads.script.child import LoadedCommand
 from kbisect.workloads.script.command_run import script_words
@@ -57,7 +57,14 @@ class LoadedPair(LoadedCommand):
             for change in (each for each in changes if each.target in pair.mixable and each.kind == "package"):
                 others = sorted(pair.with_needs({change.target}) - {change.target})
                 traits.companions[change.id] = [f"{name}=={pair.bad.version(name)}" for name in others]
+            # A package that only the bad environment has cannot be taken out of that.
+            own = pair.with_needs({each.target for each in changes} & set(pair.mixable) - pair.good.packages.keys())
+            traits.companions[ENVIRONMENT] = [f"{name}=={pair.bad.version(name)}" for name in sorted(own)]
         traits.bad_failure = bad.first_failure[0] if bad.first_failure else ""
+        is_nan = bad.first_nan is not None and traits.first_nan is None
+        traits.bad_trouble = (
+            bad.first_failure[1] if bad.first_failure else f"its loss is NaN at step {bad.first_nan}" if is_nan else ""
+        )
         traits.kept = list(dict.fromkeys([*traits.kept, *bad.kept, *bad.stuck]))
         traits.watched, traits.draws = sorted({*traits.watched, *bad.watched}), traits.draws or bad.draws
         traits.compiles |= traits.has_reference and bad.compiles

@@ -1,8 +1,10 @@
 """Two files of settings, in YAML, JSON or TOML: the keys in which they differ, and a copy that mixes them."""
 
 import datetime
+import functools
 import io
 import json
+import operator
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,6 +15,7 @@ from kbisect.model.assignments import read_document
 
 Key = tuple[Any, ...]
 ABSENT: Any = object()
+NEIGHBOURS: Key = ("(its folder)",)  # the files that it names beside itself
 _YAML, _TOML = (".yaml", ".yml"), ".toml"
 _MOST_NEIGHBOURS = 2000
 
@@ -27,24 +30,25 @@ class ConfigPair:
         self.good, self.bad = good, bad
         tables = [_table_in(Path(each)) for each in (good, bad)]
         self.values = {key: (old, new) for key, old, new in _differing((), *tables)}
+        homes = [Path(each).absolute().parent for each in (good, bad)]
+        if homes[0] != homes[1] and any(map(_names_a_neighbour, tables, homes)):
+            self.values[NEIGHBOURS] = os.path.dirname(good) or ".", os.path.dirname(bad) or "."
 
     def mixed(self, keys: set[Key], folder: Path) -> str:
         """Returns a file that has the bad one's values at these keys, and elsewhere the good one's."""
         if keys >= self.values.keys() or not keys:
             return self.bad if keys else self.good
-        table, bad = _table_in(Path(self.bad)), Path(self.bad).absolute()
-        for key, (old, _) in self.values.items():
-            owner = table
-            for part in key[:-1] if key not in keys else ():
-                owner = owner.setdefault(part, {})
-            if key not in keys:
-                owner.pop(key[-1]) if old is ABSENT else owner.update({key[-1]: old})
+        table = _table_in(Path(self.bad))
+        for key in self.values.keys() - keys - {NEIGHBOURS}:
+            owner, old = functools.reduce(operator.getitem, key[:-1], table), self.values[key][0]
+            owner.pop(key[-1]) if old is ABSENT else owner.update({key[-1]: old})
         folder.mkdir()
-        for neighbour in os.listdir(bad.parent)[:_MOST_NEIGHBOURS]:  # one file may include another by its name
-            if neighbour != bad.name:
-                (folder / neighbour).symlink_to(bad.parent / neighbour)
-        (folder / bad.name).write_text(_text_of(table, bad.suffix.lower()), encoding="utf-8")
-        return str(folder / bad.name)
+        name, home = os.path.basename(self.bad), Path(self.bad if NEIGHBOURS in keys else self.good).absolute().parent
+        for neighbour in os.listdir(home)[:_MOST_NEIGHBOURS]:  # one file may include another by its name
+            if neighbour != name:
+                (folder / neighbour).symlink_to(home / neighbour)
+        (folder / name).write_text(_text_of(table, Path(name).suffix.lower()), encoding="utf-8")
+        return str(folder / name)
 
 
 def value_in_words(value: Any) -> str:
@@ -57,6 +61,24 @@ def _differing(path: Key, good: Any, bad: Any) -> Iterator[tuple[Key, Any, Any]]
             yield from _differing((*path, name), good.get(name, ABSENT), bad.get(name, ABSENT))
     elif good is ABSENT or bad is ABSENT or repr(_plain(good)) != repr(_plain(bad)):
         yield path, good, bad
+
+
+def _names_a_neighbour(value: Any, home: Path) -> bool:
+    if isinstance(value, Mapping | list):
+        parts = [*value, *value.values()] if isinstance(value, Mapping) else value
+        return any(_names_a_neighbour(each, home) for each in parts)
+    is_relative = isinstance(value, str) and value.strip(".") and not os.path.isabs(value)
+    return bool(is_relative) and any(is_config(os.path.join(home, value + suffix)) for suffix in ("", *_YAML))
+
+
+def _unshared(value: Any) -> Any:
+    """Returns a YAML table in which each alias has become a copy, so that one key can be set alone."""
+    if not isinstance(value, Mapping):
+        return value
+    table: Any = type(value)((key, _unshared(each)) for key, each in value.items())  # type: ignore[call-arg]
+    if (tag := getattr(value, "tag", None)) and tag.value:
+        table.yaml_set_ctag(tag)
+    return table
 
 
 def _plain(value: Any) -> Any:
@@ -87,8 +109,8 @@ def _table_in(path: Path) -> Any:
         from ruamel.yaml.error import YAMLError
 
         try:
-            table = _yaml().load(path.read_bytes())
-        except (YAMLError, OSError) as error:
+            table = _unshared(_yaml().load(path.read_bytes()))
+        except (YAMLError, OSError, RecursionError) as error:
             raise UsageError(f"{path} cannot be read as YAML: {' '.join(str(error).split())}.") from None
     if not isinstance(table, Mapping):
         raise UsageError(f"{path} holds no table of settings.")

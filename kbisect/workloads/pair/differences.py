@@ -22,7 +22,7 @@ _UNSET = "unset"
 
 class Differences:
     def __init__(self, good: list[str], bad: list[str]) -> None:
-        self.good, self.bad = Words.of(good), Words.of(bad)
+        self.good, self.bad = Words.of(good, bad), Words.of(bad, good)
         self._variables: dict[str, str] = {}  # names, by the change's id
         self._settings: dict[str, str] = {}  # keys, likewise
         self._files: dict[

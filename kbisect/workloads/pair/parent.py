@@ -146,4 +146,9 @@ class CommandPair(Command):
         coverage["kernels"] = [
             CoveredKernel(id=each, calls=None, against=REFERENCE) for each in (*traits.kept, *traits.stuck)
         ]
-        return ""
+        if not traits.bad_trouble:
+            return ""
+        return (
+            f"The bad command fails as it stands ({traits.bad_trouble}), but not with the differences that are by "
+            "design held equal. Put those in both commands to search the rest."
+        )

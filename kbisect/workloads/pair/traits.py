@@ -10,5 +10,6 @@ class PairTraits(CommandTraits):
     """The good command's traits, and what its trials need to know of the bad one."""
 
     bad_failure: str = ""  # its signature, if it fails as it stands
+    bad_trouble: str = ""  # in words: that failure, or a loss that turns NaN where the good one's does not
     packages: list[str] = field(default_factory=list)  # the changes that are of the environment
     companions: dict[str, list[str]] = field(default_factory=dict)  # for each, the packages that must come with it

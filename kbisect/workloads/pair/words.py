@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 _VARIABLE = re.compile(r"[A-Za-z_]\w*=")
@@ -18,7 +19,9 @@ class Words:
     settings: Settings  # the script and its arguments, in their order
 
     @classmethod
-    def of(cls, argv: list[str]) -> "Words":
+    def of(cls, argv: list[str], other: Sequence[str] = ()) -> "Words":
+        """Splits a command. An option that it or the `other` one gives again and again takes one override each time."""
+        repeated = {word for each in (argv, other) for word, times in Counter(each).items() if times > 1}
         has_variables = argv[0] == "env" and not argv[1:2][0].startswith("-") if argv[1:] else False
         assigned = list(itertools.takewhile(_VARIABLE.match, argv[has_variables:]))
         words = argv[has_variables + len(assigned) :] or argv
@@ -29,20 +32,21 @@ class Words:
             if place and (word.endswith((".py", ".sh")) or words[place - 1] == "-m")
         ]
         if not scripts:
-            return cls(variables, words[:1], _settings_in(words[1:]))
+            return cls(variables, words[:1], _settings_in(words[1:], repeated))
         # `python -m torch.distributed.run train.py` has a launcher, and `python -m trainer config.py` has none.
         is_launcher = len(scripts) > 1 and re.search(r"\b(?:run|launch)$", words[scripts[0]])
         script = scripts[bool(is_launcher)]
-        return cls(variables, words[:script], {"the script": [words[script]]} | _settings_in(words[script + 1 :]))
+        return cls(
+            variables, words[:script], {"the script": [words[script]]} | _settings_in(words[script + 1 :], repeated)
+        )
 
 
-def _settings_in(words: list[str]) -> Settings:
+def _settings_in(words: list[str], repeated: set[str]) -> Settings:
     groups: list[list[str]] = []
     for word in words:
         last = groups[-1] if groups else [""]
         is_open = _OPTION.match(last[0]) and "=" not in last[0] and not _OVERRIDE.match(last[-1] if last[1:] else "")
-        # An option that is given again and again, such as --set, takes one override each time.
-        is_value = not _OVERRIDE.match(word) or (len(last) == 1 and words.count(last[0]) > 1)
+        is_value = not _OVERRIDE.match(word) or (len(last) == 1 and last[0] in repeated)
         if is_open and is_value and not _OPTION.match(word):
             last.append(word)
         else:

@@ -207,7 +207,7 @@ class Alternatives:
             if optimizer not in twins:
                 with self._own_work():
                     twins[optimizer] = Twin(reference, groups, [each["params"] for each in groups])
-            return twins[optimizer].step(groups, *args, **kwargs)
+            return twins[optimizer].take_over(optimizer, *args, **kwargs)
 
         step.__qualname__ = reference.__qualname__
         return step

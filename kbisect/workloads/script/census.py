@@ -317,8 +317,8 @@ class Census:
         is_fused = not is_foreign and any(each.get("fused") for each in optimizer.param_groups)
         if self._judge and (is_foreign or is_fused) and not self._is_covered:
             self._leaving[frame] = self._judge.meet_step(f"{name}@{OPTIMIZER}", optimizer, has_closure, is_fused)
-        if is_foreign:
-            self._enter(name, "an optimizer", frame, site=OPTIMIZER)
+        if is_foreign:  # a closure runs the model, whose kernels the optimizer does not cover
+            (self._count if has_closure else self._enter)(name, "an optimizer", frame, site=OPTIMIZER)
 
     def _on_module(self, frame: FrameType) -> None:
         module, own = frame.f_locals["self"], frame.f_locals
