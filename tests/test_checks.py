@@ -174,6 +174,15 @@ def test_an_entry_of_the_table_gets_its_arguments_by_name_and_refuses_others(dty
     assert (held, "does not cover the argument novelty" in verdict.detail) == ("properties", True)
 
 
+def test_a_package_adds_to_the_table_by_an_entry_point(tmp_path, monkeypatch):
+    (tmp_path / "our_references.py").write_text("TABLE = {'ours.Scan': abs}")
+    (info := tmp_path / "ours-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: ours")
+    (info / "entry_points.txt").write_text("[kbisect.references]\nours = our_references:TABLE")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert reference_table.__wrapped__()["ours.Scan"] is abs
+
+
 def test_the_recurrence_is_attention_with_a_decaying_mask_and_keeps_sequences_apart():
     q, k, v = (drawn(1, 300, 2, 4, seed=seed) for seed in range(3))
     g = -drawn(1, 300, 2).abs()

@@ -113,6 +113,13 @@ def test_what_a_file_includes_from_its_own_folder_is_a_change_of_its_own(folder)
     assert Path(found.mixed(ids(found)[:1], [], folder / "trial")[0][-1]).with_name("base.yaml").read_text() == "good"
 
 
+def test_a_file_that_cannot_be_read_is_one_change_and_the_cause_is_named(folder):
+    (folder / "a.yaml").write_text("n: 1")
+    (folder / "b.yaml").write_text("n: [1")
+    found = differences("run a.yaml", "run b.yaml")
+    assert (ids(found), found.remarks[0].startswith("b.yaml cannot be read as YAML")) == (["b.yaml"], True)
+
+
 def test_a_secret_in_a_file_is_in_no_id(folder):
     for name in "ab":
         (folder / f"{name}.json").write_text(json.dumps({"hub": {"api_key": f"{name}9f8e7d6c5b4a39281"}}))

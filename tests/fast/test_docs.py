@@ -22,7 +22,7 @@ def test_every_command_line_parses():
         known = {
             word for command in commands.values() for each in command.params for word in each.opts + each.secondary_opts
         }
-        foreign = {"--install-completion", "--master-port"}
+        foreign = {"--attn", "--config-name", "--install-completion", "--master-port"}
         assert set(re.findall(r"`(--[a-z-]+)", text)) <= known | foreign, page.name
 
 

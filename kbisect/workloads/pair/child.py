@@ -9,6 +9,7 @@ from pathlib import Path
 from kbisect.errors import UsageError
 from kbisect.model.trial import REJECTED, Status, Verdict
 from kbisect.process.jobs import Description, RunTrial, Worker
+from kbisect.process.messages import Note
 from kbisect.wire import Tagged
 from kbisect.workloads.pair.differences import ENVIRONMENT, Differences
 from kbisect.workloads.pair.traits import PairTraits
@@ -49,6 +50,8 @@ class LoadedPair(LoadedCommand):
         learn(bad_events, bad, self._may_compare, lambda _: True)
         summaries = [each for each in (*events, *bad_events) if isinstance(each, Summary)]
         changes = self._differences.changes({name.partition(".")[0] for each in summaries for name in each.packages})
+        for remark in self._differences.remarks:
+            worker.reporter.send(Note(remark))
         if not changes:
             raise UsageError("The two commands do not differ in any option, variable, key of a file or package.")
         traits.given, traits.baseline = [each.id for each in changes], "as the good command"

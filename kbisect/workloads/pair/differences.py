@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 from collections.abc import Collection
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -29,6 +28,7 @@ class Differences:
             tuple[str, int], tuple[ConfigPair, dict[str, Key]]
         ] = {}  # by a setting's key and value's place
         self._changes: list[ChangeInfo] = []
+        self.remarks: list[str] = []
         self._compare_variables()
         for key in in_order(self.good.settings, self.bad.settings):
             self._compare_setting(key, self.good.settings.get(key), self.bad.settings.get(key))
@@ -134,10 +134,13 @@ class Differences:
         pairs = {place: each for place, each in enumerate(zip(old, new, strict=True)) if each[0] != each[1]}
         if not all(is_config(word) for pair in pairs.values() for word in pair):
             return False
-        files = {}
-        with suppress(UsageError):  # the script may well read what we cannot, and the file is then one change
+        try:
             files = {place: ConfigPair(*pair) for place, pair in pairs.items()}
-        if not files or any(len(each.values) > _MOST_KEYS for each in files.values()):
+        except UsageError as error:  # the script may well read what we cannot
+            self.remarks.append(f"{error} So the whole file is one change.")
+            return False
+        if large := [each.bad for each in files.values() if len(each.values) > _MOST_KEYS]:
+            self.remarks.append(f"{large[0]} differs in over {_MOST_KEYS:,} keys, so the whole file is one change.")
             return False
         for place, pair in files.items():
             self._files[key, place] = pair, (keys := {})
