@@ -52,3 +52,14 @@ def name_some(ids: list[str], most: int = 6) -> str:
 
 def resume_command(session: object, *options: str) -> str:
     return f"`{shlex.join(['kbisect', 'resume', str(session), *options])}`"
+
+
+def runs_in_words(numbers: list[int]) -> str:
+    """Returns numbers as text with their runs joined, such as "1, 4-7, 9"."""
+    spans: list[list[int]] = []
+    for number in numbers:
+        if spans and number == spans[-1][-1] + 1:
+            spans[-1].append(number)
+        else:
+            spans.append([number])
+    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 2 else ", ".join(map(str, span)) for span in spans)

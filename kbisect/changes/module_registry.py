@@ -90,6 +90,9 @@ class ModuleRegistry:
         parts |= {id(part) for each in built for part in self.of(each).children.values()}
         return [each for each in built if id(each) not in parts]
 
+    def wrappers(self) -> list[nn.Module]:
+        return [each for each, _ in self.living() if is_wrapper(each) and "_modules" in vars(each)]
+
     def site_of(self, frame: FrameType) -> str:
         """Returns the name of the innermost module whose call has led to a frame."""
         for module in modules_round(frame):
@@ -194,7 +197,13 @@ def _is_being_built(module: nn.Module) -> bool:
 
 def is_wrapper(module: nn.Module) -> bool:
     """Returns whether this is one of torch's wrappers round a whole module, as the compiler's and DDP's are."""
-    return type(module).__module__.startswith(quirks.WRAPPER_PACKAGES)
+    return own_class(module).__module__.startswith(quirks.WRAPPER_PACKAGES)
+
+
+def own_class(module: nn.Module) -> type:
+    """Returns a module's class, and not the one that FSDP2 derives from that."""
+    first, *others = type(module).__bases__
+    return others[0] if others and first.__name__ == "FSDPModule" else type(module)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -15,7 +15,7 @@ from kbisect.errors import name_some, resume_command
 from kbisect.model.changes import settings_as_lines
 from kbisect.model.result import Finding, FindingKind, Outcome, Result
 from kbisect.model.sections import PROPERTIES, Coverage, unjudged
-from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Trial, Verdict
+from kbisect.model.trial import UNSTABLE_REFERENCE, Check, Status, Trial, Verdict
 from kbisect.process.jobs import Job
 from kbisect.search.model import PASS, TRIES_WHEN_INVALID, Discovery, Doubt, Plan, Request
 from kbisect.session.history import RECHECK
@@ -150,6 +150,7 @@ def _finding(view: JournalView, plan: Plan, found: Discovery) -> Finding:
         phase=session.history.trials[witness].phase,
         lines=settings_as_lines(view.changes(found.changes)) if found.kind == "cure" else [],
         minimal=found.minimal,
+        ranks=verdict.ranks,
         contributors=[{"change": session.ids(change)[0], "margin": margin} for change, margin in found.contributors],
     )
 
@@ -425,6 +426,7 @@ def _verdict_on(finding: Finding | None, verdict: Verdict) -> Verdict:
         row
         for row in verdict.sites
         if {row["change"], row["change"].partition("@")[0]} & {*finding.changes, *finding.kernel_wide}
+        or finding.check == row.get("check") == Check.REPLICAS
     ]
     if not rows:  # the kernel no longer runs, unless the run was cut short
         return verdict if verdict.status == Status.INVALID else Verdict(Status.PASS)

@@ -19,8 +19,10 @@ from kbisect.execution.lockstep import Lockstep
 from kbisect.execution.observation import Enter, cotangents_for, observe, roots_among, wait_for_device
 from kbisect.execution.runner import ModelRunner
 from kbisect.execution.trouble import may_fail, users_failure
+from kbisect.execution.unsharded import is_a_rank, on_own_shards
 from kbisect.instrument.errors import chain_of
 from kbisect.instrument.patches import patch
+from kbisect.instrument.ranks import refusing_collectives
 from kbisect.model.declaration import Hunt
 from kbisect.model.failures import verdict_of
 from kbisect.model.trial import SIDE_EFFECT, Check, Status, Verdict
@@ -28,6 +30,7 @@ from kbisect.oracle import limits
 from kbisect.oracle.draws import Draw, judge_draws
 from kbisect.oracle.finiteness import first_not_finite
 from kbisect.oracle.float64 import InFloat64, nudged
+from kbisect.oracle.guards import CollectiveError
 from kbisect.oracle.heads import Judge, Player, TapeHead
 from kbisect.oracle.layouts import deep_copy, exact_copy, map_aliased
 from kbisect.oracle.leaves import (
@@ -85,6 +88,7 @@ class Call:
     picks: dict[str, Any] = field(default_factory=dict)  # the hunt's outputs= and loss=, if this is the whole model
     left_out: frozenset[str] = frozenset()  # outputs that only one side gives, such as the logits beside a fused loss
     incoming: Leaves = field(default_factory=dict)  # by output: where its real gradient is not zero, laid out as that
+    rank: tuple[int, int] | None = None  # in a distributed job: the rank that made it, and how many there are
     # Of a kernel with no original, for which each check makes one up
     check: Check | None = None
     rounding: float = 0.0  # the unit of a type that the kernel may compute in, if that is coarser than its inputs'
@@ -106,6 +110,14 @@ class Call:
         if any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)) and torch.is_autocast_enabled(call.device_type):
             call.autocast = torch.get_autocast_dtype(call.device_type)
         return call
+
+    def alone(self) -> "Call":
+        """Returns the call as this rank can make it without the others, or raises `CollectiveError`."""
+        if self.rank or not is_a_rank():
+            return self
+        (module, *args), kwargs = on_own_shards((self.module, *self.args), self.kwargs)
+        rank = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return replace(self, module=module, args=tuple(args), kwargs=kwargs, rank=rank)
 
     @property
     def tensors(self) -> Leaves:
@@ -177,6 +189,8 @@ class Call:
         enter("reference")
         try:
             recording = self.expected(criteria)
+        except CollectiveError as error:
+            return not_judged(str(error))
         except Exception as error:
             return not_judged(f"the original fails on a copy of its arguments: {verdict_of(chain_of(error)).detail}")
         if must_be_finite and recording.result.observed.finite_share < 1:
@@ -188,6 +202,8 @@ class Call:
         enter("run")
         try:
             observed = self._follow(self.replacement, recording, criteria)
+        except CollectiveError as error:
+            return not_judged(str(error))
         except Exception as error:
             return verdict_of(chain_of(error))
         enter("reference")
@@ -282,6 +298,7 @@ class Call:
         known |= {id(part): part for module in modules for part in module.modules()}
         instance = self._subject(*deep_copy((self.args, self.kwargs), copied_argument, known))
         with ExitStack() as stack:
+            stack.enter_context(refusing_collectives(CollectiveError()))
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
             stack.callback(set_generators, generator_states())
@@ -372,7 +389,7 @@ class Screened(NamedTuple):
 def screen(call: Call, criteria: Criteria, before_the_replacement: Callable[[], object]) -> Screened:
     """Compares a small, plain call cheaply, without calibration. It raises what the replacement raises."""
     tensors = [each for each in (*call.args, *call.kwargs.values()) if not isinstance(each, _CONSTANTS)]
-    if call.backward or call.picks or not all(map(_is_plain, tensors)):
+    if call.backward or call.picks or call.rank or not all(map(_is_plain, tensors)):
         return Screened()
     if len({each.untyped_storage().data_ptr() for each in tensors}) < len(tensors):
         return Screened()
@@ -457,6 +474,10 @@ class RandomSwaps:
 
     def _judge(self, change_id: str, call: Call, head: TapeHead) -> bool:
         """Judges a call by its statistics. Returns False if it draws as the original does, and needs no such test."""
+        try:
+            call = call.alone()
+        except CollectiveError:
+            return False
         verdict = call.judge_draws(self._enter) if call.draws else None
         if verdict is None:
             return False

@@ -104,8 +104,8 @@ class KernelChecks:
         self.judged = replace(self.call, check=check)
         try:
             verdict: Verdict = getattr(self, f"_{check}")()
-        except CollectiveError:
-            return not_judged("it talks to other ranks, so it cannot be run again")
+        except CollectiveError as error:
+            return not_judged(str(error))
         except Exception as error:
             verdict = users_failure(error)
         if verdict.signature == SIDE_EFFECT:

@@ -29,7 +29,7 @@ class Driver:
 
     reporter: Reporter = field(default_factory=Reporter)
     focus: Focus | None = None
-    tracer: Callable[[Tape, Criteria], Judge] | None = None
+    tracer: Callable[[Tape, Criteria, type[Judge]], Judge] | None = None
     board: Switchboard = field(default_factory=Switchboard)
     on_phase: Callable[[str], object] | None = None  # is told each phase, in the place of the reporter
     lockstep: Lockstep | None = None  # of the run in progress
@@ -47,7 +47,8 @@ class Driver:
         return Calibrator(tape, criteria)
 
     def judge(self, tape: Tape, criteria: Criteria, suite: str = GIVEN.name, kind: type[Judge] = Judge) -> Judge:
-        return (self.tracer if self.tracer and self.focus and self.focus.suite == suite else kind)(tape, criteria)
+        is_traced = self.focus and self.focus.suite == suite
+        return self.tracer(tape, criteria, kind) if self.tracer and is_traced else kind(tape, criteria)
 
     @contextmanager
     def running(self, lockstep: Lockstep, suite: str = GIVEN.name) -> Iterator[Lockstep]:

@@ -31,24 +31,28 @@ from kbisect.oracle.heads import Calibrator, TapeHead
 from kbisect.oracle.leaves import (
     GRADIENT,
     LOSS,
+    UPDATED,
     Leaves,
     Observed,
     checksum,
     dense,
     generator_hash,
     is_inexact,
+    local,
     map_tensors,
     named_tensors,
     narrowest,
 )
 from kbisect.oracle.reference import Reference
+from kbisect.oracle.shards import own_parts, placements_of, shards_of
 from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, EventKind, Tape
 from kbisect.oracle.weights import Matching, Weights, print_of
 
 T = TypeVar("T")
 Scope = Callable[[], AbstractContextManager[Any]]
 _NOT_THE_USERS = (f"{PACKAGE}{os.sep}", os.path.dirname(torch.__file__) + os.sep)
-_WEIGHT, _AFTERWARDS = "updated ", " after the call"
+_LOOSE = "parameter "  # begins the name of an optimizer's weight that belongs to no model
+_AFTERWARDS = " after the call"
 
 
 @dataclass
@@ -61,6 +65,9 @@ class Lockstep:
     watching: Scope = nullcontext  # is held round the run, in a diff
     will_train: bool = False  # so the calls before its first backward pass are no steps
     notes_settings: bool = False
+    wrappers: Callable[[], list[torch.nn.Module]] | None = (
+        None  # torch's. With this, the head meets each update before it
+    )
     spans_versions: ClassVar[bool] = False  # the reference ran other source, so its lines say nothing
 
     def __post_init__(self) -> None:
@@ -71,6 +78,8 @@ class Lockstep:
         self._prefixes = (f"model {number}: " if number > 1 else "" for number in itertools.count(1))
         self._summed = weakref.WeakSet[torch.nn.Module]()  # those whose initial weights have been noted
         self._printed: set[str] = set()
+        self._met: set[str] = set()  # the weights whose gradients a backward pass has made
+        self._has_met_optimizers = False  # in this step
         self._types: set[torch.dtype] = set()
         self._mode: Float64Mode | None = None  # in the calls and the backward passes alone
         self._is_paused = self._is_in_call = self._is_in_backward = self._has_gradients = False
@@ -145,9 +154,10 @@ class Lockstep:
             if not (self._is_paused or any(each() is optimizer for each in self._optimizers[-1:])):
                 self._optimizers.append(weakref.ref(optimizer))
 
-        def before_step(optimizer: Any, *_: Any) -> None:
-            if not torch.compiler.is_compiling() and self._sees_steps:
-                self._before_step(optimizer)
+        def before_step(optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            if torch.compiler.is_compiling() or not self._sees_steps:
+                return None
+            return self._before_step(optimizer, args, kwargs)
 
         def after_step(optimizer: Any, *_: Any) -> None:
             if not torch.compiler.is_compiling() and self._sees_steps:
@@ -224,7 +234,7 @@ class Lockstep:
             if isinstance(model, torch.nn.Module):
                 self._know(model)
                 self._summed.add(model)
-            inputs = named_tensors((args, kwargs), "input")
+            inputs = {name: local(each) for name, each in named_tensors((args, kwargs), "input").items()}
             batch = self._batch(inputs)
             site = _likeness(model, inputs) if self.spans_versions else self.head.locate(site, batch)
             self._types |= {leaf.dtype for leaf in inputs.values() if leaf.is_floating_point()}
@@ -312,6 +322,7 @@ class Lockstep:
                 weight.grad = None if weight.grad is None else weight.grad.to(weight.dtype)
             gradients = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
             gradients, self._consumed = gradients | self._consumed, {}
+            self._met |= gradients.keys()
             self._meet_gradients(roots, weights, gradients)
         if self._stepped:
             self._update()
@@ -331,6 +342,7 @@ class Lockstep:
             copies = {name: each.clone() for name, each in zip(names, found, strict=True) if each is not None}
             others = {GRADIENT + name: each for name, each in copies.items() if name not in weights}
             own = {name: each.to(weights[name].dtype) for name, each in copies.items() if name in weights}
+            self._met |= weights.keys()  # the script hands these on as it likes
             self._meet_gradients(roots, weights, own, others)
         # One that is part of a further graph must stay what it is.
         return tuple(
@@ -359,6 +371,12 @@ class Lockstep:
 
     def _meet_gradients(self, roots: Any, weights: Weights, gradients: Weights, others: Leaves | None = None) -> None:
         """Meets a backward pass, and overwrites `gradients` with the reference's, to keep the optimizer in step."""
+        whole, placements = weights, placements_of(_named(GRADIENT, gradients))
+        weights, gradients = own_parts(whole), own_parts(whole, gradients)
+        # A gradient that FSDP has yet to shard goes with no shard of the weights.
+        gradients = {
+            name: each for name, each in gradients.items() if name in weights and each.shape == weights[name].shape
+        }
         prints = {name: print_of(weights[name]) for name in gradients.keys() - self._printed}
         self._printed |= prints.keys()
         if (reference := self.head.ahead(BACKWARD, 0)) is None:
@@ -366,22 +384,62 @@ class Lockstep:
         else:
             shown = self.matching.gradients(reference.observed.prints, weights, gradients)
         loss = {LOSS: roots} if isinstance(roots, torch.Tensor) and roots.numel() == 1 else {}
-        observed = Observed(loss, _named(GRADIENT, shown) | (others or {}), prints=prints)
+        observed = Observed(loss, _named(GRADIENT, shown) | (others or {}), prints=prints, placements=placements)
         observed.may_be_skipped = bool(self._optimizers) and not self._stepped
         if reference := self._meet(BACKWARD, 0, observed):
             strided = {name: each for name, each in gradients.items() if each.layout == torch.strided}
             self.matching.scatter(_unnamed(GRADIENT, reference.observed.gradients), strided)
-        self.counts["backwards"] += 1
+        self.counts["backwards"] += roots is not None
         self._has_gradients, self._has_batch = self._has_gradients or bool(gradients), False
         if self.head.is_at(UPDATE):
-            self._due, self._before_update = weights, self._checksums()
+            self._due, self._before_update = whole, self._checksums()
 
-    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Meets what an optimizer is about to get. Returns its arguments, if it has wrapped their closure."""
         if self._is_in_backward:  # from a hook, which then drops the gradient
             with self.oracle():
                 self._consume(optimizer)
-        else:
-            self._note_settings(optimizer)
+            return None
+        self._note_settings(optimizer)
+        closure = kwargs.get("closure", next(iter(args[1:]), None))
+        if not callable(closure):
+            self._meet_optimizers()
+        elif self.wrappers:
+
+            def met() -> Any:
+                loss = closure()
+                self._meet_optimizers()
+                return loss
+
+            return (args, kwargs | {"closure": met}) if "closure" in kwargs else ((args[0], met, *args[2:]), kwargs)
+        return None
+
+    def _meet_optimizers(self) -> None:
+        """Meets the gradients that the optimizers hold, once in a step, where a backward pass does not show them."""
+        if self._has_met_optimizers or self._is_paused or not self.counts["backwards"]:
+            return
+        self._has_met_optimizers = True
+        with self.oracle():
+            weights = self._weights
+            groups = (group for each in self._optimizers if (optimizer := each()) for group in optimizer.param_groups)
+            ids = {id(each) for group in groups for each in group["params"]}
+            held = {name: each for name, each in weights.items() if id(each) in ids}
+            gradients = {name: each.grad for name, each in held.items() if each.grad is not None}
+            # ZeRO moves the gradients into flat weights of the optimizer's own, which no backward pass reaches.
+            if flat := {name: gradients[name] for name in gradients.keys() - self._met if name.startswith(_LOOSE)}:
+                self._meet_gradients(None, weights, flat)
+            if self.wrappers is None:
+                return
+            made = own_parts(held, gradients)
+            parts = {
+                name: dense(made[name]) if name in made else torch.zeros_like(each)
+                for name, each in own_parts(held).items()
+            }
+            observed = Observed(own_parts(weights), _named(GRADIENT, parts), shards=shards_of(weights, self.wrappers()))
+            observed.narrowest, observed.autocast = self.narrowest, self.head.autocast
+            if reference := self.head.before_update(observed):
+                for name, values in reference.observed.gradients.items():
+                    observed.gradients[name].copy_(values)
 
     def _note_settings(self, optimizer: torch.optim.Optimizer) -> None:
         self._noted_after = self.counts["backwards"]
@@ -397,9 +455,9 @@ class Lockstep:
         expected = reference.whole_leaves if reference else {}
         for name, weight in self._real_weights.items():
             if id(weight) in own and weight.grad is not None:
-                self._consumed[name] = weight.grad.to(weight.dtype, copy=True)
-                if (given := expected.get(GRADIENT + name)) is not None and given.shape == weight.shape:
-                    weight.grad.copy_(given)
+                self._consumed[name], gradient = weight.grad.to(weight.dtype, copy=True), local(weight.grad)
+                if (given := expected.get(GRADIENT + name)) is not None and given.shape == gradient.shape:
+                    gradient.copy_(given)
 
     def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Meets the update once each optimizer that has gradients has stepped. Else the next event meets it."""
@@ -420,13 +478,14 @@ class Lockstep:
     def _update(self) -> None:
         settings, self._settings, self._stepped = self._settings, {}, []
         with self.oracle():
-            weights, self._due = {name: each.data for name, each in (self._due or self._weights).items()}, {}
+            weights = {name: each.data for name, each in own_parts(self._due or self._weights).items()}
+            self._due, self._has_met_optimizers = {}, False
             own = {name: weight for name, weight in weights.items() if name in self._printed}
             follows = self.head.ahead(UPDATE, 0) is not None
-            results = _named(_WEIGHT, self.matching.gathered(weights) if follows else own)
+            results = _named(UPDATED, self.matching.gathered(weights) if follows else own)
             observed = Observed(results, settings=settings, may_be_skipped=self._is_checked)
             if reference := self._meet(UPDATE, 0, observed):
-                values = _unnamed(_WEIGHT, reference.observed.results)
+                values = _unnamed(UPDATED, reference.observed.results)
                 if follows:
                     self.matching.scatter(values, weights)
                 else:
@@ -438,6 +497,7 @@ class Lockstep:
                 self.head.lose_step(self.matching.unmatched)
 
     def _meet(self, kind: EventKind, site: int, observed: Observed) -> Any:
+        observed.placements |= placements_of(observed.results)
         for leaves in (observed.results, observed.gradients):
             leaves |= {name: dense(leaf) for name, leaf in leaves.items()}
         if isinstance(self.head, Calibrator):
@@ -471,7 +531,7 @@ class Lockstep:
         groups = (group for each in self._optimizers if (optimizer := each()) for group in optimizer.param_groups)
         optimised = (each for group in groups for each in group["params"])
         others = {id(each): each for each in optimised if id(each) not in known and each.requires_grad}
-        return dict(named) | {f"parameter {number}": each for number, each in enumerate(others.values())}
+        return dict(named) | {f"{_LOOSE}{number}": each for number, each in enumerate(others.values())}
 
     @contextmanager
     def oracle(self) -> Iterator[None]:

@@ -14,9 +14,10 @@ from kbisect.instrument import internals
 from kbisect.instrument.internals import uncompiled_name, untraced
 from kbisect.instrument.patches import patch
 from kbisect.model.divergence import BACKWARD, FORWARD, OUTSIDE, Focus
+from kbisect.model.quirks import is_sharded
 from kbisect.oracle import limits
 from kbisect.oracle.conditions import are_same_weights, weight_sums
-from kbisect.oracle.leaves import GRADIENT, Leaves, named_tensors
+from kbisect.oracle.leaves import GRADIENT, Leaves, local, named_tensors
 from kbisect.oracle.suites import SECOND_CALL
 from kbisect.oracle.tape import Edge, ModuleCall
 
@@ -135,6 +136,7 @@ class ModuleWatch:
 
     def _meet_forward(self, edge: Edge, tensors: Leaves) -> None:
         with self.lockstep.oracle():
+            tensors = {name: local(each) for name, each in tensors.items()}
             for name, values in self.head.meet_edge(edge, tensors).items():
                 tensors[name].data.copy_(values)  # in place, so that the graph and all aliases stay as they are
 
@@ -143,7 +145,10 @@ class ModuleWatch:
         views = {
             id(each): each.view_as(each)
             for each in (*args, *kwargs.values())
-            if type(each) is torch.Tensor and each.requires_grad and torch.is_grad_enabled() and _is_plain(each)
+            if (type(each) is torch.Tensor or is_sharded(each))
+            and each.requires_grad
+            and torch.is_grad_enabled()
+            and _is_plain(local(each))
         }
         for name, tensor in inputs.items():
             if id(tensor) in views:
@@ -163,12 +168,16 @@ class ModuleWatch:
     @untraced
     def _meet_backward(self, edges: list[Edge], gradient: torch.Tensor | None) -> torch.Tensor | None:
         self._waiting.clear()
-        if gradient is None or not _is_plain(gradient) or torch.is_grad_enabled():
+        if gradient is None or not _is_plain(local(gradient)) or torch.is_grad_enabled():
             return None
         with self.lockstep.oracle():
             for edge in edges:
-                if (values := self.head.meet_edge(edge, {edge.gradient: gradient}).get(edge.gradient)) is not None:
-                    gradient = torch.empty_like(gradient).copy_(values)
+                if (
+                    values := self.head.meet_edge(edge, {edge.gradient: local(gradient)}).get(edge.gradient)
+                ) is not None:
+                    local(
+                        gradient := gradient.clone() if is_sharded(gradient) else torch.empty_like(local(gradient))
+                    ).copy_(values)
                 inside = edge.call.caller if edge.is_result else edge.call
                 self.place = (BACKWARD, inside.site if inside else OUTSIDE)
         return gradient
@@ -222,7 +231,7 @@ class ModuleWatch:
 
 
 def _tensors(value: Any, root: str) -> Leaves:
-    return {name: leaf for name, leaf in named_tensors(value, root).items() if _is_plain(leaf)}
+    return {name: leaf for name, leaf in named_tensors(value, root).items() if _is_plain(local(leaf))}
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -18,6 +18,11 @@ class SwapWorkload(LoadedWorkload):
         return None
 
     @property
+    def launched_script(self) -> list[str] | None:
+        """The path and the arguments of the script that a launcher runs as each rank, if there is one."""
+        return None
+
+    @property
     def criteria(self) -> "Criteria":
         raise NotImplementedError
 

@@ -5,8 +5,9 @@ from collections import Counter
 from typing import Any, cast
 
 from kbisect.engine.events import TrialClock
-from kbisect.errors import name_some
+from kbisect.errors import name_some, runs_in_words
 from kbisect.export.text import count, one_line
+from kbisect.model.ranks import ranks_in_words
 from kbisect.model.result import Finding, FindingKind, Outcome, Result
 from kbisect.model.sections import (
     AUTOGRAD,
@@ -18,7 +19,7 @@ from kbisect.model.sections import (
     Location,
     SourceLine,
 )
-from kbisect.model.trial import Effect, Status, Trial, Verdict
+from kbisect.model.trial import Check, Effect, Status, Trial, Verdict
 from kbisect.session.history import History
 
 _MOST_HIDDEN, _MOST_KERNELS = 3, 12
@@ -256,7 +257,7 @@ def written_lines(verdict: Verdict) -> list[str]:
 def recheck_fact(finding: Finding) -> str:
     about = finding.rechecked
     assert about
-    trials = f"{'trials' if len(about['trials']) > 1 else 'trial'} {_runs(about['trials'])}"
+    trials = f"{'trials' if len(about['trials']) > 1 else 'trial'} {runs_in_words(about['trials'])}"
     gone = f", without {name_some(about['gone'])}, which the hunt no longer has" if about["gone"] else ""
     words = {"fixed": "it passes", "fails": "it fails as before", "changed": "it fails in another way"}
     ending = f": {about['detail']}" if about["detail"] and about["detail"] != finding.detail else "."
@@ -281,7 +282,7 @@ def location_lines(location: Location) -> list[str]:
     rows += [("line", at(source)), ("", source["text"])] if source else []
     rows += [("with", f"{each['name']} ({each['kind']})  {at(each['source'])}".strip()) for each in location["with"]]
     rows += [("when on", name_some(location["changes"]))] if location["changes"] else []
-    rows += [("proof", f"trials {_runs(location['proof'])}")] if location["proof"] else []
+    rows += [("proof", f"trials {runs_in_words(location['proof'])}")] if location["proof"] else []
     if shrunk := location.get("shrunk"):
         more = "; resume with --shrink N for more steps" if "out_of_budget" in shrunk else ""
         rows.append(("shrunk", f"to {shrunk['ops']} of {count(shrunk['captured_ops'], 'op')}{more}"))
@@ -331,6 +332,7 @@ def finding_facts(finding: Finding) -> list[str]:
         facts.append(
             f"The last one fails. The others gave no verdict on it: {name_some(finding.stepped_round) or 'excluded'}."
         )
+    facts += [f"It shows on {ranks_in_words(finding.ranks)}."] if finding.ranks else []
     facts += [f"Kernel-wide: {kernel} failed at every other site tried too." for kernel in finding.kernel_wide]
     facts += [f"{change} is put in at {place}." for change, place in finding.made_at.items()]
     facts += (
@@ -341,7 +343,10 @@ def finding_facts(finding: Finding) -> list[str]:
     for name in dict.fromkeys(row["change"].partition("@")[0] for row in finding.sites):
         sites = [row for row in finding.sites if row["change"].startswith(f"{name}@")]
         places = name_some([row["change"].partition("@")[2] for row in sites])
-        facts.append(f"It turns on {name}, which is wrong on its own calls at {places}: {sites[0]['detail']}")
+        if name == Check.REPLICAS:
+            facts.append(f"The ranks drift apart: {sites[0]['detail']}")
+        else:
+            facts.append(f"It turns on {name}, which is wrong on its own calls at {places}: {sites[0]['detail']}")
     facts += [f"Its code is at {finding.defined_at}."] if finding.defined_at else []
     facts += [f"It ran on the backend {finding.backend}."] if finding.backend else []
     facts += ["It is right on another backend, which the lines below pick."] if finding.check and finding.lines else []
@@ -368,7 +373,7 @@ def finding_facts(finding: Finding) -> list[str]:
     if rate is not None and finding.kind != FindingKind.CURE:
         sentence = "Fails every time. " if rate == 1 else f"Flaky: fails {rate:.0%} of the time. "
     sentence += f"Confidence {finding.confidence:.1%}. " if finding.confidence else ""
-    sentence += f"Proof: trials {_runs(finding.proof)}." if finding.proof else ""
+    sentence += f"Proof: trials {runs_in_words(finding.proof)}." if finding.proof else ""
     onward = (
         ["To find its first bad release, add the versions between to this:", finding.next_command]
         if finding.next_command
@@ -397,17 +402,6 @@ def shrunk_facts(shrunk: dict[str, Any]) -> list[str]:
 def finding_text(finding: Finding) -> str:
     changes = [f"    {change}" for change in finding.changes]
     return "\n".join([finding_title(finding), *changes, *finding_facts(finding), *finding.lines])
-
-
-def _runs(numbers: list[int]) -> str:
-    """Returns numbers as text with their runs joined, such as "1, 4-7, 9"."""
-    spans: list[list[int]] = []
-    for number in numbers:
-        if spans and number == spans[-1][-1] + 1:
-            spans[-1].append(number)
-        else:
-            spans.append([number])
-    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 2 else ", ".join(map(str, span)) for span in spans)
 
 
 def part_in_proof(finding: Finding, on: list[str], pinned: list[str]) -> str:

@@ -20,6 +20,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 COMPARING, COMPILING, LOCATING = "comparing tensors", "hunting under torch.compile", "--locate"
 GENERATED_FUNCTION = "GeneratedBackwardFor"  # begins the name of the autograd function that torch makes for an op
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")  # as torch's wrappers name a module
+FLAT_WEIGHT = "_flat_param"  # the name of FSDP1's one weight, in a module and in its wrapper
+FAKE_GROUP = "torch.testing._internal.distributed.fake_pg"  # importing it registers the backend `fake`
 _WHERE_PRESENT = ""  # only some builds and versions have these
 _BY_FEATURE = {
     COMPARING: {
@@ -34,6 +37,7 @@ _BY_FEATURE = {
         "custom_ops": "_library.custom_ops:OPDEFS",
         "function_backward": "autograd.function:BackwardCFunction.apply",
         "attention_choice": ":_fused_sdp_choice",
+        "op_names": "_C:_dispatch_get_all_op_names",
         "dispatch_keys_after": "_C:_dispatch_keyset_full_after",
         "backward_task": "_C:_current_graph_task_id",
         "backward_node": "_C:_current_autograd_node",
@@ -192,5 +196,34 @@ def uncompiled(module: Any) -> Any:
 
 
 def uncompiled_name(name: str) -> str:
-    """Returns a weight's or a module's name as it is without torch.compile."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    """Returns a weight's or a module's name as it is without torch.compile, FSDP and checkpointing."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+
+
+def flat_pieces(flat: Any) -> list[tuple[str, Any, tuple[int, ...], slice, int]]:
+    """Returns the weights of which this rank's shard of an FSDP1 flat weight holds some, or none for any other weight.
+
+    Each comes as its name, its own parameter if it has one, its shape, its place in the shard, and its first element.
+    """
+    places = getattr(flat, "_shard_param_infos", ())
+    return [
+        (
+            flat._fqns[number],
+            flat._params and flat._params[number],
+            tuple(flat._shapes[number]),
+            slice(place.offset_in_shard, place.offset_in_shard + place.numel_in_shard),
+            place.intra_param_start_idx,
+        )
+        for number, place in enumerate(places)
+        if place.in_shard
+    ]
+
+
+def is_flattened(weight: Any) -> bool:
+    """Tells whether FSDP1 manages this weight."""
+    return bool(getattr(weight, "_fsdp_flattened", False))
+
+
+def has_own_reduction(ddp: Any) -> bool:
+    """Tells whether a DDP wrapper has been given a hook, with which its ranks may drift apart by design."""
+    return bool(getattr(ddp, "_comm_hooks", None))

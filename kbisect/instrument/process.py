@@ -22,10 +22,11 @@ from .compiler import CompileWatch, around_each_compile, share_toolchain
 from .errors import chain_of, is_own_fault, is_own_file
 from .flags import FlagOverrides
 from .patches import after_import, packages_since, patch, shorten_socket_paths, wrap
+from .ranks import Rank
 from .steering import steer
 from .steering.decisions import Steering
 
-PLAN_VARIABLE, ROOT_VARIABLE = "KBISECT_PLAN", "KBISECT_ROOT"
+PLAN_VARIABLE, ROOT_VARIABLE, OUTPUT_VARIABLE = "KBISECT_PLAN", "KBISECT_ROOT", "KBISECT_OUTPUT"
 
 
 def start() -> None:
@@ -35,8 +36,10 @@ def start() -> None:
     # In a stand-in for the file system, what precedes each real path.
     stand_in = json.dumps(os.environ.get(ROOT_VARIABLE, ""))[1:-1]
 
+    rank = Rank()
+
     def report(kind: str, **fields: Any) -> None:
-        event = {"type": kind, "pid": os.getpid(), "time": time.time(), "rank": os.environ.get("RANK"), **fields}
+        event = {"type": kind, "pid": os.getpid(), "time": time.time(), "rank": rank.number, **fields}
         line = json.dumps(event).replace(stand_in, "")
         with suppress(OSError), open(plan["events"], "ab", buffering=0) as events:
             events.write(line.encode() + b"\n")
@@ -48,6 +51,7 @@ def start() -> None:
     for name in ("enable", "disable"):
         patch(faulthandler, name, lambda *_, **__: None)
     report("start")
+    rank.watch(plan["folder"], int(os.environ.get(OUTPUT_VARIABLE, 0)), report)
     at_start = set(sys.modules)
 
     share_toolchain(plan["toolchain"])

@@ -178,6 +178,7 @@ class Trace:
     ran: list[RanRow] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     ops: list[OpRow] = field(default_factory=list)
+    is_in_another_layout: bool = False  # than the reference, so that each op has other operands
     renamed: dict[str, str] = field(default_factory=dict)  # modules' names in the reference, by their own
 
 

@@ -11,10 +11,14 @@ SETTINGS_ATTRIBUTE, LOADING_MARKS = "config", {"_is_hf_initialized"}
 VOCABULARY_SIZES = ("vocab_size", "n_vocab")
 # torch's compiler, DDP and FSDP: these packages' modules only wrap a whole model.
 WRAPPER_PACKAGES = ("torch._dynamo", "torch.nn.parallel", "torch.distributed")
+# torch: code of these packages moves tensors between ranks, and the last does so round each module that it has sharded.
+DISTRIBUTED_PACKAGE, FSDP_PACKAGE = "torch.distributed", "torch.distributed.fsdp"
 # GradScaler: it sets this on a fused optimizer, which then skips the step by itself.
 SCALER_MARK = "found_inf"
 # torchrun and gloo: what a launcher says of its ranks, and what a rank says when another has died.
-ECHOES = r"ChildFailedError|SignalException|Connection (?:closed|reset) by peer|remote process exited"
+ECHOES = (
+    r"ChildFailedError|SignalException|Connection (?:closed|reset) by peer|remote process exited|pair\.cc.*Broken pipe"
+)
 # Triton: the classes that launch a kernel live here, and this module has its autotuner.
 TRITON_RUNTIME, TRITON_AUTOTUNER = "triton.runtime.", "triton.runtime.autotuner"
 TRITON_KERNELS = (("triton.runtime.jit", "JITFunction"), ("triton.runtime.interpreter", "InterpretedFunction"))

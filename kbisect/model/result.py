@@ -81,6 +81,7 @@ class Finding:
     check: str | None = None  # for a kernel with no original, the check that it failed
     backend: str | None = None  # for an op of torch's, the one that it ran on
     defined_at: str | None = None  # for a kernel with no original, the file and line of its code
+    ranks: list[int] = field(default_factory=list)  # of a distributed job: those on which it shows
     companions: list[str] = field(default_factory=list)  # for a package, the others that had to come with it
     next_command: str = ""  # for a package, the command that looks for its first bad release
     sites: list[SiteRow] = field(default_factory=list)  # with --good: the kernels that it turns on, and that are wrong

@@ -101,6 +101,7 @@ class SiteRow(TypedDict, total=False):
     inputs: dict[str, list[int]]
     kept: SavedCall | None
     configs: list[ConfigRow]
+    ranks: list[int]  # on which it is wrong
     # Of a kernel with no original
     check: str  # the one that it failed
     against: str  # what it was held against
@@ -293,6 +294,7 @@ class Check(StrEnum):
     GRADIENT = "gradient"
     REFERENCE = "reference"
     FLOAT64 = "float64"
+    REPLICAS = "replicas"  # of no one call: weights that should be equal across ranks are so
 
 
 class Frame(NamedTuple):
@@ -332,6 +334,7 @@ class Verdict:
     wrote: list[WrittenFile] = field(default_factory=list)  # by a command: the first few, the smallest first
     effect: Effect | None = None  # where it parted from the reference, or what it was given otherwise
     quantised: Quantised | None = None  # of the checks of kernels
+    ranks: list[int] = field(default_factory=list)  # on which a distributed job's failure shows
     traces: list[Trace] = field(default_factory=list)  # of a diff: one for each process
 
     def __post_init__(self) -> None:

@@ -14,12 +14,13 @@ from kbisect.instrument.internals import uncompiled_name
 from kbisect.model.trial import Effect
 from kbisect.oracle import limits
 from kbisect.oracle.layouts import is_strided
-from kbisect.oracle.leaves import Leaves, Observed, is_inexact, narrowest
+from kbisect.oracle.leaves import Leaves, Observed, is_inexact, local, narrowest
 from kbisect.oracle.tape import CALL, UPDATE, EventKind
 
 Settings = dict[str, float | str]
 Samples = dict[str, dict[Any, float]]  # by the input's name
 NORM = "clipping"  # the setting that holds the norm of an optimizer's gradients
+SPREAD = ", by weight"  # ends the name of a setting that holds how many weights have each value
 # These choose among an optimizer's implementations, which is what is on trial.
 _IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable", "params", "param_names")
 _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -44,8 +45,10 @@ def optimizer_settings(optimizer: torch.optim.Optimizer) -> Settings:
             value = group.get(key)
             words = " ".join(map(_as_words, value if isinstance(value, tuple | list) else [value]))
             sizes[words] = sizes.get(words, 0) + sum(each.numel() for each in group["params"])
-        settings[key] = repr(sorted(sizes.items()))
-    gradients = [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+        settings[key], settings[key + SPREAD] = repr(sorted(sizes)), repr(sorted(sizes.items()))
+    gradients = [
+        local(each.grad) for group in optimizer.param_groups for each in group["params"] if each.grad is not None
+    ]
     plain = [each for each in gradients if type(each) is torch.Tensor and each.layout == torch.strided]
     return settings | {NORM: float(torch.nn.utils.get_total_norm(plain))}
 
@@ -60,7 +63,7 @@ def weight_sums(model: torch.nn.Module) -> dict[str, tuple[int, float, float]]:
     weights = (
         (name, each.detach()) for name, each in model.named_parameters() if is_strided(each) and not each.is_meta
     )
-    return {uncompiled_name(name): (each.numel(), *_sums(each)) for name, each in weights if each.is_floating_point()}
+    return {uncompiled_name(name): (each.numel(), *sums_of(each)) for name, each in weights if each.is_floating_point()}
 
 
 def are_same_weights(first: tuple[int, float, float], second: tuple[int, float, float]) -> bool:
@@ -73,7 +76,7 @@ def samples_in(inputs: Leaves) -> Samples:
     for name, tensor in inputs.items():
         if is_strided(tensor) and tensor.dim() and not (tensor.requires_grad or tensor.is_complex()):
             if tensor.is_floating_point():
-                samples[name] = dict(zip(("sum", "squares"), _sums(tensor.nan_to_num(0, 0, 0)), strict=True))
+                samples[name] = dict(zip(("sum", "squares"), sums_of(tensor.nan_to_num(0, 0, 0)), strict=True))
             else:
                 samples[name] = dict(
                     zip(*(each.tolist() for each in tensor.long().unique(return_counts=True)), strict=True)
@@ -99,7 +102,7 @@ def are_same_samples(first: list[Samples], second: list[Samples]) -> bool:
     return bool(shared := own.keys() & others.keys()) and all(is_same(own[name], others[name]) for name in shared)
 
 
-def _sums(tensor: torch.Tensor) -> tuple[float, float]:
+def sums_of(tensor: torch.Tensor) -> tuple[float, float]:
     return float(tensor.sum(dtype=torch.float64)), float(torch.linalg.vector_norm(tensor.float())) ** 2
 
 

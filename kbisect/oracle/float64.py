@@ -5,6 +5,8 @@ the model makes for itself are widened too: otherwise a norm that computes in fl
 """
 
 import itertools
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kbisect.instrument import internals
+from kbisect.model import quirks
 from kbisect.oracle.layouts import changed_in_memory
 from kbisect.oracle.leaves import map_tensors, named_tensors, narrowest, pytree
 from kbisect.oracle.tolerance import PRECISIONS, roundoff
@@ -59,6 +62,8 @@ class Float64Mode(internals.DispatchMode):  # type: ignore[misc]
             dtype = operand.dtype if isinstance(operand, torch.Tensor) else operand
             if isinstance(dtype, torch.dtype) and dtype.is_floating_point:
                 self.narrowest = narrowest(self.narrowest, dtype)
+        if quirks.FSDP_PACKAGE in sys.modules and _is_asked_by_fsdp():
+            return func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__:
             return self._draw(func, args, kwargs)
         # Autograd narrows each parameter's gradient to the parameter's type, and checks that it did.
@@ -127,6 +132,17 @@ class Float64Mode(internals.DispatchMode):  # type: ignore[misc]
         return pytree.tree_map_only(torch.Tensor, widen, result)
 
 
+def _is_asked_by_fsdp() -> bool:
+    """Tells whether FSDP itself asks for the op in progress. Its buffers of weights must keep their types."""
+    for frame, _ in traceback.walk_stack(sys._getframe(2)):
+        home = str(frame.f_globals.get("__name__"))
+        if home.startswith(quirks.FSDP_PACKAGE):
+            return True
+        if not home.startswith("torch.") or home.startswith("torch.nn."):
+            break
+    return False
+
+
 def _as_coarse_as_allowed(args: tuple[Any, ...], kind: str) -> tuple[Any, ...]:
     """Nudges the operands by as much as TF32 would round them, if torch's settings allow it here."""
     # One kernel then uses TF32 and the next does not, so the reference's choice says nothing.
@@ -154,6 +170,7 @@ def widened_for_a_call(models: Iterable[torch.nn.Module], whole: bool, keeps_buf
         for table in (weights, buffers)
         for name, tensor in table.items()
         if tensor is not None and tensor.dtype in _WIDE and (whole or table is buffers or tensor.dim() <= 1)
+        if not (quirks.is_sharded(tensor) or internals.is_flattened(tensor))
     ]
     stand_ins = {id(tensor): widen(tensor) for _, _, tensor, _ in places}
     for table, name, tensor, _ in places:

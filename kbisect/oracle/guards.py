@@ -16,7 +16,10 @@ _FILLED = ("clone", "zeros", "zeros_like", "new_zeros", "ones", "ones_like", "fu
 
 
 class CollectiveError(Exception):
-    """The kernel talks to other ranks, so one rank cannot run it again by itself."""
+    """The call needs other ranks, so one rank cannot run it again by itself."""
+
+    def __init__(self, why: str = "it talks to other ranks") -> None:
+        super().__init__(f"{why}, so one rank cannot run it again by itself")
 
 
 def call_backend(op: Any, /, *args: Any, **kwargs: Any) -> Any:

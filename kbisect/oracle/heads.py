@@ -16,11 +16,11 @@ from kbisect.model.divergence import TraceMode
 from kbisect.model.trial import BY_DESIGN, OTHER_DRAWS, UNMET, Effect, Status, Steps, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.choices import Choice
-from kbisect.oracle.conditions import Conditions
+from kbisect.oracle.conditions import Conditions, sums_of
 from kbisect.oracle.finiteness import FinitenessCheck
 from kbisect.oracle.leaves import Leaves, Observed, narrowest
 from kbisect.oracle.reference import Reference
-from kbisect.oracle.tape import BACKWARD, CALL, CHOICE, NAMED, UPDATE, Edge, EventKind, Tape, TapeEvent
+from kbisect.oracle.tape import BACKWARD, BEFORE_UPDATE, CALL, CHOICE, NAMED, UPDATE, Edge, EventKind, Tape, TapeEvent
 from kbisect.oracle.tolerance import Criteria, chunk_pairs
 
 _IN_WORDS = {CALL: "call of a module", BACKWARD: "backward pass", UPDATE: "update"}
@@ -54,6 +54,10 @@ class TapeHead:
 
     def meet(self, kind: EventKind, site: int, observed: Observed) -> Reference | None:
         """Takes in an event, and returns the reference's side of it if the run is to go on with that."""
+        return None
+
+    def before_update(self, observed: Observed) -> Reference | None:
+        """Takes in the weights and the gradients that optimizers are about to get, and returns any to give instead."""
         return None
 
     def is_at(self, kind: EventKind) -> bool:
@@ -122,6 +126,16 @@ class Recorder(TapeHead):
         # Every run then goes on with the last weights that were kept, and so stays in step.
         self.held_from = self.held_from or self.step + 1
         return self.tape.weights_at(event)
+
+    def before_update(self, observed: Observed) -> Reference | None:
+        step = sum(each.kind == UPDATE for each in self.tape.events)
+        size = sum(each.nbytes for each in observed.gradients.values())
+        if size <= self._room or not step:
+            self._room -= size
+            sums = {} if step else {name: (each.numel(), *sums_of(each)) for name, each in observed.results.items()}
+            kept = dataclasses.replace(observed, results={}, weights=sums)
+            self.tape.add(TapeEvent(NAMED), kept, BEFORE_UPDATE.format(step))
+        return None
 
     def watching(self, watch: Any) -> AbstractContextManager[Any]:
         self.tape.tokens, self.tape.modules = watch.tokens, watch.sums
@@ -195,7 +209,7 @@ class Player(TapeHead):
             self._next, self._borrowed = self._borrowed.number, None
         if self._find(CALL, site) or not batch:
             return site
-        event = next((each for each in self._ahead(CALL) if _is_same_batch(each.batch, batch)), None)
+        event = next((each for each in self._ahead(CALL) if is_same_batch(each.batch, batch)), None)
         if event is None and site in self._moved:
             event = self._find(CALL, self._moved[site])
         if event is None:
@@ -352,6 +366,11 @@ class Judge(Player):
     def use(self, event: TapeEvent, reference: Reference, observed: Observed) -> None:
         if self.conditions:
             self.conditions.note(event.kind, reference.observed, observed)
+        usual = reference.observed.placements
+        if moved := [name for name, each in observed.placements.items() if usual.get(name, each) != each]:
+            detail = f"{moved[0]} is dealt out to the ranks otherwise than in the reference. Compare them with --good"
+            self.part(Verdict(Status.INVALID, detail, UNMET))
+            return
         if (verdict := self.verdict_on(event, reference, observed)) is None:
             return
         if verdict.signature == OTHER_DRAWS:
@@ -444,7 +463,7 @@ class Judge(Player):
         return Verdict(Status.INVALID, detail, signature, effect=excuse.effect)
 
 
-def _is_same_batch(first: dict[str, str], second: dict[str, str]) -> bool:
+def is_same_batch(first: dict[str, str], second: dict[str, str]) -> bool:
     """Tells whether two calls got the same inputs, under any names. One of them may have got more."""
     return bool(first) and (set(first.values()) <= set(second.values()) or set(second.values()) <= set(first.values()))
 

@@ -30,6 +30,7 @@ _OBJECT_DEPTH = 6
 CHUNK = 1 << 23
 _ROW = 4093  # a prime, so that the rows of a checksum line up with those of few tensors
 GRADIENT = "gradient of "  # and then the tensor's name
+UPDATED = "updated "  # and then the weight's name
 LOSS = "the loss"
 ABOUT_THE_SHAPE = ("__get__", "size", "dim", "numel", "stride", "is_contiguous")  # these functions read no value
 
@@ -144,11 +145,19 @@ def _mapped(change: Callable[[torch.Tensor], torch.Tensor], done: dict[int, torc
     return leaf
 
 
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns this rank's shard of a tensor, in the same memory. One that is not sharded is returned as it is."""
+    if type(tensor) is torch.Tensor or not type(tensor).__module__.startswith(quirks.DISTRIBUTED_PACKAGE):
+        return tensor
+    with torch.no_grad():
+        own: Any = tensor.to_local() if quirks.is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+        own = own.trigger_wait() if hasattr(own, "trigger_wait") else own  # a collective's result
+    return own.detach().requires_grad_(tensor.requires_grad)  # type: ignore[no-any-return]
+
+
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """Returns an ordinary strided tensor with the same values."""
-    tensor = tensor.detach()
-    if quirks.is_sharded(tensor):
-        tensor = tensor.full_tensor()  # type: ignore[attr-defined]
+    tensor = local(tensor).detach()
     if tensor.is_quantized:
         return tensor.dequantize()
     return (tensor if tensor.layout == torch.strided else tensor.to_dense()).resolve_conj().resolve_neg()
@@ -162,7 +171,7 @@ def checksum(leaf: Any) -> str:
     """Returns a CRC of the wrapping sums of the bits, by row and by column: cheap for gigabytes, but no proof."""
     if not isinstance(leaf, torch.Tensor):
         return str(leaf)
-    if leaf.is_meta or not leaf.numel() or type(leaf.data) is not torch.Tensor:
+    if (leaf := local(leaf)).is_meta or not leaf.numel() or type(leaf.data) is not torch.Tensor:
         return f"{leaf.dtype}{tuple(leaf.shape)}"
     leaf = dense(leaf)
     values = flat(leaf).contiguous()
@@ -187,6 +196,8 @@ class Observed:
     settings: dict[str, float | str] = field(default_factory=dict)  # of the precision or the optimizer
     weights: dict[str, tuple[int, float, float]] = field(default_factory=dict)  # sums of them, at a model's first call
     samples: dict[str, dict[Any, float]] = field(default_factory=dict)  # what a call in training adds to its step's
+    shards: dict[str, Any] = field(default_factory=dict)  # before an update: which part of each weight this rank has
+    placements: dict[str, str] = field(default_factory=dict)  # how each sharded tensor is dealt out, in words
     autocast: torch.dtype | None = None  # the type of the autocast region that the run has entered
     may_be_skipped: bool = False  # a loss scaler could discard this backward pass or update
     missed_a_tie: bool = True  # it may have decided a near-tie otherwise than the reference did

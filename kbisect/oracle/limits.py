@@ -84,6 +84,9 @@ STANDS_OUT = 5.0  # A quantised layer is named if it does this many times the ha
 USUAL_QUANTISED_ERROR = 0.2  # Four bits explain this much of a layer's error. Past it, the layer is not cleared.
 MOST_QUANTISED_ERROR = 0.7  # A quantised layer's own output is wrong past this error. Two bits stay below it.
 
+# == Ranks
+DRIFT = 1e-3  # Two ranks' copies of a weight are unequal if they differ by this share of how far they have moved.
+PEER_SECONDS = 120.0  # A rank waits this long to learn what samples the others had in a step.
 # == Room
 
 TAPE_BYTES = 2 << 30  # Whole tensors are kept up to this, or a quarter of the free scratch space.

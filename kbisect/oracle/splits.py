@@ -110,8 +110,8 @@ class SplitJudge(Judge):
             self._pass(last := backwards[-1])
             reference = self.tape.reference(last)
             # A script may scale or clip its gradients before the update, so they are judged at the size they have then.
-            usual = _norm((reference.observed if last.is_whole else own).gradients)
-            scale = _ratio(_norm_at(observed), _norm(own.gradients)) / _ratio(_norm_at(at_update), usual)
+            usual = norm_of((reference.observed if last.is_whole else own).gradients)
+            scale = _ratio(_norm_at(observed), norm_of(own.gradients)) / _ratio(_norm_at(at_update), usual)
             scaled = replace(own, gradients={name: each * scale for name, each in own.gradients.items()})
             self._judge_gradients(last, reference, self.marked(scaled, last))
             self._found |= set(events)
@@ -135,7 +135,7 @@ class SplitJudge(Judge):
         self.part(self._excuse_for(CALL) or verdict)
 
 
-def _norm(gradients: Leaves) -> float:
+def norm_of(gradients: Leaves) -> float:
     return math.hypot(*(float(torch.linalg.vector_norm(each.float())) for each in gradients.values()))
 
 

@@ -21,6 +21,7 @@ from kbisect.oracle.leaves import Leaves, Observed, checksum, dense, map_tensors
 from kbisect.oracle.reference import Reference
 
 RESULT = "result"  # the name of a run's last event
+BEFORE_UPDATE = "before update {}"  # the name of the gradients that the optimizers get, where layouts may differ
 _ALIGNMENT = 64
 _ROOM_TO_SPARE = 8  # weights stay on the GPU only where it has this many times their size free
 

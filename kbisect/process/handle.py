@@ -19,6 +19,7 @@ from kbisect.errors import could_not_compare
 from kbisect.model import failures
 from kbisect.model.failures import frames_at, frames_from_dump
 from kbisect.model.places import remove_tree
+from kbisect.model.ranks import with_each_rank
 from kbisect.model.trial import Frame, Status, SuiteRow, Verdict
 from kbisect.process.jobs import Order
 from kbisect.process.messages import (
@@ -281,7 +282,8 @@ class Process:
             return failures.over_memory_limit(*self._excess, self._last_frames())
         phase, limit = self.task.phase, self.task.limit
         seconds = limit.loading if phase in ("load", "compare") else limit.seconds + self._compiled_until
-        return failures.timed_out(limit.stretch if self._is_stuck else seconds, phase, self._last_frames())
+        hang = failures.timed_out(limit.stretch if self._is_stuck else seconds, phase, self._last_frames())
+        return with_each_rank(hang, self.folder)
 
     def _last_frames(self) -> list[Frame]:
         with suppress(OSError):

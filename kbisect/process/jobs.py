@@ -89,7 +89,7 @@ class Job(ABC, Generic[R]):
         return int(self.is_trial)
 
     def tracer(self, worker: "Worker", process: str) -> Callable[..., Any] | None:
-        """Returns a function that makes the job's head from a tape and criteria, or None for a plain `Judge`."""
+        """Returns a function that makes the job's head from a tape, criteria and the usual head's class, or None."""
         return None
 
     def cut_to(self, trials: int) -> Self:

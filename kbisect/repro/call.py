@@ -15,6 +15,7 @@ from kbisect.execution.checks import SlopeProof
 from kbisect.execution.kernels import Kernel
 from kbisect.execution.observation import cotangents_for, roots_among
 from kbisect.execution.ops import TorchOp
+from kbisect.instrument.internals import FAKE_GROUP
 from kbisect.model.changes import Patch, Replace
 from kbisect.model.options import Options
 from kbisect.model.places import is_user_file
@@ -66,6 +67,16 @@ with torch.nn.modules.module.register_module_forward_pre_hook(stop):
     except Started as started:
         model = getattr(started.args[0], "_orig_mod", started.args[0])
 """
+_AS_ONE_RANK = """\
+# This process stands for rank {0} of {1}. It has no peers, and its collectives do nothing.
+os.environ.update(RANK="{0}", LOCAL_RANK="0", WORLD_SIZE="{1}", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+store = importlib.import_module("{2}").FakeStore()
+torch.distributed.init_process_group("fake", rank={0}, world_size={1}, store=store)
+torch.distributed.init_process_group = lambda *_, **__: None"""
+_ON_ITS_OWN_SHARDS = """\
+for part in module.modules():  # these hooks would talk to other ranks
+    part._forward_pre_hooks.clear()
+    part._forward_hooks.clear()"""
 _SLOPES = """\
 def loss_of(given):
     with {autocast}:
@@ -122,9 +133,16 @@ def script_within(
     else:
         kernel, state = "module", [*call.module.named_parameters(), *call.module.named_buffers()]
         given.append(f"module = model.get_submodule({site if site != 'model' else ''!r}).train({call.module.training})")
-        given += [f"operator.attrgetter({name!r})(module).data = {source.of(each)}.data" for name, each in state]
+        given += [_ON_ITS_OWN_SHARDS] if call.rank else []
+        for name, each in state:
+            owner, _, last = name.rpartition(".")
+            if call.rank and isinstance(each, torch.nn.Parameter):
+                weight = f"torch.nn.Parameter({source.of(each)}.data, {each.requires_grad})"
+                given.append(f"setattr(module.get_submodule({owner!r}), {last!r}, {weight})")
+            else:
+                given.append(f"operator.attrgetter({name!r})(module).data = {source.of(each)}.data")
     body = _body(call, kernel, source, call.reference(criteria), criteria, signature, given)
-    return _within(argv, source, body, options, tensors)
+    return _within(argv, call, source, body, options, tensors)
 
 
 def slope_script(argv: list[str], call: Call, proof: SlopeProof, options: Options, tensors: str) -> Script:
@@ -144,16 +162,24 @@ def slope_script(argv: list[str], call: Call, proof: SlopeProof, options: Option
         input=repr(proof.input),
         limit=f"{proof.limit:.2g}",
     )
-    return _within(argv, source, [body], options, tensors)
+    return _within(argv, call, source, [body], options, tensors)
 
 
-def _within(argv: list[str], source: SourceWriter, body: list[str], options: Options, tensors: str) -> Script:
+def _within(
+    argv: list[str], call: Call, source: SourceWriter, body: list[str], options: Options, tensors: str
+) -> Script:
     starting = _UNTIL_THE_MODEL_RUNS.format(argv=", ".join(map(path_literal, argv)))
+    if call.rank:
+        starting = f"{as_one_rank(call.rank)}\n\n{starting}" + 'model = getattr(model, "module", model)  # within DDP\n'
     script = _script("the script, up to its first call", source, [starting, *body], tensors)
     allowed = {"allow_writes": options.allow_writes, "allow_uploads": options.allow_uploads}
     keywords = "".join(f", {name}={value!r}" for name, value in allowed.items() if value)
     script.before_torch.append(_WITH_PRIVATE_FILES.format(cwd=path_literal(os.getcwd()), options=keywords))
     return script
+
+
+def as_one_rank(rank: tuple[int, int]) -> str:
+    return _AS_ONE_RANK.format(*rank, FAKE_GROUP)
 
 
 def op_script(call: Call, criteria: Criteria, signature: str, tensors: str) -> Script:

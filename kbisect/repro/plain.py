@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import os
+import re
 import textwrap
 import zlib
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from kbisect.oracle.layouts import layout_in_words
 from kbisect.oracle.leaves import GRADIENT, leaf_name, leaves_with_paths, pytree
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.tolerance import Calibrated, Criteria, Fixed
-from kbisect.repro.call import SHOW_UNWRITTEN, tensor_names
+from kbisect.repro.call import SHOW_UNWRITTEN, as_one_rank, tensor_names
 from kbisect.repro.script import Script, path_literal
 from kbisect.repro.source import InexpressibleError, SourceWriter, excerpt
 
@@ -110,6 +111,8 @@ class _Writer(SourceWriter):
         except Exception as error:
             users_failure(error)
             raise InexpressibleError from error
+        if call.rank and re.search("rank|world_size", "".join(copy.definitions), re.IGNORECASE):
+            self.lines.insert(0, as_one_rank(call.rank))
         if Cause.of(signature) == Cause.NAN:
             self.lines.insert(0, SHOW_UNWRITTEN)
         arguments = given if call.module is None else f"module, {given}".removesuffix(", ")

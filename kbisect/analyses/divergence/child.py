@@ -3,7 +3,6 @@
 import gc
 import math
 import multiprocessing
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -18,6 +17,7 @@ from kbisect.analyses.divergence.ops import OpList
 from kbisect.analyses.divergence.origins import Origins, kind_in
 from kbisect.changes.swaps import Function
 from kbisect.execution.modules import ModuleWatch
+from kbisect.instrument.ranks import this_rank
 from kbisect.model import quirks
 from kbisect.model.divergence import (
     BACKWARD,
@@ -36,6 +36,7 @@ from kbisect.model.trial import OTHER_DRAWS, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.heads import Judge, StopRun
 from kbisect.oracle.leaves import GRADIENT, LOSS, Leaves, Observed
+from kbisect.oracle.parallel import LayoutJudge
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.tape import RESULT, Edge, EventKind, ModuleCall, Tape, TapeEvent
 from kbisect.oracle.tolerance import Criteria
@@ -52,7 +53,7 @@ class Tracer(Judge):
 
     def __init__(self, focus: Focus, reporter: Reporter, process: str, tape: Tape, criteria: Criteria) -> None:
         super().__init__(tape, criteria)
-        if process and (rank := os.environ.get("RANK") or (multiprocessing.parent_process() and process)):
+        if process and (rank := this_rank().number or (multiprocessing.parent_process() and process)):
             focus = replace(focus, keep_as=f"{focus.keep_as}-rank-{rank}")
         self.focus, self.trace, self._reporter, self._process = focus, Trace(), reporter, process
         self.comparison, self._calls = Comparison(tape, criteria, focus, self.trace), CallLog()
@@ -220,6 +221,31 @@ class Tracer(Judge):
             self.trace.not_finite_at = self.watch.step
             if self.focus.mode == TraceMode.FINITE:
                 self.trace.not_finite = self._origins.traced(name, actual)
+
+
+class LayoutTracer(Tracer, LayoutJudge):
+    """A tracer of one rank against another layout. It compares weights, and the modules whose tensors are whole."""
+
+    def meet_edge(self, edge: Edge, tensors: Leaves) -> Leaves:
+        self.trace.is_in_another_layout = True
+        if (event := self.tape.named.get(edge.name)) and not edge.gradient and self.focus.mode != TraceMode.OWN:
+            reference = self.tape.reference(event)
+            shared = tensors.keys() & reference.observed.leaves.keys()
+            super().meet_edge(
+                edge, {name: tensors[name] for name in shared if reference.shape_of(name) == tensors[name].shape}
+            )
+        return {}
+
+    def use(self, event: TapeEvent, reference: Reference, observed: Observed) -> None:
+        if event.kind != EventKind.CALL and not self.failure:  # so a module that differed held only a term of a sum
+            self.trace.first = self.trace.doubted = None
+        super().use(event, reference, observed)
+
+
+def tracer_for(
+    focus: Focus, reporter: Reporter, process: str, tape: Tape, criteria: Criteria, kind: type[Judge]
+) -> Tracer:
+    return (LayoutTracer if kind is LayoutJudge else Tracer)(focus, reporter, process, tape, criteria)
 
 
 def _raised_in(call: ModuleCall, direction: str) -> FirstDivergence:

@@ -214,10 +214,10 @@ class TracedTrial(RunTrial):
     is_instrumented, slowdown = True, 20.0
 
     def tracer(self, worker: Worker, process: str) -> Callable[..., Any]:
-        from kbisect.analyses.divergence.child import Tracer
+        from kbisect.analyses.divergence.child import tracer_for
 
         assert self.focus is not None
-        return partial(Tracer, self.focus, worker.reporter, process)
+        return partial(tracer_for, self.focus, worker.reporter, process)
 
     def trials(self, state: JobState[Verdict]) -> list[tuple[list[str], JobState[Verdict]]]:
         if state.verdict:
@@ -289,7 +289,8 @@ class _Diff:
         has_passed = any(seen.outcome == PASS and not seen.on for seen in self.view.observations)
         if self.best.first and self.on and not has_passed:
             self.control = self._trial(self.best.focus, TraceMode.FREE, on=0)
-        if (first := self.best.first) and first["pass"] == FORWARD and self.view.source.has_two_sources:
+        has_like_ops = self.view.source.has_two_sources and not _trace(self.best.free, 0).is_in_another_layout
+        if (first := self.best.first) and first["pass"] == FORWARD and has_like_ops:
             site = _trace(self.best.free, 0).renamed.get(first["site"], first["site"])
             focus = replace(self.best.focus, watched_step=first["step"], watched_site=site)
             self.ops = [self._trial(focus, TraceMode.OPS, on) for on in (0, self.on)]

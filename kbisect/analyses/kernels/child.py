@@ -27,9 +27,10 @@ from kbisect.execution.workload import SwapWorkload
 from kbisect.model.sections import ORIGINAL, PROPERTIES, REFERENCE
 from kbisect.model.trial import Cause, Check, SiteRow, Status, Verdict
 from kbisect.oracle import limits
+from kbisect.oracle.guards import CollectiveError
 from kbisect.oracle.heads import StopRun
 from kbisect.oracle.layouts import is_strided
-from kbisect.oracle.leaves import ABOUT_THE_SHAPE, checksum, named_tensors
+from kbisect.oracle.leaves import ABOUT_THE_SHAPE, checksum, local, named_tensors
 from kbisect.process.jobs import Worker
 from kbisect.process.messages import Progress
 from kbisect.workloads.script.census import Leave
@@ -66,9 +67,13 @@ class KernelJudge:
             return None
         with self.aside():
             call = Call.met(kernel, kernel, args, kwargs, self._traits.trains)
-            if not all(map(is_strided, call.inputs.values())) or not call.tensors:
+            try:
+                alone = call.alone()
+            except CollectiveError:
                 return None
-            return partial(self._leave, f"{name}@{place}", call, copy_of(call), likeness)
+            if not all(map(is_strided, alone.inputs.values())) or not call.tensors:
+                return None
+            return partial(self._leave, f"{name}@{place}", call, copy_of(alone), likeness)
 
     def meet_step(self, kernel: str, optimizer: Any, has_closure: bool, is_fused: bool) -> Leave | None:
         if kernel in self._wrong or (self._only and kernel not in self._only):
@@ -112,7 +117,8 @@ class KernelJudge:
         with self.aside():
             if not (outputs or type(held.replacement) is Kernel or isinstance(held.replacement, CustomOp)):
                 return  # it has raised
-            if (call := held.replacement.made_fit(held, output)) is None:  # type: ignore[attr-defined]
+            own = local(output) if isinstance(output, torch.Tensor) else output
+            if (call := held.replacement.made_fit(held, own)) is None:  # type: ignore[attr-defined]
                 return
             call.backward &= any(each.requires_grad for each in outputs)
             if isinstance(call.replacement, AutogradFunction | CustomOp):
@@ -222,7 +228,7 @@ def _likeness(args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
 
     def of(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return is_strided(value) and (value.shape, value.stride(), value.dtype, value.requires_grad)
+            return is_strided(local(value)) and (value.shape, value.stride(), value.dtype, value.requires_grad)
         return value if isinstance(value, bool | int | str | torch.dtype) else None
 
     return (*map(of, args), *map(of, kwargs.values()))

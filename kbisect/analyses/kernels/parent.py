@@ -129,6 +129,7 @@ def _finding(view: JournalView, row: SiteRow, proof: list[Trial], kernel_wide: l
         lines=[f"with {cures[0]}:", "    ...  # the call of this op"] if cures else [],
         configs=row.get("configs", []),
         check=row["check"],
+        ranks=row.get("ranks", []),
         backend=row.get("backend") or None,
         defined_at=place and f"{place[0].removeprefix(f'{view.source.folder}/')}:{place[1]}",
     )

@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 
 from kbisect.changes.swaps import Function
-from kbisect.execution.calls import Call, screen
+from kbisect.execution.calls import Call, not_judged, screen
 from kbisect.execution.checks import odd_layout
 from kbisect.execution.lockstep import Scope
 from kbisect.execution.pending import PendingCalls, copy_of
@@ -25,6 +25,7 @@ from kbisect.model.failures import verdict_of
 from kbisect.model.trial import SIDE_EFFECT, Cause, ConfigRow, SiteRow, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.choices import intercepting
+from kbisect.oracle.guards import CollectiveError
 from kbisect.oracle.heads import StopRun
 from kbisect.oracle.layouts import layout_in_words
 from kbisect.oracle.leaves import flatten
@@ -102,8 +103,13 @@ class Shadow:
         if _is_settled(row) or not self._is_due(change_id, call, shapes := shapes_of(call)):
             return None
         row["calls"] += 1
-        self._record(change_id, call)
         likeness = (change_id, call.module, str(shapes))
+        try:
+            call = call.alone()
+        except CollectiveError as error:
+            self.report(row if row["status"] == Status.PASS else with_outcome(row, not_judged(str(error))))
+            return None
+        self._record(change_id, call)
         if not call.backward or call.picks or likeness in self._awaited or not self._pending.has_room_for(call):
             return None
         self._awaited.add(likeness)

@@ -61,6 +61,9 @@ class ShadowRun(Analysis):
         swept = {row["change"].partition("@")[0]: row["configs"] for row in bad if row.get("configs")}
         for finding in result.findings:
             kernels = dict.fromkeys(change.partition("@")[0] for change in finding.changes)
+            # A wrong gradient reaches every rank, and the kernel's own calls show where it arises.
+            own = {rank for row in bad if row["change"] in finding.changes for rank in row.get("ranks", [])}
+            finding.ranks = sorted(own) or finding.ranks
             finding.configs = [row for kernel in kernels for row in swept.get(kernel, [])]
 
     def recheck_job(self, view: JournalView, finding: Finding) -> Job[Any] | None:

@@ -25,6 +25,7 @@ from kbisect.execution.calls import Call, copied_argument
 from kbisect.execution.checks import KernelChecks, judge_call, odd_layout
 from kbisect.execution.lockstep import has_weights
 from kbisect.execution.ops import TorchOp
+from kbisect.execution.unsharded import is_a_rank, stand_as_rank
 from kbisect.execution.workload import SwapWorkload
 from kbisect.instrument import internals
 from kbisect.model import quirks
@@ -361,7 +362,7 @@ def scripts(worker: Worker, variation: Variation, signature: str) -> list[Script
     site, options = smallest.change.partition("@")[2], worker.order.spec.options
     for call in (smallest.call, _varied(worker, Variation((), ())).call):
         with suppress(InexpressibleError):
-            if argv := loaded.script:
+            if argv := loaded.launched_script if call.rank else loaded.script:
                 tensors = f"{stem}-{len(found)}.pt"
                 found.append(script_within(argv, call, site, loaded.criteria, signature, options, tensors))
     return found
@@ -371,7 +372,8 @@ def _check_scripts(worker: Worker, call: Call, signature: str, tensors: str) -> 
     """Returns a script for a kernel with no original, if its check says what it should have given."""
     assert call.check is not None
     (checks := KernelChecks(call, _criteria(worker, call))).run(call.check)
-    argv, options = worker.workload_as(SwapWorkload).script, worker.order.spec.options
+    loaded, options = worker.workload_as(SwapWorkload), worker.order.spec.options
+    argv = loaded.launched_script if call.rank else loaded.script
     with suppress(InexpressibleError):
         if isinstance(call.replacement, TorchOp):
             return [op_script(checks.judged, checks.criteria, signature, tensors)]
@@ -387,6 +389,8 @@ def _varied(worker: Worker, variation: Variation) -> Captured:
     worker.reporter.send(Progress("loading", Verdict(Status.PASS)))  # which stops the clock
     worker.workload_as(SwapWorkload).apply_settings(worker.job.on)
     captured = Captured.load(worker.scratch / worker.job.needs)
+    if captured.call.rank and not is_a_rank():
+        stand_as_rank(*captured.call.rank)
     if captured.call.check:
         internals.run_eagerly()  # as it was when it was checked
     vary(captured.call, captured.axes, variation)

@@ -70,6 +70,7 @@ class LoadedPair(LoadedCommand):
         )
         traits.kept = list(dict.fromkeys([*traits.kept, *bad.kept, *bad.stuck]))
         traits.watched, traits.draws = sorted({*traits.watched, *bad.watched}), traits.draws or bad.draws
+        traits.spans_layouts = traits.is_distributed or bad.is_distributed
         traits.compiles |= traits.has_reference and bad.compiles
         # A trial must get as far as the bad command's trouble.
         traits.steps = traits.steps and max(traits.steps, bad.steps or 0, bad.trouble_at or 0)

@@ -19,14 +19,19 @@ class Effects:
     """Each difference's effect, as far as the observations show it. `need` is the next trial that would show more."""
 
     def __init__(
-        self, problem: Problem, observations: Sequence[Observation], verdict_of: Callable[[int], Verdict]
+        self,
+        problem: Problem,
+        observations: Sequence[Observation],
+        verdict_of: Callable[[int], Verdict],
+        launcher: int = 0,
     ) -> None:
-        self._base, self._verdict_of = problem.pinned, verdict_of
+        """`launcher` is the bit of the change that alters the number of ranks, if there is one."""
+        self._base, self._verdict_of, self._launcher = problem.pinned, verdict_of, launcher
         self._first = {seen.on: seen for seen in reversed(observations) if seen.trial > 0}  # the others are guesses
         baselines = [seen for seen in observations if seen.on == self._base and seen.outcome == PASS]
         self._noise = max((seen.margin or 0.0 for seen in baselines), default=0.0)
         self.of: dict[int, Effect | None] = {}  # by the change's bit. None where no trial could say
-        self.splits: list[int] = []  # pairs that give other batches each, and the same samples together
+        self.splits: list[int] = []  # pairs that can only be judged together, as they then give the same samples
         self.need: Need | None = None
         self._everything = (1 << problem.size) - 1 & ~problem.excluded & ~problem.pinned
         try:
@@ -40,7 +45,15 @@ class Effects:
     @property
     def held(self) -> int:
         """The differences that are by design, which the search leaves as the good command has them."""
-        return self._with(*BY_DESIGN_EFFECTS) | sum(bit for bit in self.of if any(bit & each for each in self.splits))
+        return (self._with(*BY_DESIGN_EFFECTS) | sum(self.splits)) & ~self.carried
+
+    @property
+    def carried(self) -> int:
+        """The first pair that is right together. It stays on in the search, since another fault may need it."""
+        return next((each for each in self.splits if not self.fails(each)), 0)
+
+    def fails(self, changes: int) -> bool:
+        return any(effect and effect.is_fault for bit, effect in self.of.items() if bit & changes)
 
     def _with(self, *effects: Effect | None) -> int:
         return sum(bit for bit, effect in self.of.items() if effect in effects)
@@ -82,8 +95,14 @@ class Effects:
     def _find_splits(self) -> None:
         """Finds the pairs that only split a step's samples another way, as a batch size and an accumulation do."""
         data = [1 << place for place in members(self._with(Effect.DATA))]
-        for pair in map(sum, itertools.islice(itertools.combinations(data, 2), _MOST_PAIRS)):
+        pairs = list(map(sum, itertools.combinations(data, 2)))
+        # More ranks may be wrong by themselves, and right with the option that tells the script how to use them.
+        if self.fails(self._launcher):
+            pairs += [self._launcher | bit for bit in self.of if bit != self._launcher]
+        for pair in pairs[:_MOST_PAIRS]:
             effect = self._effect(pair)
+            if effect and effect.is_fault and self.fails(pair):
+                continue
             if effect and effect not in BY_DESIGN_EFFECTS and not any(pair & each for each in self.splits):
                 self.splits.append(pair)
                 self.of |= {1 << place: effect for place in members(pair)}
@@ -92,23 +111,29 @@ class Effects:
 class PairSearch:
     """The planner of a good and a bad command: the baseline, then each difference's effect, and then the search."""
 
-    def __init__(self, problem: Problem, verdict_of: Callable[[int], Verdict]) -> None:
-        self._problem, self._verdict_of = problem, verdict_of
+    def __init__(self, problem: Problem, verdict_of: Callable[[int], Verdict], launcher: int = 0) -> None:
+        self._problem, self._verdict_of, self._launcher = problem, verdict_of, launcher
 
     def plan(self, observations: Sequence[Observation]) -> Plan:
-        problem, effects = self._problem, Effects(self._problem, observations, self._verdict_of)
+        problem, effects = self._problem, Effects(self._problem, observations, self._verdict_of, self._launcher)
         if effects.need:
             unknown = (1 << problem.size) - 1 & ~problem.excluded & ~problem.pinned & ~sum(effects.of)
             return Plan(effects.need.request, activity=_ACTIVITY, expected=unknown.bit_count() + 8, suspects=unknown)
-        plan = self._searched(observations, effects.held)
-        for pair in (each for each in effects.splits if not plan.request and self._fails(effects, each)):
+        plan = self._searched(observations, effects)
+        for pair in (each for each in effects.splits if not plan.request and effects.fails(each)):
             own = self._as_one(observations, pair)
             plan = replace(own, discoveries=plan.discoveries + own.discoveries, doubts=plan.doubts + own.doubts)
         return plan
 
-    def _searched(self, observations: Sequence[Observation], held: int) -> Plan:
-        search = Search(replace(self._problem, excluded=self._problem.excluded | held))
-        return search.plan([seen for seen in observations if not seen.on & held])
+    def _searched(self, observations: Sequence[Observation], effects: Effects) -> Plan:
+        problem, held, carried = self._problem, effects.held, effects.carried
+        search = Search(replace(problem, excluded=problem.excluded | held, pinned=problem.pinned | carried))
+        plan = search.plan([seen for seen in observations if seen.on & (held | carried) == carried])
+        found = [
+            each if effects.fails(each.changes) else replace(each, changes=each.changes | carried)
+            for each in plan.discoveries
+        ]
+        return replace(plan, discoveries=found)
 
     def _as_one(self, observations: Sequence[Observation], pair: int) -> Plan:
         """Returns the plan that proves a pair to fail. Neither can be judged alone, so they are one change."""
@@ -120,7 +145,3 @@ class PairSearch:
         request = plan.request and plan.request._replace(on=base | pair * plan.request.on)
         discoveries = [replace(each, changes=pair) for each in plan.discoveries]
         return Plan(request, activity=plan.activity, suspects=pair, discoveries=discoveries, doubts=plan.doubts)
-
-    @staticmethod
-    def _fails(effects: Effects, pair: int) -> bool:
-        return any(effect and effect.is_fault for bit, effect in effects.of.items() if bit & pair)

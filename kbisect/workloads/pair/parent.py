@@ -20,6 +20,7 @@ from kbisect.process.jobs import Preloaded, RunTrial
 from kbisect.process.messages import Imported, Note
 from kbisect.search.model import Plan
 from kbisect.search.planner import Planner
+from kbisect.workloads.pair.differences import LAUNCHER
 from kbisect.workloads.pair.effects import Effects, PairSearch
 from kbisect.workloads.pair.traits import PairTraits
 from kbisect.workloads.pair.words import Words
@@ -83,7 +84,7 @@ class CommandPair(Command):
     def planner(self, view: JournalView) -> Planner | None:
         options = view.session.state.options
         return (
-            PairSearch(view.problem, view.verdict_of)
+            PairSearch(view.problem, view.verdict_of, _launcher(view))
             if view.traits.has_reference and not (options.only or options.manual)
             else None
         )
@@ -126,7 +127,8 @@ class CommandPair(Command):
             view.observe(each) for each in trials if not (each.variant or each.set_aside or view.is_current(each))
         ]
         is_rechecked = view.session.history.recheck_after is not None
-        return Effects(view.problem, [*view.observations, *(outdated if is_rechecked else [])], view.verdict_of)
+        observations = [*view.observations, *(outdated if is_rechecked else [])]
+        return Effects(view.problem, observations, view.verdict_of, _launcher(view))
 
     def _next_command(self, changes: list[ChangeInfo]) -> str:
         """Returns the command that goes on from a package to its first bad release."""
@@ -146,9 +148,19 @@ class CommandPair(Command):
         coverage["kernels"] = [
             CoveredKernel(id=each, calls=None, against=REFERENCE) for each in (*traits.kept, *traits.stuck)
         ]
+        if (launcher := _launcher(view)) & self._effects(view).held and (verdict := view.worst_at(launcher)):
+            return (
+                f"The two layouts were not compared: with the launcher, {verdict.detail.partition(', so ')[0]}. Give "
+                "both the same initial weights and the same samples in each step, and turn dropout off."
+            )
         if not traits.bad_trouble:
             return ""
         return (
             f"The bad command fails as it stands ({traits.bad_trouble}), but not with the differences that are by "
             "design held equal. Put those in both commands to search the rest."
         )
+
+
+def _launcher(view: JournalView) -> int:
+    """Returns the bit of the launcher's change, if that may alter the number of ranks."""
+    return view.session.mask([LAUNCHER]) & view.allowed if view.traits_as(PairTraits).spans_layouts else 0

@@ -27,9 +27,11 @@ from kbisect.model.changes import ChangeInfo, Flag
 from kbisect.model.failures import own_fault
 from kbisect.model.options import Options
 from kbisect.model.places import BOOT, CHECKOUTS, PACKAGE, booting, content_hash, files_under, is_local_file
+from kbisect.model.ranks import drift
 from kbisect.model.trial import CompileStats, Status, Verdict, WrittenFile
+from kbisect.oracle import limits
 from kbisect.process.jobs import Calibrate, Calibration, Description, Interposed, RunTrial, Worker
-from kbisect.process.messages import Imported, Note, Wrote
+from kbisect.process.messages import Imported, Note, Progress, Wrote
 from kbisect.wire import Tagged
 from kbisect.workloads.script.command_run import CommandRun, Invocation, judge, script_words
 from kbisect.workloads.script.discovery import (
@@ -75,6 +77,10 @@ class LoadedCommand(SwapWorkload):
     @property
     def script(self) -> list[str] | None:
         return words if (words := script_words(self.argv)) and words[0] != "-m" else None
+
+    @property
+    def launched_script(self) -> list[str] | None:
+        return next((self.argv[place:] for place, word in enumerate(self.argv) if word.endswith(".py")), None)
 
     def check(self) -> None:
         argv = self.argv
@@ -188,6 +194,9 @@ class LoadedCommand(SwapWorkload):
             for package in summary.trackers:
                 reporter.send(Note(f"Trials send nothing through {package}. --allow-uploads leaves it on."))
         probed = [event for event in run.events if isinstance(event, Probed)]
+        reports = {int(each.rank): each.weights for each in probed if each.weights and each.rank}
+        if row := drift(reports, limits.DRIFT):
+            reporter.send(Progress(row["change"], Verdict(Status.PASS, sites=[row])))
         arrived = {event.name for event in run.events if isinstance(event, FlagArrived)}
         given = {change: how.name for change, how in flags.items() if not how.discovered}
         astray = {change for change in job.on if change in given and given[change] not in arrived}

@@ -58,7 +58,8 @@ class CommandTraits(Traits):
     first_failure: tuple[str, str] | None = None  # the signature and the detail, if the first run failed
     must_be_compared: bool = False  # it uses torch, and the user has chosen no other rule
     trains: bool = False
-    is_sharded: bool = False
+    is_distributed: bool = False  # its processes are ranks
+    spans_layouts: bool = False  # a trial's ranks may be others than the reference's
     libraries: list[str] = field(default_factory=list)  # for a template to import
     why_not_compared: str = ""  # although it should have been
     is_probed: bool = False
@@ -120,6 +121,7 @@ def learn(
     traits.watched = sorted({name for each in homes for name in each})
     traits.idle = _idle_patches([swap for each in probed for swap in each.idle], swaps)
     traits.was_cut, traits.draws = any(each.was_cut for each in probed), any(each.draws for each in probed)
+    traits.is_distributed = any(each.rank is not None for each in probed)
     traits.trains = any(each.is_training for each in reached)
     last_step = max((each.step for each in reached if each.is_training == traits.trains), default=0)
     # With --steps, the first run goes on past them only to see whether training begins.
@@ -132,9 +134,8 @@ def learn(
     if may_compare:
         traits.why_not_compared = next((each.why for each in events if isinstance(each, Unprobed)), "")
         traits.must_be_compared = bool(traits.why_not_compared) or any("torch" in each.packages for each in summaries)
-        traits.is_sharded = any(each.is_sharded for each in probed)
         has_calls = any(each.verdict.steps.get("calls") for each in probed)
-        traits.has_reference = has_passed and has_calls and not traits.is_sharded
+        traits.has_reference = has_passed and has_calls
     if traits.has_reference:
         traits.compiles = any(each.compile["graphs"] for each in summaries)
     troubles = [] if traits.first_nan is None else [traits.first_nan + 1]

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from kbisect import wire
+from kbisect.model.ranks import RankWeights
 from kbisect.model.trial import CompileStats, Verdict
 from kbisect.process.messages import Decided, Interpreter, Note, Phase, Progress
 
@@ -20,6 +21,18 @@ class ProcessEvent(Struct):
 
 class ProcessStarted(ProcessEvent, tag="start"):
     pass
+
+
+class Joined(ProcessEvent, tag="joined"):
+    """The process has become a rank of a process group."""
+
+    size: int
+
+
+class OwnOutput(ProcessEvent, tag="output"):
+    """A rank waits to write its output to this pipe, in the trial's folder."""
+
+    name: str
 
 
 class PhaseEntered(ProcessEvent, tag="phase"):
@@ -114,11 +127,12 @@ class Probed(ProcessEvent, tag="probed"):
     has_ties: bool = False
     was_ended: bool = False  # kbisect ended the process, which other ranks may take for a failure
     process: str = ""  # the name of its tape
+    is_in_another_layout: bool = False  # it has been judged by the tapes of all the reference's ranks
+    weights: RankWeights | None = None  # in the run of the checks
     idle: list[FoundSwap] = []  # the patches that never ran. Of the first run, like all that follows
     watched: list[str] = []  # the libraries' modules in which a class that is no module has been rebound
     libraries: list[str] = []
     is_library_aliased: bool = False  # a library imports what has been rebound, so no template may import it
-    is_sharded: bool = False  # it trains weights of which each rank holds a part
     draws: bool = False  # random numbers, inside a call of a model
 
 
@@ -133,6 +147,8 @@ class Summary(ProcessEvent, tag="summary"):
 
 AnyEvent = (
     ProcessStarted
+    | Joined
+    | OwnOutput
     | PhaseEntered
     | FlagSet
     | FlagArrived

@@ -15,7 +15,7 @@ from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import CHANGES, Options, option, require_count
 from kbisect.model.result import Result
 from kbisect.model.sections import ORIGINAL, REFERENCE, Coverage, CoveredKernel
-from kbisect.model.trial import KernelUse, Status, Verdict
+from kbisect.model.trial import Check, KernelUse, Status, Verdict
 from kbisect.process.jobs import Preloaded, RunTrial
 from kbisect.search.model import Plan, Request
 from kbisect.workloads.script.discovery import CHECKS, DISCOVERY, OWN_HASH_SEED, CommandTraits, TakeCensus
@@ -119,11 +119,6 @@ class Command(Workload):
             return ""
         if traits.why_not_compared:
             return f"No tensor was compared: {traits.why_not_compared}. --no-compare judges it by its exit status."
-        if traits.is_sharded:
-            return (
-                "No tensor was compared: kbisect cannot keep weights in step that FSDP or tensor parallelism has "
-                "sharded. Hunt without the sharding, or give --metric or --no-compare."
-            )
         if traits.has_reference or traits.first_failure:
             return "No tensor was compared, for want of a reference. --no-compare judges it by its exit status alone."
         return (
@@ -144,6 +139,8 @@ class Command(Workload):
             return "It makes backward passes, and none could be compared. Use `backward()`, or give --no-compare."
         if traits.idle and not (taken.kernels or view.present or traits.compiles):
             return f"{name_some(traits.idle)} never ran, so nothing was judged. Use inputs that reach it, or --steps."
+        if reason := _why_ranks_drift(view):
+            return reason
         names = {_name(each["id"]) for each in coverage["kernels"]}
         unmet = [each for each in view.session.state.options.references if each.rpartition(".")[2] not in names]
         coverage["never_ran"] += unmet
@@ -166,6 +163,18 @@ class Command(Workload):
     def is_editable(self, view: JournalView, flag: ChangeInfo) -> bool:
         plan = view.traits_as(CommandTraits).plans.get(flag.id)
         return not (plan and plan.discovered)
+
+
+def _why_ranks_drift(view: JournalView) -> str:
+    checks = view.side_trial(CHECKS)
+    for row in checks.verdict.sites if checks else ():
+        is_in_doubt = row.get("check") == Check.REPLICAS and row["status"] == Status.INVALID
+        if is_in_doubt and not view.session.state.options.trusts(row["change"]):
+            return (
+                f"The ranks drift apart: {row['detail']}. If they are meant to, give --trust {Check.REPLICAS}. "
+                "Otherwise hold them against one process, with --good."
+            )
+    return ""
 
 
 def census(view: JournalView, on: int) -> Verdict:

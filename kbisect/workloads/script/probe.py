@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, NoReturn, Self
+from typing import ClassVar, NoReturn, Self, cast
 
 import numpy as np
 import torch
@@ -29,12 +29,14 @@ from kbisect.execution.workload import SwapWorkload
 from kbisect.instrument import internals
 from kbisect.instrument.internals import without_dispatch_modes
 from kbisect.instrument.patches import after_import, patch
+from kbisect.instrument.ranks import this_rank
 from kbisect.model import quirks
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle.conditions import Conditions
 from kbisect.oracle.heads import Judge, Recorder, StopRun
+from kbisect.oracle.parallel import Layout, LayoutJudge, ReplicaWatch
 from kbisect.oracle.splits import SplitJudge
-from kbisect.oracle.tape import BACKWARD, Tape
+from kbisect.oracle.tape import BACKWARD, BEFORE_UPDATE, Tape
 from kbisect.oracle.tolerance import Criteria
 from kbisect.process.child.preparations import import_ahead
 from kbisect.process.jobs import Calibrate, ComputeReference, Interposed, Interposition, RunTrial, Worker
@@ -48,6 +50,8 @@ from kbisect.workloads.script.swap_lines import listed, with_its_line
 
 # A script may fail in its first validation, or check itself at its end. Its first run gets this long to reach that.
 _GRACE_SECONDS = 20.0
+_SECONDS_FOR_PEERS = 5.0
+_PROCESS = "process"  # begins the name of each tape, where two commands may run different scripts
 _WORDS = "words"  # a file in a tape's folder, with the arguments of the process that recorded it
 
 
@@ -161,10 +165,13 @@ class Probe:
             steps.held.enter_context(interposition.running(self.board.lifted, self._aside))
         elif self._census:
             steps.held.enter_context(self._census.running())
+            if this_rank().size > 1 and job.is_trial:
+                steps.head, steps.wrappers = ReplicaWatch(), self._watch.registry.wrappers
         elif self._is_compared and not self.given.is_first:
-            self._process = claim_tape(self.worker.reference, self.worker.folder, isinstance(job, ComputeReference))
+            self._process = claim_tape(self.worker)
             self.driver = driver = replace(Driver.of(self.worker, self._process), board=self.board)
             tape, criteria = Tape(self.worker.reference / self._process), loaded.criteria
+            steps.wrappers = self._watch.registry.wrappers if self.traits.spans_layouts else None
             if isinstance(job, Calibrate):
                 steps.head = driver.calibrator(tape, criteria, job.flip)
             else:
@@ -175,13 +182,29 @@ class Probe:
         on, traits = set(self.job.on), self.traits
         has_kernels = bool(on.difference(traits.plans, traits.remedies))
         criteria = replace(criteria, is_repeat=self.is_reference_again, allows_autocast=has_kernels)
-        judge = self.driver.judge(tape, criteria, kind=SplitJudge if on.intersection(traits.given) else Judge)
+        if layout := self._layout():
+            tape = layout.tapes[layout.rank % len(layout.tapes)]
+            judge = self.driver.judge(tape, criteria, kind=LayoutJudge)
+            cast(LayoutJudge, judge).layout = layout
+        else:
+            judge = self.driver.judge(tape, criteria, kind=SplitJudge if on.intersection(traits.given) else Judge)
         judge.goes_on = self.given.runs_on
         if on.intersection(traits.given):
             judge.conditions = Conditions(allows_precision=bool(criteria.precision))
         if self._is_eager:
             self.driver.watch_swaps(RandomSwaps(self.driver, tape.has(BACKWARD)).around if traits.draws else None)
         return judge
+
+    def _layout(self) -> Layout | None:
+        """Returns the ranks of both sides, if this trial's may be laid out otherwise than the reference's."""
+        if not (self.traits.spans_layouts and self.job.on):
+            return None
+        rank, ranks = this_rank(), (self.worker.reference / f"{_PROCESS}-{each}" for each in itertools.count())
+        folders = list(itertools.takewhile(Path.exists, ranks))
+        tapes = [Tape(each) for each in folders or [self.worker.reference / f"{_PROCESS}-MainProcess"]]
+        if (rank.number is None and not folders) or BEFORE_UPDATE.format(0) not in tapes[0].named:
+            return None
+        return Layout(int(rank.number or 0), rank.size, self.worker.folder, tapes, self.traits.draws)
 
     def _is_on(self, swap: str) -> bool:
         """Whether a swap is on. One that the first run did not make is part of whichever given change brings it in."""
@@ -231,10 +254,11 @@ class Probe:
         if not self.given.grace_until or (self.given.are_steps_given and self.steps.trains):
             return False
         # A rank that left by its own clock would fail the others, so the first names a step at which all do.
-        path = self.worker.folder / f"last-step-{os.getppid() if 'RANK' in os.environ else os.getpid()}"
+        is_rank = this_rank().number is not None
+        path = self.worker.folder / f"last-step-{os.getppid() if is_rank else os.getpid()}"
         if time.time() > min(self._limit_met + _GRACE_SECONDS, self.given.grace_until):
             with suppress(FileExistsError):
-                path.symlink_to(str(done + (2 if "RANK" in os.environ else 0)))
+                path.symlink_to(str(done + (2 if is_rank else 0)))
         return not path.is_symlink() or done < int(os.readlink(path))
 
     @contextmanager
@@ -262,7 +286,16 @@ class Probe:
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
+        if was_cut:
+            self._await_peers()
         os._exit(0)
+
+    def _await_peers(self) -> None:
+        """Waits for the other ranks to reach the last step too, since one may still be reading from this one."""
+        rank, give_up = this_rank(), time.monotonic() + _SECONDS_FOR_PEERS
+        (self.worker.folder / f"left-{rank.number}").touch()
+        while rank.count and len(list(self.worker.folder.glob("left-*"))) < rank.size and time.monotonic() < give_up:
+            time.sleep(0.01)
 
     def _end(self, was_cut: bool = False, was_ended: bool = False) -> None:
         if self._has_ended or self._pid != os.getpid():
@@ -291,12 +324,14 @@ class Probe:
         verdict.steps, ran = self.steps.counts, self.board.ran
         probed = Probed(0, 0, None, verdict, ran, was_cut or bool(self._limit_met), head.tape.has_ties)
         probed.was_ended, probed.process = was_ended, self._process
+        probed.is_in_another_layout = isinstance(head, LayoutJudge)
+        probed.weights = head.report(this_rank().kinds) if isinstance(head, ReplicaWatch) else None
         if self.given.is_first:
             self._report_step()
             probed.idle = [swap for name, swap in self._found.items() if name not in ran]
             probed.watched = [each.home for each in self._watch.other_classes.values()]
             probed.libraries = self._watch.libraries
-            probed.draws, probed.is_sharded = self.steps.has_drawn, self.steps.is_sharded and self.steps.trains
+            probed.draws = self.steps.has_drawn
             probed.is_library_aliased = self._watch.is_library_aliased
         fields = wire.to_builtins(probed)
         self._report("probed", **{name: fields[name] for name in fields.keys() - {"type", "pid", "time", "rank"}})
@@ -308,15 +343,15 @@ def warm_up(traits: CommandTraits) -> None:
     import_ahead(["torch.fx.experimental.symbolic_shapes", *traits.libraries])
 
 
-def claim_tape(reference: Path, trial: Path, is_recording: bool) -> str:
+def claim_tape(worker: Worker) -> str:
     """Returns the name of this process's tape, which no other process of this trial gets.
 
     Processes of one script and rank go by their arguments, and where those are alike or new, by the order in which
     they begin.
     """
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    rank = torch.distributed.get_rank() if is_distributed else os.environ.get("RANK")
-    script = os.path.basename(getattr(sys.modules["__main__"], "__file__", "python"))
+    reference, trial, is_recording = worker.reference, worker.folder, isinstance(worker.job, ComputeReference)
+    rank, script = this_rank().number, os.path.basename(getattr(sys.modules["__main__"], "__file__", "python"))
+    script = _PROCESS if worker.order.spec.source.value.has_two_sources else script
     stem, words = f"{script}-{multiprocessing.current_process().name if rank is None else rank}", ascii(sys.argv[1:])
 
     def name(number: int) -> str:

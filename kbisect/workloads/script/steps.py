@@ -16,7 +16,6 @@ from kbisect.changes.module_registry import is_wrapper
 from kbisect.execution.lockstep import Lockstep
 from kbisect.instrument.internals import uncompiled, untraced
 from kbisect.instrument.patches import patch
-from kbisect.model import quirks
 from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
 from kbisect.oracle.finiteness import first_not_finite
 from kbisect.oracle.heads import Judge, Player, Recorder
@@ -39,7 +38,6 @@ class ScriptSteps(Lockstep):
     must_repeat: bool = False  # this is the reference again, so its batches must be the same
     has_begun: bool = False
     has_drawn: bool = False
-    is_sharded: bool = False
     model_calls: int = 0
 
     def install(self) -> None:
@@ -95,7 +93,6 @@ class ScriptSteps(Lockstep):
                 self.before_call()
                 for model in [] if is_module else self.models():
                     self._know(model)
-                self.is_sharded |= is_module and any(quirks.is_sharded(each) for each in called.parameters())
             self.model_calls += counts
             if self.head.is_wide and not is_module and not self.head.is_at(CALL):
                 # It holds a backward pass, so only the calls inside it can be wide. It is met as it ends.
@@ -136,6 +133,10 @@ class ScriptSteps(Lockstep):
         if self.on_nan and is_telling and first_not_finite(observed.results, counts_inf=False):
             self.on_nan()
         return super()._meet(kind, site, observed)
+
+    def _meet_optimizers(self) -> None:
+        with self.guarded():
+            super()._meet_optimizers()
 
     @untraced
     def _update(self) -> None:
