@@ -38,6 +38,17 @@ def run(
     return hunts.hunt_to_the_end(hunts.start_session(_workload(path, store), options, store, name), lambda _: None)
 
 
+def monitor(
+    command: list[str], *, stop: bool = False, name: str | None = None, sessions: PathLike | None = None, **options: Any
+) -> Result:
+    """Run a real job once, whole, as `kbisect monitor` does. See the result's `alarms` and `monitored`."""
+    from kbisect import monitoring
+    from kbisect.session.store import Store
+
+    session = monitoring.start(list(map(str, command)), options, Store(sessions), name)
+    return monitoring.watch(session, stop, lambda _: None)
+
+
 def diff(
     target: PathLike | list[str] | None = None,
     *,

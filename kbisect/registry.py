@@ -5,6 +5,7 @@ from kbisect.analyses.culprit_kernels import KernelsOfACulprit
 from kbisect.analyses.diagnose import EachKernelAlone
 from kbisect.analyses.divergence.parent import FirstDivergenceFinder
 from kbisect.analyses.kernels.parent import KernelChecker
+from kbisect.analyses.late_step import LateStep, SampleShrinker
 from kbisect.analyses.patcher import PatcherControl
 from kbisect.analyses.sanitize.parent import Sanitizer
 from kbisect.analyses.shadow.parent import ShadowRun
@@ -14,6 +15,7 @@ from kbisect.workloads.autokernel.parent import Workspace
 from kbisect.workloads.cuda.parent import CudaKernels
 from kbisect.workloads.hunt_file.parent import DemoHunt, HuntFile
 from kbisect.workloads.kernelbench.parent import Solutions
+from kbisect.workloads.monitor.parent import MonitoredCommand
 from kbisect.workloads.ordered.parent import OrderedCommand, OrderedHuntFile
 from kbisect.workloads.pair.parent import CommandPair
 from kbisect.workloads.script.parent import Command
@@ -28,8 +30,10 @@ WORKLOADS: list[type[Workload]] = [
     OrderedHuntFile,
     OrderedCommand,
     CommandPair,
+    MonitoredCommand,
 ]
 ANALYSES: list[type[Analysis]] = [
+    LateStep,
     FirstDivergenceFinder,
     ShadowRun,
     KernelChecker,
@@ -40,4 +44,5 @@ ANALYSES: list[type[Analysis]] = [
     GraphCaches,
     Locator,
     Shrinker,
+    SampleShrinker,
 ]

@@ -3,21 +3,24 @@
 import os
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Context, Exit, Option
 
-from kbisect import hunts
+from kbisect import hunts, monitoring
 from kbisect.cli.options import WORKED, Dtype, Good, MovedHunt, Name, SessionName, Shared, Tui, flag, with_shared
 from kbisect.cli.output import ProgressPrinter, ask_secrets, ask_verdict, print_result, say
 from kbisect.demos import find_demo
 from kbisect.engine.parts import Workload
 from kbisect.errors import UsageError
+from kbisect.export.wording import alarm_line
 from kbisect.hunts import current_result
 from kbisect.model.assignments import read_configurations, read_flags
 from kbisect.model.options import CHANGES, fuzz_settings
 from kbisect.model.result import Outcome, Result
+from kbisect.model.sections import Alarm
 from kbisect.session.session import Session
 from kbisect.session.store import is_session
 from kbisect.workloads.hunt_file.parent import HuntFile
@@ -67,6 +70,29 @@ def run(
 
 
 @with_shared
+def monitor(
+    shared: Shared,
+    context: Context,
+    words: Annotated[list[str] | None, Argument(metavar="-- COMMAND...", help="The job, as you always run it.")] = None,
+    stop: Annotated[bool, Option("--stop", help="End the job at the first alarm, before its update.")] = False,
+    name: Name = None,
+) -> None:
+    """Run the real job once, whole, and catch each step at which something goes wrong."""
+    if words or not context.obj:
+        raise UsageError("Give the job after --, as in `kbisect monitor -- python train.py`.")
+    session = monitoring.start(context.obj, shared.hunt_options, shared.store, name)
+    say((f"Watching. `kbisect tui {shlex.quote(session.name)}` shows it in another terminal.", "dim"), error=True)
+
+    def tell(alarm: Alarm) -> None:
+        say(("kbisect: ", "bold red"), alarm_line(alarm), error=True)
+
+    result = monitoring.watch(session, stop, tell, output=2 if shared.json else None)
+    with suppress(OSError):  # the terminal may have gone during a long job
+        print_result(result, shared.json)
+    raise Exit(monitoring.exit_code(result))
+
+
+@with_shared
 def tui(
     shared: Shared,
     target: Annotated[
@@ -95,8 +121,11 @@ def resume(
     tui: Tui = False,
     salvage: Annotated[bool, Option("--salvage", help="Skip the damaged records of the journal.")] = False,
     hunt: MovedHunt = None,
+    alarm: Annotated[int | None, flag("N", "Of a monitored job: hunt this alarm's step. Default: the first.")] = None,
 ) -> None:
     """Go on with a saved hunt: in the app on a terminal, plain otherwise."""
+    if alarm is not None:
+        session = str(monitoring.session_for(shared.store.find(session), alarm))
     if tui:
         require_terminal()
     in_app = tui or (is_terminal() and not shared.json)

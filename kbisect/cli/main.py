@@ -16,7 +16,12 @@ from kbisect.errors import KbisectError
 
 # By default the collector takes a third of the time that a long session needs to open.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
-_TAKE_A_COMMAND = ("run", "diff", "init")  # the words after `--` are not ours to parse, and go in the context
+_TAKE_A_COMMAND = (
+    "run",
+    "monitor",
+    "diff",
+    "init",
+)  # the words after `--` are not ours to parse, and go in the context
 
 
 app = typer.Typer(
@@ -26,7 +31,7 @@ app = typer.Typer(
 )
 
 for panel, commands in {
-    "Hunt": (hunts.tui, hunts.run, hunts.fuzz, hunts.resume),
+    "Hunt": (hunts.tui, hunts.run, hunts.monitor, hunts.fuzz, hunts.resume),
     "After the finding": (findings.diff, findings.recheck, findings.repro, findings.report, findings.bundle),
     "Kernels": (kernels.verify, kernels.eval, kernels.validate, kernels.mutate),
     "Sessions": (sessions.sessions, sessions.show, sessions.mark),

@@ -24,7 +24,7 @@ from kbisect.model.result import Finding, FindingKind, Result
 from kbisect.model.sections import ORIGINAL, Coverage, CoveredKernel
 from kbisect.model.traits import Traits
 from kbisect.model.trial import Status, Verdict
-from kbisect.process.jobs import ComputeReference, Description, Job, JobState, RunTrial, Source
+from kbisect.process.jobs import ComputeReference, Description, Job, JobState, Replay, RunTrial, Source
 from kbisect.process.local import LocalRunner
 from kbisect.process.messages import Imported, Note
 from kbisect.process.runner import Limit, Task
@@ -45,8 +45,10 @@ class ReproContext:
 
     def run(self, job: Job[R], on: int) -> JobState[R]:
         limit = self._limit if job.is_trial else timeouts.preparation_limit(None)
+        if (step := self.witness.replayed) is not None:
+            job.replay = Replay(step, str(self.view.session.folder.absolute()))
         if job.reads_reference and self.view.traits.has_reference and not self.runner.has(job.reference):
-            self.run(ComputeReference(subject=job.subject, sizes=job.sizes), 0)
+            self.run(ComputeReference(subject=job.subject, sizes=job.sizes, replay=job.replay), 0)
         job = self.view.with_changes(job, on)
         return job.trials(self.runner.run(Task(job, limit)))[0][1]
 

@@ -196,6 +196,7 @@ class Scheduler:
             speculative=running.speculative,
             variant=variant,
             at=job.at,
+            replayed=job.replay and job.replay.step,
             instrumented=job.is_instrumented,
             set_aside=set_aside,
             in_turn=running.request.in_turn,

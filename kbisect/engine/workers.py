@@ -258,7 +258,7 @@ def prepare_reference(workers: Workers, job: Job[Any], running: list[Job[Any]]) 
         workers.status("")
     if is_optional and failed and failed.verdict and not job.focus:
         workers.load().discard(job.reference)
-        if not job.sizes:
+        if not job.is_shrunk:
             is_a_test = not workers.view.traits.has_reference
             rule = "their numbers are judged, against the baseline's spread" if is_a_test else "how they end is judged"
             workers.note(
@@ -270,7 +270,7 @@ def prepare_reference(workers: Workers, job: Job[Any], running: list[Job[Any]]) 
         workers.references.add(job.reference)
     elif running and _ran_out_of_memory(failed):
         return failed  # to be tried again alone
-    elif failed.verdict and (job.sizes or (job.subject and not job.at)):
+    elif failed.verdict and (job.is_shrunk or (job.subject and not job.at)):
         whose = "The problem itself" if job.subject else "At these sizes the untouched model"
         detail = f"{whose} fails: {failed.verdict.detail}"
         failed.verdict = replace(failed.verdict, status=Status.INVALID, detail=detail, signature="invalid: reference")
@@ -278,35 +278,35 @@ def prepare_reference(workers: Workers, job: Job[Any], running: list[Job[Any]]) 
 
 
 def _compute(workers: Workers, job: Job[Any], is_optional: bool, is_crowded: bool) -> Steps[Task[Any] | None]:
-    subject, sizes, focus = job.subject, job.sizes, job.focus
-    traits, is_main = workers.view.traits, not (subject or sizes)
+    subject, sizes, focus, replay = job.subject, job.sizes, job.focus, job.replay
+    traits, is_main = workers.view.traits, not (subject or job.is_shrunk)
     limit = timeouts.preparation_limit(workers.timeouts.chosen)
-    if not sizes:
+    if not job.is_shrunk:
         workers.status("Computing the reference" + (f" for {Path(subject).stem}" if subject and not job.at else ""))
-    reference = ComputeReference(subject=subject, sizes=sizes, focus=focus)
+    reference = ComputeReference(subject=subject, sizes=sizes, focus=focus, replay=replay)
     task = yield from workers.attempts(reference, limit, refusal_is_fatal=is_main and not is_optional)
     if task.verdict:
         return task
     if task.reply != "cpu":
         workers.load().warms_up = False
     if focus:
-        yield from _in_float64(workers, Calibrate(focus=replace(focus, mode=TraceMode.OWN)))
-        yield from _calibrate(workers, Calibrate(focus=replace(focus, mode=TraceMode.FREE)), False)
+        yield from _in_float64(workers, Calibrate(focus=replace(focus, mode=TraceMode.OWN), replay=replay))
+        yield from _calibrate(workers, Calibrate(focus=replace(focus, mode=TraceMode.FREE), replay=replay), False)
         return None
     if traits.calibrates:
-        starved = yield from _calibrate(workers, Calibrate(subject=subject, sizes=sizes), is_crowded)
+        starved = yield from _calibrate(workers, Calibrate(subject=subject, sizes=sizes, replay=replay), is_crowded)
         if starved:
             return starved
     # In an eager hunt the baseline is the reference's second run. Otherwise that takes a run of its own.
     if (traits.compiles and is_main) or subject or is_optional:
-        second_run = RunTrial(parts=[], keeps_step=is_optional, subject=subject, sizes=sizes)
+        second_run = RunTrial(parts=[], keeps_step=is_optional, subject=subject, sizes=sizes, replay=replay)
         again = yield from workers.attempts(second_run, limit)
         return again if again.verdict and again.verdict.status != Status.PASS else None
     return None
 
 
 def _in_float64(workers: Workers, job: Calibrate) -> Steps[Task[Calibration]]:
-    workers.status("" if job.sizes or job.subject else "Calibrating against float64")
+    workers.status("" if job.is_shrunk or job.subject else "Calibrating against float64")
     limit = timeouts.preparation_limit(workers.timeouts.chosen, in_float64=True)
     task = yield from workers.attempts(job, limit)
     is_refused = task.verdict and task.verdict.status == Status.EXCEPTION
@@ -320,7 +320,7 @@ def _calibrate(workers: Workers, job: Calibrate, is_crowded: bool) -> Steps[Task
         return task
     for sign in (1, -1) if task.reply and task.reply.has_ties else ():
         yield from workers.attempts(replace(job, flip=sign), task.limit)
-    if job.sizes:
+    if job.is_shrunk:
         return None
     model = f"The model of {Path(job.subject).stem}" if job.subject else "The model"
     if task.verdict:

@@ -44,7 +44,7 @@ from kbisect.oracle.leaves import (
     narrowest,
 )
 from kbisect.oracle.reference import Reference
-from kbisect.oracle.shards import own_parts, placements_of, shards_of
+from kbisect.oracle.shards import own_parts, placements_of, shards_of, share_out, summed
 from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, EventKind, Tape
 from kbisect.oracle.weights import Matching, Weights, print_of
 
@@ -112,6 +112,10 @@ class Lockstep:
     @property
     def known_models(self) -> list[torch.nn.Module]:
         return list(self._models)
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [optimizer for each in self._optimizers if (optimizer := each()) is not None]
 
     @property
     def trains(self) -> bool:
@@ -371,7 +375,8 @@ class Lockstep:
 
     def _meet_gradients(self, roots: Any, weights: Weights, gradients: Weights, others: Leaves | None = None) -> None:
         """Meets a backward pass, and overwrites `gradients` with the reference's, to keep the optimizer in step."""
-        whole, placements = weights, placements_of(_named(GRADIENT, gradients))
+        terms, totals = gradients, {name: summed(each) for name, each in gradients.items()}
+        whole, gradients, placements = weights, totals, placements_of(_named(GRADIENT, totals))
         weights, gradients = own_parts(whole), own_parts(whole, gradients)
         # A gradient that FSDP has yet to shard goes with no shard of the weights.
         gradients = {
@@ -389,6 +394,8 @@ class Lockstep:
         if reference := self._meet(BACKWARD, 0, observed):
             strided = {name: each for name, each in gradients.items() if each.layout == torch.strided}
             self.matching.scatter(_unnamed(GRADIENT, reference.observed.gradients), strided)
+            for name, total in totals.items():
+                share_out(total, terms[name])
         self.counts["backwards"] += roots is not None
         self._has_gradients, self._has_batch = self._has_gradients or bool(gradients), False
         if self.head.is_at(UPDATE):
@@ -404,7 +411,7 @@ class Lockstep:
         closure = kwargs.get("closure", next(iter(args[1:]), None))
         if not callable(closure):
             self._meet_optimizers()
-        elif self.wrappers:
+        else:
 
             def met() -> Any:
                 loss = closure()
@@ -421,7 +428,7 @@ class Lockstep:
         self._has_met_optimizers = True
         with self.oracle():
             weights = self._weights
-            groups = (group for each in self._optimizers if (optimizer := each()) for group in optimizer.param_groups)
+            groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
             ids = {id(each) for group in groups for each in group["params"]}
             held = {name: each for name, each in weights.items() if id(each) in ids}
             gradients = {name: each.grad for name, each in held.items() if each.grad is not None}
@@ -497,6 +504,7 @@ class Lockstep:
                 self.head.lose_step(self.matching.unmatched)
 
     def _meet(self, kind: EventKind, site: int, observed: Observed) -> Any:
+        observed.results = {name: summed(each) for name, each in observed.results.items()}
         observed.placements |= placements_of(observed.results)
         for leaves in (observed.results, observed.gradients):
             leaves |= {name: dense(leaf) for name, leaf in leaves.items()}
@@ -528,7 +536,7 @@ class Lockstep:
     def _weights(self) -> Weights:
         named = [(prefix + name, each) for model, prefix in self._models.items() for name, each in _trained(model)]
         known = {id(weight) for _, weight in named}
-        groups = (group for each in self._optimizers if (optimizer := each()) for group in optimizer.param_groups)
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         optimised = (each for group in groups for each in group["params"])
         others = {id(each): each for each in optimised if id(each) not in known and each.requires_grad}
         return dict(named) | {f"{_LOOSE}{number}": each for number, each in enumerate(others.values())}

@@ -168,7 +168,7 @@ class ModuleWatch:
     @untraced
     def _meet_backward(self, edges: list[Edge], gradient: torch.Tensor | None) -> torch.Tensor | None:
         self._waiting.clear()
-        if gradient is None or not _is_plain(local(gradient)) or torch.is_grad_enabled():
+        if gradient is None or not _is_plain(gradient) or torch.is_grad_enabled():
             return None
         with self.lockstep.oracle():
             for edge in edges:
@@ -231,9 +231,13 @@ class ModuleWatch:
 
 
 def _tensors(value: Any, root: str) -> Leaves:
-    return {name: leaf for name, leaf in named_tensors(value, root).items() if _is_plain(local(leaf))}
+    return {name: leaf for name, leaf in named_tensors(value, root).items() if _is_plain(leaf)}
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
+    """Tells whether a tensor, or this rank's shard of it, can be compared. One term of a sum over ranks cannot."""
+    if any(each.is_partial() for each in getattr(tensor, "placements", ())):
+        return False
+    tensor = local(tensor)
     is_stored = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
     return type(tensor) is torch.Tensor and is_stored and tensor.numel() > 0

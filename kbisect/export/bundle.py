@@ -19,7 +19,7 @@ from kbisect.export.report import render_report
 from kbisect.export.repro import refuse_to_overwrite_sources, run_script, versions, write_standalone
 from kbisect.export.text import unused_path, write_export
 from kbisect.model import secrets
-from kbisect.model.places import files_under, is_user_file
+from kbisect.model.places import CAUGHT, MONITOR, files_under, is_user_file
 from kbisect.session import journal
 from kbisect.session.logs import WRITTEN
 from kbisect.session.session import Session
@@ -176,6 +176,8 @@ def _import_roots(sources: list[Path]) -> set[str]:
 def _extras(session: Session) -> list[Path]:
     """Returns the files of a session that go in only if there is room, such as logs, the smallest first."""
     files = [Path(each) for each in files_under(str(session.folder)) if Path(each).parent.name != WRITTEN]
+    # A caught step holds the user's weights and data.
+    files = [each for each in files if each.relative_to(session.folder).parts[0] not in (CAUGHT, MONITOR)]
     return sorted((each for each in files if each.name not in (STATE_FILE, journal.JOURNAL_FILE)), key=os.path.getsize)
 
 

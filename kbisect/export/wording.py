@@ -14,6 +14,7 @@ from kbisect.model.sections import (
     FLOAT64,
     ORIGINAL,
     REFERENCE,
+    Alarm,
     CoveredKernel,
     KernelDiagnosis,
     Location,
@@ -54,6 +55,11 @@ def headline(result: Result) -> str:
     if rows := result.evaluations:
         right, fast = sum(row["accuracy_pass"] for row in rows), sum(row["status"] == "pass" for row in rows)
         return f"{right} of {count(len(rows), 'solution')} right, and {fast} of those at least as fast as the reference"
+    if (about := result.monitored) and not result.trials:
+        alarms = count(len(result.alarms), "alarm") if result.alarms else "No alarm"
+        status = about["status"]
+        ending = " so far" if status is None else f". The job ended with status {status}" if status else ""
+        return f"{alarms} in {count(about['steps'], 'step')}{ending}"
     trials = count(result.trials, "trial")
     kinds = {finding.kind for finding in result.findings}
     found = count(len(result.findings), kinds.pop() if kinds in ({"culprit"}, {"cure"}) else "finding")
@@ -75,6 +81,7 @@ def _extent(result: Result) -> str:
     """Returns the words that say how little a pass may cover."""
     coverage = result.coverage
     steps = f", in the first {count(result.steps, 'step')}" if result.steps else ""
+    steps = f", in step {result.hunted_step['step']} alone" if result.hunted_step else steps
     return steps + (f", by {coverage['judged_by']}" if coverage and coverage["judged_by"] else "")
 
 
@@ -153,10 +160,12 @@ def diagnosis(result: Result) -> list[str]:
         lines.append("No submodule fails when it alone is compiled.")
     if (all_on := result.recheck and result.recheck["all_on"]) and all_on["status"] != Status.PASS:
         lines.append(f"With everything on (trial {all_on['trial']}): {all_on['detail']}")
-    if result.steps:
+    if result.steps and not result.hunted_step:
         lines.append(f"Each trial was judged for {count(result.steps, 'step')}. For a later fault, give --steps.")
     return (
         lines
+        + monitor_lines(result)
+        + step_lines(result)
         + coverage_lines(result)
         + quantised_lines(result)
         + difference_lines(result)
@@ -166,6 +175,36 @@ def diagnosis(result: Result) -> list[str]:
         + kernel_lines(result)
         + site_remarks(result)
     )
+
+
+def alarm_line(alarm: Alarm) -> str:
+    where = f" on {ranks_in_words(alarm['ranks'])}" if alarm["ranks"] else ""
+    site = f", while {alarm['site']} ran" if alarm["site"] and alarm["site"] not in alarm["reason"] else ""
+    kept = {"step": "The step was caught.", "batch": "Only its batch was caught."}.get(alarm["caught"], "")
+    return one_line(f"Step {alarm['step']}{where}: {alarm['reason']}{site}. {kept}".strip(), 1000)
+
+
+def monitor_lines(result: Result) -> list[str]:
+    """Returns a monitored job's alarms, and until it is hunted, how its kernels did."""
+    lines = [f"Alarm {number}. {alarm_line(each)}" for number, each in enumerate(result.alarms[:_MOST_KERNELS], 1)]
+    if not (about := result.monitored) or result.trials:
+        return lines
+    for name in list(dict.fromkeys(each["id"].partition("@")[0] for each in about["kernels"]))[:_MOST_KERNELS]:
+        own = [each for each in about["kernels"] if each["id"].startswith(f"{name}@")]
+        fate = {"pass": "right", "invalid": "NOT JUDGED"}.get(own[0]["status"], "wrong")
+        lines.append(f"  {name}, checked on {count(sum(each['calls'] for each in own), 'call')}: {fate}")
+    return lines + about["remarks"]
+
+
+def step_lines(result: Result) -> list[str]:
+    if not (about := result.hunted_step):
+        return []
+    lines = [f"Step {about['step']} was hunted alone, from the state in which it was caught."]
+    if samples := about["samples"]:
+        which = f"{'samples' if samples[1:] else 'sample'} {runs_in_words(samples)}"
+        others = {True: " It also fails without.", False: " It does not fail without.", None: ""}[about["others_fail"]]
+        lines.append(f"Of the {about['batch']} samples in its batch, counting from 0, it needs only {which}.{others}")
+    return lines
 
 
 def difference_lines(result: Result) -> list[str]:

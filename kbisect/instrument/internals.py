@@ -227,3 +227,12 @@ def is_flattened(weight: Any) -> bool:
 def has_own_reduction(ddp: Any) -> bool:
     """Tells whether a DDP wrapper has been given a hook, with which its ranks may drift apart by design."""
     return bool(getattr(ddp, "_comm_hooks", None))
+
+
+def scale_of(scaler: Any) -> Any:
+    """Returns a loss scaler's scale as a tensor, which unlike `get_scale` does not wait for the device."""
+    return scaler._scale
+
+
+def overload_in(custom_op: Any) -> Any:
+    return custom_op._opoverload

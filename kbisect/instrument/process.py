@@ -12,8 +12,8 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -27,6 +27,7 @@ from .steering import steer
 from .steering.decisions import Steering
 
 PLAN_VARIABLE, ROOT_VARIABLE, OUTPUT_VARIABLE = "KBISECT_PLAN", "KBISECT_ROOT", "KBISECT_OUTPUT"
+MONITOR_VARIABLE = "KBISECT_MONITOR"
 
 
 def start() -> None:
@@ -106,7 +107,34 @@ def _start_probe(
     if lacks := internals.self_check([internals.COMPARING]):
         report("unprobed", why=lacks.rstrip("."))
         return
-    home, libraries, version = plan["kbisect"]
+    try:
+        with _with_kbisect(*plan["kbisect"]):
+            probe = importlib.import_module("kbisect.workloads.script.probe")
+            probe.Probe.of(plan["order"], report, summarise).install(unseeded)
+    except (ImportError, SyntaxError) as error:
+        report("unprobed", why=f"{sys.executable} cannot import kbisect ({error}). Install it there")
+    except Exception as error:
+        report("error", chain=chain_of(error), is_own=True)
+        raise
+
+
+def start_monitor() -> None:
+    """Has a real job watched once it imports torch. If that cannot be done, the job goes on unwatched."""
+    session, stops, whereabouts = ast.literal_eval(os.environ[MONITOR_VARIABLE])
+
+    def begin(_: Any) -> None:
+        try:
+            with _with_kbisect(*whereabouts):
+                importlib.import_module("kbisect.workloads.monitor.child").start(session, stops)
+        except Exception as error:
+            print(f"kbisect: {sys.executable} cannot be watched, and goes on: {error!r}", file=sys.stderr)
+
+    after_import("torch", begin)
+
+
+@contextmanager
+def _with_kbisect(home: str, libraries: list[str], version: str) -> Iterator[None]:
+    """Makes all of kbisect importable for a while, although this Python may not have it installed."""
     usual = sys.path[:]
     sys.path[:] = [*usual, *(libraries if version == sys.implementation.cache_tag else [])]
     try:
@@ -115,13 +143,7 @@ def _start_probe(
         if spec and spec.loader:
             sys.modules["kbisect"] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules["kbisect"])
-        probe = importlib.import_module("kbisect.workloads.script.probe")
-        probe.Probe.of(plan["order"], report, summarise).install(unseeded)
-    except (ImportError, SyntaxError) as error:
-        report("unprobed", why=f"{sys.executable} cannot import kbisect ({error}). Install it there")
-    except Exception as error:
-        report("error", chain=chain_of(error), is_own=True)
-        raise
+        yield
     finally:
         sys.path[:] = usual
 

@@ -31,6 +31,7 @@ class Rank:
         self.kinds: set[str] = set()
         self.refusal: Exception | None = None  # is raised in the place of any collective
         self._library: Any = None
+        self._record: int | None = None  # the file that holds its last collective
 
     def watch(self, folder: str, shared_output: int, report: Callable[..., None]) -> None:
         """Starts to watch this process. `shared_output` is the inode of the pipe that the whole command writes to."""
@@ -63,19 +64,19 @@ class Rank:
         self._report("joined", size=self.size)
         if self.size > 1 and self._library is None:
             self._stand_apart()
-            self._watch_collectives(torch)
+            self._record = os.open(self._path(COLLECTIVE_FILE), os.O_WRONLY | os.O_CREAT, 0o600)
+            self._library = self.meet_collectives(torch)
         return result
 
-    def _watch_collectives(self, torch: Any) -> None:
-        """Meets each collective in torch's dispatcher, which those of DDP and of compiled code go through too."""
-        self._record = os.open(self._path(COLLECTIVE_FILE), os.O_WRONLY | os.O_CREAT, 0o600)
-        self._library = torch.library.Library("c10d", "IMPL")
+    def meet_collectives(self, torch: Any) -> Any:
+        """Meets each collective in torch's dispatcher, which DDP's go through too, for as long as the result lives."""
+        library, meet = torch.library.Library("c10d", "IMPL"), internals.untraced(Rank._on_collective)
         self._below = internals.dispatch_keys_after(internals.DispatchKey.BackendSelect)
         for name in (each.partition("::")[2] for each in internals.op_names() if each.startswith("c10d::")):
-            kernel = functools.partial(
-                internals.untraced(Rank._on_collective), self, name, getattr(torch.ops.c10d, name).default
+            library.m.impl(
+                name, "BackendSelect", functools.partial(meet, self, name, getattr(torch.ops.c10d, name).default), True
             )
-            self._library.m.impl(name, "BackendSelect", kernel, True)
+        return library
 
     def _on_collective(self, name: str, op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         if self.refusal:
@@ -87,7 +88,8 @@ class Rank:
             what = f" of {first.dtype}{list(first.shape)}".replace("torch.", "") if hasattr(first, "shape") else ""
             self.count += 1
             self.kinds.add(kind := name.strip("_").replace("_base", ""))
-            os.pwrite(self._record, f"{self.count} {kind}{what}".ljust(_RECORD_BYTES).encode(), 0)
+            if self._record is not None:
+                os.pwrite(self._record, f"{self.count} {kind}{what}".ljust(_RECORD_BYTES).encode(), 0)
             return op.redispatch(keys & self._below, *args, **kwargs)
 
 

@@ -4,6 +4,8 @@ import functools
 import hashlib
 import importlib.util
 import os
+import re
+import shlex
 import shutil
 import stat
 import sys
@@ -16,6 +18,7 @@ DEMOS = PACKAGE / "demos"
 BOOT = PACKAGE / "instrument" / "boot"  # on PYTHONPATH, it gets kbisect into each Python that is started
 SCRATCH = "kbisect-scratch-"  # begins the name of a run's temporary folder
 CHECKOUTS = "checkouts"  # the folder of checkouts within that one
+CAUGHT, MONITOR = "caught", "monitor"  # within a session: the folders of caught steps, and of a monitored job's news
 STAND_IN = "/.kbisect-root"  # in a path of a command's stand-in for the file system, the real path follows this
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
 
@@ -112,3 +115,20 @@ def python_calling(module: str, *arguments: str) -> list[str]:
     """
     boot = f"import sys; sys.path.insert(0, sys.argv.pop()); import kbisect; del sys.path[0]; import {module} as m"
     return [sys.executable, "-u", "-P", "-c", f"{boot}; m.main()", *arguments, str(PACKAGE.parent)]
+
+
+def whereabouts() -> list[object]:
+    """Returns what another Python needs in order to import kbisect: its folder, its libraries', and their version."""
+    return [
+        str(PACKAGE.parent),
+        [each for each in sys.path if each.endswith("-packages")],
+        sys.implementation.cache_tag,
+    ]
+
+
+def keeping_boot(word: str) -> str:
+    """Returns a word with kbisect's boot folder put first in each PYTHONPATH that it sets."""
+    # `env PYTHONPATH=. python ...` would lose what carries the changes into Python, and so would `sh -c` with that.
+    if shlex.quote(str(BOOT)) != str(BOOT):
+        return word
+    return re.sub(r"(?<![\w$])PYTHONPATH=", lambda found: f"{found[0]}{BOOT}{os.pathsep}", word)

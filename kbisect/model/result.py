@@ -11,11 +11,14 @@ from kbisect import wire
 from kbisect.errors import UsageError
 from kbisect.model.divergence import Divergence, FirstDivergence
 from kbisect.model.sections import (
+    Alarm,
     Contributor,
     Correctness,
     Coverage,
+    HuntedStep,
     KernelDiagnosis,
     Location,
+    Monitored,
     Rechecked,
     RecheckSummary,
     RunDifference,
@@ -132,6 +135,9 @@ class Result:
     coverage: Coverage | None = None  # what was compared, and each kernel that ran
     differences: list[RunDifference] = field(default_factory=list)  # with --good: each one, and what it does
     quantised: Quantised | None = None  # each quantised layer's harm to the output
+    alarms: list[Alarm] = field(default_factory=list)  # of `kbisect monitor`
+    monitored: Monitored | None = None  # how far that job came, and each kernel's worst error
+    hunted_step: HuntedStep | None = None  # where trials ran one late step alone
     notes: list[str] = field(default_factory=list)  # what was assumed, or could not be judged
     schema_version: int = SCHEMA_VERSION  # keys are only ever added
 

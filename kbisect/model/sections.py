@@ -149,3 +149,41 @@ class KernelDiagnosis(Correctness):
 class Scores(TypedDict):
     counts: dict[str, int]
     fast_p: dict[str, float]
+
+
+class Alarm(TypedDict):
+    """Something that went wrong in a job that was being monitored."""
+
+    step: int
+    reason: str
+    site: str | None  # the kernel's id, where one is known
+    kind: str  # not_finite, spike, kernel, exception or crash
+    caught: str  # how much of the step was kept: step, batch or nothing
+    ranks: list[int]  # of a distributed job: those that raised it
+    loss: float | None
+    gradient_norm: float | None
+
+
+class WatchedKernel(TypedDict):
+    id: str
+    calls: int  # that were checked
+    margin: float | None  # its worst error, over the limit
+    status: str
+
+
+class Monitored(TypedDict):
+    """How far a monitored job has come."""
+
+    steps: int
+    status: int | None  # the job's exit status, once it has ended
+    kernels: list[WatchedKernel]
+    remarks: list[str]  # what was not watched, and why
+
+
+class HuntedStep(TypedDict):
+    """The one step that trials ran, from the state in which it was caught."""
+
+    step: int
+    batch: int | None  # how many samples it has
+    samples: list[int] | None  # the fewest of them with which it still fails, counting from 0
+    others_fail: bool | None  # it also fails without those

@@ -334,6 +334,8 @@ class Verdict:
     wrote: list[WrittenFile] = field(default_factory=list)  # by a command: the first few, the smallest first
     effect: Effect | None = None  # where it parted from the reference, or what it was given otherwise
     quantised: Quantised | None = None  # of the checks of kernels
+    processes: int = 0  # of a command: how many were compared
+    batch: int | None = None  # how many samples a caught step has
     ranks: list[int] = field(default_factory=list)  # on which a distributed job's failure shows
     traces: list[Trace] = field(default_factory=list)  # of a diff: one for each process
 
@@ -369,6 +371,7 @@ class Trial:
     speculative: bool = False  # run ahead of the search; counts only once adopted
     variant: str = ""  # run otherwise than the hunt says, to answer a side question
     at: str = ""  # the commit or value, in an ordered hunt
+    replayed: int | None = None  # the step that it ran alone, from the state in which that was caught
     instrumented: bool = False  # its time and its graphs say nothing about the workload's
     set_aside: str = ""  # why this result is no evidence, if it is none
     in_turn: bool | None = None  # it began after the trial before it had ended, as a proof asks. Unknown in format 1

@@ -87,6 +87,24 @@ MOST_QUANTISED_ERROR = 0.7  # A quantised layer's own output is wrong past this 
 # == Ranks
 DRIFT = 1e-3  # Two ranks' copies of a weight are unequal if they differ by this share of how far they have moved.
 PEER_SECONDS = 120.0  # A rank waits this long to learn what samples the others had in a step.
+# == Monitoring
+SPIKE_HISTORY = 200  # A loss or a gradient norm is held against this many steps before it.
+LEAST_SPIKE_HISTORY = 20  # With fewer steps than this behind it, nothing is a spike.
+SPIKE_OVER_RANGE = 10.0  # A spike is this many times further above the median than any of those steps was.
+LOSS_SPIKE_OVER_MEDIAN = 1.5  # A loss must also be this many times the median.
+NORM_SPIKE_OVER_MEDIAN = 10.0  # The same for a gradient norm.
+SPIKE_OVER_FIRST = 0.25  # Either must also be this share of what it was in the first steps, since tiny ones scatter.
+QUIET_STEPS = 100  # An alarm of one kind is not repeated until this many steps have gone by without its cause.
+FIRST_CHECKS_SECONDS = 20.0  # Calls of new shapes may be checked for this long, before the next limit holds.
+NEW_CALLS_SHARE = 0.02  # Checks of new shapes, strides and types take at most this share of the job's time.
+SAMPLED_CALLS_SHARE = 0.01  # Checks of the other calls take at most this share.
+MOST_CAUGHT_STEPS = 3  # So many alarms have their step kept.
+CAUGHT_BYTES = 64 << 30  # Those of one rank take no more than this together, nor over half of the free disk.
+NEARBY_BYTES = 64 << 20  # A larger tensor among the script's variables is taken for a data set, and is not caught.
+CRASH_BATCH_BYTES = 4 << 20  # A batch up to this size is written down at each step, in case the process dies.
+# == Late steps
+LATE_STEP = 20  # A fault that first shows at this step or later is hunted from that step on.
+MOST_SAMPLE_TRIALS = 16  # So many trials look for the samples that matter.
 # == Room
 
 TAPE_BYTES = 2 << 30  # Whole tensors are kept up to this, or a quarter of the free scratch space.

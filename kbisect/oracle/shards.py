@@ -1,6 +1,7 @@
 """A rank's own shards of the weights and their gradients, and where each lies in the whole tensor."""
 
 import math
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -108,3 +109,27 @@ def _shard_of(weight: Any) -> Shard:
 
 def placements_of(tensors: Mapping[str, Any]) -> dict[str, str]:
     return {name: str(each.placements) for name, each in tensors.items() if quirks.is_sharded(each)}
+
+
+def summed(tensor: Any) -> Any:
+    """Returns a tensor with its ranks' terms added up, if each holds only one. Two right runs may have other terms.
+
+    That takes a collective, so it is only for a place that all those ranks reach together.
+    """
+    if not _term_dims(tensor):
+        return tensor
+    whole = sys.modules["torch.distributed.tensor"].Replicate()
+    return tensor.redistribute(placements=[whole if each.is_partial() else each for each in tensor.placements])
+
+
+def share_out(total: torch.Tensor, terms: Any) -> None:
+    """Overwrites each rank's term, so that they add up to `total`, which `summed` made of them."""
+    if total is not terms:
+        count = math.prod(
+            terms.device_mesh.size(dim) for dim in _term_dims(terms) if terms.placements[dim].reduce_op == "sum"
+        )
+        local(terms).copy_(local(total) / count)
+
+
+def _term_dims(tensor: Any) -> list[int]:
+    return [dim for dim, each in enumerate(tensor.placements) if each.is_partial()] if quirks.is_sharded(tensor) else []

@@ -20,7 +20,7 @@ from kbisect.model import secrets
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.divergence import Focus
 from kbisect.model.options import Options
-from kbisect.model.places import python_calling
+from kbisect.model.places import CAUGHT, python_calling
 from kbisect.model.traits import Traits
 from kbisect.model.trial import Verdict
 from kbisect.process.messages import Progress, Reporter
@@ -52,6 +52,22 @@ class JobState(Generic[R]):
     lost: bool = False  # its template died, which says nothing about the job
 
 
+@dataclass(frozen=True)
+class Replay:
+    """A step that has been caught, which a job runs in the place of the script's first."""
+
+    step: int
+    session: str  # the folder
+    samples: list[int] | None = None  # the rows of its batch to keep, or None for all
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.session, CAUGHT, f"step-{self.step}")
+
+    def file(self, rank: int) -> Path:
+        return self.folder / f"rank-{rank}.pt"
+
+
 @dataclass(kw_only=True)
 class Job(ABC, Generic[R]):
     on: list[str] = field(default_factory=list)  # the ids of the changes
@@ -63,6 +79,7 @@ class Job(ABC, Generic[R]):
     needs: str = ""  # one that an earlier job left
     steering: Steering = field(default_factory=Steering)
     focus: Focus | None = None  # of a diff, which has a reference of its own
+    replay: Replay | None = None
 
     is_trial: ClassVar[bool] = True  # runs the whole workload, and so gets a number and a log
     is_instrumented: ClassVar[bool] = False
@@ -92,13 +109,18 @@ class Job(ABC, Generic[R]):
         """Returns a function that makes the job's head from a tape, criteria and the usual head's class, or None."""
         return None
 
+    @property
+    def is_shrunk(self) -> bool:
+        """Whether it runs on less than the workload's own inputs."""
+        return bool(self.sizes or (self.replay and self.replay.samples))
+
     def cut_to(self, trials: int) -> Self:
         return self
 
     @property
     def reference(self) -> str:
         """The file name of the reference that judges this job."""
-        about = [self.subject, self.sizes, self.focus and [self.focus.suite, self.focus.steps]]
+        about = [self.subject, self.sizes, self.focus and [self.focus.suite, self.focus.steps], self.replay]
         return f"reference-{hashlib.sha256(ascii(about).encode()).hexdigest()[:12]}"
 
     @classmethod

@@ -5,6 +5,7 @@ from typing import Any
 
 from kbisect.model import spread
 from kbisect.model.result import Result
+from kbisect.model.sections import Alarm
 from kbisect.model.trial import COMPILATION_LOST, SPREAD_UNKNOWN, Status, Steps, Trial, Verdict
 from kbisect.session.migration import migrate_record
 
@@ -103,6 +104,8 @@ class History:
     outdated: set[str] = field(default_factory=set)  # fingerprints whose trials are only hints
     kept: set[str] = field(default_factory=set)  # outdated, but the user vouched for them
     notes: list[str] = field(default_factory=list)
+    alarms: list[Alarm] = field(default_factory=list)  # of a monitored job
+    job_status: int | None = None  # that job's exit status
     result: Result | None = None  # as last worked out; None once anything has happened since
     decisions: list[dict[str, Any]] = field(default_factory=list)  # the user's, less those undone
     marks: dict[int, str] = field(default_factory=dict)
@@ -137,6 +140,11 @@ class History:
             self.fingerprints[record["id"]] = record["parts"]
         elif kind == "note":
             self.notes.append(record["text"])
+        elif kind == "alarm":  # another rank may add to the latest
+            others = (each for each in self.alarms if each["step"] != record["alarm"]["step"])
+            self.alarms, self.result = sorted([*others, record["alarm"]], key=lambda each: each["step"]), None
+        elif kind == "job":
+            self.job_status, self.result = record["status"], None
         elif kind == "result":
             self.result = Result.from_json(record["result"])
         elif kind == "outdated":

@@ -17,7 +17,19 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--mode", default="ddp")
 parser.add_argument("--fault", default="")
 parser.add_argument("--dtype", default="float32")
+parser.add_argument("--ranks", type=int, default=0, help="Fork so many ranks, which is quicker than a launcher.")
 options = parser.parse_args()
+if options.ranks:
+    import torch._dynamo
+    import torch.distributed.fsdp
+
+    os.environ.update(WORLD_SIZE=str(options.ranks), MASTER_ADDR="127.0.0.1")
+    for number in range(options.ranks):
+        if not os.fork():
+            os.environ["RANK"] = str(number)
+            break
+    else:
+        raise SystemExit(any(os.wait()[1] for _ in range(options.ranks)))
 rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 mode = options.mode if "RANK" in os.environ else ""
 fault = options.fault or os.environ.get("FAULT", "")

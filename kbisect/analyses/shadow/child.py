@@ -18,6 +18,7 @@ from kbisect.execution.checks import odd_layout
 from kbisect.execution.lockstep import Scope
 from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.tuning import each_config
+from kbisect.execution.unsharded import is_a_rank
 from kbisect.execution.workload import SwapWorkload
 from kbisect.instrument.errors import chain_of
 from kbisect.instrument.patches import patch
@@ -105,7 +106,8 @@ class Shadow:
         row["calls"] += 1
         likeness = (change_id, call.module, str(shapes))
         try:
-            call = call.alone()
+            with self.lifted() if is_a_rank() else nullcontext():  # a copy of a module must hold no switch
+                call = call.alone()
         except CollectiveError as error:
             self.report(row if row["status"] == Status.PASS else with_outcome(row, not_judged(str(error))))
             return None

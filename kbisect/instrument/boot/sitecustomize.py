@@ -18,6 +18,8 @@ def _start() -> None:
         importlib.import_module(f"{package.name}.trackers").switch_off(folder)
     if "KBISECT_PLAN" in os.environ:
         importlib.import_module(f"{package.name}.process").start()
+    elif "KBISECT_MONITOR" in os.environ:
+        importlib.import_module(f"{package.name}.process").start_monitor()
 
     shadowed = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if shadowed and shadowed.loader:

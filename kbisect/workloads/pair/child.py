@@ -16,7 +16,7 @@ from kbisect.workloads.pair.traits import PairTraits
 from kbisect.workloads.script.child import LoadedCommand
 from kbisect.workloads.script.command_run import script_words
 from kbisect.workloads.script.discovery import DISCOVERY, CommandTraits, learn
-from kbisect.workloads.script.events import Summary, read_events
+from kbisect.workloads.script.events import Probed, Summary, read_events
 
 _OF_THE_BAD = "-bad"  # ends the names of what the bad command's first run leaves
 
@@ -71,6 +71,10 @@ class LoadedPair(LoadedCommand):
         traits.kept = list(dict.fromkeys([*traits.kept, *bad.kept, *bad.stuck]))
         traits.watched, traits.draws = sorted({*traits.watched, *bad.watched}), traits.draws or bad.draws
         traits.spans_layouts = traits.is_distributed or bad.is_distributed
+        good_ranks, bad_ranks = (
+            len({each.rank for each in own if isinstance(each, Probed)} - {None}) or 1 for own in (events, bad_events)
+        )
+        traits.bad_ranks = bad_ranks if bad_ranks != good_ranks else 0
         traits.compiles |= traits.has_reference and bad.compiles
         # A trial must get as far as the bad command's trouble.
         traits.steps = traits.steps and max(traits.steps, bad.steps or 0, bad.trouble_at or 0)

@@ -15,7 +15,7 @@ from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options
 from kbisect.model.result import Result
 from kbisect.model.sections import REFERENCE, Coverage, CoveredKernel, RunDifference
-from kbisect.model.trial import Effect
+from kbisect.model.trial import BY_DESIGN, Effect
 from kbisect.process.jobs import Preloaded, RunTrial
 from kbisect.process.messages import Imported, Note
 from kbisect.search.model import Plan
@@ -148,9 +148,11 @@ class CommandPair(Command):
         coverage["kernels"] = [
             CoveredKernel(id=each, calls=None, against=REFERENCE) for each in (*traits.kept, *traits.stuck)
         ]
-        if (launcher := _launcher(view)) & self._effects(view).held and (verdict := view.worst_at(launcher)):
+        verdicts = [view.verdict_of(seen.trial) for seen in view.observations if seen.on]
+        if traits.bad_ranks and all(each.processes != traits.bad_ranks for each in verdicts):
+            excuses = (each.detail.partition(", so ")[0] for each in verdicts if each.signature == BY_DESIGN)
             return (
-                f"The two layouts were not compared: with the launcher, {verdict.detail.partition(', so ')[0]}. Give "
+                f"The two layouts were not compared: {next(excuses, 'no trial with the other ranks was judged')}. Give "
                 "both the same initial weights and the same samples in each step, and turn dropout off."
             )
         if not traits.bad_trouble:

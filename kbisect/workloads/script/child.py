@@ -4,7 +4,6 @@ import ast
 import json
 import math
 import os
-import re
 import shlex
 import shutil
 import socket
@@ -26,7 +25,16 @@ from kbisect.model import quirks
 from kbisect.model.changes import ChangeInfo, Flag
 from kbisect.model.failures import own_fault
 from kbisect.model.options import Options
-from kbisect.model.places import BOOT, CHECKOUTS, PACKAGE, booting, content_hash, files_under, is_local_file
+from kbisect.model.places import (
+    CHECKOUTS,
+    booting,
+    content_hash,
+    files_under,
+    is_local_file,
+    keeping_boot,
+    remove_tree,
+    whereabouts,
+)
 from kbisect.model.ranks import drift
 from kbisect.model.trial import CompileStats, Status, Verdict, WrittenFile
 from kbisect.oracle import limits
@@ -38,6 +46,7 @@ from kbisect.workloads.script.discovery import (
     DISCOVERY,
     OWN_HASH_SEED,
     STEPS_BY_DEFAULT,
+    CatchStep,
     CommandTraits,
     FlagPlan,
     ProbeOrder,
@@ -49,7 +58,6 @@ from kbisect.workloads.script.events import FlagArrived, Probed, Summary, Troubl
 if TYPE_CHECKING:
     from kbisect.oracle.tolerance import Criteria
 
-_BOOT_NEEDS_NO_QUOTES = shlex.quote(str(BOOT)) == str(BOOT)
 _SCRIPTS = (".py", ".sh")
 # How much of what a trial wrote is kept to be looked at, and how much if a person judges by it.
 _KEPT_BYTES, _KEPT_BYTES_FOR_A_PERSON = 4 << 20, 48 << 20
@@ -238,9 +246,13 @@ class LoadedCommand(SwapWorkload):
         words, variables = self._command(worker)
         environment |= {name: filled(value) for name, value in variables.items()}
         environment = booting(environment) | {PLAN_VARIABLE: str(worker.folder / "plan")}
-        words = [_keeping_boot(filled(word)) for word in words]
+        words = [keeping_boot(filled(word)) for word in words]
         words[0] = os.path.abspath(words[0]) if os.sep in words[0] else words[0]
         own = [str(kept_in)] if (kept_in := job.focus and job.focus.make_folder()) else []
+        if isinstance(job, CatchStep):
+            remove_tree(job.wanted.folder)
+            job.wanted.folder.mkdir(parents=True)
+            own.append(str(job.wanted.folder))
         access = Access(
             os.getcwd(),
             self.options.allow_writes,
@@ -277,11 +289,12 @@ class LoadedCommand(SwapWorkload):
     def _probe_plan(self, worker: Worker, is_first: bool, is_compared: bool) -> dict[str, Any]:
         job, traits, timeout = worker.job, worker.traits_as(CommandTraits), self.options.timeout
         steps = (self.steps if is_first else traits.steps) or (STEPS_BY_DEFAULT if is_compared else None)
-        is_whole = isinstance(job, RunTrial) and job.parts is None and not (job.focus or is_first)
+        is_whole = isinstance(job, RunTrial) and job.parts is None and not (job.focus or is_first or job.replay)
+        steps = job.replay.step + 1 if job.replay else steps
         given = ProbeOrder(
             worker.order,
             steps,
-            are_steps_given=bool(self.steps),
+            are_steps_given=bool(self.steps or job.replay),
             is_first=is_first,
             keeps_swaps=self._keeps_swaps,
             seeds=is_compared,
@@ -289,8 +302,7 @@ class LoadedCommand(SwapWorkload):
             runs_on=is_whole and traits.may_lack_reference and not self.steps,
         )
         (path := worker.folder / "probe").write_bytes(wire.pack(given))
-        libraries = [each for each in sys.path if each.endswith("-packages")]
-        return {"order": str(path), "kbisect": [str(PACKAGE.parent), libraries, sys.implementation.cache_tag]}
+        return {"order": str(path), "kbisect": whereabouts()}
 
 
 def _raise_own_trouble(run: CommandRun) -> None:
@@ -302,14 +314,6 @@ def _raise_own_trouble(run: CommandRun) -> None:
             raise OwnTrouble(event.why, event.is_fault)
         if isinstance(event, Uncaught) and event.is_own:
             raise OwnTrouble(own_fault(event.chain), is_fault=True)
-
-
-def _keeping_boot(word: str) -> str:
-    """Returns a word with kbisect's boot folder put first in each PYTHONPATH that it sets."""
-    # `env PYTHONPATH=. python ...` would lose what carries the changes into Python, and so would `sh -c` with that.
-    if not _BOOT_NEEDS_NO_QUOTES:
-        return word
-    return re.sub(r"(?<![\w$])PYTHONPATH=", lambda found: f"{found[0]}{BOOT}{os.pathsep}", word)
 
 
 def _plan_of(flag: Flag) -> FlagPlan:

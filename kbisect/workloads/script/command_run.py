@@ -352,6 +352,8 @@ def judge(run: CommandRun, dump: Path, tapes: set[str]) -> Verdict:
         steps=max((each.steps for each in verdicts), key=lambda each: each.get("calls", 0)),
         judged=max(judged, key=lambda each: (each.get("backwards", 0), each.get("calls", 0))),
         effect=next((each.effect for each in verdicts if each.effect), None),
+        batch=verdicts[0].batch,
+        processes=len(counts),
         not_finite=next((each.not_finite for each in verdicts if each.not_finite), ""),
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.traits import Traits
 from kbisect.model.trial import Verdict
-from kbisect.process.jobs import Job, JobState, Order, Worker
+from kbisect.process.jobs import Job, JobState, Order, Replay, Worker
 from kbisect.workloads.script.events import (
     FlagSet,
     FoundSwap,
@@ -65,6 +65,8 @@ class CommandTraits(Traits):
     is_probed: bool = False
     draws: bool = False
     trouble_at: int | None = None  # how many steps a trial must make to meet the first run's failure or NaN
+    first_loss: float | None = None  # of a step that is replayed, with the gradient's norm
+    first_norm: float | None = None
     first_nan: int | None = None  # the step at which the first run's loss was NaN
     referenced: list[str] = field(default_factory=list)  # the swaps whose original is a reference or a plain path
     classes: dict[str, ClassPlan] = field(default_factory=dict)  # the swaps of classes that are no modules
@@ -122,6 +124,8 @@ def learn(
     traits.idle = _idle_patches([swap for each in probed for swap in each.idle], swaps)
     traits.was_cut, traits.draws = any(each.was_cut for each in probed), any(each.draws for each in probed)
     traits.is_distributed = any(each.rank is not None for each in probed)
+    traits.first_loss = max((each.loss for each in probed if each.loss is not None), default=None)
+    traits.first_norm = max((each.gradient_norm for each in probed if each.gradient_norm is not None), default=None)
     traits.trains = any(each.is_training for each in reached)
     last_step = max((each.step for each in reached if each.is_training == traits.trains), default=0)
     # With --steps, the first run goes on past them only to see whether training begins.
@@ -200,3 +204,15 @@ class TakeCensus(Job[Verdict]):
     def trials(self, state: JobState[Verdict]) -> list[tuple[list[str], JobState[Verdict]]]:
         state.verdict = state.verdict and replace(state.verdict, traceback="", frames=[], wrote=[])
         return super().trials(state)
+
+
+@dataclass(kw_only=True)
+class CatchStep(Job[Verdict]):
+    """A run that ends before one step's update, and saves that step."""
+
+    wanted: Replay
+
+    is_instrumented = True
+
+    def perform(self, worker: Worker) -> Verdict:
+        return worker.workload.trial(self, worker)  # type: ignore[arg-type]

@@ -16,7 +16,7 @@ from kbisect.model.options import CHANGES, Options, option, require_count
 from kbisect.model.result import Result
 from kbisect.model.sections import ORIGINAL, REFERENCE, Coverage, CoveredKernel
 from kbisect.model.trial import Check, KernelUse, Status, Verdict
-from kbisect.process.jobs import Preloaded, RunTrial
+from kbisect.process.jobs import Preloaded, Replay, RunTrial
 from kbisect.search.model import Plan, Request
 from kbisect.workloads.script.discovery import CHECKS, DISCOVERY, OWN_HASH_SEED, CommandTraits, TakeCensus
 
@@ -91,7 +91,11 @@ class Command(Workload):
         is_compared = self.metric is None and self.fail_regex is None if self.compare is None else self.compare
         if (options.flags or options.env or options.cure or self.args) and not is_compared:
             return None
-        return RunTrial(leaves=DISCOVERY)
+        return RunTrial(leaves=DISCOVERY, replay=self.replay(view))
+
+    def replay(self, view: JournalView) -> Replay | None:
+        """Returns the caught step that all its jobs run, if they do not run the script from its beginning."""
+        return None
 
     def explain(self, view: JournalView, plan: Plan, result: Result) -> None:
         traits = view.traits_as(CommandTraits)

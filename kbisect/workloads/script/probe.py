@@ -3,10 +3,12 @@
 import atexit
 import functools
 import itertools
+import math
 import multiprocessing
 import multiprocessing.util
 import os
 import random
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -23,8 +25,10 @@ from kbisect.changes.swap_watch import SwapWatch, keep_out
 from kbisect.changes.swaps import Switchboard, on_first_run
 from kbisect.errors import OwnTrouble
 from kbisect.execution.calls import RandomSwaps
+from kbisect.execution.caught import StepLog, StepReplay, save, size_of
 from kbisect.execution.driver import Driver, draw_as_eager_does
 from kbisect.execution.trouble import own_work
+from kbisect.execution.vitals import Vitals
 from kbisect.execution.workload import SwapWorkload
 from kbisect.instrument import internals
 from kbisect.instrument.internals import without_dispatch_modes
@@ -32,6 +36,7 @@ from kbisect.instrument.patches import after_import, patch
 from kbisect.instrument.ranks import this_rank
 from kbisect.model import quirks
 from kbisect.model.trial import Status, Verdict
+from kbisect.oracle import limits
 from kbisect.oracle.conditions import Conditions
 from kbisect.oracle.heads import Judge, Recorder, StopRun
 from kbisect.oracle.parallel import Layout, LayoutJudge, ReplicaWatch
@@ -39,11 +44,11 @@ from kbisect.oracle.splits import SplitJudge
 from kbisect.oracle.tape import BACKWARD, BEFORE_UPDATE, Tape
 from kbisect.oracle.tolerance import Criteria
 from kbisect.process.child.preparations import import_ahead
-from kbisect.process.jobs import Calibrate, ComputeReference, Interposed, Interposition, RunTrial, Worker
+from kbisect.process.jobs import Calibrate, ComputeReference, Interposed, Interposition, Replay, RunTrial, Worker
 from kbisect.process.messages import Message, Reporter
 from kbisect.workloads.script.alternatives import Alternatives, GivenReferences
 from kbisect.workloads.script.census import Census
-from kbisect.workloads.script.discovery import CommandTraits, ProbeOrder, TakeCensus, next_step_to_report
+from kbisect.workloads.script.discovery import CatchStep, CommandTraits, ProbeOrder, TakeCensus, next_step_to_report
 from kbisect.workloads.script.events import FoundSwap, Probed
 from kbisect.workloads.script.steps import ScriptSteps
 from kbisect.workloads.script.swap_lines import listed, with_its_line
@@ -100,6 +105,8 @@ class Probe:
             after_step=self._after_step,
             guarded=self._guarded,
         )
+        self._vitals: tuple[float | None, float | None] = (None, None)
+        self._batch: int | None = None
         self._script = getattr(sys.modules["__main__"], "__file__", None) or ""
         self._interposition: Interposition | None = None
         self._census: Census | None = None
@@ -127,10 +134,36 @@ class Probe:
             internals.run_eagerly()
         elif self._is_compared and self.traits.draws:
             draw_as_eager_does()
-        self.steps.install()
         with self._own_work():
+            self._prepare_step()
+            self.steps.install()
             self._watch_kernels()
         atexit.register(self._end)
+
+    def _prepare_step(self) -> None:
+        """Readies the run to catch a step, or to begin with one that has been caught."""
+        job, steps = self.job, self.steps
+        if isinstance(job, CatchStep):
+            steps.log, steps.before_update = StepLog(), self._own_work()(functools.partial(self._catch, job.wanted))
+        elif job.replay:
+            steps.counts["updates"] = steps.head.step = job.replay.step
+            steps.replay = StepReplay(job.replay)
+            if self.given.is_first:
+                steps.vitals, steps.before_update = Vitals(), self._read_vitals
+                steps.vitals.install()
+
+    def _catch(self, wanted: Replay) -> None:
+        steps = self.steps
+        if steps.log and steps.counts["updates"] == wanted.step:
+            with steps.oracle():
+                caught = steps.log.whole(steps.known_models, steps.optimizers)
+                if size_of(caught) <= min(limits.CAUGHT_BYTES, shutil.disk_usage(wanted.folder).free // 2):
+                    save(caught, wanted.file(int(this_rank().number or 0)))
+            self._leave(was_cut=True)
+
+    def _read_vitals(self) -> None:
+        if self.steps.vitals and self._vitals[1] is None:
+            self._vitals = self.steps.vitals.measure(self.steps.optimizers)()
 
     def _watch_kernels(self) -> None:
         """Stands where kernels get in without a swap, and keeps out the classes that are off."""
@@ -167,7 +200,7 @@ class Probe:
             steps.held.enter_context(self._census.running())
             if this_rank().size > 1 and job.is_trial:
                 steps.head, steps.wrappers = ReplicaWatch(), self._watch.registry.wrappers
-        elif self._is_compared and not self.given.is_first:
+        elif self._is_compared and not (self.given.is_first or isinstance(job, CatchStep)):
             self._process = claim_tape(self.worker)
             self.driver = driver = replace(Driver.of(self.worker, self._process), board=self.board)
             tape, criteria = Tape(self.worker.reference / self._process), loaded.criteria
@@ -177,6 +210,8 @@ class Probe:
             else:
                 steps.head = (Recorder if isinstance(job, ComputeReference) else self._judge)(tape, criteria)
             steps.held.enter_context(driver.running(steps))
+        steps.head.step = steps.counts["updates"]
+        self._batch = steps.replay.batch if steps.replay else None
 
     def _judge(self, tape: Tape, criteria: Criteria) -> Judge:
         on, traits = set(self.job.on), self.traits
@@ -321,6 +356,7 @@ class Probe:
                 verdict.detail, verdict.signature = f"{test}: {verdict.detail}", f"{verdict.signature} in {test}"
         verdict = self._interposition.verdict if self._interposition else verdict
         verdict = self._census.verdict if self._census else verdict
+        verdict.batch = self._batch
         verdict.steps, ran = self.steps.counts, self.board.ran
         probed = Probed(0, 0, None, verdict, ran, was_cut or bool(self._limit_met), head.tape.has_ties)
         probed.was_ended, probed.process = was_ended, self._process
@@ -331,6 +367,9 @@ class Probe:
             probed.idle = [swap for name, swap in self._found.items() if name not in ran]
             probed.watched = [each.home for each in self._watch.other_classes.values()]
             probed.libraries = self._watch.libraries
+            probed.loss, probed.gradient_norm = (
+                each if each and math.isfinite(each) else None for each in self._vitals
+            )
             probed.draws = self.steps.has_drawn
             probed.is_library_aliased = self._watch.is_library_aliased
         fields = wire.to_builtins(probed)

@@ -13,9 +13,12 @@ from typing import Any
 import torch
 
 from kbisect.changes.module_registry import is_wrapper
+from kbisect.execution.caught import StepLog, StepReplay
 from kbisect.execution.lockstep import Lockstep
+from kbisect.execution.vitals import Vitals
+from kbisect.instrument import internals
 from kbisect.instrument.internals import uncompiled, untraced
-from kbisect.instrument.patches import patch
+from kbisect.instrument.patches import patch, wrap
 from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
 from kbisect.oracle.finiteness import first_not_finite
 from kbisect.oracle.heads import Judge, Player, Recorder
@@ -36,6 +39,10 @@ class ScriptSteps(Lockstep):
     guarded: Callable[[], Any]  # a context round all that can end the run
     on_nan: Callable[[], None] | None = None  # is told of the first loss, or output where there is none, that is NaN
     must_repeat: bool = False  # this is the reference again, so its batches must be the same
+    replay: StepReplay | None = None  # takes the place of the script's first step
+    log: StepLog | None = None  # from which a step can be caught
+    vitals: Vitals | None = None
+    before_update: Callable[[], None] = lambda: None
     has_begun: bool = False
     has_drawn: bool = False
     model_calls: int = 0
@@ -55,6 +62,16 @@ class ScriptSteps(Lockstep):
             return compiled if isinstance(model, torch.nn.Module | type) or is_torchs_own else self._as_a_step(compiled)
 
         patch(torch, "compile", compile_as_a_step)
+        if self.replay or self.log:
+            wrap(torch.amp.GradScaler, "scale", untraced(lambda usual, scaler, loss: self._scale(usual, scaler, loss)))
+
+    def _scale(self, usual: Callable[..., Any], scaler: Any, loss: Any) -> Any:
+        if self.replay:
+            self.replay.load_scale(scaler)
+        scaled = usual(scaler, loss)
+        if self.log and scaler.is_enabled():
+            self.log.scale = internals.scale_of(scaler).clone()
+        return scaled
 
     def _as_a_step(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Returns a compiled function whose calls count as a model's, since no module's can be seen inside it."""
@@ -71,6 +88,9 @@ class ScriptSteps(Lockstep):
     def is_event(self, called: Any) -> bool:
         if self._is_in_call or self._is_paused:
             return False
+        if self.replay:  # now, since FSDP1's wrapper is about to gather the weights
+            with self.guarded():
+                self.replay.load_optimized_weights(self.optimizers)
         if isinstance(called, torch.nn.Module):
             # DDP's own work round the model stays as it is. A transform of the data is no part of the model.
             if is_wrapper(called) and uncompiled(called) is called:
@@ -93,6 +113,11 @@ class ScriptSteps(Lockstep):
                 self.before_call()
                 for model in [] if is_module else self.models():
                     self._know(model)
+                if counts and self.replay:
+                    weights = (each.device for each in (called.parameters() if is_module else ()))
+                    args, kwargs = self.replay.call(called, args, kwargs, next(weights, "cpu"))
+                if counts and self.log:
+                    self.log.note_call(called, args, kwargs)
             self.model_calls += counts
             if self.head.is_wide and not is_module and not self.head.is_at(CALL):
                 # It holds a backward pass, so only the calls inside it can be wide. It is met as it ends.
@@ -122,6 +147,8 @@ class ScriptSteps(Lockstep):
 
     def _backward(self, *args: Any) -> None:
         with self.guarded():
+            if self.vitals:
+                self.vitals.note_backward(args[1])
             super()._backward(*args)
 
     def _grad(self, *args: Any) -> Any:
@@ -134,8 +161,14 @@ class ScriptSteps(Lockstep):
             self.on_nan()
         return super()._meet(kind, site, observed)
 
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.replay and optimizer in self.optimizers and not self._is_paused:
+            self.replay.load_state(optimizer, self.optimizers.index(optimizer))
+        return super()._before_step(optimizer, args, kwargs)
+
     def _meet_optimizers(self) -> None:
         with self.guarded():
+            self.before_update()
             super()._meet_optimizers()
 
     @untraced
@@ -143,6 +176,9 @@ class ScriptSteps(Lockstep):
         if self.has_begun:
             with self.guarded():
                 super()._update()
+                self.replay = None
+                if self.log:
+                    self.log.clear()
                 self.after_step(self.counts["updates"])
 
     def _batch(self, inputs: Leaves) -> dict[str, str]:

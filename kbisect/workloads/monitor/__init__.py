@@ -1,0 +1,1 @@
+"""Watching a real job as it runs, and hunting a step that was caught in it."""

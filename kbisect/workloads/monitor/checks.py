@@ -1,0 +1,183 @@
+"""Checking a real job's kernels on some of their calls, within a budget of time, and without touching the job."""
+
+import inspect
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from kbisect.changes.module_registry import ModuleRegistry
+from kbisect.changes.swaps import Function
+from kbisect.changes.wrappers import OWN_PACKAGES, home_of
+from kbisect.execution.calls import Call, not_judged
+from kbisect.execution.checks import KernelChecks
+from kbisect.execution.kernels import AutogradFunction, CustomOp, Kernel
+from kbisect.execution.lockstep import Scope
+from kbisect.execution.pending import copy_of
+from kbisect.execution.references import TableReference, reference_table
+from kbisect.execution.unsharded import on_own_shards
+from kbisect.instrument import internals
+from kbisect.instrument.internals import untraced
+from kbisect.instrument.patches import patch, wrap
+from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
+from kbisect.oracle import limits
+from kbisect.oracle.guards import CollectiveError
+from kbisect.oracle.tolerance import Criteria
+
+_MOST_LIKENESSES = 1 << 16
+_STOCK = ("torch", *OWN_PACKAGES)
+
+
+class Budget:
+    """Decides which calls are checked: each new kind of call, and of the others the site that has waited longest."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.has_run_out = False  # a new kind of call has had to go unchecked
+        self._clock, self._began = clock, clock()
+        self._spent = {True: 0.0, False: 0.0}  # on new calls, and on the others
+        self._seen: set[int] = set()
+        self._checks = Counter[str]()  # by site
+        self._fewest, self._passed_over = 0, 0
+
+    def claim(self, site: str, likeness: object) -> bool | None:
+        """Returns None if this call is not to be checked, and otherwise whether it is of a new kind."""
+        elapsed, key = self._clock() - self._began, hash(likeness)
+        if key not in self._seen and len(self._seen) < _MOST_LIKENESSES:
+            if self._spent[True] <= limits.FIRST_CHECKS_SECONDS + limits.NEW_CALLS_SHARE * elapsed:
+                self._seen.add(key)
+                return True
+            self.has_run_out = True
+        self._checks[site] += 0
+        if self._spent[False] > limits.SAMPLED_CALLS_SHARE * elapsed:
+            return None
+        # The site that has waited longest may never be called again, so it is not waited for indefinitely.
+        self._passed_over += 1
+        if self._checks[site] > self._fewest and self._passed_over <= 2 * len(self._checks):
+            return None
+        self._checks[site] += 1
+        self._fewest, self._passed_over = min(self._checks.values()), 0
+        return False
+
+    @contextmanager
+    def spending(self, is_new: bool) -> Iterator[None]:
+        began = self._clock()
+        try:
+            yield
+        finally:
+            self._spent[is_new] += self._clock() - began
+
+
+class LiveChecks:
+    """Stands at each swap, autograd function and custom op. The job always gets the kernel's own result."""
+
+    def __init__(
+        self,
+        criteria: Criteria,
+        registry: ModuleRegistry,
+        aside: Scope,
+        mark: Callable[[str], str],
+        tell: Callable[[str, Verdict], None],
+        is_exempt: Callable[[str], bool],
+    ) -> None:
+        """`mark` is given the kernel that is running, and returns the one that was. `tell` is given each verdict."""
+        self.budget, self.is_on = Budget(), False
+        self._criteria = replace(criteria, slack=limits.SITE_SLACK)
+        self._registry, self._aside, self._mark, self._tell, self._is_exempt = registry, aside, mark, tell, is_exempt
+        self._is_judging, self._depth = False, 0
+
+    def install(self) -> None:
+        apply = vars(torch.autograd.Function)["apply"].__func__
+
+        def on_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not self._is_watched(kind.__module__):
+                return apply(kind, *args, **kwargs)
+            return self._run(kind.__name__, partial(apply, kind), partial(self._function, kind), args, kwargs)
+
+        def on_op(usual: Function, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not self._is_watched(home_of(op)[0]):
+                return usual(op, *args, **kwargs)
+            overload = internals.overload_in(op)
+            return self._run(overload.name(), partial(usual, op), partial(self._op, overload), args, kwargs)
+
+        wrap(internals.CustomOp, "__call__", untraced(on_op, with_callees=False))
+        patch(torch.autograd.Function, "apply", classmethod(untraced(on_apply, with_callees=False)))
+
+    def interpose(self, change_id: str, original: Function, replacement: Function) -> Function:
+        def site(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return replacement(*args, **kwargs)
+            if self._is_judging:
+                return original(*args, **kwargs)
+            return self._run(change_id, replacement, lambda: original, args, kwargs)
+
+        return untraced(site, with_callees=False)
+
+    @untraced
+    def _is_watched(self, home: str) -> bool:
+        """Tells whether a kernel with no original is to be checked. One inside another is covered by that."""
+        return not (self._is_judging or self._depth or home.partition(".")[0] in _STOCK)
+
+    @partial(untraced, with_callees=False)
+    def _run(self, name: str, kernel: Function, against: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        outer = self._mark(name)
+        self._check_if_due(name, kernel, against, args, kwargs)
+        self._depth += 1
+        try:
+            output = kernel(*args, **kwargs)
+        finally:
+            self._depth -= 1
+        self._mark(outer)  # after an exception the mark stays, and says where that arose
+        return output
+
+    @untraced
+    def _check_if_due(self, name: str, kernel: Function, against: Callable[[], Any], args: Any, kwargs: Any) -> None:
+        # A checkpoint's second forward pass and a CUDA graph's capture must run the same ops as they would alone.
+        if not self.is_on or self._is_exempt(name) or internals.backward_task() >= 0 or internals.is_transforming():
+            return
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return
+        given = (*args, *kwargs.values())
+        kinds = [
+            (each.shape, each.stride(), each.dtype)
+            for each in given
+            if type(each) is torch.Tensor and each.layout == torch.strided and not each.is_nested
+        ]
+        if (is_new := self.budget.claim(name, (name.partition("@")[0], torch.is_grad_enabled(), *kinds))) is None:
+            return
+        with self.budget.spending(is_new), patch(self, "_is_judging", True), self._aside():
+            original = against()
+            site = name if "@" in name else f"{name}@{self._registry.site_of(sys._getframe())}"
+            self._tell(site, self._judge(original, original if isinstance(original, Kernel) else kernel, args, kwargs))
+
+    def _function(self, kind: type) -> Kernel:
+        kernel = AutogradFunction(kind)
+        plain = reference_table().get(f"{home_of(kind)[0]}.{kind.__name__}")
+        kernel.reference = plain and TableReference(plain, inspect.signature(kernel))
+        return kernel
+
+    def _op(self, overload: Any) -> Kernel:
+        kernel = CustomOp.of(overload)
+        kernel.is_opaque = True  # nothing has watched what it runs
+        return kernel
+
+    def _judge(self, original: Function, kernel: Function, args: Any, kwargs: dict[str, Any]) -> Verdict:
+        if any(inspect.isroutine(each) or isinstance(each, partial) for each in (*args, *kwargs.values())):
+            return not_judged("it is given a function, which may reach the job's real weights")
+        try:
+            call = Call.met(original, kernel, *on_own_shards(args, kwargs), has_backward=True)
+        except CollectiveError as error:
+            return not_judged(str(error))
+        if isinstance(kernel, Kernel):
+            verdict = KernelChecks(copy_of(call), self._criteria, sweeps=False).run_all()
+        else:
+            verdict = call.judge(self._criteria)
+        # The job's own call shows whether the kernel raises. A check may do so only for lack of memory.
+        if verdict.signature == SIDE_EFFECT:
+            return Verdict(Status.PASS, margin=verdict.margin)
+        return verdict if verdict.status.is_wrong or verdict.status == Status.PASS else not_judged(verdict.detail)

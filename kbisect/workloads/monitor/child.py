@@ -1,0 +1,388 @@
+"""kbisect inside a real job: it reads each step's vitals, raises alarms, and catches their steps. It alters nothing."""
+
+import atexit
+import faulthandler
+import math
+import mmap
+import os
+import re
+import shutil
+import struct
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kbisect import wire
+from kbisect.changes.swap_watch import SwapWatch
+from kbisect.changes.swaps import Switchboard
+from kbisect.execution.caught import StepLog, as_bytes, save, size_of
+from kbisect.execution.vitals import Reading, Vitals, norms_of
+from kbisect.instrument import internals
+from kbisect.instrument.errors import chain_of
+from kbisect.instrument.internals import uncompiled, untraced, without_dispatch_modes
+from kbisect.instrument.patches import patch, wrap
+from kbisect.instrument.ranks import Rank
+from kbisect.model import quirks
+from kbisect.model.failures import verdict_of
+from kbisect.model.options import Options
+from kbisect.model.places import MONITOR
+from kbisect.model.sections import Alarm, WatchedKernel
+from kbisect.model.trial import Status, Verdict
+from kbisect.oracle import limits
+from kbisect.oracle.spikes import SpikeWatch
+from kbisect.oracle.tolerance import Criteria
+from kbisect.process.jobs import Replay
+from kbisect.workloads.monitor.checks import LiveChecks
+from kbisect.workloads.monitor.news import BATCH_HEADER, RUNNING_BYTES, RankFiles, RankNews
+from kbisect.workloads.monitor.parent import EXCEPTION, KERNEL, NOT_FINITE, NOTHING, ONLY_THE_BATCH, SPIKE, WHOLE_STEP
+from kbisect.workloads.script.steps import ScriptSteps
+
+_SECONDS_BETWEEN_NEWS, _SECONDS_FOR_PEERS = 1.0, 5.0
+_MOST_ALARMS, _MOST_KERNELS = 100, 1000
+_SLOT = struct.Struct("qq")  # of one rank: how many steps it has judged, and how many it had at its latest alarm
+
+
+@dataclass(kw_only=True)
+class _JobSteps(ScriptSteps):
+    """The hooks of a script's steps, without any tape, and so without a wait for the device."""
+
+    monitor: "Monitor"
+
+    @untraced
+    def outermost(self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_module = isinstance(called, torch.nn.Module)
+        if not is_module or any(True for _ in called.parameters()):
+            if is_module and (model := uncompiled(called)) not in self._models:
+                self._know(model)
+            self.monitor.before_call(called, args, kwargs)
+        with patch(torch.nn.Module, "__call__", self._module_call), patch(self, "_is_in_call", True):
+            return called(*args, **kwargs)
+
+    def _backward(self, backward: Any, roots: Any, args: Any, kwargs: Any) -> None:  # type: ignore[override]
+        self.monitor.before_backward(roots)
+        with patch(self, "_is_paused", True):
+            backward(roots, *args, **kwargs)
+        self.counts["backwards"] += 1
+        if not self.optimizers:
+            self.monitor.end_step()
+
+    def _grad(self, grad: Any, roots: Any, inputs: Any, args: Any, kwargs: Any) -> Any:  # type: ignore[override]
+        return grad(roots, inputs, *args, **kwargs)
+
+    def _meet_optimizers(self) -> None:
+        if not self._is_paused:
+            self.monitor.end_step()
+
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        pass
+
+
+class Monitor:
+    def __init__(self, session: Path, options: Options, stops: bool) -> None:
+        self._session, self._options, self._stops = session, options, stops
+        self._news, self._log, self._vitals = RankNews(), StepLog(), Vitals()
+        self._watch, self._board = SwapWatch(None), Switchboard(None)
+        self._watch.connect(self._board)
+        criteria = Criteria(options.oracle, precision=options.precision)
+        self._checks = LiveChecks(criteria, self._watch.registry, self._aside, self._mark, self._tell, self._is_exempt)
+        self._board.interposer = self._checks.interpose
+        self._steps = _JobSteps(
+            monitor=self,
+            log=self._log,
+            begin=self._begin,
+            before_call=lambda: None,
+            models=list,
+            after_step=lambda _: None,
+            guarded=self._guarded,
+        )
+        self._files: RankFiles | None = None
+        self._running: mmap.mmap | None = None
+        self._kernel, self._is_on, self._is_in_step, self._pid = "", False, False, 0
+        self._spikes = SpikeWatch(limits.LOSS_SPIKE_OVER_MEDIAN), SpikeWatch(limits.NORM_SPIKE_OVER_MEDIAN)
+        self._wrong: dict[
+            str, tuple[int, str, str]
+        ] = {}  # of each kernel's first wrong call: the step, site and detail
+        self._last_cause: dict[str, int] = {}  # the step, by the kind of alarm
+        self._weights: Reading | None = None
+        self._unwritten: Reading | None = None  # a batch on its way from the device
+        self._latest_alarm = self._calls = self._skips = self._caught_steps = self._caught_bytes = 0
+        self._next_news, self._waits_for_peers = 0.0, True
+
+    def install(self) -> None:
+        def step_or_skip(usual: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
+            result = usual(scaler, *args, **kwargs)
+            self.end_step()  # does nothing, unless the scaler has skipped the optimizer
+            return result
+
+        self._steps.install()
+        self._vitals.install()
+        self._checks.install()
+        wrap(torch.amp.GradScaler, "step", untraced(step_or_skip, with_callees=False))
+        sys.addaudithook(self._audit)
+
+    @untraced
+    def before_call(self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._is_on:
+            return
+        if not self._steps.trains:
+            self.end_step()
+        with self._guarded(), self._steps.paused():
+            self._calls += 1
+            if self._calls < 8 or self._calls.bit_count() == 1:  # a script makes its swaps before it trains
+                self._watch.update()
+            self._is_in_step = True
+            self._log.note_call(called, args, kwargs)
+            self._mark("")
+            if uncompiled(called) is not called or not isinstance(called, torch.nn.Module):
+                self._remark("Kernels inside compiled code are not checked call by call.")
+            if torch.is_grad_enabled() or not self._steps.trains:
+                self._keep_batch()
+
+    def before_backward(self, roots: Any) -> None:
+        with self._guarded():
+            if self._is_on:
+                self._is_in_step = True
+                self._vitals.note_backward(roots)
+                self._write_batch()
+
+    @untraced
+    def end_step(self) -> None:
+        """Judges the step that is about to be applied, or that a loss scaler has just skipped."""
+        if not (self._is_on and self._is_in_step):
+            return
+        is_stopped, self._is_in_step = False, False
+        with self._guarded(), self._steps.paused(), torch.no_grad():
+            optimizers = self._steps.optimizers
+            read, earlier = self._vitals.measure(optimizers), self._weights
+            # This is queued behind the reading, so the device has work while the reading is waited for.
+            weights = (each for own in optimizers for group in own.param_groups for each in group["params"])
+            self._weights = Reading(norms_of(weights))
+            loss, norm = read()
+            alarm = self._alarm_for(loss, norm, earlier is None or all(map(math.isfinite, earlier.values)))
+            if self._any_rank_has(alarm is not None):
+                caught = self._catch()
+                if alarm:
+                    self._raise(alarm | {"caught": caught})
+                is_stopped = self._stops
+            for curve, value in ((self._news.losses, loss), (self._news.norms, norm if optimizers else None)):
+                if value is not None and math.isfinite(value):
+                    self._news.add_point(curve, self._news.steps, value)
+            self._news.steps += 1
+            self._log.clear()
+            if self._checks.budget.has_run_out:
+                self._remark("There were more new shapes than could be checked in the time allowed.")
+            if time.monotonic() >= self._next_news:
+                self._write_news()
+        if is_stopped:
+            raise SystemExit(1)
+
+    def _begin(self) -> None:
+        with self._guarded():
+            rank = Rank()
+            if torch.distributed.is_available() and torch.distributed.is_initialized():
+                rank.number, rank.size = str(torch.distributed.get_rank()), torch.distributed.get_world_size()
+            Rank.current, self._rank, self._pid = rank, rank, os.getpid()
+            self._files = files = RankFiles(self._session, int(rank.number or 0))
+            files.running.write_bytes(b" " * RUNNING_BYTES)
+            with files.running.open("r+b") as file:
+                self._running = mmap.mmap(file.fileno(), RUNNING_BYTES)
+            if not faulthandler.is_enabled():
+                faulthandler.enable(os.open(files.dump, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+            self._flags = os.open(self._session / MONITOR / "flags", os.O_RDWR | os.O_CREAT, 0o600)
+            self._batch = os.open(files.batch, os.O_WRONLY | os.O_CREAT, 0o600)
+            self._is_on = self._checks.is_on = True
+            self._write_news()
+            atexit.register(self._end)
+
+    def _end(self) -> None:
+        if self._pid == os.getpid() and self._is_on:
+            with self._guarded():
+                self._news.steps += self._is_in_step and not self._steps.trains
+                self._write_news()
+            self._stop()
+
+    def _stop(self) -> None:
+        self._is_on = self._checks.is_on = False
+        self._log.clear()
+        if self._running:
+            self._running[:] = b" " * RUNNING_BYTES
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Lets the job go on unwatched, whatever goes wrong in kbisect's own work."""
+        try:
+            yield
+        except Exception as error:
+            if any(word in str(error) for word in quirks.DEVICE_WORDS) and not isinstance(
+                error, torch.OutOfMemoryError
+            ):
+                raise  # a fault on the device is the job's, which merely came to light here
+            self._stop()
+            words = f"The watching stopped at step {self._news.steps}, and the job went on: {error!r}"
+            with suppress(Exception):
+                print(f"kbisect: {words}", file=sys.stderr)
+            with suppress(Exception):
+                self._remark(words)
+                self._write_news()
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Runs a check. A kernel may reach real weights by itself, so their gradients are put aside meanwhile."""
+        with self._guarded(), self._steps.paused(), without_dispatch_modes(), ExitStack() as stack:
+            for weight in (each for model in self._steps.known_models for each in model.parameters()):
+                if weight.requires_grad and weight.is_leaf and not internals.is_flattened(weight):
+                    stack.callback(setattr, weight, "grad", weight.grad)
+                    weight.grad = None
+            if self._rank.size > 1 and torch.distributed.is_initialized():
+                stack.callback(internals.remover_of(self._rank.meet_collectives(torch)))
+            yield
+
+    @untraced
+    def _mark(self, kernel: str) -> str:
+        outer, self._kernel = self._kernel, kernel
+        if self._running and self._is_on:
+            self._running[:] = f"{self._news.steps} {kernel}".encode(errors="replace")[:RUNNING_BYTES].ljust(
+                RUNNING_BYTES
+            )
+            if self._unwritten:
+                with self._guarded():
+                    self._write_batch()
+        return outer
+
+    def _is_exempt(self, kernel: str) -> bool:
+        return kernel.partition("@")[0] in self._wrong or self._options.trusts(kernel) or self._pid != os.getpid()
+
+    def _tell(self, site: str, verdict: Verdict) -> None:
+        kernels = self._news.kernels
+        if site in kernels or len(kernels) < _MOST_KERNELS:
+            row = kernels.setdefault(site, WatchedKernel(id=site, calls=0, margin=None, status=Status.INVALID))
+            row["calls"] += 1
+            row["status"] = row["status"] if verdict.status == Status.INVALID else verdict.status.value
+            if verdict.margin is not None and math.isfinite(verdict.margin):
+                row["margin"] = max(verdict.margin, row["margin"] or 0.0)
+        if verdict.status.is_wrong:
+            self._wrong[site.partition("@")[0]] = self._news.steps, site, verdict.detail
+
+    def _alarm_for(self, loss: float | None, norm: float, are_weights_finite: bool) -> Alarm | None:
+        step, causes = self._news.steps, list[tuple[str, str]]()
+        site, detail = next((each[1:] for each in self._wrong.values() if each[0] == step), (None, ""))
+        self._skips = 0 if math.isfinite(norm) else self._skips + 1
+        if not are_weights_finite:
+            causes.append((NOT_FINITE, "a weight is not finite"))
+        elif loss is not None and not math.isfinite(loss):
+            causes.append((NOT_FINITE, f"the loss is {loss}"))
+        elif self._skips > (limits.MOST_SKIPS_IN_A_ROW if self._vitals.has_scaler else 0):
+            causes.append((NOT_FINITE, "a gradient is not finite"))
+        for name, value, watch in zip(("loss", "gradient's norm"), (loss, norm), self._spikes, strict=True):
+            if value is not None and math.isfinite(value) and (usual := watch.usual_beside(value)) is not None:
+                causes.append((SPIKE, f"the {name} is {value:.4g}, and has lately been about {usual:.4g}"))
+        new = [each for each in causes if step - self._last_cause.get(each[0], -math.inf) > limits.QUIET_STEPS]
+        self._last_cause |= {kind: step for kind, _ in causes}
+        if site:
+            new.append((KERNEL, f"{site} is wrong on a real call: {detail}"))
+        if not new:
+            return None
+        alarm = self._alarm(KERNEL if site else new[0][0], "; ".join(reason for _, reason in new), site)
+        finite = [each if each is not None and math.isfinite(each) else None for each in (loss, norm)]
+        return alarm | {"loss": finite[0], "gradient_norm": finite[1]}
+
+    def _alarm(self, kind: str, reason: str, site: str | None) -> Alarm:
+        ranks = [int(self._rank.number)] if self._rank.number and self._rank.size > 1 else []
+        return Alarm(
+            step=self._news.steps,
+            reason=reason,
+            site=site,
+            kind=kind,
+            caught=NOTHING,
+            ranks=ranks,
+            loss=None,
+            gradient_norm=None,
+        )
+
+    def _raise(self, alarm: Alarm) -> None:
+        if len(self._news.alarms) < _MOST_ALARMS:
+            self._news.alarms.append(alarm)
+            self._write_news()
+
+    def _any_rank_has(self, has_alarm: bool) -> bool:
+        """Tells whether any rank raises an alarm at this step, so that all catch it. They learn that from a file."""
+        if self._rank.size == 1 or not self._waits_for_peers:
+            return has_alarm
+        judged, place = self._news.steps + 1, int(self._rank.number or 0) * _SLOT.size
+        self._latest_alarm = judged if has_alarm else self._latest_alarm
+        os.pwrite(self._flags, _SLOT.pack(judged, self._latest_alarm), place)
+        give_up = time.monotonic() + _SECONDS_FOR_PEERS
+        while time.monotonic() < give_up:
+            slots = list(_SLOT.iter_unpack(os.pread(self._flags, self._rank.size * _SLOT.size, 0)))
+            if len(slots) == self._rank.size and all(each >= judged for each, _ in slots):
+                return any(each == judged for _, each in slots)
+            time.sleep(0.0001)
+        self._waits_for_peers = False
+        self._remark(
+            "The ranks do not reach their updates together on one machine, so each catches only its own alarms."
+        )
+        return has_alarm
+
+    def _catch(self) -> str:
+        """Saves the step in progress if there is room, and returns how much of it that was."""
+        if self._files is None or self._caught_steps >= limits.MOST_CAUGHT_STEPS or not self._log.calls:
+            return NOTHING
+        self._caught_steps += 1
+        room = min(
+            limits.CAUGHT_BYTES - self._caught_bytes, shutil.disk_usage(self._session).free // (2 * self._rank.size)
+        )
+        models, optimizers = self._steps.known_models, self._steps.optimizers
+        for kind, caught in (
+            (WHOLE_STEP, self._log.whole(models, optimizers)),
+            (WHOLE_STEP, self._log.whole(models, optimizers, with_frozen=False)),
+            (ONLY_THE_BATCH, self._log.batch()),
+        ):
+            if (size := size_of(caught)) <= room:
+                save(caught, Replay(self._news.steps, str(self._session)).file(self._files.rank))
+                self._caught_bytes += size
+                return kind
+        return NOTHING
+
+    def _keep_batch(self) -> None:
+        """Starts to write the latest call's batch down, for the case that the process dies."""
+        (call,) = self._log.batch(last_only=True)["calls"]
+        call = call if size_of(call) <= limits.CRASH_BATCH_BYTES else call | {"nearby": {}}
+        self._unwritten = Reading([call] if size_of(call) <= limits.CRASH_BATCH_BYTES else [])
+        self._write_batch()
+
+    def _write_batch(self) -> None:
+        if self._files and self._unwritten and self._unwritten.has_arrived:
+            calls, self._unwritten = self._unwritten.values, None
+            # In place, since making a file costs far more. It begins with its step, and with how long the rest is.
+            data = as_bytes({"calls": calls}) if calls else b""
+            os.pwrite(self._batch, BATCH_HEADER.pack(self._news.steps, len(data)) + data, 0)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "sys.excepthook" or not (self._is_on and isinstance(error := arguments[2], Exception)):
+            return
+        with suppress(Exception), self._steps.paused():
+            verdict, caught = verdict_of(chain_of(error)), NOTHING
+            with suppress(Exception):  # after a fault on the device, only what had been written down is left
+                caught = self._catch() if self._is_in_step else NOTHING
+            if not re.search(quirks.ECHOES, verdict.detail):
+                self._raise(self._alarm(EXCEPTION, verdict.detail, self._kernel or None) | {"caught": caught})
+
+    def _remark(self, words: str) -> None:
+        if words not in self._news.remarks:
+            self._news.remarks.append(words)
+
+    def _write_news(self) -> None:
+        self._next_news = time.monotonic() + _SECONDS_BETWEEN_NEWS
+        if self._files:
+            self._files.write(self._news)
+
+
+def start(session: str, stops: bool) -> None:
+    options = wire.unpack((Path(session) / MONITOR / "options").read_bytes(), Options)
+    Monitor(Path(session), options, stops).install()
