@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kbisect.api import bundle, diff, fuzz, locate, monitor, protect_files, recheck, run
+from kbisect.api import bundle, debug, diff, fuzz, locate, monitor, protect_files, recheck, run
 from kbisect.errors import KbisectError, UsageError
 from kbisect.model.changes import Env, Flag, Patch, Patcher, Replace, Toggle
 from kbisect.model.declaration import Hunt
@@ -33,6 +33,7 @@ __all__ = [
     "Toggle",
     "UsageError",
     "bundle",
+    "debug",
     "diff",
     "fuzz",
     "locate",

@@ -84,6 +84,23 @@ def recheck(session: PathLike | None = None, *, sessions: PathLike | None = None
         return followups.recheck(opened, lambda _: None)
 
 
+def debug(
+    session: PathLike | None = None,
+    *,
+    finding: int = 1,
+    real: bool = False,
+    pdb: bool = False,
+    sessions: PathLike | None = None,
+) -> None:
+    """Open a Python prompt at a finding's failing call, as `kbisect debug` does. It returns when you leave that."""
+    from kbisect import debugging, hunts
+    from kbisect.session.session import Session
+    from kbisect.session.store import Store
+
+    opened = Session(Store(sessions).find(None if session is None else os.fspath(session)))
+    debugging.debug(opened, hunts.current_result(opened).failure(finding), real, pdb)
+
+
 def bundle(
     session: PathLike | None = None,
     output: PathLike | None = None,

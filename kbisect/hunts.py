@@ -23,6 +23,7 @@ from kbisect.model import secrets
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options, options_of
 from kbisect.model.places import DEMOS
+from kbisect.model.project import over_defaults, read_defaults
 from kbisect.model.result import Result
 from kbisect.model.trial import Trial, Verdict
 from kbisect.process.gpus import visible_gpus
@@ -43,6 +44,10 @@ def start_session(workload: Workload, given: dict[str, Any], store: Store, name:
     """Creates a session. `given` holds its own, its workload's and its analyses' options; None means the default."""
     workload = paired(ordered(workload, *map(given.get, ORDERING)), given.get("good"))
     given = {name: value for name, value in given.items() if name not in (*ORDERING, "good")}
+    project, defaults = read_defaults(Path(workload.cwd or workload.folder).absolute())
+    suits = {"reference": workload.is_checked, "steps": workload.takes_default_steps}
+    defaults = {name: value for name, value in defaults.items() if suits.get(name, True)}
+    given = over_defaults(given, defaults)
     others = {name: how for kind in WORKLOADS for name, how in options_of(kind).items()}
     known = [*ORDERING, "good", *others, *vars(Options()), *(name for kind in ANALYSES for name in options_of(kind))]
     for option, value in given.items():
@@ -59,6 +64,9 @@ def start_session(workload: Workload, given: dict[str, Any], store: Store, name:
     session = store.create(State(as_saved(workload), options, analyses), name, workload.stem)
     # The saved options lack those that hold for this command only.
     session.state.options = wire.convert(secrets.restored(wire.to_builtins(options)), Options)
+    if defaults:
+        words = (f"{name.replace('_', '-')} = {value}" for name, value in defaults.items())
+        session.record("note", text=f"Defaults from {project}: {'; '.join(words)}.")
     return session
 
 

@@ -1,5 +1,6 @@
 """Running a real job once, whole, with a watch inside it, and choosing the alarm whose step a session then hunts."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -16,14 +17,14 @@ from kbisect import hunts, wire
 from kbisect.errors import UsageError, resume_command
 from kbisect.instrument.process import MONITOR_VARIABLE
 from kbisect.model import failures
-from kbisect.model.places import MONITOR, booting, keeping_boot, whereabouts
+from kbisect.model.places import MONITOR, booting, keeping_boot, python_calling, whereabouts
 from kbisect.model.result import Outcome, Result
 from kbisect.model.sections import Alarm
 from kbisect.process.jobs import Replay
 from kbisect.session.session import Session
 from kbisect.session.state import State
 from kbisect.session.store import Store
-from kbisect.workloads.monitor.news import BATCH_HEADER, RankFiles, read_news
+from kbisect.workloads.monitor.news import BATCH_HEADER, STOPPED, RankFiles, read_news
 from kbisect.workloads.monitor.parent import CRASH, EXCEPTION, NOTHING, ONLY_THE_BATCH, MonitoredCommand
 
 _TICK, _SECONDS_TO_STOP = 0.25, 10.0
@@ -32,10 +33,29 @@ _FROM_THE_TERMINAL = 0x80  # SI_KERNEL. The job has such a signal too
 
 
 def start(argv: list[str], options: dict[str, Any], store: Store, name: str | None) -> Session:
+    _check(argv)
+    return hunts.start_session(MonitoredCommand(argv=argv, cwd=os.getcwd()), options, store, name)
+
+
+def start_detached(argv: list[str], store: Store, log: Path) -> Path:
+    """Starts `kbisect monitor` so that it outlives this process. Returns the folder that its session will have."""
+    _check(argv := ["env", *argv] if "=" in argv[0] else argv)
+    folders = (store.root / f"job-{number}" for number in itertools.count(1))
+    folder = next(each for each in folders if not os.path.lexists(each))
+    words = ["monitor", f"--sessions={store.root}", f"--name={folder.name}", "--", *argv]
+    try:
+        with log.open("xb") as output:
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            subprocess.Popen(python_calling("kbisect.cli.main", *words), start_new_session=True, **streams)
+    except OSError as error:
+        raise UsageError(f"Cannot write {log}: {error.strerror}.") from error
+    return folder
+
+
+def _check(argv: list[str]) -> None:
     if not shutil.which(argv[0]):
         hint = f" Run a script through its interpreter: python {argv[0]}" if argv[0].endswith(".py") else ""
         raise UsageError(f"The command {argv[0]!r} was not found, or cannot be executed.{hint}")
-    return hunts.start_session(MonitoredCommand(argv=argv, cwd=os.getcwd()), options, store, name)
 
 
 def watch(session: Session, stops: bool, tell: Callable[[Alarm], object], output: int | None = None) -> Result:
@@ -45,10 +65,15 @@ def watch(session: Session, stops: bool, tell: Callable[[Alarm], object], output
         job.run(output)
         result = hunts.current_result(session)
         if not result.alarms:
-            about = result.monitored
-            is_whole = about and about["steps"] and not any("stopped" in each for each in about["remarks"])
-            result.outcome = Outcome.NO_FAILURE if is_whole and not job.status else Outcome.INCONCLUSIVE
-            result.reason = "" if about and about["steps"] else "No step was seen: the job called no model."
+            news = read_news(session.folder)
+            marks = (RankFiles(session.folder, rank).running.read_bytes().strip() for rank in news)
+            if not any(each.steps for each in news.values()):
+                result.reason = "No step was seen, so nothing was judged."
+            elif STOPPED in marks or not all(each.is_whole for each in news.values()):
+                result.reason = "Only a part of the job was watched."
+            else:
+                result.reason = ""
+            result.outcome = Outcome.INCONCLUSIVE if result.reason or job.status else Outcome.NO_FAILURE
         else:
             result.reason = f"{resume_command(session.name)} hunts step {result.alarms[0]['step']}."
         with suppress(UsageError):
@@ -135,7 +160,8 @@ class _Job:
         ranks = [RankFiles(self._folder, rank) for rank in read_news(self._folder)]
         last = next((each for each in self._session.history.alarms if each["kind"] == EXCEPTION), None)
         dead = sorted(
-            (each for each in ranks if each.running.read_bytes().strip()), key=lambda each: not _dump_of(each)
+            (each for each in ranks if each.running.read_bytes().strip() not in (b"", STOPPED)),
+            key=lambda each: not _dump_of(each),
         )
         if last is None and dead:
             step, _, kernel = dead[0].running.read_text(errors="replace").strip().partition(" ")
@@ -189,10 +215,11 @@ def _monitored(session: Session) -> MonitoredCommand:
     return workload
 
 
-def session_for(folder: Path, number: int) -> Path:
+def session_for(folder: Path, number: int, is_ours: bool = False) -> Path:
     """Returns the session that hunts an alarm, counting from 1.
 
     The first has the job's own session, once the job has ended. Any other gets a session beside that one.
+    `is_ours` says that it is the caller who holds the session open.
     """
     session = Session(folder)
     workload, alarms = _monitored(session), session.history.alarms
@@ -201,7 +228,7 @@ def session_for(folder: Path, number: int) -> Path:
             f"{session.name} has no alarm {number}. `kbisect show {session.name}` lists its {len(alarms)}."
         )
     alarm, store = alarms[number - 1], Store(folder.parent)
-    if workload == workload.for_alarm(alarm) and not session.is_running_elsewhere:
+    if workload == workload.for_alarm(alarm) and (is_ours or not session.is_running_elsewhere):
         return folder
     if not (path := store.root / f"{session.name}-step-{alarm['step']}").exists():
         state = State(hunts.as_saved(workload.for_alarm(alarm)), session.state.options, session.state.analyses)

@@ -12,8 +12,7 @@ from kbisect.model.sections import HuntedStep
 from kbisect.model.trial import Trial
 from kbisect.oracle import limits
 from kbisect.process.jobs import Job, Replay, RunTrial
-from kbisect.search.model import Request
-from kbisect.search.planner import Plan
+from kbisect.search.model import Plan, Request
 from kbisect.workloads.script.discovery import CatchStep, CommandTraits
 from kbisect.workloads.script.parent import Command
 
@@ -35,7 +34,7 @@ class LateStep(Analysis):
             view.require(JobNeeded(catching, CatchStep(wanted=replay), f"Catching step {replay.step}"))
             if replay.file(0).exists():
                 view.require(JobNeeded(_again(late), RunTrial(replay=replay), f"Trying step {replay.step} alone"))
-        if chosen := replay_of(view):
+        if (chosen := replay_of(view)) and result.trials:
             batch = next(
                 (each.verdict.batch for each in view.session.history.trials.values() if each.verdict.batch), None
             )

@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -99,6 +100,12 @@ def describe(changes: Sequence[Change], model: Any, folder: Path) -> list[Change
     return infos
 
 
+def _class_at(site: str, model: Any) -> str:
+    with suppress(AttributeError):
+        return type(model.get_submodule(site)).__name__
+    return ""
+
+
 def binding_of(patch: Patch) -> Binding:
     slot = resolve(patch.dotted_name)
     in_class = isinstance(slot.owner, type)
@@ -115,7 +122,10 @@ def _describe(change: Change, model: Any, folder: Path) -> list[ChangeInfo]:
             if not (sites := sites_of(change, model)):
                 raise UsageError(_why_no_sites(change, model))
             shared = about(change.fn, "", "replace", kernel=change.kernel, is_swap=True)
-            return [dataclasses.replace(shared, id=site_id(change, site), target=site) for site in sites]
+            return [
+                dataclasses.replace(shared, id=site_id(change, site), target=site, module_class=_class_at(site, model))
+                for site in sites
+            ]
         case Flag(is_entry=True):
             ((key, value),) = change.value.items()
             return [about(value, change.id, "flag", target=f"{change.dotted_name}[{key!r}]", default="unset")]

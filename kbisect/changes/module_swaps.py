@@ -1,6 +1,7 @@
 """The swaps in a script's models, and the original code of each, run with the weights that are there."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
@@ -233,7 +234,8 @@ def forward_of(plain: nn.Module, module: nn.Module, by_value: bool) -> Callable[
         return lambda _, *args, **kwargs: plain.forward(*args, **kwargs)
     own: Weights = dict(module.named_parameters())
     # What both have stays one thing, so that a swap inside it has a switch of its own.
-    for name in plain._modules.keys() & module._modules.keys():
+    common, real = plain._modules.keys() & module._modules.keys(), weakref.ref(module)
+    for name in common:
         plain._modules[name] = module._modules[name]
     shared = set(map(id, own.values()))
     wanted = {name: each for name, each in plain.named_parameters(remove_duplicate=False) if id(each) not in shared}
@@ -259,6 +261,7 @@ def forward_of(plain: nn.Module, module: nn.Module, by_value: bool) -> Callable[
 
     def lend(module: nn.Module) -> None:
         plain.training = module.training
+        plain._modules.update({name: module._modules[name] for name in common if name in module._modules})
         weights = matching.gathered(dict(module.named_parameters()))
         weights |= {name: weights[name] + offset for name, offset in offsets.items()}
         buffers = dict(module.named_buffers())
@@ -269,7 +272,12 @@ def forward_of(plain: nn.Module, module: nn.Module, by_value: bool) -> Callable[
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if matching.has_moved or offsets or not torch.compiler.is_compiling():
             lend(module)
-        return plain.forward(*args, **kwargs)
+        if torch.compiler.is_compiling() or (own := real()) is None or own is module:
+            return plain.forward(*args, **kwargs)
+        try:  # on a copy of the module, which must not reach the real one's parts
+            return plain.forward(*args, **kwargs)
+        finally:
+            lend(own)
 
     lend(module)
     return forward

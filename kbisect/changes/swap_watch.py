@@ -59,6 +59,7 @@ class SwapWatch:
     def __init__(self, only: list[str] | None = None) -> None:
         """Starts to watch. `only` are the libraries' modules to watch, where an earlier run has shown which matter."""
         self._only = only
+        self.undoes_draws = True  # those that a library makes as it is imported
         # Is held round the watch's own work, so that the script does not take the watch's errors for its own.
         self.own_work: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._spaces: dict[int, Namespace] = {}
@@ -171,6 +172,7 @@ class SwapWatch:
         with ExitStack() as stack:
             if is_outermost := is_library(spec) and not self._is_in_library:
                 stack.enter_context(patch(self, "_is_in_library", True))
+            if is_outermost and self.undoes_draws:
                 # What a library draws as it is imported would otherwise depend on whether a template has imported it.
                 stack.callback(random.setstate, random.getstate())
                 stack.callback(np.random.set_state, np.random.get_state())

@@ -10,7 +10,7 @@ import torch
 
 from kbisect.changes.bindings import Binding, plain_function
 from kbisect.instrument import internals
-from kbisect.model.places import is_user_file
+from kbisect.model.places import is_kbisect_file, is_user_file, real_path
 from kbisect.model.quirks import is_triton_kernel
 
 OWN_PACKAGES = ("kbisect", "_kbisect_instrument")
@@ -109,3 +109,11 @@ def is_other_code(new: Any, old: Any, owners_package: str) -> bool:
     # Source that was edited and run in a module's own namespace is not that module's.
     is_own = package in (owners_package, *OWN_PACKAGES, *sys.stdlib_module_names) and file != "<string>"
     return is_users(inner) or not (calls_it or is_own)
+
+
+def place_of(function: Any) -> tuple[str, int] | None:
+    """Returns the file and the line at which a function is written, if it is written in Python."""
+    code = getattr(inside(bare(function)), "__code__", None) if function else None
+    return (
+        (real_path(code.co_filename), code.co_firstlineno) if code and not is_kbisect_file(code.co_filename) else None
+    )

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
 
-from kbisect import followups, hunts
+from kbisect import debugging, followups, hunts
 from kbisect.cli.hunts import is_hunt, reopen, start
 from kbisect.cli.options import Dtype, Json, MovedHunt, Name, SessionName, Sessions, Shared, flag, with_shared
 from kbisect.cli.output import ProgressPrinter, ask_secrets, print_divergence, print_json, print_result, say
@@ -106,6 +106,25 @@ def _recheck_once(session: Session, shared: Shared) -> int:
     result = followups.recheck(session, ProgressPrinter(session, shared.verbose))
     print_result(result, shared.json, session.folder)
     return followups.exit_code(result)
+
+
+def debug(
+    session: SessionName = None,
+    finding: Annotated[int, Option(metavar="N", min=1, help="Which finding, counting from 1.")] = 1,
+    real: Annotated[bool, Option("--real", help="Stop at the model's real call, and not at the smallest.")] = False,
+    pdb: Annotated[bool, Option("--pdb", help="Step into the kernel with pdb first.")] = False,
+    json: Json = False,
+    sessions: Sessions = None,
+) -> None:
+    """Open a Python prompt at the call that fails, with its inputs, both results and both functions."""
+    ask_secrets(folder := Store(sessions).find(session))
+    opened = Session(folder)
+    chosen = current_result(opened).failure(finding)
+    say("Catching the call that fails...", error=True)
+    about = debugging.debug(opened, chosen, real, pdb, output=2 if json else None)
+    if json:
+        print_json({"session": opened.name, **about})
+    raise Exit(3 if about["status"] else 0)
 
 
 def report(

@@ -167,7 +167,10 @@ def require_terminal() -> None:
 def start(workload: Workload, shared: Shared, name: str | None, in_app: bool, **options: Any) -> Session:
     if in_app:
         require_terminal()
-    return hunts.start_session(workload, options | shared.hunt_options, shared.store, name)
+    session = hunts.start_session(workload, options | shared.hunt_options, shared.store, name)
+    for note in session.history.notes:
+        say(("note: ", "bold yellow"), note, error=True)
+    return session
 
 
 def reopen(

@@ -32,7 +32,14 @@ app = typer.Typer(
 
 for panel, commands in {
     "Hunt": (hunts.tui, hunts.run, hunts.monitor, hunts.fuzz, hunts.resume),
-    "After the finding": (findings.diff, findings.recheck, findings.repro, findings.report, findings.bundle),
+    "After the finding": (
+        findings.diff,
+        findings.debug,
+        findings.recheck,
+        findings.repro,
+        findings.report,
+        findings.bundle,
+    ),
     "Kernels": (kernels.verify, kernels.eval, kernels.validate, kernels.mutate),
     "Sessions": (sessions.sessions, sessions.show, sessions.mark),
     "Get started": (hunts.demo, setup.init, setup.doctor),

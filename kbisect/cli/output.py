@@ -18,7 +18,7 @@ from kbisect.engine.events import Event, Finished, Planned
 from kbisect.errors import UsageError, name_some
 from kbisect.export import divergence as diff_wording
 from kbisect.export import wording
-from kbisect.export.text import duration, one_line, printable
+from kbisect.export.text import duration, one_line, printable, times, with_class
 from kbisect.model import secrets
 from kbisect.model.result import SCHEMA_VERSION, Outcome, Result, strict_json
 from kbisect.model.trial import Status, Trial
@@ -65,7 +65,9 @@ def _print_hunt(result: Result, folder: Path | None) -> None:
         say()
         say((wording.finding_title(finding), "bold green" if finding.now == "fixed" else "bold"))
         for change in finding.changes[:_MOST_LISTED]:
-            say((f"    {one_line(change)}", "bold cyan"))
+            say(
+                (f"    {one_line(change)}", "bold cyan"), (one_line(with_class("", finding.classes.get(change))), "dim")
+            )
         if finding.changes[_MOST_LISTED:]:
             say(f"    and {len(finding.changes) - _MOST_LISTED} more")
         for fact in wording.finding_facts(finding)[: 1 if result.recheck else None]:
@@ -115,10 +117,16 @@ def print_divergence(result: Result, folder: Path | None) -> None:
         numbers = (Column(name, justify="right") for name in ("own", "inherited"))
         table = Table("", "pass", Column("module", overflow="fold"), *numbers, box=None, pad_edge=False)
         for row in rows:
-            cells = [row["pass"], one_line(row["site"]), *map(diff_wording.times, (row["own"], row["inherited"]))]
+            cells = [
+                row["pass"],
+                one_line(diff_wording.module_name(row["site"], divergence)),
+                *map(times, (row["own"], row["inherited"])),
+            ]
             is_first = diff_wording.is_at(row, first)
             table.add_row(">" if is_first else "", *map(Text, cells), style="bold red" if is_first else "")
-        say((f"\nErrors in step {rows[0]['step']}, over their limits:", "dim"))
+        say(
+            (f"\nEach module's error in step {rows[0]['step']} over its limit: its own, and that of its inputs:", "dim")
+        )
         print_table(table)
     if texts := divergence["texts"]:
         say(f"\n{diff_wording.texts_title(texts)}:")
@@ -178,13 +186,21 @@ def print_table(table: Table) -> None:
 
 def print_trial(session: Session, trial: Trial, error: bool = False) -> None:
     status = trial.verdict.status
-    style = "dim" if trial.set_aside else "green" if status == Status.PASS else "red" if status.failed else "yellow"
+    style = (
+        "dim"
+        if trial.set_aside or trial.purpose == "diff"
+        else "green"
+        if status == Status.PASS
+        else "red"
+        if status.failed
+        else "yellow"
+    )
     what = f"{wording.purpose(trial):<10}" + ("" if trial.at else f"{trial.on.bit_count():>5} on")
     if trial.on.bit_count() == 1 and (change := session.state.changes[trial.on.bit_length() - 1]).kind == "solution":
         what = f"{one_line(change.id, 60):<40}"
     say(
         (f"{trial.number:>4}  {what}  ", "dim"),
-        (f"{status.words:<15}", style),
+        (f"{wording.status_words(trial):<15}", style),
         (f"{duration(trial.seconds):>6}  ", "dim"),
         wording.remarks(session.history, trial) + one_line(trial.verdict.detail, 100),
         error=error,

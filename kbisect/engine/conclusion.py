@@ -79,6 +79,7 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
         pinned=session.ids(view.problem.pinned),
         excluded=session.ids(view.problem.excluded & view.present),
         notes=list(session.history.notes),
+        diff_trials=sum(len(each) for name, each in session.history.side_trials.items() if name.startswith("diff=")),
     )
     for finding in _without_variants(findings):
         lacks_a_tool = session.state.options.fuzz is not None and _LACKS_A_TOOL.search(finding.detail)
@@ -133,6 +134,7 @@ def _finding(view: JournalView, plan: Plan, found: Discovery) -> Finding:
     session = view.session
     witness = plan.baseline_failure if found.kind == "cure" and plan.baseline_failure else found.witness
     verdict = view.verdict_of(witness)
+    changes = view.changes(found.changes)
     largest = [session.ids(change)[0] for change, _ in found.contributors if change & found.changes]
     return Finding(
         kind=FindingKind(found.kind),
@@ -151,6 +153,10 @@ def _finding(view: JournalView, plan: Plan, found: Discovery) -> Finding:
         lines=settings_as_lines(view.changes(found.changes)) if found.kind == "cure" else [],
         minimal=found.minimal,
         ranks=verdict.ranks,
+        defined_at=next(
+            (view.place_in_words(each.defined_at) for each in changes if each.is_swap and each.defined_at), None
+        ),
+        classes={each.id: each.module_class for each in changes if each.module_class},
         contributors=[{"change": session.ids(change)[0], "margin": margin} for change, margin in found.contributors],
     )
 

@@ -94,6 +94,7 @@ class Workload(Source, Part):
 
     kind: ClassVar[str]  # its name there
     traits_type: ClassVar[type[Traits]] = Traits
+    takes_default_steps: ClassVar[bool] = False  # from the project's pyproject.toml
 
     @property
     def title(self) -> str:

@@ -196,7 +196,7 @@ class Scheduler:
             speculative=running.speculative,
             variant=variant,
             at=job.at,
-            replayed=job.replay and job.replay.step,
+            replayed=job.replay.step if job.replay else None,
             instrumented=job.is_instrumented,
             set_aside=set_aside,
             in_turn=running.request.in_turn,

@@ -61,6 +61,10 @@ class JournalView:
     def changes(self, on: int) -> list[ChangeInfo]:
         return [self.session.state.changes[place] for place in members(on)]
 
+    def place_in_words(self, place: tuple[str, int]) -> str:
+        """Returns a file and a line, from the workload's folder if the file lies within that."""
+        return f"{place[0].removeprefix(f'{self.source.folder}/')}:{place[1]}"
+
     def with_changes(self, job: J, on: int) -> J:
         changes, order = self.changes(on), self.traits.variables
         variables = sorted((each for each in changes if each.kind == "env"), key=lambda each: order.index(each.id))

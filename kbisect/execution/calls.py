@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from kbisect.changes.swaps import Function
+from kbisect.changes.wrappers import OWN_PACKAGES, home_of
 from kbisect.execution.driver import Driver
 from kbisect.execution.instance import ModelInstance, autocast_of, seed_everything
 from kbisect.execution.lockstep import Lockstep
@@ -20,6 +21,7 @@ from kbisect.execution.observation import Enter, cotangents_for, observe, roots_
 from kbisect.execution.runner import ModelRunner
 from kbisect.execution.trouble import may_fail, users_failure
 from kbisect.execution.unsharded import is_a_rank, on_own_shards
+from kbisect.instrument import internals
 from kbisect.instrument.errors import chain_of
 from kbisect.instrument.patches import patch
 from kbisect.instrument.ranks import refusing_collectives
@@ -62,6 +64,8 @@ class _CallInstance(ModelInstance):
     seed: int = 0  # in the place of the generators' states
 
     def seed_call(self) -> None:
+        if not self.generators:
+            return
         if self.seed:
             seed_everything(self.seed)
             return
@@ -82,7 +86,7 @@ class Call:
     module: torch.nn.Module | None  # the first argument, if that is one
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    generators: list[torch.Tensor] = field(default_factory=generator_states)
+    generators: list[torch.Tensor] = field(default_factory=generator_states)  # with none, no generator is ever set
     backward: bool = False
     autocast: torch.dtype | None = None
     picks: dict[str, Any] = field(default_factory=dict)  # the hunt's outputs= and loss=, if this is the whole model
@@ -217,6 +221,8 @@ class Call:
         if rough.margin == 0 or (is_plainly_right and not observed.draws):
             return Verdict(Status.PASS, margin=rough.margin)
         if recording.result.observed.draws:
+            if not self.generators:
+                return not_judged("it draws random numbers")
             if drawn := self.judge_draws(enter):
                 return drawn
             observed.draws = recording.result.observed.draws
@@ -255,6 +261,20 @@ class Call:
         with self.copy() as instance, torch.no_grad(), autocast_of(instance.hunt, instance.device_type):
             instance.seed_call()
             return named_tensors(self.bound(function)(*instance.args, **instance.kwargs), "output")
+
+    def backward_function(self) -> Function | None:
+        """Returns the hand-written backward pass behind the replacement's outputs, if there is exactly one."""
+        found = set()
+        with may_fail(), self.copy() as instance, torch.enable_grad(), autocast_of(instance.hunt, instance.device_type):
+            output = self.bound(self.replacement)(*instance.args, **instance.kwargs)
+            nodes, seen = [each.grad_fn for each in named_tensors(output, "").values()], set[Any]()
+            while nodes:
+                if (node := nodes.pop()) is not None and node not in seen:
+                    seen.add(node)
+                    nodes += [each for each, _ in node.next_functions]
+                    found.add(internals.written_backward(node))
+        own = [each for each in found if each and home_of(each)[0] not in ("torch", *OWN_PACKAGES)]
+        return own[0] if len(own) == 1 else None
 
     @property
     def draws(self) -> bool:
@@ -299,9 +319,10 @@ class Call:
         instance = self._subject(*deep_copy((self.args, self.kwargs), copied_argument, known))
         with ExitStack() as stack:
             stack.enter_context(refusing_collectives(CollectiveError()))
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(np.random.set_state, np.random.get_state())
-            stack.callback(set_generators, generator_states())
+            if self.generators:
+                stack.callback(random.setstate, random.getstate())
+                stack.callback(np.random.set_state, np.random.get_state())
+                stack.callback(set_generators, generator_states())
             for module in modules:
                 stack.enter_context(left_as_it_was(module))
             stack.enter_context(torch.autocast(instance.device_type, enabled=False))

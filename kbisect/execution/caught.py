@@ -40,6 +40,7 @@ class StepLog:
 
     def __init__(self) -> None:
         self.scale: Any = None  # of a loss scaler
+        self._bytes, self.is_whole = 0, True  # False once there has been no room for a call
         self._calls: dict[bool, deque[Caught]] = {
             True: deque(maxlen=_MOST_CALLS),
             False: deque(maxlen=_MOST_CALLS_WITHOUT_GRADIENTS),
@@ -48,6 +49,7 @@ class StepLog:
     def clear(self) -> None:
         for calls in self._calls.values():
             calls.clear()
+        self._bytes, self.is_whole = 0, True
 
     @property
     def calls(self) -> list[Caught]:
@@ -55,6 +57,13 @@ class StepLog:
 
     def note_call(self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = {name: each for name, each in [*enumerate(args), *kwargs.items()] if _is_data(each)}
+        if torch.is_grad_enabled():
+            self._bytes += size_of(given)
+            if self._calls[True] and (self._bytes > limits.STEP_BATCH_BYTES or len(self._calls[True]) == _MOST_CALLS):
+                self.is_whole = False
+                return
+        elif self._calls[False] and size_of(given) * (len(self._calls[False]) + 1) > limits.STEP_BATCH_BYTES:
+            self._calls[False].clear()
         # The script may write the next batch over this one's arguments, as it does for a CUDA graph.
         copies = {id(each): each.clone() for each in pytree.tree_leaves(given) if isinstance(each, torch.Tensor)}
         self._calls[torch.is_grad_enabled()].append(
@@ -279,7 +288,9 @@ def _nearby_tensors() -> Iterator[tuple[str, torch.Tensor]]:
     """Yields the plain tensors in the variables of each function that has led here, but for torch's and kbisect's."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         home, code = str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code
-        if home != "torch" and not is_kbisect_file(code.co_filename):
+        # Before Python 3.13, a look at a function's variables would alter the dict that it has got from `locals()`.
+        is_shared = code.co_flags & inspect.CO_OPTIMIZED and not {"locals", "vars"}.isdisjoint(code.co_names)
+        if home != "torch" and not (is_shared or is_kbisect_file(code.co_filename)):
             variables = frame.f_locals
             found = [
                 each for name, value in list(variables.items()) for each in _tensors_in(value, f"{code.co_name}.{name}")

@@ -17,6 +17,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from kbisect.changes.module_registry import own_class
 from kbisect.execution.trouble import own_work
 from kbisect.instrument import internals
 from kbisect.instrument.internals import uncompiled, uncompiled_name, untraced, without_dispatch_modes
@@ -442,7 +443,9 @@ class Lockstep:
                 name: dense(made[name]) if name in made else torch.zeros_like(each)
                 for name, each in own_parts(held).items()
             }
-            observed = Observed(own_parts(weights), _named(GRADIENT, parts), shards=shards_of(weights, self.wrappers()))
+            has_fsdp = any(own_class(part) is not type(part) for model in self._models for part in model.modules())
+            shards = shards_of(weights, self.wrappers(), has_fsdp)
+            observed = Observed(own_parts(weights), _named(GRADIENT, parts), shards=shards)
             observed.narrowest, observed.autocast = self.narrowest, self.head.autocast
             if reference := self.head.before_update(observed):
                 for name, values in reference.observed.gradients.items():

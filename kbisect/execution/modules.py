@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kbisect.changes.module_registry import is_wrapper, unwrapped
+from kbisect.changes.module_registry import is_wrapper, own_class, unwrapped
 from kbisect.execution.lockstep import Lockstep, has_weights
 from kbisect.instrument import internals
 from kbisect.instrument.internals import uncompiled_name, untraced
@@ -40,6 +40,7 @@ class ModuleWatch:
         self.root = "model"
         self.sums: dict[str, tuple[int, float, float]] = {}  # of each module's weights, where they may be renamed
         self.renamed: dict[str, str] = {}  # the reference's name for each module that has another
+        self.classes: dict[str, str] = {}  # by the module's name
         self._names: dict[torch.nn.Module, str] = {}
         self._counts: Counter[str] = Counter()
         self._counted_step = -1
@@ -108,6 +109,7 @@ class ModuleWatch:
                 self.head.enter_step(step)
                 self.note_tokens(inputs)
         call = ModuleCall(step, site, self._counts[site], self.stack[-1] if self.stack else None)
+        self.classes[site] = own_class(module).__name__
         call.known_as = self.renamed.get(site, "")
         self._counts[site] += 1
         self.calls.setdefault(site, call)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from kbisect.errors import name_some
-from kbisect.export.text import count
+from kbisect.export.text import count, times, with_class
 from kbisect.model.divergence import (
     BEYOND_MEASURE,
     PASSES,
@@ -30,20 +30,13 @@ class Sides(NamedTuple):
     rest: str
 
 
-def times(margin: float | None) -> str:
-    """Returns an error in words, as a multiple of its limit."""
-    if margin is None:
-        return "–"
-    if margin >= BEYOND_MEASURE:
-        return "∞"
-    if margin < 10:
-        return f"{margin:.2f}×" if margin else "0"
-    return f"{margin:,.0f}×" if margin < 1e6 else f"{margin:.0e}×"
+def module_name(site: str, divergence: Divergence) -> str:
+    return with_class(site, divergence.get("classes", {}).get(site))
 
 
 def headline(first: FirstDivergence | None, divergence: Divergence) -> str:
     if first:
-        return f"First divergence: step {first['step']}, {first['pass']}, in {first['site']}"
+        return f"First divergence: step {first['step']}, {first['pass']}, in {module_name(first['site'], divergence)}"
     if not divergence["complete"]:
         return "The diff has not ended"
     if not divergence["compared"]:
@@ -59,7 +52,7 @@ def changes_in_words(divergence: Divergence) -> str:
 def facts(first: FirstDivergence | None, divergence: Divergence) -> list[str]:
     lines = []
     if first:
-        size = f"{times(first['margin'])} the limit in " if first["margin"] < BEYOND_MEASURE else ""
+        size = f"{times(first['margin'])} the limit in this module's " if first["margin"] < BEYOND_MEASURE else ""
         lines += (size + first["detail"]).split("\n")
         if op := first.get("op"):
             lines += [f"The first op that parts there is {op['name']}, at {op['source']}:", f"    {op['text']}"]

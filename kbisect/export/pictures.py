@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kbisect.errors import UsageError
 from kbisect.export import divergence as words
+from kbisect.export.text import times
 from kbisect.model.divergence import Divergence, FirstDivergence, KeptTensor
 
 WIDTH, HEIGHT = 900, 180
@@ -35,7 +36,7 @@ def charts(first: FirstDivergence | None, divergence: Divergence) -> list[Drawin
     step, steps = words.step_to_show(first, divergence), divergence["steps"]
     rows = [row for row in divergence["modules"] if row["step"] == step]
     sites = {
-        place: f"{row['site']}, {row['pass']}: own {words.times(row['own'])}, inherited {words.times(row['inherited'])}"
+        place: f"{row['site']}, {row['pass']}: own {times(row['own'])}, inherited {times(row['inherited'])}"
         for place, row in enumerate(rows)
     }
     numbers = {row["step"]: str(row["step"]) for row in steps[:: 1 + len(steps) // 20]}
@@ -64,7 +65,7 @@ def _chart(
         return round(HEIGHT * (1 - (y - low) / (high - low or 1)), 1)
 
     def tip(x: int, y: float) -> str:
-        return tips[x] if tips else f"step {x}: {words.times(10**y) if has_limit else f'{y:.6g}'}"
+        return tips[x] if tips else f"step {x}: {times(10**y) if has_limit else f'{y:.6g}'}"
 
     return Drawing(
         title,
@@ -102,7 +103,7 @@ def heat_map(folder: Path, kept: KeptTensor) -> Heat | None:
     rest = "; each cell is the worst over the other axes" if len(errors.shape) > 2 else ""
     caption = (
         f"Down: {errors.label(down)}. Across: {errors.label(across)}{rest}. Blank is within the limit, the darkest is "
-        f"{words.times(errors.top)} the limit, and blue is NaN or Inf."
+        f"{times(errors.top)} the limit, and blue is NaN or Inf."
     )
     title = f"{kept['name']}, {kept['dtype']}{kept['shape']}"
     return Heat(title, caption, (len(grid.columns), len(grid.rows)), runs, marks(across), marks(down))

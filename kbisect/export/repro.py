@@ -4,19 +4,21 @@ import dataclasses
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 import textwrap
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import kbisect
 from kbisect import hunts
+from kbisect.engine.events import TrialClock
 from kbisect.engine.parts import ReproContext
 from kbisect.errors import UsageError
 from kbisect.export.text import one_line, printable, unused_path, write_export
@@ -27,7 +29,7 @@ from kbisect.model.options import options_of
 from kbisect.model.places import PACKAGE, booting
 from kbisect.model.result import Finding, FindingKind, Result
 from kbisect.model.sections import Location
-from kbisect.model.trial import Status
+from kbisect.model.trial import Status, Trial
 from kbisect.process.jobs import Spec
 from kbisect.process.local import LocalRunner
 from kbisect.repro.script import Placing, Script, path_literal
@@ -195,6 +197,20 @@ def rerun_script(session: Session, result: Result, finding: Finding) -> Script:
         runs=1 if rate == 1 else round(_EXPECTED_FAILURES / rate),
     )
     return Script("kbisect and the whole workload", body=[text])
+
+
+def trial_command(session: Session, trial: Trial | TrialClock) -> str | None:
+    """Returns a shell line that runs a trial's changes once more, or None if the workload has no such command."""
+    workload = hunts.workload_of(session)
+    with suppress(UsageError):
+        workload = workload.located(session.folder)
+    with suppress(LookupError):  # some workloads have none for the baseline
+        rerun = workload.rerun(session.ids(trial.on))
+        line = shlex.join(
+            ["kbisect", rerun.command, *_options(session.state.options), *_options(workload), *rerun.words]
+        )
+        return str(secrets.hidden(f"cd {shlex.quote(workload.cwd)} && {line}" if workload.cwd else line))
+    return None
 
 
 def _options(holder: Any) -> list[str]:

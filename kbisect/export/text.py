@@ -7,6 +7,7 @@ from pathlib import Path
 from kbisect.bits import mask_of, members
 from kbisect.errors import UsageError
 from kbisect.model import secrets
+from kbisect.model.divergence import BEYOND_MEASURE
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LEVELS = "·▂▄▅▇"
@@ -76,3 +77,20 @@ def unused_path(path: Path) -> Path:
     """Returns `path` if nothing is there, or else a numbered name beside it."""
     names = (path.with_stem(f"{path.stem}-{number}") for number in range(2, 10_000))
     return next(name for name in (path, *names) if not name.exists())
+
+
+def times(margin: float | None) -> str:
+    """Returns an error in words, as a multiple of its limit. Every view shows the same three digits of it."""
+    if margin is None:
+        return "–"
+    if margin >= BEYOND_MEASURE:
+        return "∞"
+    if margin < 10:
+        return f"{margin:.2f}×" if margin else "0"
+    rounded = float(f"{float(f'{margin:.4g}'):.3g}")  # a diff's rows are saved with four
+    return f"{rounded:,.0f}×" if margin < 1e6 else f"{margin:.0e}×"
+
+
+def with_class(name: str, kind: str | None) -> str:
+    """Returns a module's name, or the id of a change at one, with that module's class."""
+    return f"{name} ({kind})" if kind else name

@@ -60,7 +60,7 @@ def headline(result: Result) -> str:
         status = about["status"]
         ending = " so far" if status is None else f". The job ended with status {status}" if status else ""
         return f"{alarms} in {count(about['steps'], 'step')}{ending}"
-    trials = count(result.trials, "trial")
+    trials = count(result.trials - result.diff_trials or result.trials, "trial")
     kinds = {finding.kind for finding in result.findings}
     found = count(len(result.findings), kinds.pop() if kinds in ({"culprit"}, {"cure"}) else "finding")
     if first := next((each for each in result.findings if each.first_bad), None):
@@ -202,8 +202,8 @@ def step_lines(result: Result) -> list[str]:
     lines = [f"Step {about['step']} was hunted alone, from the state in which it was caught."]
     if samples := about["samples"]:
         which = f"{'samples' if samples[1:] else 'sample'} {runs_in_words(samples)}"
-        others = {True: " It also fails without.", False: " It does not fail without.", None: ""}[about["others_fail"]]
-        lines.append(f"Of the {about['batch']} samples in its batch, counting from 0, it needs only {which}.{others}")
+        others = "also fails" if about["others_fail"] else "does not fail"
+        lines.append(f"It fails on {which} alone, of {about['batch']} (from 0). The rest of the batch {others}.")
     return lines
 
 
@@ -267,6 +267,12 @@ def kernel_lines(result: Result) -> list[str]:
 def purpose(trial: Trial | TrialClock) -> str:
     """Returns why a trial ran. A proof's many baselines are called controls, or they would look like a loop."""
     return "control" if trial.purpose == "proof" and not trial.on else trial.purpose
+
+
+def status_words(trial: Trial) -> str:
+    """Returns how a trial ended. One of a diff may be handed the reference's tensors, so its pass clears nothing."""
+    status = trial.verdict.status
+    return "measured" if trial.purpose == "diff" and (status == Status.PASS or status.is_wrong) else status.words
 
 
 def remarks(history: History, trial: Trial) -> str:
@@ -386,7 +392,11 @@ def finding_facts(finding: Finding) -> list[str]:
             facts.append(f"The ranks drift apart: {sites[0]['detail']}")
         else:
             facts.append(f"It turns on {name}, which is wrong on its own calls at {places}: {sites[0]['detail']}")
-    facts += [f"Its code is at {finding.defined_at}."] if finding.defined_at else []
+    facts += (
+        [f"Its {'backward pass' if finding.is_in_backward else 'code'} is at {finding.defined_at}."]
+        if finding.defined_at
+        else []
+    )
     facts += [f"It ran on the backend {finding.backend}."] if finding.backend else []
     facts += ["It is right on another backend, which the lines below pick."] if finding.check and finding.lines else []
     facts += [f"Sanitizer: {finding.sanitizer['detail']}"] if finding.sanitizer else []

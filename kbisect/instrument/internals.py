@@ -236,3 +236,11 @@ def scale_of(scaler: Any) -> Any:
 
 def overload_in(custom_op: Any) -> Any:
     return custom_op._opoverload
+
+
+def written_backward(node: Any) -> Any:
+    """Returns the Python function that a node of autograd's graph runs, of an autograd function or a custom op."""
+    if (kind := getattr(node, "_forward_cls", None)) is None:
+        return None
+    ops = __getattr__("custom_ops").items() if kind.__name__.startswith(GENERATED_FUNCTION) else ()
+    return next((op._backward_fn for name, op in ops if f"_{name.replace('::', '_')}_" in kind.__name__), kind.backward)

@@ -7,6 +7,7 @@ import functools
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
@@ -29,7 +30,7 @@ class Rank:
             self.size = int(os.environ.get("WORLD_SIZE", 1))
         self.count = 0  # of its collectives
         self.kinds: set[str] = set()
-        self.refusal: Exception | None = None  # is raised in the place of any collective
+        self.refusal: tuple[int, Exception] | None = None  # a thread, and what its collectives raise
         self._library: Any = None
         self._record: int | None = None  # the file that holds its last collective
 
@@ -79,8 +80,8 @@ class Rank:
         return library
 
     def _on_collective(self, name: str, op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.refusal:
-            raise self.refusal
+        if self.refusal and (self.refusal[0] == threading.get_ident() or internals.backward_task() >= 0):
+            raise self.refusal[1]
         first: Any = next(iter(args), None)
         while isinstance(first, list) and first:
             first = first[0]
@@ -104,4 +105,4 @@ def this_rank() -> Rank:
 
 def refusing_collectives(refusal: Exception) -> AbstractContextManager[Any]:
     """Has each collective raise, while kbisect runs the user's code again on this rank alone."""
-    return patch(rank, "refusal", refusal) if (rank := this_rank()).size > 1 else nullcontext()
+    return patch(rank, "refusal", (threading.get_ident(), refusal)) if (rank := this_rank()).size > 1 else nullcontext()

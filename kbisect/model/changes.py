@@ -195,6 +195,7 @@ class ChangeInfo:
     default: str = ""
     defined_at: tuple[str, int] | None = None  # the code behind it: a path from the hunt's folder, and a line
     made_at: tuple[str, int] | None = None  # for a swap that was discovered: the line that put it in
+    module_class: str = ""  # of the module at its site
     is_swap: bool = False  # one function in the place of another, so that single calls can be compared
     present: bool = True  # False once an edit has taken it out of the hunt
 

@@ -159,6 +159,7 @@ class Divergence(TypedDict):
     ran: list[RanRow]
     remarks: list[str]  # above all, what could not be seen
     trials: list[int]
+    classes: NotRequired[dict[str, str]]  # of the modules, by their names
 
 
 @dataclass
@@ -179,6 +180,7 @@ class Trace:
     remarks: list[str] = field(default_factory=list)
     ops: list[OpRow] = field(default_factory=list)
     is_in_another_layout: bool = False  # than the reference, so that each op has other operands
+    classes: dict[str, str] = field(default_factory=dict)  # of the modules, by their names
     renamed: dict[str, str] = field(default_factory=dict)  # modules' names in the reference, by their own
 
 

@@ -13,13 +13,21 @@ from kbisect.model.failures import blamed_frame, format_frames, frames_from_dump
 from kbisect.model.trial import Check, Frame, SiteRow, Status, Verdict
 
 PREFIX = "[rank {}] "  # begins each line of a rank's output in a trial's log
-_PREFIX = re.compile(r"\[rank (\d+)\] ")
+_PREFIX = re.compile(rb"^\[rank (\d{1,6})\] ", re.MULTILINE)
 _MOST_GROUPS = 4
 _MOVING_DATA = ("alltoall", "send", "recv")  # as expert and pipeline parallelism do, whose weights differ by design
 
 
-def rank_of_line(line: str) -> int | None:
-    return int(found[1]) if (found := _PREFIX.match(line)) else None
+def ranks_in_output(output: bytes) -> list[int]:
+    return sorted(set(map(int, _PREFIX.findall(output))))
+
+
+def output_of(output: bytes, rank: int | None) -> bytes:
+    """Returns one rank's lines of a trial's output, or with None all of it."""
+    if rank is None:
+        return output
+    prefix = PREFIX.format(rank).encode()
+    return b"".join(each.removeprefix(prefix) for each in output.splitlines(keepends=True) if each.startswith(prefix))
 
 
 def ranks_in_words(ranks: list[int]) -> str:
@@ -84,6 +92,7 @@ class Replica:
     name: str
     peers: list[int]  # the ranks that are declared to hold the same, this one among them. Empty if none is declared
     is_constant: bool  # all its elements begin alike, so that it shows nothing if other ranks' do too
+    is_inferred: bool = False  # its peers are only those of the model's other weights
     sketches: list[list[float]] = field(default_factory=list)  # a few sums of it, before each update
 
 
@@ -106,6 +115,7 @@ def drift(reports: dict[int, RankWeights], share: float) -> SiteRow | None:
     for rank, report in sorted(reports.items()):
         for each in report.replicas:
             copies[each.name, *each.peers, *each.sketches[0]][rank] = each
+    moves_data = any(kind.startswith(_MOVING_DATA) for each in reports.values() for kind in each.collectives)
     is_dealt_out = any(len(each) == 1 and not next(iter(each.values())).peers for each in copies.values())
     kept, declared, others = 0, list[tuple[int, str, list[int]]](), list[tuple[int, str, list[int]]]()
     for held in (each for each in copies.values() if len(each) > 1):
@@ -115,7 +125,9 @@ def drift(reports: dict[int, RankWeights], share: float) -> SiteRow | None:
         odd = [_odd_ranks(held, step, share) for step in range(min(len(each.sketches) for each in held.values()))]
         since = next((step for step, ranks in enumerate(odd) if ranks), None)
         if since is not None and all(odd[since:]):
-            (declared if first.peers else others).append((since - 1, first.name, odd[since]))
+            (declared if first.peers and not (first.is_inferred and moves_data) else others).append(
+                (since - 1, first.name, odd[since])
+            )
         elif since is None and first.sketches[0] != first.sketches[-1]:
             kept += 1
     if not (drifted := declared or others):
@@ -124,7 +136,6 @@ def drift(reports: dict[int, RankWeights], share: float) -> SiteRow | None:
     detail = f"after the update of step {step}, {name} differs between {ranks_in_words(ranks)}, although it began equal"
     detail += f" (and so do {len(drifted) - 1} more)" if drifted[1:] else ""
     has_own_data = len({each.first_loss for each in reports.values()}) > 1
-    moves_data = any(kind.startswith(_MOVING_DATA) for each in reports.values() for kind in each.collectives)
     is_meant_equal = declared or (kept >= len(others) and has_own_data and not moves_data)
     status = Status.WRONG_RESULT if is_meant_equal else Status.INVALID
     return SiteRow(

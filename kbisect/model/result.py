@@ -83,7 +83,10 @@ class Finding:
     is_hidden: bool = False  # wrong on its own call, although the workload's result does not show it
     check: str | None = None  # for a kernel with no original, the check that it failed
     backend: str | None = None  # for an op of torch's, the one that it ran on
-    defined_at: str | None = None  # for a kernel with no original, the file and line of its code
+    defined_at: str | None = None  # the file and line of the kernel's code
+    is_in_backward: bool = False  # that is the code of its backward pass
+    original_at: str | None = None  # the file and line of the code that it stands in for
+    classes: dict[str, str] = field(default_factory=dict)  # for each change at a module, that module's class
     ranks: list[int] = field(default_factory=list)  # of a distributed job: those on which it shows
     companions: list[str] = field(default_factory=list)  # for a package, the others that had to come with it
     next_command: str = ""  # for a package, the command that looks for its first bad release
@@ -135,6 +138,7 @@ class Result:
     coverage: Coverage | None = None  # what was compared, and each kernel that ran
     differences: list[RunDifference] = field(default_factory=list)  # with --good: each one, and what it does
     quantised: Quantised | None = None  # each quantised layer's harm to the output
+    diff_trials: int = 0  # how many of the trials were a diff's, which the headline does not count
     alarms: list[Alarm] = field(default_factory=list)  # of `kbisect monitor`
     monitored: Monitored | None = None  # how far that job came, and each kernel's worst error
     hunted_step: HuntedStep | None = None  # where trials ran one late step alone

@@ -162,6 +162,7 @@ class Alarm(TypedDict):
     ranks: list[int]  # of a distributed job: those that raised it
     loss: float | None
     gradient_norm: float | None
+    spike_above: NotRequired[tuple[float | None, float | None]]  # halfway from the usual loss and norm to their spikes
 
 
 class WatchedKernel(TypedDict):

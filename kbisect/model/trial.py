@@ -102,12 +102,13 @@ class SiteRow(TypedDict, total=False):
     kept: SavedCall | None
     configs: list[ConfigRow]
     ranks: list[int]  # on which it is wrong
+    defined_at: tuple[str, int] | None  # of a wrong one: its code, or that of its backward pass where that is wrong
+    original_at: tuple[str, int] | None
     # Of a kernel with no original
     check: str  # the one that it failed
     against: str  # what it was held against
     backend: str  # of an op of torch's
     cures: list[str]  # contexts, as Python, in which that op is right
-    defined_at: tuple[str, int] | None
 
 
 class TensorRow(TypedDict):

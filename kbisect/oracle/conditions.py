@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kbisect.instrument.internals import uncompiled_name
+from kbisect.model.quirks import is_sharded
 from kbisect.model.trial import Effect
 from kbisect.oracle import limits
 from kbisect.oracle.layouts import is_strided
@@ -60,10 +61,14 @@ def _as_words(value: Any) -> str:
 
 def weight_sums(model: torch.nn.Module) -> dict[str, tuple[int, float, float]]:
     """Returns each weight's count of elements, sum and sum of squares, which add up where weights are fused."""
-    weights = (
-        (name, each.detach()) for name, each in model.named_parameters() if is_strided(each) and not each.is_meta
-    )
-    return {uncompiled_name(name): (each.numel(), *sums_of(each)) for name, each in weights if each.is_floating_point()}
+    sums = {}
+    for name, weight in model.named_parameters():
+        own = local(weight).detach()
+        # Two shards of one size are the same part of a weight only if it is dealt out alike.
+        dealt = f" {weight.device_mesh.shape} {weight.placements}" if is_sharded(weight) else ""  # type: ignore[attr-defined]
+        if is_strided(own) and own.is_floating_point() and not own.is_meta and own.untyped_storage().nbytes():
+            sums[uncompiled_name(name) + dealt] = (own.numel(), *sums_of(own))
+    return sums
 
 
 def are_same_weights(first: tuple[int, float, float], second: tuple[int, float, float]) -> bool:

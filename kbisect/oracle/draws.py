@@ -32,6 +32,7 @@ class Draw(NamedTuple):
 class _Statistic(NamedTuple):
     value: torch.Tensor
     room: float  # for rounding
+    is_a_fault: bool = False  # its words say what is wrong, since its number would mean nothing to the reader
 
 
 def judge_draws(original: Callable[[int], Draw], replacement: Callable[[int], Draw]) -> Verdict | None:
@@ -59,10 +60,14 @@ def judge_draws(original: Callable[[int], Draw], replacement: Callable[[int], Dr
     name, words = key = wrong[0]
     status = Status.WRONG_GRADIENT if name.startswith("gradient") else Status.WRONG_RESULT
     detail = f"{name}: {words} is off"
-    if actual.get(key) and actual[key][0].value.numel() == 1:
+    if expected[key][0].is_a_fault:
+        detail = f"{name}: {words}"
+    elif actual.get(key) and actual[key][0].value.numel() == 1:
         got, wanted = (float(torch.stack([each.value for each in side[key]]).mean()) for side in (actual, expected))
         detail = f"{name}: {words} is {got:.4g}; expected {wanted:.4g}"
-    return Verdict(status, f"over {limits.DRAWS} draws, {detail}", f"{status}: values", margin=margins[key])
+    return Verdict(
+        status, f"over {limits.DRAWS} calls with other seeds, {detail}", f"{status}: values", margin=margins[key]
+    )
 
 
 def _sample(
@@ -91,17 +96,22 @@ def _statistics(draw: Draw, last: Draw, means: Leaves, unit: float) -> Iterator[
             return _Statistic(value, share * float(value.abs().max()) + least)
 
         zeros = (leaf.abs() <= 1e-5 * power.sqrt()).float().mean()
-        yield name, "the share of zeros", statistic(zeros, least=limits.RATE_ROOM / 2)
+        yield name, "the share of elements that are dropped", statistic(zeros, least=limits.RATE_ROOM / 2)
         yield name, "the scale", statistic((leaf * mean).mean() / power, limits.RATE_ROOM / 2)
         yield name, "the variance", statistic(deviation.square().mean() / power, 4 * limits.RATE_ROOM, rounding**2)
         change = (leaf - earlier[name]).square().mean() / power
-        yield name, "the change from one draw to the next", statistic(change, 4 * limits.RATE_ROOM, rounding**2)
+        yield (
+            name,
+            "the change from one call's random numbers to the next call's",
+            statistic(change, 4 * limits.RATE_ROOM, rounding**2),
+        )
         if leaf.dim() > 1:
             # Weighted by the mean, the elements of a row that shares one draw add up, and others cancel.
             weighted = (deviation * mean / power).flatten(0, -2)
             for dim, words in ((0, "a column"), (1, "a row")):
                 together = (weighted.mean(dim).square().mean() + rounding**2).log10()
-                yield name, f"the logarithm of the variance of {words} as a whole", _Statistic(together, 0.1)
+                shared = f"the elements of {words} share their random numbers otherwise than in the original"
+                yield name, shared, _Statistic(together, 0.1, is_a_fault=True)
             rows = (leaf * mean / power).flatten(0, -2).mean(1)
             if rows.numel() * 16 <= leaf.numel():  # with fewer in a row, its mean is far from normal
                 yield name, "the scale of some row", statistic(torch.cat((rows[:_MOST_ROWS], rows[-_MOST_ROWS:])), 0.1)
@@ -111,13 +121,17 @@ def _statistics(draw: Draw, last: Draw, means: Leaves, unit: float) -> Iterator[
         for output in off.keys() & draw.cotangents.keys():
             forward = off[output] * draw.cotangents[output].float()
             spread = (forward.norm() * backward.norm()).clamp(min=1e-30)
+            words = f"the backward pass does not use the random numbers that made {output}. Keep its mask or its seed"
             if forward.shape == backward.shape:
-                agreement = _Statistic((forward * backward).sum() / spread, 4 * limits.RATE_ROOM)
-                yield name, f"its agreement with the draws of {output}", agreement
+                yield (
+                    name,
+                    words,
+                    _Statistic((forward * backward).sum() / spread, 4 * limits.RATE_ROOM, is_a_fault=True),
+                )
             # Where the output is linear in this input, the two sums are equal in every run.
             whole = (leaves[output] * draw.cotangents[output]).sum() - (leaves[name] * draw.inputs[name]).sum()
             gap = (whole.abs() / spread.sqrt()).clamp(min=32 * max(unit, 1e-4)).log10()
-            yield name, f"the logarithm of its gap to the draws of {output}", _Statistic(gap, 0.1)
+            yield name, f"{words} for the backward pass", _Statistic(gap, 0.1, is_a_fault=True)
 
 
 def _margin(actual: list[_Statistic], expected: list[_Statistic]) -> float:

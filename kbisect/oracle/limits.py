@@ -100,6 +100,7 @@ NEW_CALLS_SHARE = 0.02  # Checks of new shapes, strides and types take at most t
 SAMPLED_CALLS_SHARE = 0.01  # Checks of the other calls take at most this share.
 MOST_CAUGHT_STEPS = 3  # So many alarms have their step kept.
 CAUGHT_BYTES = 64 << 30  # Those of one rank take no more than this together, nor over half of the free disk.
+STEP_BATCH_BYTES = 256 << 20  # The batches of one step are held up to this, and the first of them whatever its size.
 NEARBY_BYTES = 64 << 20  # A larger tensor among the script's variables is taken for a data set, and is not caught.
 CRASH_BATCH_BYTES = 4 << 20  # A batch up to this size is written down at each step, in case the process dies.
 # == Late steps

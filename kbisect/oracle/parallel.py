@@ -96,6 +96,9 @@ class LayoutJudge(Judge):
         self._shards: dict[str, Shard] = {}  # of the weights that this rank updates
         self._found_starts: dict[str, Shard] = {}  # of those that the script has cut up by itself
         self._is_same_layout = False
+        self._has_other_draws = False  # in this step
+        self._are_outputs_whole = False  # a call in training has given just what the reference's gave
+        self._wrong_evaluation: tuple[TapeEvent, Reference, Observed] | None = None
 
     @property
     def makes_choices(self) -> bool:
@@ -111,7 +114,7 @@ class LayoutJudge(Judge):
         return False
 
     def meet(self, kind: EventKind, site: int, observed: Observed) -> Reference | None:
-        if not (self.is_on_the_tape and self._events(self.tape, UPDATE)):
+        if not self.is_on_the_tape:
             return None
         if kind == CALL:
             self._meet_call(observed)
@@ -158,7 +161,8 @@ class LayoutJudge(Judge):
 
     def _events(self, tape: Tape, kind: EventKind | None = None) -> list[TapeEvent]:
         """Returns the events of this step on one of the reference's tapes."""
-        ends = [-1, *(each.number for each in tape.events if each.kind == UPDATE)][self._updates :][:2]
+        updates = (each.number for each in tape.events if each.kind == UPDATE)
+        ends = [-1, *updates, len(tape.events)][self._updates :][:2]
         events = tape.events[ends[0] + 1 : ends[1] + 1] if len(ends) == 2 else []
         return [each for each in events if kind in (None, each.kind)]
 
@@ -171,16 +175,36 @@ class LayoutJudge(Judge):
         calls = self._events(self.tape, CALL)
         if self.conditions and calls:
             expected = self.tape.reference(calls[0]).observed
-            self.conditions.note(CALL, expected, replace(observed, weights={}), is_split=True)
-        if not observed.samples:
+            whole = {
+                name: each for name, each in observed.weights.items() if expected.weights.get(name, (0,))[0] == each[0]
+            }
+            alike = replace(expected, weights={name: expected.weights[name] for name in whole})
+            self.conditions.note(CALL, alike, replace(observed, weights=whole), is_split=True)
+        self._samples += [observed.samples] if observed.samples else []
+        unmet = (each for each in calls if each.number not in self._found and each.is_whole)
+        if (event := next((each for each in unmet if is_same_batch(each.batch, observed.batch)), None)) is None:
+            self._has_other_draws = True
             return
-        self._samples.append(observed.samples)
-        event = next((each for each in calls if is_same_batch(each.batch, observed.batch)), None)
-        if event and event.is_whole and not self._wrong_call:
-            reference = self.tape.reference(event)
-            own = replace(observed, draws=reference.observed.draws, placements={})
-            if self._fails(event, reference, own):
-                self._wrong_call = event, reference, replace(own, results=map_tensors(torch.clone, own.results))
+        self._found.add(event.number)
+        reference = self.tape.reference(event)
+        self._has_other_draws |= observed.draws != reference.observed.draws
+        own = replace(observed, draws=reference.observed.draws, placements={}, weights={})
+        if not self._fails(event, reference, own):
+            self._are_outputs_whole |= bool(observed.samples and reference.essentials_of(own)[1].outputs)
+            self.verdict_on(event, reference, own)  # which counts it as compared
+            return
+        wrong = event, reference, replace(own, results=map_tensors(torch.clone, own.results))
+        if observed.samples:
+            self._wrong_call = self._wrong_call or wrong
+        elif not self.layout.draws or observed.draws == reference.observed.draws:
+            self._wrong_evaluation = self._wrong_evaluation or wrong
+            self._judge_evaluation()
+
+    def _judge_evaluation(self) -> None:
+        """Judges a call outside training that has differed, once it is known that such a call should agree."""
+        if self._wrong_evaluation and (self._updates or self._shards) and self._are_outputs_whole:
+            wrong, self._wrong_evaluation = self._wrong_evaluation, None
+            self.use(*wrong)
 
     def _fails(self, event: TapeEvent, reference: Reference, observed: Observed) -> bool:
         shared, own = reference.essentials_of(observed)
@@ -271,7 +295,7 @@ class LayoutJudge(Judge):
             scale = norm_of(reference.observed.gradients) / norm
             observed = replace(observed, gradients={name: each * scale for name, each in observed.gradients.items()})
         if self._fails(event, reference, observed):
-            if self.layout.draws:
+            if self.layout.draws and self._has_other_draws:
                 self.conditions.give(_OTHER_DRAWS)
             # A rank's output may rightly be only its own term of a sum, so a call is wrong only if the gradients are.
             if self._wrong_call:
@@ -294,6 +318,8 @@ class LayoutJudge(Judge):
         if all(each.is_whole for each in updates):
             self.use(event, reference, replace(observed, results=own, settings=settings, draws="", placements={}))
         self._found |= {each.number for each in self._events(self.tape)}
+        self._has_other_draws = False
+        self._judge_evaluation()
         self._updates, self._samples, self._wrong_call, self._shards = self._updates + 1, [], None, {}
         return reference if self.is_on_the_tape else None
 
@@ -356,7 +382,7 @@ class ReplicaWatch(TapeHead):
             values, shard = flat(weight), observed.shards.get(name)
             if shard is None or (len(shard.replicas) < 2 and shard.starts):
                 continue
-            replica = Replica(name, list(shard.replicas), bool((values == values[0]).all()))
+            replica = Replica(name, list(shard.replicas), bool((values == values[0]).all()), shard.is_inferred)
             sketch = torch.stack([values[start::_SKETCH].sum(dtype=torch.float64) for start in range(_SKETCH)])
             self._replicas.setdefault(name, replica).sketches.append(sketch.nan_to_num(0, 0, 0).tolist())
         return None

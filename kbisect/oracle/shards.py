@@ -22,6 +22,7 @@ class Shard:
     starts: tuple[int, ...] = ()  # along each dimension, or none if it is the whole
     is_flat: bool = False  # it is a stretch of the flattened tensor, and has one start
     replicas: tuple[int, ...] = ()  # the ranks that are declared to hold the same values
+    is_inferred: bool = False  # nothing declares that, but the model's other weights are tensor parallel
     terms: tuple[int, ...] = ()  # of a gradient that is yet to be reduced: the ranks whose values add up to it
     is_mean: bool = False  # and that sum is then divided by their number
 
@@ -65,7 +66,7 @@ def own_parts(weights: Weights, tensors: Weights | None = None) -> Weights:
     return parts
 
 
-def shards_of(weights: Weights, wrappers: Iterable[torch.nn.Module]) -> dict[str, Shard]:
+def shards_of(weights: Weights, wrappers: Iterable[torch.nn.Module], has_fsdp: bool) -> dict[str, Shard]:
     """Returns where each of `own_parts` lies. `wrappers` are torch's round any module, which know that for some."""
     known: dict[int, Shard] = {}
     for wrapper in wrappers:
@@ -77,7 +78,7 @@ def shards_of(weights: Weights, wrappers: Iterable[torch.nn.Module]) -> dict[str
             known |= {id(each): Shard(tuple(each.shape), replicas=ranks) for each in own if not quirks.is_sharded(each)}
     # Tensor parallelism leaves the weights that it does not deal out as they are, to be the same on all its ranks.
     meshes = [each.device_mesh for each in weights.values() if quirks.is_sharded(each)]  # type: ignore[attr-defined]
-    beside = tuple(meshes[0].mesh.flatten().tolist()) if meshes else ()
+    beside = tuple(meshes[0].mesh.flatten().tolist()) if meshes and not has_fsdp else ()
     shards = {}
     for name, weight in weights.items():
         if pieces := internals.flat_pieces(weight):
@@ -87,7 +88,7 @@ def shards_of(weights: Weights, wrappers: Iterable[torch.nn.Module]) -> dict[str
         elif quirks.is_sharded(weight):
             shards[name] = _shard_of(weight)
         else:
-            shards[name] = known.get(id(weight)) or Shard(tuple(weight.shape), replicas=beside)
+            shards[name] = known.get(id(weight)) or Shard(tuple(weight.shape), replicas=beside, is_inferred=True)
     return shards
 
 

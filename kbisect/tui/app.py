@@ -16,7 +16,7 @@ from textual.screen import Screen
 from kbisect import hunts
 from kbisect.engine.events import Halted
 from kbisect.errors import UsageError
-from kbisect.export.text import printable
+from kbisect.export.text import one_line, printable
 from kbisect.model import secrets
 from kbisect.model.result import Result
 from kbisect.process.messages import Note
@@ -27,9 +27,12 @@ from kbisect.tui.live import Crashed, LiveHunt
 from kbisect.tui.screens.base import BaseScreen, LiveScreen
 from kbisect.tui.screens.dialogs import Ask, HelpScreen
 from kbisect.tui.screens.finding_actions import FindingActions
-from kbisect.tui.screens.findings import FindingsScreen
+from kbisect.tui.screens.findings import FindingsScreen, SourceScreen
 from kbisect.tui.screens.hunt import HuntScreen
+from kbisect.tui.screens.monitor import MonitorScreen
 from kbisect.tui.screens.start import StartScreen
+from kbisect.tui.widgets.header import state_of
+from kbisect.workloads.monitor.parent import MonitoredCommand
 
 _SECONDS_BETWEEN_FRAMES = 0.08
 
@@ -46,6 +49,8 @@ class KbisectApp(App[None]):
         self._came_with_hunt = session is not None
         self.failure: BaseException | None = None
         self._is_frame_due = self._has_news = False
+        self._is_hunting = autostart  # so the hunt that is being opened is to run at once
+        self._title, self._was_searching, self._alarms = "", False, 0
 
     def on_mount(self) -> None:
         with suppress(ValueError, RuntimeError):  # only the main thread may handle signals
@@ -53,9 +58,14 @@ class KbisectApp(App[None]):
             loop.add_signal_handler(signal.SIGHUP, self._terminal_dropped)
             loop.add_signal_handler(signal.SIGTERM, self._end, SystemExit(128 + signal.SIGTERM))
             loop.add_signal_handler(signal.SIGINT, self.action_interrupt)
+        self._write("\x1b[22;0t")  # has the terminal keep its title
         self._show_current()
+        self._is_hunting = False
         if self._autostart and self.live and self.live.controls:
             self.live.controls.search()
+
+    def on_unmount(self) -> None:
+        self._write("\x1b[23;0t")
 
     def close_hunt(self) -> None:
         if self.live:
@@ -67,7 +77,7 @@ class KbisectApp(App[None]):
         yield SystemCommand("Theme", "Choose a light or dark theme", self.action_change_theme)
 
     def action_help(self) -> None:
-        self.push_screen(HelpScreen())
+        self.push_screen(HelpScreen(self.screen.help_sections if isinstance(self.screen, BaseScreen) else []))
 
     def action_interrupt(self) -> None:
         self._end(KeyboardInterrupt())
@@ -89,6 +99,21 @@ class KbisectApp(App[None]):
             self._open(self.live.session.folder)
             if self.live.controls:
                 self.notify("The other kbisect has gone, so the session is yours now. Press that key again.")
+
+    def on_finding_actions_wants_source(self, wanted: FindingActions.WantsSource) -> None:
+        if self.live:
+            self.push_screen(SourceScreen(self.live, wanted.finding))
+
+    def on_monitor_screen_alarm_chosen(self, chosen: MonitorScreen.AlarmChosen) -> None:
+        self._is_hunting = True
+        if self.live and self.live.controls and chosen.folder == self.live.session.folder:
+            self.pop_screen()
+        else:
+            self.close_hunt()
+            self._open(chosen.folder)
+        self._is_hunting = False
+        if self.live and self.live.controls:
+            self.live.controls.search()
 
     def on_findings_screen_trial_wanted(self, wanted: FindingsScreen.TrialWanted) -> None:
         self.pop_screen()
@@ -131,6 +156,14 @@ class KbisectApp(App[None]):
         while len(self.screen_stack) > 1:
             self.pop_screen()
         self.push_screen(HuntScreen(self.live) if self.live else StartScreen(self.store))
+        if (
+            self.live
+            and isinstance(self.live.workload, MonitoredCommand)
+            and not (self._is_hunting or self.live.session.history.trials)
+        ):
+            self.push_screen(MonitorScreen(self.live))
+        self._title = ""
+        self._tell_the_terminal()
         if self.live:
             self.screen.call_after_refresh(self.live.begin)  # planning would hold up the first frame
 
@@ -155,6 +188,25 @@ class KbisectApp(App[None]):
         for screen in self.screen_stack:
             if isinstance(screen, LiveScreen) and screen.is_mounted:
                 screen.keep_up(has_news)
+        self._tell_the_terminal()
+
+    def _tell_the_terminal(self) -> None:
+        """Puts the hunt's state in the terminal's title, and rings when it ends, asks a question, or has an alarm."""
+        live = self.live
+        title = f"kbisect: {live.session.name}, {state_of(live).lower()}" if live else "kbisect"
+        is_searching = bool(live and live.is_searching and not live.awaiting and state_of(live) == "RUNNING")
+        alarms = len(live.session.history.alarms) if live else 0
+        if self._title and (
+            (self._was_searching and not is_searching and "paused" not in title) or alarms > self._alarms
+        ):
+            self.bell()
+        if title != self._title:
+            self._write(f"\x1b]2;{one_line(title)}\x1b\\")
+        self._title, self._was_searching, self._alarms = title, is_searching, alarms
+
+    def _write(self, codes: str) -> None:
+        if self._driver and not self.is_headless:
+            self._driver.write(codes)
 
     def _end(self, failure: BaseException) -> None:
         self.failure = failure

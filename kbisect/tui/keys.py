@@ -38,12 +38,11 @@ SEARCH = [
 ]
 CHANGES = [
     Key("space", "toggle_change", "Toggle", "Switch a change or a group on or off", in_footer=True),
-    Key("slash", "filter", "Filter", "Filter the changes; esc clears the filter"),
     Key("left_square_bracket", "keep_half(0)", "First half", "Keep the first half of the selection"),
     Key("right_square_bracket", "keep_half(1)", "Second half", "Keep the second half of the selection"),
     Key("A", "select_all", "All", "Select all that is shown, or none"),
     Key("r", "run_selection", "Try", "Run a trial with this selection", in_footer=True),
-    Key("n", "narrow", "Narrow", "Narrow from this selection, or from the chosen failed trial", in_footer=True),
+    Key("n", "narrow", "Narrow", "Narrow from this selection, or from the chosen failed trial"),
     Key("P", "pin('on')", "Pin", "Pin on in every trial, or unpin"),
     Key("x", "pin('off')", "Exclude", "Exclude from every trial, or include again"),
     Key("e", "edit_flag", "Edit", "Edit a flag's value"),
@@ -55,12 +54,23 @@ TRIALS = [
     Key("u", "undo", "Undo", "Undo the last mark, pin or narrowing"),
     Key("c", "compare", "Compare", "Compare this trial with the next one you move to"),
     Key("v", "adopt_selection", "Select", "Make this trial's changes the selection"),
+    Key("Y", "copy_trial", "Copy", "Copy a command line that runs this trial"),
     Key("F", "files", "Files", "Unpack the files that this trial wrote, and copy their folder's path"),
     Key("T", "unfold", "Frames", "Show or fold the libraries' frames"),
 ]
+ANY_PANE = [
+    Key("slash", "find", "Find", "Filter the changes, or search this pane; esc clears that"),
+    Key("N", "find_next", "Next", "Go to the next match"),
+    Key("O", "sort", "Sort", "Sort the changes or the trials by the next column"),
+]
+OUTPUT = [Key("i", "next_rank", "Rank", "Show the output of the next rank only, or of all")]
 FINDING = [
     Key("d", "diff", "Diff", "Show where the finding, or the chosen trial, first goes wrong", in_footer=True),
-    Key("o", "open_editor", "Open", "Open the failing frame, or the kernel, in $EDITOR"),
+    Key("C", "source", "Code", "Show the kernel beside its original, a commit's diff, or both values", in_footer=True),
+    Key("D", "debug", "Debug", "Open a Python prompt at the smallest call that fails", in_footer=True),
+    Key("ctrl+d", "debug('--real')", "Real", "Open that prompt at the model's real call"),
+    Key("I", "debug('--pdb')", "Into", "Step into the kernel with pdb, at the smallest call"),
+    Key("o", "open_editor", "Open", "Open the faulty code, or the failing frame, in $EDITOR"),
     Key("R", "recheck", "Recheck", "Recheck the findings against the sources as they are now"),
     Key("W", "watch", "Watch", "Recheck on each save, or stop that"),
     Key("y", "copy", "Copy", "Copy the finding"),
@@ -71,6 +81,7 @@ ZOOM = Key("z", "zoom", "Zoom", "Fill the screen with this pane, or go back")
 VIEW = [
     Key("f", "findings", "Findings", "The findings and their proofs", in_footer=True),
     Key("L", "locate", "Locate", "Locate the failure inside torch.compile"),
+    Key("m", "monitor", "Monitor", "The curves and the alarms of a monitored job"),
     ZOOM,
     Key("l", "app.leave", "Sessions", "Leave this hunt for the list of sessions"),
 ]
@@ -90,15 +101,17 @@ HEAT_MAP = [
     Key("w", "worst", "Worst", "Show it all, with the cursor on the worst element"),
     Key("t", "next_tensor", "Tensor", "The next tensor that was kept", in_footer=True),
 ]
+MONITOR = [Key("a", "hunt", "Hunt", "Hunt the step of the chosen alarm", in_footer=True)]
 START = [
     Key("c", "command", "Command", "Hunt in a command or a hunt file of your own", in_footer=True),
     Key(
         "g",
         "good",
-        "Good and bad",
+        "Good/bad",
         "Hunt the differences between a command that works and one that does not",
         in_footer=True,
     ),
+    Key("m", "monitor", "Monitor", "Run a real job and watch it for late faults", in_footer=True),
     Key("h", "history", "History", "Find the commit or the value at which a command broke", in_footer=True),
     Key("r", "rename", "Rename", "Rename the session", in_footer=True),
     Key("d", "delete", "Delete", "Delete the session, after a question", in_footer=True),
@@ -120,14 +133,18 @@ SECTIONS = {
     "Search": SEARCH,
     "Changes": CHANGES,
     "Trials": TRIALS,
+    "Output": OUTPUT,
+    "Any pane": ANY_PANE,
     "Findings": FINDING,
     "Divergence": DIVERGENCE + HEAT_MAP,
+    "Monitor": MONITOR,
     "Around the app": VIEW + MOVING + EVERYWHERE,
     "List of sessions": START,
 }
 
 
-def bindings(keys: list[Key], all_in_footer: bool = False) -> list[BindingType]:
+def bindings(keys: list[Key], also_in_footer: str = "") -> list[BindingType]:
     return [
-        Binding(key.key, key.action, key.label, show=key.in_footer or all_in_footer, tooltip=key.help) for key in keys
+        Binding(key.key, key.action, key.label, show=key.in_footer or key.key in set(also_in_footer), tooltip=key.help)
+        for key in keys
     ]

@@ -10,7 +10,8 @@ from rich.text import Text
 
 from kbisect.engine.events import TrialClock
 from kbisect.export import wording
-from kbisect.export.text import count, duration, one_line, printable
+from kbisect.export.sources import SourceListing
+from kbisect.export.text import count, duration, one_line, printable, times, with_class
 from kbisect.export.wording import finding_facts, finding_title, location_lines, location_listings
 from kbisect.model.changes import short_flag_name
 from kbisect.model.result import Finding, FindingKind, Result
@@ -75,7 +76,8 @@ def finding_page(finding: Finding, palette: Palette, is_brief: bool = False) -> 
     facts = finding_facts(finding)[: 1 if is_brief else None]
     lines = [Text.assemble((finding_title(finding), "bold"))]
     lines += [
-        Text.assemble((f"  {one_line(short_flag_name(change))}", style)) for change in finding.changes[:_MOST_CHANGES]
+        Text.assemble((f"  {one_line(with_class(short_flag_name(change), finding.classes.get(change)))}", style))
+        for change in finding.changes[:_MOST_CHANGES]
     ]
     lines += [Text(f"  and {len(finding.changes) - _MOST_CHANGES} more")] if finding.changes[_MOST_CHANGES:] else []
     return Text("\n").join(lines + [Text(one_line(fact, 1000)) for fact in facts + finding.lines])
@@ -99,12 +101,24 @@ def location_page(location: Location, palette: Palette) -> Text:
     )
 
 
-def python_page(source: str, palette: Palette) -> Text:
+def python_page(source: str, palette: Palette, language: str = "python") -> Text:
     from rich.syntax import Syntax  # late, for the sake of the first frame
 
-    code = Syntax("", "python", theme="ansi_dark" if palette.dark else "ansi_light").highlight(printable(source))
+    code = Syntax("", language, theme="ansi_dark" if palette.dark else "ansi_light").highlight(printable(source))
     code.rstrip()
     return code
+
+
+def listing_page(listing: SourceListing, palette: Palette) -> Text:
+    """Returns source with its line numbers, and a mark beside the line that matters."""
+    lines = python_page(listing.text, palette, listing.language).split(allow_blank=True)
+    if not listing.first_line:
+        return Text("\n").join(lines)
+    width = len(str(listing.first_line + len(lines)))
+    return Text("\n").join(
+        Text.assemble(("▌" if number == listing.line else " ", palette.bad), (f"{number:>{width}} ", palette.dim), line)
+        for number, line in enumerate(lines, listing.first_line)
+    )
 
 
 def welcome_page(palette: Palette) -> Text:
@@ -126,12 +140,12 @@ def _summary(session: Session, trial: Trial, palette: Palette) -> Text:
     margin = trial.verdict.margin
     facts = [f"in {trial.phase}"] if trial.verdict.frames else []
     if margin and margin < float("inf"):
-        facts.append(f"{margin:,.3g}× the limit" if margin < 1000 else f"{margin:,.0f}× the limit")
+        facts.append(f"worst tensor of the run: {times(margin)} its limit")
     if compiled := trial.verdict.compile:
         facts.append(f"{count(compiled['graphs'], 'graph')}, {count(compiled['breaks'], 'break')}")
     facts += [duration(trial.seconds), wording.remarks(session.history, trial).strip()]
     return Text.assemble(
-        (f"{glyph} {trial.verdict.status.words}", style), (f"  {' · '.join(filter(None, facts))}", palette.dim)
+        (f"{glyph} {wording.status_words(trial)}", style), (f"  {' · '.join(filter(None, facts))}", palette.dim)
     )
 
 
@@ -150,12 +164,11 @@ def site_error(row: Mapping[str, Any], palette: Palette) -> Text:
         return Text.assemble(("side effect", palette.warning))
     if status == Status.INVALID or margin is None or margin == float("inf"):
         return Text.assemble((status.words, palette.bad) if status.failed else ("not judged", palette.dim))
-    times = f"{margin:.2f}×" if margin < 100 else f"{margin:,.0f}×"
-    return Text.assemble((times, palette.bad if margin > 1 else palette.dim))
+    return Text.assemble((times(margin), palette.bad if margin > 1 else palette.dim))
 
 
 def _sites(rows: Sequence[Mapping[str, Any]], palette: Palette) -> Text:
-    lines = [Text.assemble(("Each site by itself, over its limit:", palette.dim))] if rows else []
+    lines = [Text.assemble(("The error of each site's own call, over its limit:", palette.dim))] if rows else []
     for row in rows[:_MOST_SITES]:
         error = site_error(row, palette)
         error.align("right", 12)

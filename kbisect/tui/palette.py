@@ -48,6 +48,8 @@ class Palette:
 
     def status(self, trial: Trial) -> tuple[str, Style]:
         status = trial.verdict.status
+        if trial.purpose == "diff":  # it measures, and passes no verdict on its changes
+            return "·", self.dim
         if status == Status.PASS:
             return "✓", self.good
         return ("✗", self.bad) if status.failed else ("!", self.warning)

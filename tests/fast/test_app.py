@@ -96,6 +96,8 @@ async def test_judging_and_comparing_trials(scripted):
         await user.see("Trial 2 and trial 1", "Only in #2: 7", "Changes: in trial 1")
         await user.press("c", "n")
         await user.told("did not fail")
+        await user.press("Y")
+        await user.told("kbisect run --only=")
         await user.press("F")
         await user.told("No file of trial")
         await user.press("down", "g")
@@ -182,3 +184,37 @@ async def test_a_flag_can_be_edited_while_the_reference_runs(scripted):
         await user.see("4→16")
         waiting.unlink()
         await user.see("NO FAILURE")
+
+
+async def test_searching_and_sorting_the_panes(scripted):
+    text = HUNT.replace('print("kernel at 3")', 'print("[rank 0] first", "[rank 1] Second", *range(99), sep=chr(10))')
+    async with driving(new_session(scripted, text)) as user:
+        bells = []
+        user.app.bell = lambda: bells.append(1)
+        await user.press("a")
+        await user.see("FOUND")
+        await user.until(lambda: bells)
+        screen = user.app.screen
+        await user.press("O")
+        await user.told("No site has an error")
+        await user.press("N")
+        await user.told("search with / first")
+        await user.press("tab", "slash", *"MAT1", "enter")
+        first = screen.trials.item
+        await user.press("N")
+        assert "mat1" in first.verdict.detail
+        assert "mat1" in screen.trials.item.verdict.detail
+        assert screen.trials.item.number > first.number
+        await user.press("O")
+        await user.see("Trials, by status")
+        assert (screen.trials.cursor, screen.trials.item.verdict.status) == (0, "exception")
+        await user.press("question_mark")
+        assert user.app.screen.query_one("#help").text.plain.startswith("Trials  (here)")
+        await user.press("escape", "tab", "slash", *"second", "enter")
+        await user.see("[rank 1] Second")
+        await user.press("i", "i")
+        await user.see(", rank 1")
+        assert screen.output.lines == ["Second"]
+        await user.press("i", "tab", "slash", *"nowhere", "enter")
+        await user.told("Nothing in this pane holds")
+        assert user.covered(keys.ANY_PANE + keys.OUTPUT)

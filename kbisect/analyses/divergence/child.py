@@ -74,7 +74,7 @@ class Tracer(Judge):
                 stack.enter_context(self._origins)
             if focus.mode == TraceMode.OPS:
                 stack.enter_context(OpList(self.trace.ops, self._is_in_the_watched_site))
-            watch.renamed = self.trace.renamed
+            watch.renamed, watch.classes = self.trace.renamed, self.trace.classes
             yield
 
     def enter_step(self, step: int) -> None:

@@ -325,6 +325,7 @@ class _Diff:
             "suite": best.focus.suite,
             "module_steps": sorted({row["step"] for row in free.modules}),
             "modules": _joined(free.modules, own.modules if best.has_errors else None),
+            "classes": free.classes,
             "steps": whole.steps,
             "texts": whole.texts,
             "not_finite": min(traced, key=lambda each: each["step"], default=None),

@@ -131,5 +131,6 @@ def _finding(view: JournalView, row: SiteRow, proof: list[Trial], kernel_wide: l
         check=row["check"],
         ranks=row.get("ranks", []),
         backend=row.get("backend") or None,
-        defined_at=place and f"{place[0].removeprefix(f'{view.source.folder}/')}:{place[1]}",
+        defined_at=view.place_in_words(place) if place else None,
+        is_in_backward=bool(place) and row["status"] == Status.WRONG_GRADIENT,
     )

@@ -13,6 +13,7 @@ from typing import Any, cast
 import torch
 
 from kbisect.changes.swaps import Function
+from kbisect.changes.wrappers import place_of
 from kbisect.execution.calls import Call, not_judged, screen
 from kbisect.execution.checks import odd_layout
 from kbisect.execution.lockstep import Scope
@@ -128,6 +129,9 @@ class Shadow:
         verdict = self._judge(call, this.copy())
         if call.incoming and verdict.status.failed:
             verdict.detail = f"with {odd_layout(replace(call, args=(), kwargs={}))}: {verdict.detail}"
+        if verdict.status.failed and verdict.cause != Cause.DEVICE_FAULT:
+            backward = call.backward_function() if verdict.status == Status.WRONG_GRADIENT else None
+            this |= {"defined_at": place_of(backward), "original_at": place_of(call.original)}
         if _badness(this := with_outcome(this, verdict)) >= _badness(row):
             row = self._rows[change_id] = this
         self.report(row)

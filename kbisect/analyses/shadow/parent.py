@@ -64,6 +64,7 @@ class ShadowRun(Analysis):
             # A wrong gradient reaches every rank, and the kernel's own calls show where it arises.
             own = {rank for row in bad if row["change"] in finding.changes for rank in row.get("ranks", [])}
             finding.ranks = sorted(own) or finding.ranks
+            _point_at_the_code(view, finding, bad)
             finding.configs = [row for kernel in kernels for row in swept.get(kernel, [])]
 
     def recheck_job(self, view: JournalView, finding: Finding) -> Job[Any] | None:
@@ -119,6 +120,18 @@ def _confirmed(view: JournalView, first: Trial, hidden: list[str]) -> list[Findi
             for row in (wrong[:1] if is_wide else wrong)
         ]
     return findings
+
+
+def _point_at_the_code(view: JournalView, finding: Finding, bad: list[SiteRow]) -> None:
+    """Has a finding name the one of its kernels that is wrong by itself, or that kernel's backward pass."""
+    if (row := next((each for each in bad if each["change"] in finding.changes), None)) is None:
+        return
+    changes = view.changes(view.session.mask([row["change"]]))
+    backward, original = row.get("defined_at"), row.get("original_at")
+    if place := backward or next((each.defined_at for each in changes), None):
+        finding.defined_at, finding.is_in_backward = view.place_in_words(place), bool(backward)
+    finding.original_at = view.place_in_words(original) if original else None
+    finding.classes |= {each.id: each.module_class for each in changes if each.module_class}
 
 
 def _as_shown(row: SiteRow) -> SiteRow:

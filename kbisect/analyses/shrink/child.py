@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from kbisect.analyses.kernels.child import KernelJudge
 from kbisect.analyses.shadow.child import Shadow, with_outcome
+from kbisect.analyses.shrink.prompt import Prompt
 from kbisect.execution.calls import Call, copied_argument
 from kbisect.execution.checks import KernelChecks, judge_call, odd_layout
 from kbisect.execution.lockstep import has_weights
@@ -349,6 +350,11 @@ def step(worker: Worker, variation: Variation) -> Verdict:
 def _criteria(worker: Worker, call: Call) -> Criteria:
     criteria = worker.workload_as(SwapWorkload).criteria
     return replace(criteria, slack=limits.SITE_SLACK) if call.check else criteria
+
+
+def prompt(worker: Worker, variation: Variation, has_to_step: bool, is_fatal: bool) -> None:
+    captured = _varied(worker, variation)
+    Prompt(captured.change, captured.call, _criteria(worker, captured.call)).run(has_to_step, is_fatal)
 
 
 def scripts(worker: Worker, variation: Variation, signature: str) -> list[Script]:

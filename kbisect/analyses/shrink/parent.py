@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kbisect.analyses.kernels.parent import CheckKernels
 from kbisect.analyses.shadow.parent import JudgeSites
@@ -90,6 +90,47 @@ class WriteCallScripts(Job[list[Script]]):
         return child.scripts(worker, self.variation, self.signature)
 
 
+@dataclass(kw_only=True)
+class OpenPrompt(Job[None]):
+    """A prompt at a captured call. It needs a terminal, and so a process of its own."""
+
+    variation: Variation
+    has_to_step: bool
+    is_fatal: bool  # the kernel crashes or hangs on it
+
+    is_trial = False
+
+    def perform(self, worker: Worker) -> None:
+        from kbisect.analyses.shrink import child
+
+        child.prompt(worker, self.variation, self.has_to_step, self.is_fatal)
+
+
+class CaughtCall(NamedTuple):
+    """A finding's failing call, which lies in the scratch folder."""
+
+    capture: Job[Any]
+    on: int  # the changes that were on
+    shown: dict[str, Any]  # its smallest form, if that is known: the variation, the status and the signature
+
+    @property
+    def variation(self) -> Variation:
+        return Variation(**self.shown.get("variation", {"sizes": (), "starts": ()}))
+
+
+def catch_again(context: ReproContext) -> CaughtCall | None:
+    """Catches a finding's call anew, or returns None if no single call shows its failure."""
+    view, finding, shrunk = context.view, context.finding, context.finding.shrunk or {}
+    if (capture := _capture(view, finding, shrunk.get("sizes", {}))) is None:
+        return None
+    assert capture.job is not None
+    verdict = context.run(capture.job, capture.request.on).verdict
+    if (caught := _caught(verdict.sites if verdict else [], finding.status)) is None:
+        return None
+    shown = shrunk if shrunk.get("change") == caught["change"] else dict(caught)
+    return CaughtCall(capture.job, capture.request.on, shown)
+
+
 @dataclass(frozen=True)
 class Shrinker(Analysis):
     shrink: int | None = option(None, "Steps to shrink each finding with; 0 for none.", "N")
@@ -119,23 +160,15 @@ class Shrinker(Analysis):
             raise needs[0]
 
     def repro_scripts(self, context: ReproContext) -> Iterator[Script]:
-        view, finding, shrunk = context.view, context.finding, context.finding.shrunk or {}
-        if (capture := _capture(view, finding, shrunk.get("sizes", {}))) is None:
+        if (call := catch_again(context)) is None:
             return
-        assert capture.job is not None
-        verdict = context.run(capture.job, capture.request.on).verdict
-        if (caught := _caught(verdict.sites if verdict else [], finding.status)) is None:
-            return
-        shown: Any = shrunk if shrunk.get("change") == caught["change"] else caught
+        shown, capture = call.shown, call.capture
         job = WriteCallScripts(
-            needs=capture.job.leaves,
-            sizes=capture.job.sizes,
-            variation=Variation(**shown.get("variation", {"sizes": (), "starts": ()})),
-            signature=shown.get("signature", ""),
+            needs=capture.leaves, sizes=capture.sizes, variation=call.variation, signature=shown.get("signature", "")
         )
-        for script in context.run(job, capture.request.on & ~view.swaps).reply or []:
+        for script in context.run(job, call.on & ~context.view.swaps).reply or []:
             failure = Verdict(Status(shown["status"]), shown["detail"], job.signature)
-            yield script.framed(context.framing(capture.request.on), failure)
+            yield script.framed(context.framing(call.on), failure)
 
 
 class _Progress:

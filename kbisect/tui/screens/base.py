@@ -18,6 +18,11 @@ class BaseScreen(Screen[None]):
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (130, "wide")]  # noqa: RUF012
     KEYS: ClassVar[list[Key]] = []  # offered in the command palette
 
+    @property
+    def help_sections(self) -> list[str]:
+        """The sections of the help for the pane that has the focus."""
+        return ["Findings"]
+
     def action_zoom(self) -> None:
         if self.maximized:
             self.minimize()

@@ -65,14 +65,21 @@ class Confirm(ModalScreen[bool]):
 class HelpScreen(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q", "dismiss", "Close")]
 
+    def __init__(self, first: list[str]) -> None:
+        """`first` are the titles of the sections that belong to the pane which has the focus."""
+        super().__init__()
+        self._first = first
+
     def compose(self) -> ComposeResult:
         palette = Palette.of(self.app)
         legend = [Text(f"{ON} on"), Text(f"{OFF} off"), Text(f"{MIXED} partly on")]
         legend += [Text.assemble((glyph, palette.standing(name)), f" {name}") for name, glyph in STANDINGS.items()]
-        lines = [Text("   ").join(legend[:5]), Text("   ").join(legend[5:])]
-        for title, section in keys.SECTIONS.items():
-            lines += [Text(), Text.assemble((title, "bold"))]
-            lines += [Text.assemble((f"{key.shown:>8}  ", palette.accent), key.help) for key in section]
+        lines = []
+        for title in dict.fromkeys([*self._first, *keys.SECTIONS]):
+            lines.append(Text.assemble((title, "bold"), ("  (here)" if title in self._first else "", palette.dim)))
+            lines += [Text.assemble((f"{key.shown:>8}  ", palette.accent), key.help) for key in keys.SECTIONS[title]]
+            lines.append(Text())
+        lines += [Text("   ").join(legend[:5]), Text("   ").join(legend[5:])]
         page = Page(id="help")
         page.text, page.border_title, page.border_subtitle = Text("\n").join(lines), "Help", "↑ ↓ scroll · esc closes"
         yield page

@@ -11,7 +11,7 @@ from textual.widgets import Footer, Static
 
 from kbisect import followups
 from kbisect.export import divergence as words
-from kbisect.export.text import one_line
+from kbisect.export.text import one_line, times, with_class
 from kbisect.model.divergence import Divergence, FirstDivergence, ModuleRow, Texts
 from kbisect.tui import keys
 from kbisect.tui.live import LiveHunt
@@ -28,17 +28,22 @@ _VIEWS = ("Layers", "Steps", "Tensor", "Details")
 class ModuleRows(Rows):
     when_empty = "No module was seen."
     rows: list[ModuleRow]
+    classes: dict[str, str]
     first: FirstDivergence | None = None
 
     def row(self, index: int, width: int, palette: Palette) -> Text:
         row = self.rows[index]
-        is_wrong, site, room = (row["own"] or 0) > 1, one_line(row["site"]), max(8, width - 33)
+        is_wrong, site, room = (
+            (row["own"] or 0) > 1,
+            one_line(with_class(row["site"], self.classes.get(row["site"]))),
+            max(8, width - 33),
+        )
         return Text.assemble(
             ("✗ " if is_wrong or words.is_at(row, self.first) else "  ", palette.bad),
             (f"{row['pass']:<9}", palette.dim),
             (f"{site if len(site) <= room else '…' + site[1 - room :]:<{room}}", "bold" if is_wrong else ""),
-            (f"{words.times(row['own']):>10}", palette.bad if is_wrong else palette.dim),
-            (f"{words.times(row['inherited']):>11}", palette.warning if (row["inherited"] or 0) > 1 else palette.dim),
+            (f"{times(row['own']):>10}", palette.bad if is_wrong else palette.dim),
+            (f"{times(row['inherited']):>11}", palette.warning if (row["inherited"] or 0) > 1 else palette.dim),
         )
 
 
@@ -71,6 +76,10 @@ class DivergenceScreen(LiveScreen):
         yield from (self.header, self.summary, Grid(layers, heat, steps, details, id="views"))
         yield Footer(compact=True, show_command_palette=False)
 
+    @property
+    def help_sections(self) -> list[str]:
+        return ["Divergence"]
+
     def on_mount(self) -> None:
         self.call_next(self.action_view, 0)
 
@@ -88,6 +97,8 @@ class DivergenceScreen(LiveScreen):
     def action_next_step(self) -> None:
         if self._shown and (steps := self._shown[1]["module_steps"]):
             self._show_step(steps[(steps.index(self._step) + 1) % len(steps)])
+        if not (self._shown and self._shown[1]["module_steps"][1:]):
+            self.tell("The modules of no other step were compared.")
 
     def take_in(self) -> None:
         result = self.live.result
@@ -116,7 +127,7 @@ class DivergenceScreen(LiveScreen):
     def _show_step(self, step: int) -> None:
         assert self._shown is not None
         first, divergence = self._shown
-        self._step, self.modules.first = step, first
+        self._step, self.modules.first, self.modules.classes = step, first, divergence.get("classes", {})
         self.modules.rows = rows = [row for row in divergence["modules"] if row["step"] == step]
         self.modules.border_title = f"Modules in step {step}, as they ran"
         self.modules.set_count(len(rows))

@@ -2,9 +2,11 @@
 
 import os
 import shlex
+import signal
 import subprocess
 import threading
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,16 @@ from textual.message import Message
 
 from kbisect import followups, hunts
 from kbisect.analyses.divergence.parent import usual_set
+from kbisect.debugging import why_no_call
 from kbisect.engine.loop import Controls
 from kbisect.errors import UsageError
+from kbisect.export.sources import listings
 from kbisect.export.text import printable, unused_path, write_export
 from kbisect.export.wording import finding_text
+from kbisect.model import secrets
 from kbisect.model.failures import blamed_frame
 from kbisect.model.options import BUNDLE_MEGABYTES
+from kbisect.model.places import python_calling
 from kbisect.model.result import Finding
 from kbisect.model.sections import SourceLine
 from kbisect.model.trial import Trial
@@ -35,6 +41,11 @@ class FindingActions(LiveScreen):
 
     class WantsControl(Message):
         """A request to reopen a session that was opened read-only, now that its writer has gone."""
+
+    class WantsSource(Message):
+        def __init__(self, finding: Finding) -> None:
+            super().__init__()
+            self.finding = finding
 
     def chosen_finding(self) -> Finding | None:
         raise NotImplementedError
@@ -52,14 +63,50 @@ class FindingActions(LiveScreen):
         return self.live.controls
 
     def action_open_editor(self) -> None:
-        finding, result = self.chosen_finding(), self.live.result
-        changes = finding.changes if finding else []
+        finding, result, session = self.chosen_finding(), self.live.result, self.live.session
         located = result.location["source"] if result and result.location else None
-        if finding and finding.defined_at:
-            file, _, line = finding.defined_at.rpartition(":")
-            located = SourceLine(file=file, line=int(line), module=None, text="")
         with self.telling_errors():
-            open_in_editor(self.app, *place_to_open(self.live.session, self.chosen_trial(), changes, located))
+            trial = self.chosen_trial()
+            sources = (
+                listings(session, finding) if finding and not located and not (trial and trial.verdict.frames) else []
+            )
+            if sources and sources[0].file:
+                open_in_editor(self.app, Path(sources[0].file), sources[0].line)
+            else:
+                open_in_editor(self.app, *place_to_open(session, trial, finding.changes if finding else [], located))
+
+    def action_source(self) -> None:
+        with self.telling_errors():
+            if finding := self._finding():
+                if listings(self.live.session, finding):
+                    self.post_message(self.WantsSource(finding))
+                else:
+                    self.tell("No Python source is known for this finding.")
+
+    def action_debug(self, *options: str) -> None:
+        if (finding := self._finding()) is None or not (result := self.live.result):
+            return
+        same = (number for number, each in enumerate(result.failures, 1) if each.changes == finding.changes)
+        if reason := why_no_call(self.live.session, finding):
+            self.tell(reason)
+        elif (number := next(same, None)) is None or finding.now == "fixed":
+            self.tell("This finding no longer shows. Press a to search the sources as they are.")
+        else:
+            folder = str(self.live.session.folder.absolute())
+            command = python_calling("kbisect.cli.main", "debug", folder, f"--finding={number}", *options)
+            with nullcontext() if self.app.is_headless else self.app.suspend(), _ignoring_interrupts():
+                # The user must get to read why it ended, before the app covers that.
+                if (
+                    subprocess.run(command, env=os.environ | secrets.given(), check=False).returncode
+                    and not self.app.is_headless
+                ):
+                    with suppress(EOFError):
+                        input("Press enter to go back. ")
+
+    def _finding(self) -> Finding | None:
+        if (finding := self.chosen_finding()) is None:
+            self.tell("There is no finding yet. Press a to run the search.")
+        return finding
 
     def show_diff(self, changes: list[str]) -> None:
         from kbisect.tui.screens.divergence import DivergenceScreen  # late, for the sake of the first frame
@@ -90,11 +137,9 @@ class FindingActions(LiveScreen):
                 controls.recheck()
 
     def action_copy(self) -> None:
-        if finding := self.chosen_finding():
+        if finding := self._finding():
             self.app.copy_to_clipboard(printable(finding_text(finding)))
             self.tell("Copied the finding.")
-        else:
-            self.tell("There is no finding yet.")
 
     def action_export(self) -> None:
         # Not a Textual worker: one that is still running would hold up the exit.
@@ -133,6 +178,17 @@ class FindingActions(LiveScreen):
             for line in made.blanked_lines:
                 self.tell(line, warning=True)
             self.tell(f"Wrote {made.path}, with {', '.join(own)}. Its repro {verdict}.", warning=not made.reproduces)
+
+
+@contextmanager
+def _ignoring_interrupts() -> Iterator[None]:
+    """Leaves Ctrl+C to the program that has the terminal, where it would otherwise end the app too."""
+    wakeup, usual = signal.set_wakeup_fd(-1), signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        signal.set_wakeup_fd(wakeup)
 
 
 def place_to_open(

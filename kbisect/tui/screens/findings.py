@@ -1,5 +1,6 @@
 """The screens of what has been found: each finding with its proof, and the descent into the compiler."""
 
+from itertools import zip_longest
 from typing import ClassVar
 
 from rich.text import Text
@@ -7,9 +8,10 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.message import Message
-from textual.widgets import Footer
+from textual.widgets import Footer, Static
 
 from kbisect.errors import name_some
+from kbisect.export.sources import listings
 from kbisect.export.text import one_line, printable
 from kbisect.export.wording import part_in_proof
 from kbisect.model.changes import short_flag_name
@@ -49,7 +51,7 @@ class FindingsScreen(FindingActions):
     KEYS = keys.FINDING + keys.EVERYWHERE
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape,f", "app.pop_screen", "Back"),
-        *keys.bindings(KEYS, all_in_footer=True),
+        *keys.bindings(KEYS, also_in_footer="oR"),
     ]
 
     class TrialWanted(Message):
@@ -106,7 +108,7 @@ class LocationScreen(FindingActions):
     KEYS = keys.FINDING + keys.EVERYWHERE
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape,L", "app.pop_screen", "Back"),
-        *keys.bindings([keys.ZOOM, *KEYS], all_in_footer=True),
+        *keys.bindings([keys.ZOOM, *KEYS], also_in_footer="oR"),
     ]
 
     def __init__(self, live: LiveHunt) -> None:
@@ -134,3 +136,47 @@ class LocationScreen(FindingActions):
         code = ((location and location.get("shrunk")) or {}).get("code")
         self.code.display = bool(code)
         self.code.show(pages.python_page(code or "", palette))
+
+
+class SourceScreen(FindingActions):
+    """A finding's kernel beside its original, its commit's diff, or its setting's two values."""
+
+    KEYS = keys.FINDING + keys.EVERYWHERE
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *keys.bindings([keys.ZOOM, *(key for key in KEYS if key.action != "source")], also_in_footer="oR"),
+        Binding("escape,C", "app.pop_screen", "Back"),
+    ]
+
+    def __init__(self, live: LiveHunt, finding: Finding) -> None:
+        super().__init__(live)
+        self._finding_shown, self.verdict = finding, Static(id="summary")
+        self.sides = [Page(id="suspect"), Page(id="original")]
+
+    def compose(self) -> ComposeResult:
+        yield from (
+            self.header,
+            self.verdict,
+            Container(*self.sides, classes="halves"),
+            Footer(compact=True, show_command_palette=False),
+        )
+
+    def chosen_finding(self) -> Finding:
+        same = (each for each in self.live.findings if each.changes == self._finding_shown.changes)
+        return next(same, self._finding_shown)
+
+    def chosen_trial(self) -> Trial | None:
+        return None
+
+    def action_open_editor(self) -> None:
+        super().action_open_editor()
+        self.take_in()
+
+    def take_in(self) -> None:
+        finding, palette = self.chosen_finding(), Palette.of(self.app)
+        self.verdict.update(Text("\n").join(pages.finding_page(finding, palette, is_brief=True).split()[:3]))
+        with self.telling_errors():
+            for page, listing in zip_longest(self.sides, listings(self.live.session, finding)[:2]):
+                page.display = listing is not None
+                if listing:
+                    page.border_title = Text(one_line(listing.title))
+                    page.show(pages.listing_page(listing, palette))

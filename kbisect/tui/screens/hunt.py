@@ -21,13 +21,26 @@ from kbisect.tui.palette import Palette
 from kbisect.tui.screens.dialogs import Ask
 from kbisect.tui.screens.finding_actions import FindingActions
 from kbisect.tui.screens.findings import FindingsScreen, LocationScreen
+from kbisect.tui.screens.monitor import MonitorScreen
 from kbisect.tui.widgets.changes import ChangesPane
 from kbisect.tui.widgets.panes import OutputPane, Page
 from kbisect.tui.widgets.trials import TrialsPane
+from kbisect.workloads.monitor.parent import MonitoredCommand
+
+_NO_CHANGE = "No change is listed here. If a filter hides them, esc clears it."
 
 
 class HuntScreen(FindingActions):
-    KEYS = keys.SEARCH + keys.CHANGES + keys.TRIALS + keys.FINDING + keys.VIEW + keys.EVERYWHERE
+    KEYS = (
+        keys.SEARCH
+        + keys.CHANGES
+        + keys.TRIALS
+        + keys.OUTPUT
+        + keys.ANY_PANE
+        + keys.FINDING
+        + keys.VIEW
+        + keys.EVERYWHERE
+    )
     BINDINGS: ClassVar[list[BindingType]] = [*keys.bindings(KEYS), Binding("escape", "back", show=False)]
     AUTO_FOCUS = "#changes"
 
@@ -47,6 +60,11 @@ class HuntScreen(FindingActions):
 
     def on_mount(self) -> None:
         self.app.theme_changed_signal.subscribe(self, lambda _: self.redraw())
+
+    @property
+    def help_sections(self) -> list[str]:
+        own = {self.changes: "Changes", self.trials: "Trials", self.output: "Output"}
+        return [next((title for pane, title in own.items() if pane.has_focus), "Findings"), "Any pane"]
 
     def on_rows_moved(self) -> None:
         self.redraw()
@@ -76,7 +94,8 @@ class HuntScreen(FindingActions):
         selected = f"{self.selection.bit_count()} of {self.present.bit_count()} selected"
         what = f"in trial {watched.number}" if watched else selected
         self.changes.border_title = f"Changes: {what}" if self.present else "Changes"
-        self.changes.border_subtitle = Text(one_line(f"/{self.changes.filter}") if self.changes.filter else "")
+        errors = f"{'by ' if self.changes.is_by_error else ''}own call's error" if self.changes.has_errors else ""
+        self.changes.border_subtitle = Text(one_line(f"/{self.changes.filter}") if self.changes.filter else errors)
         self._draw_output()
         title, text = self._detail(palette)
         self.detail.border_title = title
@@ -116,7 +135,8 @@ class HuntScreen(FindingActions):
         item = self.trials.item
         elsewhere = self.trials.following and (self.live.preparing or self.live.is_running_elsewhere)
         number = item.number if item and not elsewhere else None
-        self.output.border_title = f"Output of trial {number}" if number else "Output"
+        rank = "" if self.output.rank is None else f", rank {self.output.rank}"
+        self.output.border_title = (f"Output of trial {number}" if number else "Output") + rank
         self.output.show(number, self.live.output(number))
         if self.output.lines:  # the pane stays once there has been any output, so that the others do not jump
             self.query_one(Grid).remove_class("silent")
@@ -146,6 +166,8 @@ class HuntScreen(FindingActions):
             controls.search()
 
     def action_pause(self) -> None:
+        if not (self.live.is_searching or self.live.running) and self.live.controls:
+            self.tell("The search is not running. Press a to run it.")
         if controls := self.steer():
             controls.pause()
 
@@ -207,17 +229,75 @@ class HuntScreen(FindingActions):
     def action_toggle_change(self) -> None:
         if self.changes.node:
             self._toggle(self.changes.node.mask)
+        else:
+            self.tell(_NO_CHANGE)
 
     def action_select_all(self) -> None:
-        self._toggle(self.changes.shown)
+        if self.changes.shown:
+            self._toggle(self.changes.shown)
+        else:
+            self.tell(_NO_CHANGE)
 
     def action_keep_half(self, half: int) -> None:
         on = members(self.selection & self.changes.shown)
         middle = (len(on) + 1) // 2
         if len(on) > 1:
             self._select(self.selection & ~mask_of(on[:middle] if half else on[middle:]))
+        else:
+            self.tell("Fewer than two changes are selected, so there is nothing to halve. A selects all.")
 
-    def action_filter(self) -> None:
+    def action_find(self) -> None:
+        def find(text: str | None) -> None:
+            if not pane.find((text or "").lower()) and text:
+                self.tell(f"Nothing in this pane holds {text!r}.")
+            self.redraw()
+
+        if isinstance(pane := self.focused, TrialsPane | OutputPane | Page):
+            self.app.push_screen(Ask("Search this pane for", pane.sought), find)
+        else:
+            self._filter()
+
+    def action_find_next(self) -> None:
+        pane = self.focused
+        if not (isinstance(pane, TrialsPane | OutputPane | Page) and pane.sought):
+            self.tell("Move to the trials, the output or the traceback with tab, and search with / first.")
+        elif not pane.find(pane.sought):
+            self.tell(f"Nothing in this pane holds {pane.sought!r}.")
+        self.redraw()
+
+    def action_sort(self) -> None:
+        if not self.changes.has_focus:
+            self.trials.focus()
+            self.trials.sort_by_the_next()
+        elif self.changes.has_errors:
+            self.changes.sort_by_the_next()
+        else:
+            self.tell("No site has an error to sort by yet. The search measures those after its first two trials.")
+        self.redraw()
+
+    def action_next_rank(self) -> None:
+        if not (ranks := self.output.ranks) and self.output.rank is None:
+            self.tell("This output does not come from several ranks.")
+            return
+        shown = -1 if self.output.rank is None else self.output.rank
+        self.output.show_rank(next((each for each in ranks if each > shown), None))
+        self._draw_output()
+
+    def action_copy_trial(self) -> None:
+        from kbisect.export.repro import trial_command  # late, for the sake of the first frame
+
+        if trial := self._trial():
+            if command := trial_command(self.session, trial):
+                self.app.copy_to_clipboard(command)
+            self.tell(f"Copied: {command}" if command else "No command runs this trial by itself.")
+
+    def action_monitor(self) -> None:
+        if isinstance(self.live.workload, MonitoredCommand):
+            self.app.push_screen(MonitorScreen(self.live))
+        else:
+            self.tell("This session is of no monitored job. `kbisect monitor -- COMMAND` starts one.")
+
+    def _filter(self) -> None:
         def apply(text: str | None) -> None:
             self.changes.set_filter(text or "")
             self.redraw()
@@ -252,7 +332,9 @@ class HuntScreen(FindingActions):
 
     def action_pin(self, state: str) -> None:
         node = self.changes.node
-        if node and (controls := self.steer()):
+        if node is None:
+            self.tell(_NO_CHANGE)
+        elif controls := self.steer():
             pins = self.session.history.pins
             already = all(pins.get(change) == state for change in self.session.ids(node.mask))
             controls.pin(node.mask, "free" if already else state)
@@ -301,6 +383,9 @@ class HuntScreen(FindingActions):
                     self.tell(f"No file of trial {trial.number} was kept.")
 
     def action_unfold(self) -> None:
+        if not (isinstance(trial := self.trials.item, Trial) and trial.verdict.frames):
+            self.tell("This trial has no traceback. Move to one that raised, crashed or hung.")
+            return
         self.unfolded = not self.unfolded
         self.redraw()
 
@@ -327,7 +412,8 @@ class HuntScreen(FindingActions):
 
     def action_back(self) -> None:
         self.trials.compared = None
-        self.trials.refresh()
+        for pane in (self.trials, self.output, self.detail):
+            pane.find("")
         if self.changes.filter:
             self.changes.set_filter("")
         self.redraw()

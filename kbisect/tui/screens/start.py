@@ -10,9 +10,11 @@ from textual.binding import BindingType
 from textual.message import Message
 from textual.widgets import Footer, Static
 
+from kbisect import monitoring
 from kbisect.demos import DEMOS
 from kbisect.export.listing import Listing, list_sessions
-from kbisect.export.text import age, count, one_line, printable
+from kbisect.export.text import age, count, one_line, printable, unused_path
+from kbisect.model.places import MONITOR
 from kbisect.session.store import Store
 from kbisect.tui import keys, pages
 from kbisect.tui.palette import Palette
@@ -77,6 +79,10 @@ class StartScreen(BaseScreen):
         yield self.preview
         yield Footer(compact=True)
 
+    @property
+    def help_sections(self) -> list[str]:
+        return ["List of sessions"]
+
     def on_mount(self) -> None:
         self._list()
 
@@ -113,6 +119,25 @@ class StartScreen(BaseScreen):
                 self.action_command(good=typed)
 
         self.app.push_screen(Ask("The good command, which works"), go_on)
+
+    def action_monitor(self) -> None:
+        def start(command: str | None) -> None:
+            try:
+                with self.telling_errors():
+                    if words := shlex.split(command or ""):
+                        log = unused_path(Path("job.log"))
+                        self._await_session(monitoring.start_detached(words, self.store, log))
+                        self.tell(f"The job writes its output to {log}, and goes on if you quit.")
+            except ValueError as error:
+                self.tell(f"That cannot be split into words: {error}.", warning=True)
+
+        self.app.push_screen(Ask("The job, as you always run it. It writes your real files", self._command), start)
+
+    def _await_session(self, folder: Path) -> None:
+        if (folder / MONITOR).exists():  # by then the job's own kbisect holds the session
+            self.post_message(self.Picked(folder))
+        else:
+            self.set_timer(0.1, lambda: self._await_session(folder))
 
     def action_command(self, **options: str) -> None:
         def start(command: str | None) -> None:

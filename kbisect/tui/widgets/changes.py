@@ -1,5 +1,6 @@
 """The changes as a tree: by kind, then by kernel, then site."""
 
+import math
 import os
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -7,10 +8,10 @@ from typing import ClassVar
 from rich.text import Text
 from textual.binding import Binding, BindingType
 
-from kbisect.export.text import one_line
+from kbisect.export.text import one_line, with_class
 from kbisect.model.changes import ChangeInfo, short_flag_name
 from kbisect.model.result import Result
-from kbisect.model.trial import Effect, SiteRow
+from kbisect.model.trial import Effect, SiteRow, Status
 from kbisect.tui.pages import site_error
 from kbisect.tui.palette import MIXED, OFF, ON, STANDINGS, Palette
 from kbisect.tui.widgets.panes import Rows
@@ -56,6 +57,7 @@ class ChangesPane(Rows):
     def __init__(self) -> None:
         super().__init__(id="changes")
         self.filter = ""
+        self.is_by_error = False
         self.shown = 0  # the changes that pass the filter
         self._changes: list[ChangeInfo] = []
         self._rows: list[TreeNode] = []
@@ -82,6 +84,20 @@ class ChangesPane(Rows):
         self._errors = {row["change"]: row for row in result.sites} if result else {}
         self._effects = {row["id"]: row["effect"] for row in result.differences} if result else {}
         self.refresh()
+
+    @property
+    def has_errors(self) -> bool:
+        return bool(self._errors)
+
+    def sort_by_the_next(self) -> None:
+        self.is_by_error = not self.is_by_error
+        self._flatten()
+        self.go_to(0)
+
+    def _worst(self, node: TreeNode) -> float:
+        if (row := self._errors.get(node.change.id) if node.change else None) is None:
+            return max(map(self._worst, node.children.values()), default=-1.0)
+        return row.get("margin") or (math.inf if Status(row["status"]).failed else 0.0)
 
     def set_filter(self, text: str) -> None:
         self.filter, self.cursor = text, 0
@@ -155,7 +171,8 @@ class ChangesPane(Rows):
 
     def _flatten(self) -> None:
         def walk(node: TreeNode) -> None:
-            for child in node.children.values():
+            children = list(node.children.values())
+            for child in sorted(children, key=self._worst, reverse=True) if self.is_by_error else children:
                 self._rows.append(child)
                 if child.children and child.key not in self._folded:
                     walk(child)
@@ -171,7 +188,7 @@ def _group(change: ChangeInfo) -> str:
 
 def _label(change: ChangeInfo) -> str:
     if change.kind == "replace":
-        return one_line(change.target or "the whole model")
+        return one_line(with_class(change.target or "the whole model", change.module_class))
     if change.kind in _TWO_SIDED:
         return one_line(change.target.rpartition(":")[2] if change.kind == "key" else change.target)
     if change.kind in ("commit", "base"):

@@ -5,6 +5,7 @@ from textual_plotext import PlotextPlot
 from kbisect.export.divergence import Series, ticks
 
 _MARKS = {
+    "": ("braille", "blue+"),  # a curve by itself
     "own": ("x", "red+"),
     "inherited": ("·", "blue+"),
     "forward": ("f", "red+"),
@@ -27,7 +28,7 @@ class Chart(PlotextPlot):
 
     def show(self, series: Series, labels: dict[int, str] | None = None, cursor: int | None = None) -> None:
         self._series, self._labels, self._cursor = series, labels or {}, cursor
-        self.border_subtitle = "  ".join(f"{_MARKS[name][0]} {name}" for name in series)
+        self.border_subtitle = "  ".join(f"{_MARKS[name][0]} {name}" for name in series if name)
         self.on_resize()
 
     def on_resize(self) -> None:
@@ -36,7 +37,9 @@ class Chart(PlotextPlot):
         plot.frame(False)
         if points:
             first, last = min(x for x, _ in points), max(x for x, _ in points)
-            labels = self._labels or {x: str(x) for x in range(first, last + 1, 1 + (last - first) // 10)}
+            labels = self._labels or {
+                x: str(x) for x in range(first, last + 1, 1 + (last - first) * len(str(last)) // 20)
+            }
             plot.xlim(first - 0.5, last + 0.5)
             plot.xticks(list(labels), list(labels.values()))
             if self._has_limit:

@@ -35,23 +35,12 @@ class Header(Widget):
             (one_line(session.name), "bold"),
             (one_line("".join(f" · {part}" for part in about)), palette.dim),
         )
-        state, style = self._state(palette)
+        state = state_of(self.live)
+        styles = dict.fromkeys(("FOLLOWING", "READ-ONLY", "RUNNING"), palette.accent)
+        style = (styles | {"ERROR": palette.bad, "FOUND": palette.bad, "NO FAILURE": palette.good}).get(
+            state, palette.warning
+        )
         return left, Text.assemble((f" {state} ", style + Style(reverse=True, bold=True)))
-
-    def _state(self, palette: Palette) -> tuple[str, Style]:
-        live = self.live
-        if not live.controls:
-            return "FOLLOWING" if live.is_running_elsewhere else "READ-ONLY", palette.accent
-        if live.halted:
-            return "ERROR", palette.bad
-        if live.awaiting:
-            return "YOUR VERDICT", palette.warning
-        if live.running or (live.is_searching and (not live.plan or live.plan.request)):
-            return "RUNNING", palette.accent
-        if live.result and live.result.outcome != Outcome.STOPPED:
-            styles = {Outcome.FOUND: palette.bad, Outcome.NO_FAILURE: palette.good}
-            return live.result.outcome.replace("_", " ").upper(), styles.get(live.result.outcome, palette.warning)
-        return "PAUSED", palette.warning
 
     def _activity(self, palette: Palette) -> tuple[Text, Text]:
         live, plan = self.live, self.live.plan
@@ -78,7 +67,8 @@ class Header(Widget):
     def _progress(self, palette: Palette) -> tuple[Text, Text]:
         live, plan = self.live, self.live.plan
         done = len(live.session.history.trials)
-        parts = [count(done, "trial")]
+        diffs = live.result.diff_trials if live.result else 0
+        parts = [count(done - diffs, "trial"), *([f"{diffs} more for the diff"] if diffs else [])]
         has_answer = live.result and (live.result.outcome == Outcome.FOUND or live.result.recheck)
         if plan and plan.request and not has_answer:
             parts = [count(plan.suspects.bit_count(), "suspect"), f"trials {done} of ~{done + plan.expected}"]
@@ -87,11 +77,25 @@ class Header(Widget):
         return Text.assemble((" · ".join(parts), palette.dim)), _clock(live.running, palette)
 
 
+def state_of(live: LiveHunt) -> str:
+    if not live.controls:
+        return "FOLLOWING" if live.is_running_elsewhere else "READ-ONLY"
+    if live.halted:
+        return "ERROR"
+    if live.awaiting:
+        return "YOUR VERDICT"
+    if live.running or (live.is_searching and (not live.plan or live.plan.request)):
+        return "RUNNING"
+    if live.result and live.result.outcome != Outcome.STOPPED:
+        return live.result.outcome.replace("_", " ").upper()
+    return "PAUSED"
+
+
 def _what_next(result: Result) -> str:
     if result.recheck:
         return ""
     if result.findings:
-        return ". Press f for the proof, d to see where it goes wrong."
+        return ". C shows the code, D debugs it, d finds the layer."
     if result.location:
         return ". Press L to see it." if result.location["name"] else ""
     return ". Press L to locate it in the compiler." if "--locate" in result.reason else ""

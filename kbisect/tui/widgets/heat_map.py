@@ -9,9 +9,8 @@ from textual.binding import Binding, BindingType
 from textual.strip import Strip
 
 from kbisect.errors import UsageError
-from kbisect.export.divergence import times
 from kbisect.export.heat import LEVELS, ErrorMap, Grid
-from kbisect.export.text import one_line
+from kbisect.export.text import one_line, times
 from kbisect.model.divergence import KeptTensor
 from kbisect.tui import keys
 from kbisect.tui.widgets.panes import TextLines

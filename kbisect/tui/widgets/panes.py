@@ -1,5 +1,6 @@
 """Scrolling panes that draw only the lines in view: a list with a cursor, styled text, and a trial's output."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 from rich.cells import chop_cells
@@ -16,6 +17,7 @@ from textual.strip import Strip
 from textual.widgets import Static
 
 from kbisect.export.text import printable
+from kbisect.model.ranks import output_of, ranks_in_output
 from kbisect.tui.palette import Palette
 
 _LONGEST_LINE = 4000
@@ -24,10 +26,22 @@ _MOST_LINES = 3000
 _SCROLLING: list[BindingType] = [Binding("k", "scroll_up", show=False), Binding("j", "scroll_down", show=False)]
 
 
+MATCH = Style(reverse=True, bold=True)
+
+
+def next_match(count: int, after: int, holds: Callable[[int], bool]) -> int | None:
+    """Returns the first place after this one for which `holds` is true, going round at the end."""
+    return next(filter(holds, ((after + step) % count for step in range(1, count + 1))), None)
+
+
 class TextLines(ScrollView, can_focus=True):
+    sought = ""  # in lower case
+
     def strip_of(self, text: Text, style: Style) -> Strip:
         width = self.scrollable_content_region.width
         text.truncate(width, overflow="ellipsis", pad=True)
+        if self.sought:
+            text.highlight_words([self.sought], MATCH, case_sensitive=False)
         return Strip(text.render(self.app.console)).apply_style(style).adjust_cell_length(width, style)
 
     @property
@@ -110,6 +124,8 @@ class Page(VerticalScroll):
     BINDINGS: ClassVar[list[BindingType]] = _SCROLLING
 
     text = Text()
+    sought = ""  # in lower case
+    _match = -1
 
     def compose(self) -> ComposeResult:
         yield Static(self.text)
@@ -119,7 +135,26 @@ class Page(VerticalScroll):
             if text.plain[:40] != self.text.plain[:40]:
                 self.scroll_home(animate=False)
             self.text = text
-            self.query(Static).first().update(text)
+            self._draw()
+
+    def find(self, sought: str) -> bool:
+        """Marks each match, and scrolls to the next. Returns whether there is one."""
+        self.sought, self._match = sought, self._match if sought == self.sought else -1
+        self._draw()
+        lines = self.text.split(allow_blank=True)
+        found = (
+            next_match(len(lines), self._match, lambda place: sought in lines[place].plain.lower()) if sought else None
+        )
+        if found is not None:
+            self._match, width = found, max(1, self.scrollable_content_region.width)
+            self.scroll_to(y=sum(len(each.wrap(self.app.console, width)) for each in lines[:found]), animate=False)
+        return found is not None
+
+    def _draw(self) -> None:
+        shown = self.text.copy()
+        if self.sought:
+            shown.highlight_words([self.sought], MATCH, case_sensitive=False)
+        self.query(Static).first().update(shown)
 
 
 class OutputPane(TextLines):
@@ -130,6 +165,29 @@ class OutputPane(TextLines):
         self.lines: list[str] = []
         self._data = b""
         self._trial: int | None = None
+        self.rank: int | None = None  # whose output alone is shown
+        self._match = -1
+
+    @property
+    def ranks(self) -> list[int]:
+        return ranks_in_output(self._data)
+
+    def show_rank(self, rank: int | None) -> None:
+        self.rank = rank
+        self._wrap(follow=True)
+
+    def find(self, sought: str) -> bool:
+        """Marks each match, and scrolls to the next. Returns whether there is one."""
+        self.sought, self._match = sought, self._match if sought == self.sought else -1
+        self._wrap(follow=False)
+
+        def holds(place: int) -> bool:  # a match may run on into the next row
+            return 0 <= "".join(self.lines[place : place + 2]).lower().find(sought) < len(self.lines[place])
+
+        if (found := next_match(len(self.lines), self._match, holds) if sought else None) is not None:
+            self._match = found
+            self.scroll_to(y=max(0, found - 1), animate=False)
+        return found is not None
 
     def show(self, trial: int | None, data: bytes) -> None:
         if (trial, data) != (self._trial, self._data):
@@ -148,9 +206,9 @@ class OutputPane(TextLines):
 
     def _wrap(self, follow: bool) -> None:
         width = max(10, self.content_size.width - 1)
-        raw = self._data.splitlines()
+        raw = output_of(self._data, self.rank).splitlines()
         rows: list[str] = []
-        while raw and len(rows) < _MOST_LINES:
+        while raw and (len(rows) < _MOST_LINES or self.sought):
             whole = raw.pop()
             line = printable(whole[:_LONGEST_LINE].decode(errors="backslashreplace")).expandtabs(4)
             line += f" [{len(whole) - _LONGEST_LINE:,} more bytes]" if len(whole) > _LONGEST_LINE else ""

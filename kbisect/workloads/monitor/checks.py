@@ -1,15 +1,19 @@
 """Checking a real job's kernels on some of their calls, within a budget of time, and without touching the job."""
 
+import functools
 import inspect
+import random
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 
 from kbisect.changes.module_registry import ModuleRegistry
@@ -28,6 +32,7 @@ from kbisect.instrument.patches import patch, wrap
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.guards import CollectiveError
+from kbisect.oracle.layouts import is_strided
 from kbisect.oracle.tolerance import Criteria
 
 _MOST_LIKENESSES = 1 << 16
@@ -73,6 +78,36 @@ class Budget:
             self._spent[is_new] += self._clock() - began
 
 
+def is_capturing() -> bool:
+    """Tells whether a CUDA graph is being captured, during which nothing may be read from the device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+class _Generators:
+    """The states of all the generators that a call might draw from."""
+
+    def __init__(self, devices: set[torch.device]) -> None:
+        self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self._cards = {each: torch.cuda.get_rng_state(each) for each in devices}
+
+    @property
+    def states(self) -> object:
+        _, keys, *others = cast(tuple[Any, ...], self._numpy)
+        return (
+            self._python,
+            keys.tobytes(),
+            others,
+            [each.numpy().tobytes() for each in (self._cpu, *self._cards.values())],
+        )
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        for device, state in self._cards.items():
+            torch.cuda.set_rng_state(state, device)
+
+
 class LiveChecks:
     """Stands at each swap, autograd function and custom op. The job always gets the kernel's own result."""
 
@@ -80,13 +115,15 @@ class LiveChecks:
         self,
         criteria: Criteria,
         registry: ModuleRegistry,
+        guarded: Scope,
         aside: Scope,
         mark: Callable[[str], str],
         tell: Callable[[str, Verdict], None],
         is_exempt: Callable[[str], bool],
     ) -> None:
         """`mark` is given the kernel that is running, and returns the one that was. `tell` is given each verdict."""
-        self.budget, self.is_on = Budget(), False
+        self.budget, self._guarded = Budget(), guarded
+        self.thread: int | None = None  # the one whose calls are checked
         self._criteria = replace(criteria, slack=limits.SITE_SLACK)
         self._registry, self._aside, self._mark, self._tell, self._is_exempt = registry, aside, mark, tell, is_exempt
         self._is_judging, self._depth = False, 0
@@ -94,6 +131,7 @@ class LiveChecks:
     def install(self) -> None:
         apply = vars(torch.autograd.Function)["apply"].__func__
 
+        @functools.wraps(apply)  # Dynamo knows it by its name
         def on_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or not self._is_watched(kind.__module__):
                 return apply(kind, *args, **kwargs)
@@ -110,7 +148,7 @@ class LiveChecks:
 
     def interpose(self, change_id: str, original: Function, replacement: Function) -> Function:
         def site(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or not self._is_own_thread():
                 return replacement(*args, **kwargs)
             if self._is_judging:
                 return original(*args, **kwargs)
@@ -121,39 +159,64 @@ class LiveChecks:
     @untraced
     def _is_watched(self, home: str) -> bool:
         """Tells whether a kernel with no original is to be checked. One inside another is covered by that."""
-        return not (self._is_judging or self._depth or home.partition(".")[0] in _STOCK)
+        return self._is_own_thread() and not (self._is_judging or self._depth or home.partition(".")[0] in _STOCK)
+
+    @untraced
+    def _is_own_thread(self) -> bool:
+        return self.thread == threading.get_ident()
 
     @partial(untraced, with_callees=False)
     def _run(self, name: str, kernel: Function, against: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
         outer = self._mark(name)
-        self._check_if_due(name, kernel, against, args, kwargs)
+        check = self._prepared(name, kernel, against, args, kwargs)
         self._depth += 1
         try:
             output = kernel(*args, **kwargs)
         finally:
             self._depth -= 1
+        if check:
+            check()
         self._mark(outer)  # after an exception the mark stays, and says where that arose
         return output
 
     @untraced
-    def _check_if_due(self, name: str, kernel: Function, against: Callable[[], Any], args: Any, kwargs: Any) -> None:
+    def _prepared(self, name: str, kernel: Function, against: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        """Copies a call that is due to be checked, and returns what checks it once the job's own call has returned."""
         # A checkpoint's second forward pass and a CUDA graph's capture must run the same ops as they would alone.
-        if not self.is_on or self._is_exempt(name) or internals.backward_task() >= 0 or internals.is_transforming():
-            return
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            return
+        if self._is_exempt(name) or internals.backward_task() >= 0 or internals.is_transforming() or is_capturing():
+            return None
         given = (*args, *kwargs.values())
-        kinds = [
-            (each.shape, each.stride(), each.dtype)
-            for each in given
-            if type(each) is torch.Tensor and each.layout == torch.strided and not each.is_nested
-        ]
+        tensors = [each for each in given if type(each) is torch.Tensor and is_strided(each)]
+        kinds = [(each.shape, each.stride(), each.dtype) for each in tensors]
         if (is_new := self.budget.claim(name, (name.partition("@")[0], torch.is_grad_enabled(), *kinds))) is None:
-            return
-        with self.budget.spending(is_new), patch(self, "_is_judging", True), self._aside():
-            original = against()
+            return None
+        with self._guarded(), self.budget.spending(is_new):
+            original, devices = against(), {each.device for each in tensors if each.is_cuda}
             site = name if "@" in name else f"{name}@{self._registry.site_of(sys._getframe())}"
-            self._tell(site, self._judge(original, original if isinstance(original, Kernel) else kernel, args, kwargs))
+            if any(inspect.isroutine(each) or isinstance(each, partial) for each in given):
+                self._tell(site, not_judged("it is given a function, which may reach the job's real weights"))
+                return None
+            try:
+                own = original if isinstance(original, Kernel) else kernel
+                call = copy_of(Call.met(original, own, *on_own_shards(args, kwargs), has_backward=True))
+            except (CollectiveError, torch.OutOfMemoryError) as error:
+                self._tell(site, not_judged(str(error)))
+                return None
+            return partial(self._check, site, replace(call, generators=[]), is_new, devices, _Generators(devices))
+        return None
+
+    @untraced
+    def _check(self, site: str, call: Call, is_new: bool, devices: set[torch.device], before: "_Generators") -> None:
+        with self._guarded(), self.budget.spending(is_new):
+            # Setting a generator would also rewind whatever another thread, such as a data loader's, draws meanwhile.
+            if (now := _Generators(devices)).states != before.states:
+                self._tell(site, not_judged("random numbers were drawn while it ran"))
+                return
+            with patch(self, "_is_judging", True), self._aside(), torch.autograd.set_multithreading_enabled(False):
+                verdict = self._judge(call)
+            if threading.active_count() == 1:
+                now.restore()
+            self._tell(site, verdict)
 
     def _function(self, kind: type) -> Kernel:
         kernel = AutogradFunction(kind)
@@ -166,18 +229,12 @@ class LiveChecks:
         kernel.is_opaque = True  # nothing has watched what it runs
         return kernel
 
-    def _judge(self, original: Function, kernel: Function, args: Any, kwargs: dict[str, Any]) -> Verdict:
-        if any(inspect.isroutine(each) or isinstance(each, partial) for each in (*args, *kwargs.values())):
-            return not_judged("it is given a function, which may reach the job's real weights")
-        try:
-            call = Call.met(original, kernel, *on_own_shards(args, kwargs), has_backward=True)
-        except CollectiveError as error:
-            return not_judged(str(error))
-        if isinstance(kernel, Kernel):
-            verdict = KernelChecks(copy_of(call), self._criteria, sweeps=False).run_all()
+    def _judge(self, call: Call) -> Verdict:
+        if isinstance(call.replacement, Kernel):
+            verdict = KernelChecks(call, self._criteria, sweeps=False).run_all()
         else:
             verdict = call.judge(self._criteria)
-        # The job's own call shows whether the kernel raises. A check may do so only for lack of memory.
         if verdict.signature == SIDE_EFFECT:
             return Verdict(Status.PASS, margin=verdict.margin)
+        # The job's own call has shown that the kernel does not raise. A check may do so for lack of memory.
         return verdict if verdict.status.is_wrong or verdict.status == Status.PASS else not_judged(verdict.detail)

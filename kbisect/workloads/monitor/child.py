@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import fcntl
 import math
 import mmap
 import os
@@ -9,6 +10,7 @@ import re
 import shutil
 import struct
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -38,8 +40,8 @@ from kbisect.oracle import limits
 from kbisect.oracle.spikes import SpikeWatch
 from kbisect.oracle.tolerance import Criteria
 from kbisect.process.jobs import Replay
-from kbisect.workloads.monitor.checks import LiveChecks
-from kbisect.workloads.monitor.news import BATCH_HEADER, RUNNING_BYTES, RankFiles, RankNews
+from kbisect.workloads.monitor.checks import LiveChecks, is_capturing
+from kbisect.workloads.monitor.news import BATCH_HEADER, RUNNING_BYTES, STOPPED, RankFiles, RankNews, read_news
 from kbisect.workloads.monitor.parent import EXCEPTION, KERNEL, NOT_FINITE, NOTHING, ONLY_THE_BATCH, SPIKE, WHOLE_STEP
 from kbisect.workloads.script.steps import ScriptSteps
 
@@ -53,6 +55,7 @@ class _JobSteps(ScriptSteps):
     """The hooks of a script's steps, without any tape, and so without a wait for the device."""
 
     monitor: "Monitor"
+    has_stepped_within: bool = False  # a backward pass, from its hooks
 
     @untraced
     def outermost(self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -64,18 +67,19 @@ class _JobSteps(ScriptSteps):
         with patch(torch.nn.Module, "__call__", self._module_call), patch(self, "_is_in_call", True):
             return called(*args, **kwargs)
 
-    def _backward(self, backward: Any, roots: Any, args: Any, kwargs: Any) -> None:  # type: ignore[override]
+    def _backward(self, backward: Any, roots: Any, args: Any, kwargs: Any) -> None:
         self.monitor.before_backward(roots)
         with patch(self, "_is_paused", True):
             backward(roots, *args, **kwargs)
         self.counts["backwards"] += 1
-        if not self.optimizers:
+        if self.has_stepped_within or not self.optimizers:
             self.monitor.end_step()
 
-    def _grad(self, grad: Any, roots: Any, inputs: Any, args: Any, kwargs: Any) -> Any:  # type: ignore[override]
+    def _grad(self, grad: Any, roots: Any, inputs: Any, args: Any, kwargs: Any) -> Any:
         return grad(roots, inputs, *args, **kwargs)
 
     def _meet_optimizers(self) -> None:
+        self.has_stepped_within |= internals.backward_task() >= 0
         if not self._is_paused:
             self.monitor.end_step()
 
@@ -89,8 +93,11 @@ class Monitor:
         self._news, self._log, self._vitals = RankNews(), StepLog(), Vitals()
         self._watch, self._board = SwapWatch(None), Switchboard(None)
         self._watch.connect(self._board)
+        self._watch.undoes_draws, self._watch.own_work = False, self._guarded
         criteria = Criteria(options.oracle, precision=options.precision)
-        self._checks = LiveChecks(criteria, self._watch.registry, self._aside, self._mark, self._tell, self._is_exempt)
+        self._checks = LiveChecks(
+            criteria, self._watch.registry, self._guarded, self._aside, self._mark, self._tell, self._is_exempt
+        )
         self._board.interposer = self._checks.interpose
         self._steps = _JobSteps(
             monitor=self,
@@ -130,6 +137,10 @@ class Monitor:
     def before_call(self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._is_on:
             return
+        if is_capturing():
+            self._remark("Steps that a CUDA graph replays are not seen.")
+            self._news.is_whole = False
+            return
         if not self._steps.trains:
             self.end_step()
         with self._guarded(), self._steps.paused():
@@ -146,7 +157,7 @@ class Monitor:
 
     def before_backward(self, roots: Any) -> None:
         with self._guarded():
-            if self._is_on:
+            if self._is_on and not is_capturing():
                 self._is_in_step = True
                 self._vitals.note_backward(roots)
                 self._write_batch()
@@ -154,7 +165,7 @@ class Monitor:
     @untraced
     def end_step(self) -> None:
         """Judges the step that is about to be applied, or that a loss scaler has just skipped."""
-        if not (self._is_on and self._is_in_step):
+        if not (self._is_on and self._is_in_step) or is_capturing():
             return
         is_stopped, self._is_in_step = False, False
         with self._guarded(), self._steps.paused(), torch.no_grad():
@@ -188,15 +199,20 @@ class Monitor:
             if torch.distributed.is_available() and torch.distributed.is_initialized():
                 rank.number, rank.size = str(torch.distributed.get_rank()), torch.distributed.get_world_size()
             Rank.current, self._rank, self._pid = rank, rank, os.getpid()
-            self._files = files = RankFiles(self._session, int(rank.number or 0))
-            files.running.write_bytes(b" " * RUNNING_BYTES)
-            with files.running.open("r+b") as file:
-                self._running = mmap.mmap(file.fileno(), RUNNING_BYTES)
+            files = RankFiles(self._session, int(rank.number or 0))
+            running = os.open(files.running, os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                fcntl.lockf(running, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                return  # a helper of this rank's, such as a data loader's worker
+            os.pwrite(running, b" " * RUNNING_BYTES, 0)
+            self._files, self._running = files, mmap.mmap(running, RUNNING_BYTES)
+            self._news = read_news(self._session).get(files.rank, self._news)  # a later script of the job goes on
             if not faulthandler.is_enabled():
                 faulthandler.enable(os.open(files.dump, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
             self._flags = os.open(self._session / MONITOR / "flags", os.O_RDWR | os.O_CREAT, 0o600)
             self._batch = os.open(files.batch, os.O_WRONLY | os.O_CREAT, 0o600)
-            self._is_on = self._checks.is_on = True
+            self._is_on, self._checks.thread = True, threading.get_ident()
             self._write_news()
             atexit.register(self._end)
 
@@ -207,11 +223,11 @@ class Monitor:
                 self._write_news()
             self._stop()
 
-    def _stop(self) -> None:
-        self._is_on = self._checks.is_on = False
+    def _stop(self, mark: bytes = b"") -> None:
+        self._is_on, self._checks.thread = False, None
         self._log.clear()
         if self._running:
-            self._running[:] = b" " * RUNNING_BYTES
+            self._running[:] = mark.ljust(RUNNING_BYTES)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -223,18 +239,19 @@ class Monitor:
                 error, torch.OutOfMemoryError
             ):
                 raise  # a fault on the device is the job's, which merely came to light here
-            self._stop()
+            self._stop(STOPPED)  # which takes no room on the disk
             words = f"The watching stopped at step {self._news.steps}, and the job went on: {error!r}"
             with suppress(Exception):
                 print(f"kbisect: {words}", file=sys.stderr)
             with suppress(Exception):
                 self._remark(words)
+                self._news.is_whole = False
                 self._write_news()
 
     @contextmanager
     def _aside(self) -> Iterator[None]:
         """Runs a check. A kernel may reach real weights by itself, so their gradients are put aside meanwhile."""
-        with self._guarded(), self._steps.paused(), without_dispatch_modes(), ExitStack() as stack:
+        with self._steps.paused(), without_dispatch_modes(), ExitStack() as stack:
             for weight in (each for model in self._steps.known_models for each in model.parameters()):
                 if weight.requires_grad and weight.is_leaf and not internals.is_flattened(weight):
                     stack.callback(setattr, weight, "grad", weight.grad)
@@ -250,7 +267,7 @@ class Monitor:
             self._running[:] = f"{self._news.steps} {kernel}".encode(errors="replace")[:RUNNING_BYTES].ljust(
                 RUNNING_BYTES
             )
-            if self._unwritten:
+            if self._unwritten and not is_capturing():
                 with self._guarded():
                     self._write_batch()
         return outer
@@ -272,6 +289,7 @@ class Monitor:
     def _alarm_for(self, loss: float | None, norm: float, are_weights_finite: bool) -> Alarm | None:
         step, causes = self._news.steps, list[tuple[str, str]]()
         site, detail = next((each[1:] for each in self._wrong.values() if each[0] == step), (None, ""))
+        floors: dict[str, float] = {}
         self._skips = 0 if math.isfinite(norm) else self._skips + 1
         if not are_weights_finite:
             causes.append((NOT_FINITE, "a weight is not finite"))
@@ -281,6 +299,7 @@ class Monitor:
             causes.append((NOT_FINITE, "a gradient is not finite"))
         for name, value, watch in zip(("loss", "gradient's norm"), (loss, norm), self._spikes, strict=True):
             if value is not None and math.isfinite(value) and (usual := watch.usual_beside(value)) is not None:
+                floors[name] = (usual + value) / 2
                 causes.append((SPIKE, f"the {name} is {value:.4g}, and has lately been about {usual:.4g}"))
         new = [each for each in causes if step - self._last_cause.get(each[0], -math.inf) > limits.QUIET_STEPS]
         self._last_cause |= {kind: step for kind, _ in causes}
@@ -290,6 +309,7 @@ class Monitor:
             return None
         alarm = self._alarm(KERNEL if site else new[0][0], "; ".join(reason for _, reason in new), site)
         finite = [each if each is not None and math.isfinite(each) else None for each in (loss, norm)]
+        alarm["spike_above"] = floors.get("loss"), floors.get("gradient's norm")
         return alarm | {"loss": finite[0], "gradient_norm": finite[1]}
 
     def _alarm(self, kind: str, reason: str, site: str | None) -> Alarm:
@@ -343,9 +363,12 @@ class Monitor:
             (WHOLE_STEP, self._log.whole(models, optimizers, with_frozen=False)),
             (ONLY_THE_BATCH, self._log.batch()),
         ):
-            if (size := size_of(caught)) <= room:
+            is_true = kind != WHOLE_STEP or not self._steps.has_stepped_within  # or else the update has been made
+            if is_true and (size := size_of(caught)) <= room:
                 save(caught, Replay(self._news.steps, str(self._session)).file(self._files.rank))
                 self._caught_bytes += size
+                if not self._log.is_whole:
+                    self._remark("A step had more batches than could be held, so only its first ones were caught.")
                 return kind
         return NOTHING
 
@@ -384,5 +407,7 @@ class Monitor:
 
 
 def start(session: str, stops: bool) -> None:
+    if lacks := internals.self_check([internals.COMPARING]):
+        raise internals.MovedError(lacks)
     options = wire.unpack((Path(session) / MONITOR / "options").read_bytes(), Options)
     Monitor(Path(session), options, stops).install()

@@ -12,7 +12,7 @@ from kbisect.model.places import MONITOR
 from kbisect.model.sections import Alarm, WatchedKernel
 
 MOST_POINTS = 512
-RUNNING_BYTES = 512
+RUNNING_BYTES, STOPPED = 512, b"stopped"
 BATCH_HEADER = struct.Struct("qq")  # the step, and the length of what `torch.save` made of its batch
 
 
@@ -21,6 +21,7 @@ class RankNews:
     """All that one rank has to tell. It does not grow with the job."""
 
     steps: int = 0
+    is_whole: bool = True  # no step has gone unseen
     stride: int = 1  # each point is the highest of so many steps
     losses: list[tuple[int, float]] = field(default_factory=list)
     norms: list[tuple[int, float]] = field(default_factory=list)

@@ -7,21 +7,20 @@ from kbisect.engine.view import JournalView
 from kbisect.model.result import Result
 from kbisect.model.sections import Alarm, Coverage, Monitored
 from kbisect.process.jobs import Replay
-from kbisect.search.planner import Plan
+from kbisect.search.model import Plan
 from kbisect.workloads.monitor.news import read_news, worst_kernels
 from kbisect.workloads.script.discovery import CommandTraits
 from kbisect.workloads.script.parent import Command
 
 NOT_FINITE, SPIKE, KERNEL, EXCEPTION, CRASH = "not_finite", "spike", "kernel", "exception", "crash"
 WHOLE_STEP, ONLY_THE_BATCH, NOTHING = "step", "batch", "nothing"
-_SAME_SPIKE = 0.5  # a replay shows a spike again if it reaches this share of it
 
 
 @dataclass(frozen=True, kw_only=True)
 class MonitoredCommand(Command):
     """`steps` is one more than the step of the alarm that is hunted."""
 
-    kind = "monitored command"
+    kind, takes_default_steps = "monitored command", False
 
     def for_alarm(self, alarm: Alarm) -> "MonitoredCommand":
         return replace(self, steps=alarm["step"] + 1)
@@ -69,8 +68,6 @@ class MonitoredCommand(Command):
 
     def _shares_spike(self, view: JournalView, alarm: Alarm) -> bool:
         traits = view.traits_as(CommandTraits)
-        pairs = ((alarm["loss"], traits.first_loss), (alarm["gradient_norm"], traits.first_norm))
-        is_again = all(
-            again is not None and again >= seen - _SAME_SPIKE * abs(seen) for seen, again in pairs if seen is not None
-        )
-        return alarm["kind"] == SPIKE and is_again and traits.has_reference
+        pairs = zip(alarm.get("spike_above", ()), (traits.first_loss, traits.first_norm), strict=False)
+        is_again = all(again is not None and again >= floor for floor, again in pairs if floor is not None)
+        return (alarm["kind"], alarm["caught"]) == (SPIKE, WHOLE_STEP) and is_again and traits.has_reference

@@ -168,6 +168,7 @@ def learn(
             default=swap.original,
             defined_at=relative(swap.defined_at),
             made_at=relative(swap.made_at),
+            module_class=swap.original.removesuffix(".forward").rpartition(".")[2] if swap.is_site else "",
             is_swap=swap.is_single_call,
         )
         for name, swap in swaps.items()

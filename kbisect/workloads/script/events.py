@@ -101,6 +101,7 @@ class FoundSwap(Struct):
     made_at: tuple[str, int] | None = None
     is_reference: bool = False
     is_stock: bool = False
+    is_site: bool = False  # it is a module's forward
     class_name: str = ""  # dotted, of a class that is no module
 
 

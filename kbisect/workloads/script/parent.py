@@ -38,7 +38,7 @@ class Command(Workload):
 
     kind = "command"
     traits_type = CommandTraits
-    starts_interpreter = is_steerable = is_checked = True
+    starts_interpreter = is_steerable = is_checked = takes_default_steps = True
 
     @property
     def folder(self) -> Path:

@@ -34,6 +34,7 @@ def listed(swap: Swap) -> FoundSwap:
         is_users(kernel),
         is_reference=swap.is_reference,
         is_stock=swap.is_stock,
+        is_site=swap.is_site and getattr(bare(swap.original), "__name__", "") == "forward",
         class_name=dotted_name(swap.replacement) if isinstance(swap.replacement, type) else "",
     )
 

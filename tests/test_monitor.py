@@ -1,0 +1,238 @@
+"""Watching a real job, catching the step of an alarm, and hunting that step alone."""
+
+import math
+import random
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from driver import driving
+from support import ROOT, culprits, variants, wait_until
+
+from kbisect.analyses.late_step import fewest_that_fail
+from kbisect.oracle import limits
+from kbisect.oracle.spikes import SpikeWatch
+from kbisect.session.session import Session
+from kbisect.workloads.monitor.checks import Budget
+from kbisect.workloads.monitor.news import MOST_POINTS, RankNews, read_news
+
+KERNEL = "tiled_attention@torch.nn.functional.scaled_dot_product_attention"
+JOB = ["--", "python", "late.py"]
+
+
+@pytest.fixture
+def job(project):
+    shutil.copy(ROOT / "tests/cases/late.py", project.folder)
+    return project
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_noisy_falling_loss_has_no_spike_but_the_planted_one(seed):
+    rng, watch = random.Random(seed), SpikeWatch(limits.LOSS_SPIKE_OVER_MEDIAN)
+    losses = [(2 + 8 * math.exp(-step / 100)) * rng.lognormvariate(0, 0.03) for step in range(2000)]
+    losses[1500] = 7.0
+    assert [step for step, loss in enumerate(losses) if watch.usual_beside(loss) is not None] == [1500]
+
+
+def test_a_curve_keeps_its_size_and_its_peak():
+    news = RankNews()
+    for step in range(20_000):
+        news.add_point(news.losses, step, 9.0 if step == 777 else 1.0)
+    assert MOST_POINTS // 2 <= len(news.losses) <= MOST_POINTS
+    assert (777, 9.0) in news.losses
+
+
+def test_checks_keep_to_their_share_of_the_time_and_reach_every_site():
+    now, checked = [0.0], []
+    budget = Budget(lambda: now[0])
+    for step in range(20_000):
+        for site in range(5):
+            now[0] += 0.01
+            if (is_new := budget.claim(f"k@{site}", "odd" if step == 15_000 else "usual")) is not None:
+                checked.append((step, site, is_new))
+                with budget.spending(is_new):
+                    now[0] += 0.05
+    assert [step for step, _, is_new in checked if is_new] == [0, 15_000]
+    assert {site for _, site, _ in checked} == set(range(5))
+    assert len(checked) * 0.05 == pytest.approx(limits.SAMPLED_CALLS_SHARE * now[0], rel=0.05)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_fewest_samples_are_those_that_matter(seed):
+    needed = set(random.Random(seed).sample(range(13), 1 + seed % 3))
+    assert set(fewest_that_fail(list(range(13)), lambda samples: needed <= set(samples))) == needed
+
+
+def test_a_watched_job_writes_the_same_weights_bit_for_bit(job):
+    subprocess.run([sys.executable, "late.py"], cwd=job.folder, check=True)
+    alone = torch.load(job.folder / "weights.pt")
+    (job.folder / "weights.pt").unlink()
+    result = job.json("monitor", *JOB)
+    assert (result["exit"], result["outcome"], result["alarms"], result["monitored"]["steps"]) == (
+        0,
+        "no_failure",
+        [],
+        30,
+    )
+    assert [(each["id"], each["status"]) for each in result["monitored"]["kernels"]] == [(KERNEL, "pass")]
+    torch.testing.assert_close(torch.load(job.folder / "weights.pt"), alone, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_nan_is_caught_before_the_update_and_traced_to_its_kernel_and_its_sample(job):
+    result = job.json("monitor", "--stop", *JOB, "--fault=padding")
+    assert (result["exit"], [(each["step"], each["caught"]) for each in result["alarms"]]) == (1, [(25, "step")])
+    assert not (job.folder / "weights.pt").exists()
+    result = job.json("resume")
+    assert (culprits(result), result["findings"][0]["detail"][:8]) == ([[KERNEL]], "step 25:")
+    assert result["hunted_step"] == {"step": 25, "batch": 4, "samples": [2], "others_fail": False}
+    assert job.json("repro", "-o", "repro.py")["reproduces"]
+    assert not [name for name in job.json("bundle")["files"] if "/caught/" in name]
+
+
+@pytest.mark.slow
+def test_a_spike_that_the_reference_shares_blames_no_kernel(job):
+    (alarm,) = job.json("monitor", *JOB, "--fault=spike")["alarms"]
+    assert (alarm["step"], alarm["kind"]) == (25, "spike")
+    result = job.json("resume", "--repeat=1")
+    assert (result["outcome"], "same spike" in result["reason"]) == ("no_failure", True)
+    # The step is the very same, with its dropout, since the loss that it gives again is.
+    assert job.session("late-1").state.traits["first_loss"] == pytest.approx(alarm["loss"], rel=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", variants(["crash", "raise"], ["crash"]))
+def test_a_job_that_dies_leaves_its_step_its_batch_and_its_kernel(job, fault):
+    result = job.json("monitor", *JOB, f"--fault={fault}")
+    (alarm,) = result["alarms"]
+    expected = (128 + signal.SIGSEGV, "batch") if fault == "crash" else (1, "step")
+    assert (result["exit"], alarm["caught"], alarm["step"], alarm["site"]) == (*expected, 25, KERNEL)
+    assert culprits(job.json("resume", "--shrink=0")) == [[KERNEL]]
+
+
+@pytest.mark.slow
+def test_a_step_that_does_not_fail_again_is_no_pass(job):
+    (alarm,) = job.json("monitor", *JOB, "--fault=long")["alarms"]
+    assert (alarm["step"], alarm["kind"], alarm["site"]) == (25, "kernel", KERNEL)
+    job.write("late.py", (job.folder / "late.py").read_text().replace('if fault == "long"', "if False"))
+    result = job.json("resume", "--repeat=1")
+    assert (result["outcome"], result["reason"][:27]) == ("inconclusive", "Step 25 did not fail again.")
+
+
+@pytest.mark.slow
+def test_with_steps_a_late_fault_is_hunted_from_its_own_step(job):
+    result = job.json("run", "--steps=30", "--shrink=0", *JOB, "--fault=long")
+    assert (culprits(result), result["hunted_step"]["step"]) == ([[KERNEL]], 25)
+    assert job.session("late-1").history.trials[result["findings"][0]["proof"][-1]].replayed == 25
+
+
+def test_signals_are_passed_on_and_the_status_is_the_jobs(project):
+    project.write(
+        "job.py",
+        "import signal, sys, time\nsignal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))\nopen('up', 'w')\ntime.sleep(200)",
+    )
+    process = project.start("monitor", "--", "python", "job.py")
+    wait_until((project.folder / "up").exists)
+    process.send_signal(signal.SIGUSR1)
+    assert "No step was seen" in process.communicate()[0]
+    assert process.returncode == 7
+
+
+def test_the_job_goes_on_if_the_watch_cannot_write(job):
+    full = "import shutil; shutil.rmtree('sessions/late-1/caught', True); open('sessions/late-1/caught', 'w')\n"
+    job.write("late.py", full + (job.folder / "late.py").read_text())
+    result = job.json("monitor", *JOB, "--fault=long")
+    assert (result["exit"], result["outcome"], "watching stopped at step 25" in result["stderr"]) == (
+        0,
+        "inconclusive",
+        True,
+    )
+    assert (job.folder / "weights.pt").exists()
+
+
+@pytest.mark.slow
+def test_the_watch_leaves_a_scripts_own_state_alone(project):
+    project.write("lib/site-packages/seeding.py", "import torch\ntorch.manual_seed(1234)")
+    project.write(
+        "job.py",
+        """
+        import sys, torch
+        from torch import nn
+        sys.path.append("lib/site-packages")
+        import seeding
+        assert torch.initial_seed() == 1234
+
+        class Double(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: 2 * x)
+            backward = staticmethod(lambda context, gradient: 2 * gradient)
+
+        class Block(nn.Module):
+            def __init__(self, inner):
+                super().__init__()
+                self.inner = inner
+            def forward(self, x): return 2 * self.inner(x)
+
+        class Fast(Block):
+            def forward(self, x): return double(self.inner(x))
+
+        def main(rate):
+            config, hooked = locals(), []
+            model = nn.Sequential(Block(nn.Linear(4, 4)))
+            model[0] = Fast(model[0].inner)
+            model[0].inner.weight.register_post_accumulate_grad_hook(hooked.append)
+            optimizer = torch.optim.SGD(model.parameters(), rate)
+            for call in (model, model, torch.compile(model, backend="eager", fullgraph=True)):
+                call(torch.randn(2, 4)).sum().backward()
+                optimizer.step()
+            assert (config, len(hooked)) == ({"rate": 0.1}, 3)
+
+        double = Double.apply
+        main(0.1)
+        """,
+    )
+    result = project.json("monitor", "--", "python", "job.py")
+    assert (result["exit"], result["alarms"], result["monitored"]["steps"]) == (0, [], 3), result["stderr"]
+    assert [(each["id"], each["status"]) for each in result["monitored"]["kernels"]] == [("Fast@0", "pass")]
+
+
+@pytest.mark.slow
+def test_each_rank_catches_the_step_of_one_ranks_alarm(project):
+    text = (ROOT / "tests/cases/sharded.py").read_text()
+    project.write(
+        "sharded.py",
+        text.replace('int(fault == "norm" and', "int(len(x) == 3 and").replace(
+            "randn(8,", "randn(6 if step == 4 else 8,"
+        ),
+    )
+    (alarm,) = project.json("monitor", "--", "env", "KERNEL=1", "python", "sharded.py", "--ranks=2", "--mode=fsdp2")[
+        "alarms"
+    ]
+    assert (alarm["step"], alarm["ranks"], alarm["caught"]) == (4, [1], "step")
+    first = project.json("diff", f"--only={alarm['site']}")["first_divergence"]
+    assert (first["step"], first["site"]) == (4, alarm["site"].partition("@")[2])
+
+
+@pytest.mark.slow
+async def test_the_app_follows_a_job_and_hunts_its_alarm(job):
+    job.write(
+        "late.py",
+        (job.folder / "late.py").read_text() + "import os, time\nwhile not os.path.exists('end'): time.sleep(0.1)\n",
+    )
+    process, folder = (
+        job.start("monitor", "--shrink=0", *JOB, "--fault=long", "--steps=26"),
+        job.folder / "sessions/late-1",
+    )
+    wait_until(lambda: read_news(folder))
+    async with driving(Session(folder), (80, 24)) as user:
+        await user.see("1 alarm · running", "step 25", "Loss", "tiled_attention")
+        job.write("end", "")
+        await user.see("ended with status 0")
+        await user.press("a")
+        await user.see("FOUND")
+        assert user.app.live.result.findings[0].changes == [KERNEL]
+        await user.press("m")
+        await user.see("Alarms")
+    assert process.wait() == 1
