@@ -132,7 +132,12 @@ def test_with_steps_a_late_fault_is_hunted_from_its_own_step(job):
 def test_signals_are_passed_on_and_the_status_is_the_jobs(project):
     project.write(
         "job.py",
-        "import signal, sys, time\nsignal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))\nopen('up', 'w')\ntime.sleep(200)",
+        """
+        import signal, sys, time
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
+        open("up", "w")
+        time.sleep(200)
+        """,
     )
     process = project.start("monitor", "--", "python", "job.py")
     wait_until((project.folder / "up").exists)

@@ -151,7 +151,8 @@ def test_one_ranks_exception_ends_peers_that_would_wait_for_ever(project):
         """
         import os, time, torch
         rank = int(os.fork() == 0)
-        torch.distributed.init_process_group("gloo", f"file://{os.environ['KBISECT_TRIAL_DIR']}/store", rank=rank, world_size=2)
+        store = f"file://{os.environ['KBISECT_TRIAL_DIR']}/store"
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
         assert not rank, "planted"
         time.sleep(1000)
         """,

@@ -28,14 +28,14 @@ _VIEWS = ("Layers", "Steps", "Tensor", "Details")
 class ModuleRows(Rows):
     when_empty = "No module was seen."
     rows: list[ModuleRow]
-    classes: dict[str, str]
+    kinds: dict[str, str]  # each module's class
     first: FirstDivergence | None = None
 
     def row(self, index: int, width: int, palette: Palette) -> Text:
         row = self.rows[index]
         is_wrong, site, room = (
             (row["own"] or 0) > 1,
-            one_line(with_class(row["site"], self.classes.get(row["site"]))),
+            one_line(with_class(row["site"], self.kinds.get(row["site"]))),
             max(8, width - 33),
         )
         return Text.assemble(
@@ -127,7 +127,7 @@ class DivergenceScreen(LiveScreen):
     def _show_step(self, step: int) -> None:
         assert self._shown is not None
         first, divergence = self._shown
-        self._step, self.modules.first, self.modules.classes = step, first, divergence.get("classes", {})
+        self._step, self.modules.first, self.modules.kinds = step, first, divergence.get("classes", {})
         self.modules.rows = rows = [row for row in divergence["modules"] if row["step"] == step]
         self.modules.border_title = f"Modules in step {step}, as they ran"
         self.modules.set_count(len(rows))

@@ -1,5 +1,6 @@
 """The hunt's screen: four panes that are kept in step with the hunt, and what the keys do there."""
 
+from functools import partial
 from typing import ClassVar
 
 from rich.text import Text
@@ -247,13 +248,13 @@ class HuntScreen(FindingActions):
             self.tell("Fewer than two changes are selected, so there is nothing to halve. A selects all.")
 
     def action_find(self) -> None:
-        def find(text: str | None) -> None:
+        def find(pane: TrialsPane | OutputPane | Page, text: str | None) -> None:
             if not pane.find((text or "").lower()) and text:
                 self.tell(f"Nothing in this pane holds {text!r}.")
             self.redraw()
 
         if isinstance(pane := self.focused, TrialsPane | OutputPane | Page):
-            self.app.push_screen(Ask("Search this pane for", pane.sought), find)
+            self.app.push_screen(Ask("Search this pane for", pane.sought), partial(find, pane))
         else:
             self._filter()
 
