@@ -5,17 +5,18 @@ import shlex
 import signal
 import subprocess
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from kbisect import hunts, wire
-from kbisect.analyses.shrink.parent import OpenPrompt, catch_again
+from kbisect.analyses.shrink.parent import OpenPrompt, catch_again, has_a_call
 from kbisect.engine.parts import ReproContext
 from kbisect.errors import UsageError
 from kbisect.instrument import trackers
 from kbisect.model import secrets
 from kbisect.model.places import booting, python_calling
-from kbisect.model.result import Finding
-from kbisect.model.trial import Status
+from kbisect.model.result import Finding, FindingKind
+from kbisect.model.trial import Cause, Status
 from kbisect.process.jobs import Order, Spec
 from kbisect.process.local import LocalRunner
 from kbisect.search.shrink import Variation
@@ -24,9 +25,13 @@ from kbisect.session.session import Session
 
 def why_no_call(session: Session, finding: Finding) -> str:
     """Returns why a finding cannot have a single call to stop at, or "" if it may have one."""
-    if finding.check or any(each.is_swap for each in session.state.changes if each.id in finding.changes):
+    if has_a_call(hunts.planner_of(session).view, finding):
         return ""
-    return "No kernel is among this finding's changes, so it has no call to stop at. A diff shows where it goes wrong."
+    if finding.status in (Status.SLOW, Status.OUT_OF_MEMORY) or finding.kind == FindingKind.CUMULATIVE:
+        return "This failure comes from the whole run and not from one call, so there is no call to stop at."
+    return (
+        "No single call of a kernel shows this finding, so there is none to stop at. A diff shows where it goes wrong."
+    )
 
 
 def debug(
@@ -37,6 +42,9 @@ def debug(
         raise UsageError(reason)
     planner, workload = hunts.planner_of(session), hunts.located(session)
     view, spec = planner.view, Spec.of(workload, session.state.options, planner.view.traits)
+    witness = session.history.trials.get(finding.witness or 0)
+    is_device_fault = witness is not None and witness.verdict.cause == Cause.DEVICE_FAULT
+    finding = replace(finding, shrunk=None) if is_real else finding  # whose sizes would be those of a smaller model
     with closing(LocalRunner(spec)) as runner:
         if (call := catch_again(ReproContext(view, planner.plan(), finding, runner))) is None:
             raise UsageError(
@@ -48,7 +56,7 @@ def debug(
             sizes=call.capture.sizes,
             variation=Variation((), ()) if is_real else call.variation,
             has_to_step=has_to_step,
-            is_fatal=finding.status in (Status.CRASH, Status.TIMEOUT),
+            is_fatal=is_device_fault or finding.status in (Status.CRASH, Status.TIMEOUT),
         )
         job = view.with_changes(prompt, call.on & ~view.swaps)
         (folder := runner.scratch / "prompt").mkdir()

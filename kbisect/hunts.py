@@ -45,9 +45,11 @@ def start_session(workload: Workload, given: dict[str, Any], store: Store, name:
     workload = paired(ordered(workload, *map(given.get, ORDERING)), given.get("good"))
     given = {name: value for name, value in given.items() if name not in (*ORDERING, "good")}
     project, defaults = read_defaults(Path(workload.cwd or workload.folder).absolute())
-    suits = {"reference": workload.is_checked, "steps": workload.takes_default_steps}
+    # A run that is judged by its output must reach its end, so a default does not cut it short.
+    is_compared = given.get("compare") is not False and not (given.get("metric") or given.get("fail_regex"))
+    suits = {"reference": workload.is_checked, "steps": workload.takes_default_steps and is_compared}
     defaults = {name: value for name, value in defaults.items() if suits.get(name, True)}
-    given = over_defaults(given, defaults)
+    given = over_defaults(given, defaults) | {"project_references": defaults.get("reference")}
     others = {name: how for kind in WORKLOADS for name, how in options_of(kind).items()}
     known = [*ORDERING, "good", *others, *vars(Options()), *(name for kind in ANALYSES for name in options_of(kind))]
     for option, value in given.items():

@@ -56,7 +56,7 @@ def test_from_a_broken_script_to_fixed_by_keyboard(project):
     assert "\a" in terminal.read()
     answer("C", "Its backward pass, train.py:11")
     answer("I", "(Pdb)")
-    answer("n\r", "s = x.sigmoid()")
+    answer("n\rn\r", "s = x.sigmoid()")
     answer("q\r", ">>> ")
     answer("list(x.shape), list(actual_gradients)\r", "([1, 1], ['x'])")
     answer("check(lambda self, x: x * x.tanh())\r", "Wrong result")

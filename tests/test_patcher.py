@@ -103,7 +103,7 @@ def test_no_piece_is_blamed_for_what_is_no_rebinding(project):
     """)
     result = project.json("run", "hunt.py")
     assert (result["outcome"], result["findings"]) == ("inconclusive", [])
-    assert "none of its pieces bound" in result["reason"]
+    assert "all of its replacements undone" in result["reason"]
 
 
 def test_an_entry_of_a_registry_is_a_piece(project):

@@ -90,7 +90,7 @@ def test_weights_that_cannot_be_matched_are_named_and_never_blamed(project):
     """
     once = hunt(project, text + "    hunt = kbisect.Hunt(net, lambda: torch.randn(8, 64), changes, backward=True)")
     assert once["outcome"] == "no_failure"
-    assert once["notes"] == ["Not judged, since a change leaves nothing with its values: the gradient of 3.up.weight."]
+    assert once["notes"] == ["Not judged, since the changed model has no matching weight: the gradient of 3.up.weight."]
     steps = hunt(project, text + "    hunt = training(changes, 3)")
     assert (steps["findings"], "no weight like 3.up.weight" in steps["reason"]) == ([], True)
 

@@ -18,6 +18,6 @@ class PatcherControl(Analysis):
         if control.verdict.signature != (failure := view.verdict_of(discovery.witness)).signature:
             return ""
         return (
-            f"A patch function fails with none of its pieces bound ({failure.detail}). "
-            "It does something that is no rebinding, such as setting a flag. Give that as a change of its own."
+            f"A patch function fails even with all of its replacements undone ({failure.detail}). "
+            "So it does something else too, such as setting a flag. Give that as a change of its own."
         )

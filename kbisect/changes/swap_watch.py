@@ -243,7 +243,7 @@ class SwapWatch:
                 self._put_here[id(function)] = function
                 binding.put(function)
 
-            why = "it took the place of no entry. Assign it to the entry that it stands for"
+            why = "it has a new key, and so no original. Assign it to the key of the function that it replaces"
             what, home = space.name_of(binding.key), self._homes[id(space.owner)]
             yield Swap(name_of(binding.new), what, None, binding.new, put, str(binding.key), [home], why)
 

@@ -253,14 +253,15 @@ def _why_kernels_are_unjudged(view: JournalView, coverage: Coverage) -> str:
     reference = resume_command(view.session.name, f"--reference={names[0]}=DOTTED.NAME")
     trust = resume_command(view.session.name, *(f"--trust={name}" for name in names[:8]))
     return (
-        f"{name_some([each['id'] for each in kernels], 4)} ran, and could not be judged. {reference} holds one against "
-        f"plain code of yours. {trust} lets them go unjudged."
+        f"{name_some([each['id'] for each in kernels], 4)} ran, and could not be judged. To compare one with plain "
+        f"code of yours, run {reference}. To skip them, run {trust}."
     )
 
 
 def why_not_finite(coverage: Coverage) -> str:
     return (
-        f"With no change on it is not finite either, so nothing after that is judged ({coverage['not_finite']}). "
+        f"The run gives a NaN or an infinity even with every change off, so nothing after that is judged "
+        f"({coverage['not_finite']}). "
         "`kbisect diff` names the op that makes it."
     )
 

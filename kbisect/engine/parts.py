@@ -113,6 +113,10 @@ class Workload(Source, Part):
     @abstractmethod
     def rerun(self, changes: list[str]) -> Rerun: ...
 
+    def rerun_trial(self, view: JournalView, on: int) -> Rerun | None:
+        """Returns the command that repeats a trial of the session, or None if no command does just that."""
+        return self.rerun(view.session.ids(on))
+
     @property
     def usual_jobs(self) -> int:
         return 1

@@ -260,9 +260,9 @@ def prepare_reference(workers: Workers, job: Job[Any], running: list[Job[Any]]) 
         workers.load().discard(job.reference)
         if not job.is_shrunk:
             is_a_test = not workers.view.traits.has_reference
-            rule = "their numbers are judged, against the baseline's spread" if is_a_test else "how they end is judged"
+            rule = "their numbers are compared with the baseline's" if is_a_test else "their exit status is judged"
             workers.note(
-                f"Trials cannot be kept in step with a reference, so only {rule}. With no change on: "
+                f"Trials cannot be compared with a reference step by step, so only {rule}. With every change off: "
                 f"{failed.verdict.detail}"
             )
         failed = None
@@ -327,7 +327,9 @@ def _calibrate(workers: Workers, job: Calibrate, is_crowded: bool) -> Steps[Task
         workers.note(f"{model} does not run in float64 ({task.verdict.detail}), so tolerances go by dtype alone.")
     elif task.reply and task.reply.failed:
         names = name_some(task.reply.failed)
-        workers.note(f"Float64 gave another result for {names}, so the tolerance there goes by dtype alone.")
+        workers.note(
+            f"The model computes something else in float64 for {names}, so those get their dtype's fixed tolerance."
+        )
     return None
 
 

@@ -127,7 +127,10 @@ class KernelChecks:
         verdict = self._compared(filled, poisoned)
         if not verdict.status.is_wrong or self._compared(filled, again).status.is_wrong:
             return _PASS
-        return _said(verdict, "it leaves elements unwritten, or reads memory that it was not given. With NaN there")
+        return _said(
+            verdict,
+            "it leaves elements unwritten, or reads memory that it was not given. When that memory is filled with NaN",
+        )
 
     def _repeat(self) -> Verdict:
         _, first, second = self._runs
@@ -213,7 +216,11 @@ class KernelChecks:
         slopes = GradientSlopes(replace(call, check=Check.GRADIENT), self.enter)
         if not slopes.has_real_outputs:
             self.judged, self.against = autograd, plain if by_autograd.status == Status.PASS else PROPERTIES
-            return _PASS if self.against == AUTOGRAD else not_judged("it has no real output to take slopes of")
+            return (
+                _PASS
+                if self.against == AUTOGRAD
+                else not_judged("it has no floating-point output, so its gradient cannot be estimated")
+            )
         if slopes.passes_through:
             return not_judged(_MEANT)
         fits = slopes.fits()
@@ -232,7 +239,7 @@ class KernelChecks:
             name, worst = max(wrong.items(), key=lambda each: each[1].error)
             detail = (
                 f"its backward is not the derivative of its forward: the gradient of {self._named(name)} is "
-                f"{worst.error:.0%} off the slopes that differences give, whose own noise is {worst.noise:.1%}"
+                f"{worst.error:.0%} off a finite-difference estimate, which is itself good to {worst.noise:.1%}"
             )
             self.proof = slopes.proof(name, worst)
             margin = worst.error / (limits.SLOPE_ERROR + limits.SLOPE_OVER_NOISE * worst.noise)
@@ -242,7 +249,7 @@ class KernelChecks:
             )
         is_exact = plain == AUTOGRAD and by_autograd.status == Status.PASS
         if not is_exact and (noisy := [name for name, each in fits.items() if each.fit == Fit.TOO_NOISY]):
-            return not_judged(f"its forward is too noisy to show the gradient of {self._named(noisy[0])}")
+            return not_judged(f"its forward rounds too coarsely to estimate the gradient of {self._named(noisy[0])}")
         self.against = plain
         return _PASS
 

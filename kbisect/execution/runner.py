@@ -109,7 +109,7 @@ class ModelRunner:
             verdict.judged = Steps(calls=1, backwards=int(bool(observed.gradients)), updates=0)
         if unmatched:
             names = name_some(sorted(unmatched))
-            self.driver.note(f"Not judged, since a change leaves nothing with its values: {names}.")
+            self.driver.note(f"Not judged, since the changed model has no matching weight: {names}.")
         return replace(verdict, steps=lockstep.counts if any(lockstep.counts.values()) else {}), observed
 
     def observe(self) -> Observed:
@@ -153,7 +153,10 @@ def rounding_in_words(runner: ModelRunner, verdict: Verdict, observed: Observed)
         if ignores(_TF32) and not ignores(_CONTROL):
             words = "bf16 rounding" if ignores(_BF16) else "TF32 or fp16 rounding"
     instance.args, instance.kwargs = given
-    return words and f". It ignores the last bits of its inputs, which is {words}; see --precision"
+    return (
+        words
+        and f". It ignores the last bits of its inputs, as {words} does. If that is intended, allow it with --precision"
+    )
 
 
 def _without_last_bits(bits: int, tensor: torch.Tensor) -> torch.Tensor:
@@ -371,7 +374,7 @@ def _has_inputs(instance: ModelInstance, checksums: dict[str, str]) -> bool:
 
 def _where(suite: Suite) -> str:
     if suite.name in PROBES:
-        return "it does not keep to the current stream"
+        return "it launches on another stream than the current one"
     return "on a second call, with other values" if suite.name == SECOND_CALL.name else f"on the suite '{suite.name}'"
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import platform
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -200,16 +199,17 @@ def rerun_script(session: Session, result: Result, finding: Finding) -> Script:
 
 
 def trial_command(session: Session, trial: Trial | TrialClock) -> str | None:
-    """Returns a shell line that runs a trial's changes once more, or None if the workload has no such command."""
+    """Returns a shell line that runs a trial's changes once more, or None if no command does just what it did."""
+    if isinstance(trial, Trial) and (trial.variant or trial.replayed is not None):
+        return None
     workload = hunts.workload_of(session)
     with suppress(UsageError):
         workload = workload.located(session.folder)
     with suppress(LookupError):  # some workloads have none for the baseline
-        rerun = workload.rerun(session.ids(trial.on))
-        line = shlex.join(
-            ["kbisect", rerun.command, *_options(session.state.options), *_options(workload), *rerun.words]
-        )
-        return str(secrets.hidden(f"cd {shlex.quote(workload.cwd)} && {line}" if workload.cwd else line))
+        if rerun := workload.rerun_trial(hunts.planner_of(session).view, trial.on):
+            words = ["kbisect", rerun.command, *_options(session.state.options), *_options(workload), *rerun.words]
+            line = secrets.as_shell_line(words)
+            return f"cd {secrets.as_shell_line([workload.cwd])} && {line}" if workload.cwd else line
     return None
 
 

@@ -497,7 +497,7 @@ def _mutation_lines(scores: Row) -> list[str]:
     lines += ["", *(f"{name:<17}{_share(tally)}" for name, tally in scores["by_family"].items())]
     for name, kernel in scores["by_kernel"].items():
         fewest = "; ".join(kernel["fewest_suites"]) or "none"
-        lines += ["", f"{name}: {_share(kernel)}. As many are killed by: {fewest}."]
+        lines += ["", f"{name}: {_share(kernel)}. These suites alone kill as many: {fewest}."]
         lines += [f"  {suite:<24}{_share(kernel | {'killed': killed})}" for suite, killed in kernel["by_suite"].items()]
     dropped, theirs = scores["dropped"], scores | {"killed": scores["killed_by_kernelbench_rule"]}
     return [

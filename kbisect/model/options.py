@@ -111,6 +111,7 @@ class Options:
     env: list[str] = _of_run([], "An environment variable.", "NAME=VALUE", CHANGES, keeps_trials=True)
     cure: bool = option(False, "It fails on the stock config: find the flags that make it pass.", at_start=True)
     may_lack_changes: bool = False  # the session was not begun for a search
+    project_references: list[str] = field(default_factory=list)  # those of `reference` that pyproject.toml gave
     fuzz: FuzzSettings | None = None
     only: list[list[str]] = field(default_factory=list)  # exact sets of ids to run once, in place of a search
 

@@ -181,6 +181,18 @@ def _placeholder(name: str) -> str:
     return f"${{secret:{name}}}"
 
 
+def as_shell_line(words: list[str]) -> str:
+    """Returns a command in which the shell takes each secret from the variable of its name."""
+
+    def quoted(word: str) -> str:
+        parts = enumerate(PLACEHOLDER.split(word))  # the odd ones are names
+        return (
+            "".join(f'"${_as_variable(part)}"' if at % 2 else shlex.quote(part) for at, part in parts if part) or "''"
+        )
+
+    return " ".join(map(quoted, hidden(words)))
+
+
 def restored(value: Any) -> Any:
     def value_of(found: re.Match[str]) -> str:
         if found[1] not in known() and os.environ.get(found[1]):

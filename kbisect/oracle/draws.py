@@ -102,7 +102,7 @@ def _statistics(draw: Draw, last: Draw, means: Leaves, unit: float) -> Iterator[
         change = (leaf - earlier[name]).square().mean() / power
         yield (
             name,
-            "the change from one call's random numbers to the next call's",
+            "how much its result varies from call to call",
             statistic(change, 4 * limits.RATE_ROOM, rounding**2),
         )
         if leaf.dim() > 1:
@@ -110,7 +110,7 @@ def _statistics(draw: Draw, last: Draw, means: Leaves, unit: float) -> Iterator[
             weighted = (deviation * mean / power).flatten(0, -2)
             for dim, words in ((0, "a column"), (1, "a row")):
                 together = (weighted.mean(dim).square().mean() + rounding**2).log10()
-                shared = f"the elements of {words} share their random numbers otherwise than in the original"
+                shared = f"only one of the two reuses a random number across {words}. Check the generator's offsets"
                 yield name, shared, _Statistic(together, 0.1, is_a_fault=True)
             rows = (leaf * mean / power).flatten(0, -2).mean(1)
             if rows.numel() * 16 <= leaf.numel():  # with fewer in a row, its mean is far from normal
@@ -121,7 +121,7 @@ def _statistics(draw: Draw, last: Draw, means: Leaves, unit: float) -> Iterator[
         for output in off.keys() & draw.cotangents.keys():
             forward = off[output] * draw.cotangents[output].float()
             spread = (forward.norm() * backward.norm()).clamp(min=1e-30)
-            words = f"the backward pass does not use the random numbers that made {output}. Keep its mask or its seed"
+            words = f"the backward pass does not use the random numbers that made {output}. Save the mask or the seed"
             if forward.shape == backward.shape:
                 yield (
                     name,
@@ -131,7 +131,7 @@ def _statistics(draw: Draw, last: Draw, means: Leaves, unit: float) -> Iterator[
             # Where the output is linear in this input, the two sums are equal in every run.
             whole = (leaves[output] * draw.cotangents[output]).sum() - (leaves[name] * draw.inputs[name]).sum()
             gap = (whole.abs() / spread.sqrt()).clamp(min=32 * max(unit, 1e-4)).log10()
-            yield name, f"{words} for the backward pass", _Statistic(gap, 0.1, is_a_fault=True)
+            yield name, words, _Statistic(gap, 0.1, is_a_fault=True)
 
 
 def _margin(actual: list[_Statistic], expected: list[_Statistic]) -> float:

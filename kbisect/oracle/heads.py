@@ -368,7 +368,7 @@ class Judge(Player):
             self.conditions.note(event.kind, reference.observed, observed)
         usual = reference.observed.placements
         if moved := [name for name, each in observed.placements.items() if usual.get(name, each) != each]:
-            detail = f"{moved[0]} is dealt out to the ranks otherwise than in the reference. Compare them with --good"
+            detail = f"{moved[0]} is sharded differently in the reference. Use --good to compare two layouts"
             self.part(Verdict(Status.INVALID, detail, UNMET))
             return
         if (verdict := self.verdict_on(event, reference, observed)) is None:
@@ -412,8 +412,8 @@ class Judge(Player):
 
     def lose_step(self, unmatched: list[str]) -> None:
         reason = (
-            f"Its first step is right, but a change leaves no weight like {name_some(unmatched)}, so later steps "
-            "cannot be kept in step with the reference. Judge one step, with backward=True."
+            f"Its first step is right, but with a change on the model has no weight like {name_some(unmatched)}. "
+            "So later steps cannot start from the reference's weights. Judge one step, with backward=True."
         )
         self.part(self._excuse_for(CALL) or Verdict(Status.INVALID, reason, "invalid: other weights"))
 

@@ -244,8 +244,8 @@ class Reference:
             difference = compare(name, actual, expected, rule, criteria.explains)
             if reach.leaves_nothing and (not difference.kind or (difference.kind == "shape" and reach.unsure.all())):
                 doubt = (
-                    f"{name} differs, but near-ties that are decided inside a kernel or a compiled graph could change "
-                    "most of it. Judge what comes before them with outputs=, or run in float32."
+                    f"{name} differs, but rounding could explain that: a kernel or a compiled graph chooses between "
+                    "nearly equal values, as top-k does. Run in float32, or use outputs= to judge an earlier tensor."
                 )
                 return Difference(0.0, doubt=doubt)
         return replace(difference, detail=f"in a sample of {difference.detail}") if name in self.sampled else difference

@@ -149,6 +149,8 @@ class KbisectApp(App[None]):
         self.close_hunt()
         self.live = LiveHunt(session, self.post_message)
         self._show_current()
+        for note in session.history.notes if not isinstance(choice, Path) else ():
+            self.notify(printable(note), markup=False)  # such as the writes that a project's defaults allow
         if isinstance(choice, list) and self.live.controls:
             self.live.controls.search()
 

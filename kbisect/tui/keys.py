@@ -29,7 +29,7 @@ class Key(NamedTuple):
 SEARCH = [
     Key("a", "search", "Run", "Run the search", in_footer=True),
     Key("p", "pause", "Pause", "Pause once the running trial has ended", in_footer=True),
-    Key("s", "step", "Step", "Run the search's next trial only", in_footer=True),
+    Key("s", "step", "Step", "Run the search's next trial only"),
     Key("K", "kill", "Kill", "Kill the running trial, and pause"),
     Key("t", "timeout", "Timeout", "Change the timeout"),
     Key("U", "trust", "Trust", "Let a kernel that cannot be judged go unjudged"),
@@ -58,11 +58,13 @@ TRIALS = [
     Key("F", "files", "Files", "Unpack the files that this trial wrote, and copy their folder's path"),
     Key("T", "unfold", "Frames", "Show or fold the libraries' frames"),
 ]
+ZOOM = Key("z", "zoom", "Zoom", "Fill the screen with this pane, or go back")
 ANY_PANE = [
     Key("slash", "find", "Find", "Filter the changes, or search this pane; esc clears that"),
     Key("N", "find_next", "Next", "Go to the next match"),
-    Key("O", "sort", "Sort", "Sort the changes or the trials by the next column"),
+    ZOOM,
 ]
+SORT = Key("O", "sort", "Sort", "Sort the changes or the trials by the next column")
 OUTPUT = [Key("i", "next_rank", "Rank", "Show the output of the next rank only, or of all")]
 FINDING = [
     Key("d", "diff", "Diff", "Show where the finding, or the chosen trial, first goes wrong", in_footer=True),
@@ -77,12 +79,10 @@ FINDING = [
     Key("E", "export", "Export", "Export the finding's repro and the session's report"),
     Key("B", "bundle", "Bundle", "Write a bundle for a colleague"),
 ]
-ZOOM = Key("z", "zoom", "Zoom", "Fill the screen with this pane, or go back")
 VIEW = [
     Key("f", "findings", "Findings", "The findings and their proofs", in_footer=True),
     Key("L", "locate", "Locate", "Locate the failure inside torch.compile"),
     Key("m", "monitor", "Monitor", "The curves and the alarms of a monitored job"),
-    ZOOM,
     Key("l", "app.leave", "Sessions", "Leave this hunt for the list of sessions"),
 ]
 DIVERGENCE = [
@@ -134,7 +134,7 @@ SECTIONS = {
     "Changes": CHANGES,
     "Trials": TRIALS,
     "Output": OUTPUT,
-    "Any pane": ANY_PANE,
+    "Any pane": [*ANY_PANE, SORT],
     "Findings": FINDING,
     "Divergence": DIVERGENCE + HEAT_MAP,
     "Monitor": MONITOR,

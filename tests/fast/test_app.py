@@ -187,7 +187,7 @@ async def test_a_flag_can_be_edited_while_the_reference_runs(scripted):
 
 
 async def test_searching_and_sorting_the_panes(scripted):
-    text = HUNT.replace('print("kernel at 3")', 'print("[rank 0] first", "[rank 1] Second", *range(99), sep=chr(10))')
+    text = HUNT.replace('print("kernel at 3")', 'print("[rank 0] first\\n[rank 1] Second" + "\\nmore" * 99)')
     async with driving(new_session(scripted, text)) as user:
         bells = []
         user.app.bell = lambda: bells.append(1)

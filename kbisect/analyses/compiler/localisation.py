@@ -158,7 +158,9 @@ class Localisation:
             self._check_on_the_smallest_graph(self.reduction, candidates)
         if candidates and not self.named:
             names = ", ".join(each.name for each in candidates)
-            self._remark(f"No name is given: it fails with {names} alone, but also without.")
+            self._remark(
+                f"No pass or lowering is blamed. The search pointed to {names}, but it fails without that too."
+            )
 
     def _check_on_the_smallest_graph(self, reduction: Reduction, candidates: list[Decision]) -> None:
         try:

@@ -139,17 +139,20 @@ def _remarks(look: Look, first: FirstDivergence | None, own: Trace) -> list[str]
     elif look.free.verdict.compile.get("graphs"):
         remarks.append("Hooks would alter a compiled graph, so the modules inside those were not seen.")
     elif look.is_compiled:
-        remarks.append("This is from an eager run, since hooks would alter a compiled graph. Those were not seen.")
+        remarks.append(
+            "This is from an eager run, since hooks would alter a compiled graph. The compiled code was not compared."
+        )
     if look.own and look.own.verdict.status not in (Status.PASS, *_WRONG, look.free.verdict.status):
         remarks.append(
-            f"Some own errors are not known. Given the reference's tensors, it fails: {look.own.verdict.detail}"
+            f"Some modules could not be judged by themselves. "
+            f"The run fails when they are given the reference's inputs: {look.own.verdict.detail}"
         )
     if first and look.own and not (own.first or own.doubted) and first["tensor"] != "exception":
         remarks.append("No module is wrong by itself: small errors add up, and pass the limit here.")
     if (doubted := own.doubted) and not (first and first["site"] == doubted["site"]):
         remarks.append(
-            f"Not blamed: {doubted['tensor']} differs in {doubted['site']}, at step {doubted['step']}, but as a "
-            "near-tie or another layout would make it."
+            f"Not blamed: {doubted['tensor']} differs in {doubted['site']}, at step {doubted['step']}, but a "
+            "choice between nearly equal values, or another layout, would explain that."
         )
     return remarks
 

@@ -175,7 +175,7 @@ class KernelJudge:
             detail = f"with fused=True, its update is {error:.0%} off that of {plain} without"
             verdict, row["check"] = Verdict(Status.WRONG_RESULT, detail, "wrong_result: values: reference"), "reference"
         else:
-            verdict = not_judged("its updates match those of no optimizer of torch's with the same hyperparameters")
+            verdict = not_judged("none of torch's optimizers makes the same updates with these hyperparameters")
         self._report(row, verdict, ())
 
     def _after_model(self, model: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -188,7 +188,7 @@ class KernelJudge:
             try:
                 harm = measure_harm(call, layers, partial(self._enter, "run"))
             except Exception as error:
-                why = f"the model fails with its weights as they were: {users_failure(error).detail}"
+                why = f"the model fails with its unquantised weights: {users_failure(error).detail}"
                 for name in layers:
                     self._report(SiteRow(change=name, status=""), not_judged(why), ())
                 return
@@ -200,7 +200,7 @@ class KernelJudge:
             )
             verdict = Verdict(Status.PASS, detail)
             if layer["error"] > limits.USUAL_QUANTISED_ERROR:
-                verdict = not_judged(f"{detail}, which is more than four bits explain")
+                verdict = not_judged(f"{detail}, which is more than rounding to four bits would cause")
             if layer["id"] in harm["leave"]:
                 row["check"], signature = Check.REFERENCE, "wrong_result: values: quantised"
                 verdict = Verdict(Status.WRONG_RESULT, f"it stands out from the other layers: {detail}", signature)

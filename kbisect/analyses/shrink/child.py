@@ -354,7 +354,7 @@ def _criteria(worker: Worker, call: Call) -> Criteria:
 
 def prompt(worker: Worker, variation: Variation, has_to_step: bool, is_fatal: bool) -> None:
     captured = _varied(worker, variation)
-    Prompt(captured.change, captured.call, _criteria(worker, captured.call)).run(has_to_step, is_fatal)
+    Prompt(captured.change, captured.call, _criteria(worker, captured.call), is_fatal).run(has_to_step)
 
 
 def scripts(worker: Worker, variation: Variation, signature: str) -> list[Script]:

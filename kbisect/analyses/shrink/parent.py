@@ -118,6 +118,10 @@ class CaughtCall(NamedTuple):
         return Variation(**self.shown.get("variation", {"sizes": (), "starts": ()}))
 
 
+def has_a_call(view: JournalView, finding: Finding) -> bool:
+    return _capture(view, finding, {}) is not None
+
+
 def catch_again(context: ReproContext) -> CaughtCall | None:
     """Catches a finding's call anew, or returns None if no single call shows its failure."""
     view, finding, shrunk = context.view, context.finding, context.finding.shrunk or {}
@@ -147,7 +151,7 @@ class Shrinker(Analysis):
             is_steady = finding.kind == FindingKind.CULPRIT and finding.minimal and finding.failure_rate == 1
             if not is_steady or self.shrink == 0 or view.session.state.options.manual or finding.status == Status.SLOW:
                 continue
-            if view.traits.sizes or _capture(view, finding, {}):
+            if view.traits.sizes or has_a_call(view, finding):
                 progress = _Progress(view, finding)
                 finding.shrunk = progress.summary
                 try:

@@ -20,7 +20,8 @@ from kbisect.execution.kernels import AutogradFunction, Kernel
 from kbisect.execution.observation import observe
 from kbisect.model.places import real_path
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
-from kbisect.oracle.leaves import GRADIENT, Observed
+from kbisect.oracle.layouts import exact_copy
+from kbisect.oracle.leaves import GRADIENT, Observed, map_tensors, named_tensors
 from kbisect.oracle.tolerance import Criteria
 
 _NAMES = """\
@@ -32,18 +33,19 @@ Ctrl+D leaves. What you type here runs with your own rights, on your real files.
 
 
 class Prompt:
-    def __init__(self, change: str, call: Call, criteria: Criteria) -> None:
-        self._change, self._call, self._criteria = change, call, criteria
+    """With `is_fatal` the kernel may crash or hang, so it is not run until the user asks."""
 
-    def run(self, has_to_step: bool, is_fatal: bool) -> None:
-        """Opens the prompt. With `is_fatal` the kernel may crash or hang, so it is not run until the user asks."""
+    def __init__(self, change: str, call: Call, criteria: Criteria, is_fatal: bool) -> None:
+        self._change, self._call, self._criteria, self._is_fatal = change, call, criteria, is_fatal
+
+    def run(self, has_to_step: bool) -> None:
         call = self._call
         inputs = {call.names.get(name, name): each for name, each in call.inputs.items()}
         lines = [f"At a call of {self._change}."]
         lines += [
             f"  {name:<19} {str(each.dtype).removeprefix('torch.')} {list(each.shape)}" for name, each in inputs.items()
         ]
-        verdict = None if is_fatal else judge_call(call, self._criteria, lambda _: None)
+        verdict = None if self._is_fatal else judge_call(call, self._criteria)
         self._is_in_backward = bool(verdict and verdict.status == Status.WRONG_GRADIENT)
         gradients = ". Also expected_gradients and actual_gradients" if call.backward else ""
         print(
@@ -52,8 +54,9 @@ class Prompt:
             _in_words(verdict) if verdict else "The kernel has not been run, since it crashes or hangs.",
             sep="\n",
         )
-        names = self._namespace(is_fatal) | {name: each for name, each in inputs.items() if name.isidentifier()}
-        names |= {"check": self.check, "step": self.step}
+        if verdict and verdict.status == Status.PASS:
+            print("So it fails only inside the script. Something that ran before it, or its stream, must matter.")
+        names = self._namespace() | {"check": self.check, "step": self.step}
         with suppress(ImportError):
             import readline
             import rlcompleter
@@ -66,21 +69,18 @@ class Prompt:
 
     def check(self, function: Callable[..., Any] | None = None) -> None:
         """Judges a function on this call as kbisect judges the kernel, and prints the verdict."""
-        call = self._call
-        if function is not None and isinstance(call.replacement, Kernel):
-            owner = getattr(function, "__self__", function)
-            is_class = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
-            kernel = AutogradFunction(owner, call.replacement.is_opaque) if is_class else Kernel(function)
-            call = (
-                replace(call, replacement=kernel, original=kernel)
-                if is_class
-                else replace(self._judged, replacement=function)
-            )
-            verdict = judge_call(call, self._criteria, lambda _: None) if is_class else call.judge(self._criteria)
+        call, kernel = self._call, self._call.replacement
+        owner = getattr(function, "__self__", function)
+        is_class = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+        if function is None or not isinstance(kernel, Kernel):
+            mend = owner.apply if is_class else function  # type: ignore[union-attr]
+            verdict = judge_call(replace(call, replacement=mend or kernel), self._criteria)
+        elif is_class or self._original is None:
+            mend = AutogradFunction(owner) if is_class else Kernel(function)
+            mend.is_opaque, mend.reference = kernel.is_opaque, kernel.reference
+            verdict = KernelChecks(replace(call, replacement=mend), self._criteria).run_all()
         else:
-            verdict = judge_call(
-                replace(call, replacement=function or call.replacement), self._criteria, lambda _: None
-            )
+            verdict = replace(self._judged, replacement=function).judge(self._criteria)
         print(_in_words(verdict))
 
     def step(self) -> None:
@@ -98,9 +98,16 @@ class Prompt:
             return None
 
         try:
-            with suppress(bdb.BdbQuit), torch.autograd.set_multithreading_enabled(False), self._call.copy() as instance:
+            with torch.autograd.set_multithreading_enabled(False), self._call.copy() as instance:
                 sys.settrace(await_it)
                 observe(instance, self._call.bound(self._call.replacement))
+        except (bdb.BdbQuit, KeyboardInterrupt):
+            pass
+        except Exception as error:
+            sys.settrace(None)
+            print(f"The kernel raised {error!r}. pdb is at the line that raised it.")
+            with suppress(bdb.BdbQuit):
+                pdb.post_mortem(error.__traceback__)
         finally:
             sys.settrace(None)
 
@@ -114,19 +121,34 @@ class Prompt:
     @cached_property
     def _judged(self) -> Call:
         """The call with something to be held against. For a kernel with no original, its check makes that up."""
-        if self._call.check is None:
+        if self._call.check is None or self._is_fatal:
             return self._call
         (checks := KernelChecks(self._call, self._criteria)).run(self._call.check)
         return checks.judged
 
-    def _namespace(self, is_fatal: bool) -> dict[str, Any]:
+    @property
+    def _original(self) -> Callable[..., Any] | None:
+        """What the kernel is held against, or None if its check holds it against itself."""
+        original = self._judged.original
+        return None if original is self._call.replacement else original
+
+    def _namespace(self) -> dict[str, Any]:
         call = self._judged
         # What the kernel's own code can see, so that a mend can be typed as it would stand in the file.
         homes = (getattr(inside(bare(each)), "__globals__", {}) for each in (self._suspect, self._call.replacement))
         names = {name: each for home in homes for name, each in home.items() if not name.startswith("__")}
-        names |= {"torch": torch, "kernel": self._call.replacement, "original": call.original, "module": call.module}
-        names |= {"args": call.args if call.module is None else (call.module, *call.args), "kwargs": call.kwargs}
-        for label, function in {"expected": call.original, "actual": None if is_fatal else call.replacement}.items():
+        # Copies, so that a kernel that writes to its inputs cannot change what `check` judges.
+        args, kwargs = map_tensors(
+            lambda each: exact_copy(each).requires_grad_(each.requires_grad), (call.args, call.kwargs)
+        )
+        inputs = named_tensors(args, "input") | named_tensors(kwargs, "input")
+        names |= {call.names.get(name, name): each for name, each in inputs.items()}
+        names |= {"torch": torch, "kernel": self._call.replacement, "original": self._original, "module": call.module}
+        names |= {"args": args if call.module is None else (call.module, *args), "kwargs": kwargs}
+        for label, function in {
+            "expected": self._original,
+            "actual": None if self._is_fatal else call.replacement,
+        }.items():
             observed = self._observed(function) if function else Observed({})
             names[label] = observed.outputs.get("output", observed.outputs or None)
             gradients = ((name.removeprefix(GRADIENT), each) for name, each in observed.gradients.items())
@@ -140,6 +162,8 @@ class Prompt:
 
 
 def _in_words(verdict: Verdict) -> str:
-    if verdict.status == Status.PASS or verdict.signature == SIDE_EFFECT:
+    if verdict.signature == SIDE_EFFECT:
+        return f"Its result is right, but it has a side effect that the original lacks: {verdict.detail}"
+    if verdict.status == Status.PASS:
         return f"Right on this call. {verdict.detail}".strip()
     return verdict.traceback or f"{verdict.status.words.capitalize()}: {verdict.detail}"

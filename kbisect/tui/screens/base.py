@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import ClassVar
 
 from textual.screen import Screen
@@ -10,7 +11,9 @@ from kbisect.errors import UsageError
 from kbisect.export.text import printable
 from kbisect.tui.keys import Key
 from kbisect.tui.live import LiveHunt
+from kbisect.tui.screens.dialogs import Ask
 from kbisect.tui.widgets.header import Header
+from kbisect.tui.widgets.panes import Searchable
 
 
 class BaseScreen(Screen[None]):
@@ -23,11 +26,31 @@ class BaseScreen(Screen[None]):
         """The sections of the help for the pane that has the focus."""
         return ["Findings"]
 
+    def redraw(self) -> None:
+        """Brings the other panes into line with one whose cursor has moved."""
+
     def action_zoom(self) -> None:
         if self.maximized:
             self.minimize()
         elif self.focused:
             self.maximize(self.focused, container=False)
+
+    def action_find(self) -> None:
+        if isinstance(pane := self.focused, Searchable):
+            self.app.push_screen(Ask("Search this pane for", pane.sought), partial(self._find, pane))
+        else:
+            self.tell("This pane cannot be searched. Move to another with tab.")
+
+    def action_find_next(self) -> None:
+        if isinstance(pane := self.focused, Searchable) and pane.sought:
+            self._find(pane, pane.sought)
+        else:
+            self.tell("Move to a pane of text or to the trials with tab, and search with / first.")
+
+    def _find(self, pane: Searchable, text: str | None) -> None:
+        if not pane.find((text or "").lower()) and text:
+            self.tell(f"Nothing in this pane holds {text!r}.")
+        self.redraw()
 
     def tell(self, text: str, warning: bool = False) -> None:
         self.notify(printable(text[:1000]), severity="warning" if warning else "information", markup=False)

@@ -1,6 +1,5 @@
 """The screens of what has been found: each finding with its proof, and the descent into the compiler."""
 
-from itertools import zip_longest
 from typing import ClassVar
 
 from rich.text import Text
@@ -48,7 +47,7 @@ class ProofRows(Rows):
 
 
 class FindingsScreen(FindingActions):
-    KEYS = keys.FINDING + keys.EVERYWHERE
+    KEYS = keys.FINDING + keys.ANY_PANE + keys.EVERYWHERE
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape,f", "app.pop_screen", "Back"),
         *keys.bindings(KEYS, also_in_footer="oR"),
@@ -105,10 +104,10 @@ class FindingsScreen(FindingActions):
 
 
 class LocationScreen(FindingActions):
-    KEYS = keys.FINDING + keys.EVERYWHERE
+    KEYS = keys.FINDING + keys.ANY_PANE + keys.EVERYWHERE
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape,L", "app.pop_screen", "Back"),
-        *keys.bindings([keys.ZOOM, *KEYS], also_in_footer="oR"),
+        *keys.bindings(KEYS, also_in_footer="oR"),
     ]
 
     def __init__(self, live: LiveHunt) -> None:
@@ -141,9 +140,9 @@ class LocationScreen(FindingActions):
 class SourceScreen(FindingActions):
     """A finding's kernel beside its original, its commit's diff, or its setting's two values."""
 
-    KEYS = keys.FINDING + keys.EVERYWHERE
+    KEYS = keys.FINDING + keys.ANY_PANE + keys.EVERYWHERE
     BINDINGS: ClassVar[list[BindingType]] = [
-        *keys.bindings([keys.ZOOM, *(key for key in KEYS if key.action != "source")], also_in_footer="oR"),
+        *keys.bindings([key for key in KEYS if key.action != "source"], also_in_footer="oR"),
         Binding("escape,C", "app.pop_screen", "Back"),
     ]
 
@@ -175,8 +174,12 @@ class SourceScreen(FindingActions):
         finding, palette = self.chosen_finding(), Palette.of(self.app)
         self.verdict.update(Text("\n").join(pages.finding_page(finding, palette, is_brief=True).split()[:3]))
         with self.telling_errors():
-            for page, listing in zip_longest(self.sides, listings(self.live.session, finding)[:2]):
-                page.display = listing is not None
-                if listing:
-                    page.border_title = Text(one_line(listing.title))
-                    page.show(pages.listing_page(listing, palette))
+            found = listings(self.live.session, finding)
+            for page, (shown) in zip(self.sides, (found[:1], found[1:]), strict=True):
+                page.display = bool(shown)
+                if shown:
+                    page.border_title = Text(one_line(shown[0].title))
+                    parts = [pages.listing_page(shown[0], palette)]
+                    for each in shown[1:]:
+                        parts += [Text(one_line(each.title), "bold"), pages.listing_page(each, palette)]
+                    page.show(Text("\n").join(parts))

@@ -1,6 +1,5 @@
 """The hunt's screen: four panes that are kept in step with the hunt, and what the keys do there."""
 
-from functools import partial
 from typing import ClassVar
 
 from rich.text import Text
@@ -24,7 +23,7 @@ from kbisect.tui.screens.finding_actions import FindingActions
 from kbisect.tui.screens.findings import FindingsScreen, LocationScreen
 from kbisect.tui.screens.monitor import MonitorScreen
 from kbisect.tui.widgets.changes import ChangesPane
-from kbisect.tui.widgets.panes import OutputPane, Page
+from kbisect.tui.widgets.panes import OutputPane, Page, Searchable
 from kbisect.tui.widgets.trials import TrialsPane
 from kbisect.workloads.monitor.parent import MonitoredCommand
 
@@ -37,7 +36,7 @@ class HuntScreen(FindingActions):
         + keys.CHANGES
         + keys.TRIALS
         + keys.OUTPUT
-        + keys.ANY_PANE
+        + [*keys.ANY_PANE, keys.SORT]
         + keys.FINDING
         + keys.VIEW
         + keys.EVERYWHERE
@@ -248,23 +247,10 @@ class HuntScreen(FindingActions):
             self.tell("Fewer than two changes are selected, so there is nothing to halve. A selects all.")
 
     def action_find(self) -> None:
-        def find(pane: TrialsPane | OutputPane | Page, text: str | None) -> None:
-            if not pane.find((text or "").lower()) and text:
-                self.tell(f"Nothing in this pane holds {text!r}.")
-            self.redraw()
-
-        if isinstance(pane := self.focused, TrialsPane | OutputPane | Page):
-            self.app.push_screen(Ask("Search this pane for", pane.sought), partial(find, pane))
+        if isinstance(self.focused, Searchable):
+            super().action_find()
         else:
             self._filter()
-
-    def action_find_next(self) -> None:
-        pane = self.focused
-        if not (isinstance(pane, TrialsPane | OutputPane | Page) and pane.sought):
-            self.tell("Move to the trials, the output or the traceback with tab, and search with / first.")
-        elif not pane.find(pane.sought):
-            self.tell(f"Nothing in this pane holds {pane.sought!r}.")
-        self.redraw()
 
     def action_sort(self) -> None:
         if not self.changes.has_focus:

@@ -1,7 +1,7 @@
 """Scrolling panes that draw only the lines in view: a list with a cursor, styled text, and a trial's output."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Protocol, runtime_checkable
 
 from rich.cells import chop_cells
 from rich.style import Style
@@ -32,6 +32,13 @@ MATCH = Style(reverse=True, bold=True)
 def next_match(count: int, after: int, holds: Callable[[int], bool]) -> int | None:
     """Returns the first place after this one for which `holds` is true, going round at the end."""
     return next(filter(holds, ((after + step) % count for step in range(1, count + 1))), None)
+
+
+@runtime_checkable
+class Searchable(Protocol):
+    sought: str
+
+    def find(self, sought: str) -> bool: ...
 
 
 class TextLines(ScrollView, can_focus=True):

@@ -57,7 +57,7 @@ class TrialsPane(Rows):
             self._items = [*ended, *(each for each in self._items if not isinstance(each, Trial))]
         self.set_count(len(items))
         if self.following:
-            self.go_to(self.count - 1)
+            self.go_to(next((row for row in reversed(range(self.count)) if self._items[row].number == self._last), 0))
         elif chosen and self.item and chosen.number != self.item.number:
             self.go_to_trial(chosen.number)
 

@@ -89,6 +89,10 @@ class CudaKernels(Workload):
         words = [f"--trials={self.trials}", *only(changes), *self.targets]
         return Rerun("validate", words + (["--compile-only"] if self.compile_only else []))
 
+    def rerun_trial(self, view: JournalView, on: int) -> Rerun | None:
+        has_mutants = any(each.kind != "cuda" for each in view.changes(on))
+        return None if has_mutants else super().rerun_trial(view, on)
+
     def planner(self, view: JournalView) -> Mutation:
         session, changes = view.session, view.changes(view.present)
         kernels = [change.id for change in changes if change.kind == "cuda"]

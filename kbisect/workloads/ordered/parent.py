@@ -54,7 +54,7 @@ def ordered(workload: Workload, commits: str | None, along: Any, build: str | No
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Ordered(Workload):
+class Ordered(Workload):
     course: Course
 
     @property
@@ -138,8 +138,13 @@ class _Ordered(Workload):
         return view.session.mask([WORK_TREE]) if self.course.repository and on else highest(on)
 
     def rerun(self, changes: list[str]) -> Rerun:
-        course = self.course
-        rerun = super().rerun([WORK_TREE] if course.repository else changes[-1:])  # type: ignore[safe-super]
+        return self._rerun_at([WORK_TREE] if self.course.repository else changes[-1:])
+
+    def rerun_trial(self, view: JournalView, on: int) -> Rerun:
+        return self._rerun_at(view.session.ids(on)[-1:])
+
+    def _rerun_at(self, place: list[str]) -> Rerun:
+        course, rerun = self.course, super().rerun(place)  # type: ignore[safe-super]
         own = f"--commits={'..'.join(course.values)}" if course.repository else f"--along={','.join(course.values)}"
         return rerun._replace(words=[own, *([f"--build={course.build}"] if course.build else []), *rerun.words])
 
@@ -187,7 +192,7 @@ class _Ordered(Workload):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OrderedCommand(_Ordered, Command):
+class OrderedCommand(Ordered, Command):
     kind, is_checked = "ordered command", False
 
     def check(self, options: Options) -> None:
@@ -216,7 +221,7 @@ class OrderedCommand(_Ordered, Command):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OrderedHuntFile(_Ordered, HuntFile):
+class OrderedHuntFile(Ordered, HuntFile):
     compare: bool | None = option(None, in_repro=True, only_for="a command, or a hunt with --commits or --along")
     kind = "ordered file"
 

@@ -158,8 +158,8 @@ class CommandPair(Command):
         if not traits.bad_trouble:
             return ""
         return (
-            f"The bad command fails as it stands ({traits.bad_trouble}), but not with the differences that are by "
-            "design held equal. Put those in both commands to search the rest."
+            f"The bad command fails as it stands ({traits.bad_trouble}), but it passes once the options that are "
+            "meant to change the result are as in the good one. Give those to both commands to search the rest."
         )
 
 

@@ -341,7 +341,7 @@ def judge(run: CommandRun, dump: Path, tapes: set[str]) -> Verdict:
         return ended
     is_relaid = any(each.is_in_another_layout for each in probed)
     if not is_relaid and (lacking := sorted(tapes - {each.process for each in probed})):
-        return Verdict(Status.INVALID, f"the reference's process {lacking[0]} has no counterpart in it", UNMET)
+        return Verdict(Status.INVALID, f"the reference ran a process ({lacking[0]}) that this trial did not run", UNMET)
     counts = [each.compared for each in verdicts if each.compared is not None]
     judged = [each.judged for each in verdicts]
     return replace(

@@ -86,6 +86,13 @@ class Command(Workload):
     def rerun(self, changes: list[str]) -> Rerun:
         return Rerun("run", [*only(changes), "--trust=*", "--", *self.argv])
 
+    def rerun_trial(self, view: JournalView, on: int) -> Rerun | None:
+        # Where there are other changes, `--only` leaves all of a script's swaps on unless it names one of them.
+        leaves_swaps_on = view.present & ~view.swaps and not on & view.swaps
+        if self.replay(view) or (leaves_swaps_on and view.swaps):
+            return None
+        return self.rerun(view.session.ids(on) + ([] if leaves_swaps_on else list(view.traits_as(CommandTraits).kept)))
+
     def discovery(self, view: JournalView) -> RunTrial | None:
         options = view.session.state.options
         is_compared = self.metric is None and self.fail_regex is None if self.compare is None else self.compare
@@ -146,7 +153,10 @@ class Command(Workload):
         if reason := _why_ranks_drift(view):
             return reason
         names = {_name(each["id"]) for each in coverage["kernels"]}
-        unmet = [each for each in view.session.state.options.references if each.rpartition(".")[2] not in names]
+        options = view.session.state.options
+        # A project's references are for all of its scripts, and any one of those may lack the kernel.
+        asked = [each.partition("=")[0] for each in options.reference if each not in options.project_references]
+        unmet = [each for each in dict.fromkeys(asked) if each.rpartition(".")[2] not in names]
         coverage["never_ran"] += unmet
         if dotted := [each for each in unmet if "." in each]:
             return f"--reference names {name_some(dotted)}, which never ran. Check the name, or give --steps."
