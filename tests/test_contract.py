@@ -23,7 +23,7 @@ from kbisect.session.session import Session
 from kbisect.session.state import FORMAT_VERSION
 
 STORED = ROOT / "tests/stored"
-INTERNAL = "may_lack_changes|diff_of|is_entry"  # no page of the manual shows these
+INTERNAL = "may_lack_changes|project_references|diff_of|is_entry"  # no page of the manual shows these
 
 
 def offered():

@@ -1,6 +1,7 @@
 """The prompt at the failing call, the source behind a finding, and a project's defaults."""
 
 import pytest
+from support import wait_until
 from test_terminal import Terminal
 
 from kbisect.errors import UsageError
@@ -56,13 +57,15 @@ def test_from_a_broken_script_to_fixed_by_keyboard(project):
     assert "\a" in terminal.read()
     answer("C", "Its backward pass, train.py:11")
     answer("I", "(Pdb)")
-    answer("n\rn\r", "s = x.sigmoid()")
+    answer("n\r", "s = x.sigmoid()")
     answer("q\r", ">>> ")
     answer("list(x.shape), list(actual_gradients)\r", "([1, 1], ['x'])")
     answer("check(lambda self, x: x * x.tanh())\r", "Wrong result")
     answer("check(lambda self, x: x * x.sigmoid())\r", "Right on this call")
     answer("\x04", "Its backward pass")
-    answer("o", "Its backward pass")
+    terminal.type("o")
+    wait_until(lambda: terminal.read() and "(1 - s)" in (project.folder / "train.py").read_text())
+    terminal.expect("Its backward pass")
     assert (project.folder / "opened").read_text().split() == ["+11", str(project.folder / "train.py")]
     answer("R", "1 fixed")
     terminal.type("q")

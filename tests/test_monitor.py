@@ -4,6 +4,7 @@ import math
 import random
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 
@@ -212,9 +213,10 @@ def test_each_rank_catches_the_step_of_one_ranks_alarm(project):
             "randn(8,", "randn(6 if step == 4 else 8,"
         ),
     )
-    (alarm,) = project.json("monitor", "--", "env", "KERNEL=1", "python", "sharded.py", "--ranks=2", "--mode=fsdp2")[
-        "alarms"
-    ]
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        project.environment["MASTER_PORT"] = str(server.getsockname()[1])
+    job = ["env", "KERNEL=1", "python", "sharded.py", "--ranks=2", "--mode=fsdp2"]
+    (alarm,) = project.json("monitor", "--", *job)["alarms"]
     assert (alarm["step"], alarm["ranks"], alarm["caught"]) == (4, [1], "step")
     first = project.json("diff", f"--only={alarm['site']}")["first_divergence"]
     assert (first["step"], first["site"]) == (4, alarm["site"].partition("@")[2])

@@ -217,4 +217,6 @@ async def test_searching_and_sorting_the_panes(scripted):
         assert screen.output.lines == ["Second"]
         await user.press("i", "tab", "slash", *"nowhere", "enter")
         await user.told("Nothing in this pane holds")
-        assert user.covered(keys.ANY_PANE + keys.OUTPUT)
+        await user.press("z")
+        assert screen.maximized is screen.detail
+        assert user.covered([*keys.ANY_PANE, keys.SORT, *keys.OUTPUT])

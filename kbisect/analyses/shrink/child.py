@@ -1,8 +1,8 @@
 """Catching the call that fails, keeping it in the scratch folder, and running variations of it without the model."""
 
 import copyreg
-import importlib
 import inspect
+import marshal
 import math
 import os
 import sys
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import FunctionType
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -288,7 +288,7 @@ def keep(call: Call, change_id: str, path: Path, is_in_script: bool, may_run: bo
             file = getattr(module, "__dict__", {}).get("__file__") or "<none>"
             if is_user_file(file) and module.__name__ in sys.modules:
                 cloudpickle.register_pickle_by_value(module)
-        _teach_pickle_triton()
+        _teach_pickle()
         draft = path.with_suffix(f".{os.getpid()}")  # each rank has its own
         captured = Captured(change_id, call.with_tensors(copied_argument), axes)
         torch.save(captured, draft, pickle_module=cloudpickle, pickle_protocol=5)
@@ -311,20 +311,15 @@ def keep(call: Call, change_id: str, path: Path, is_in_script: bool, may_run: bo
     }
 
 
-def _teach_pickle_triton() -> None:
-    """Has a Triton kernel pickled as its function and that one's file, since it holds locks and compiled code."""
-
-    def reduced(kernel: Any) -> tuple[Any, ...]:
-        return _triton_kernel, (kernel.fn, real_path(kernel.fn.__code__.co_filename))
-
+def _teach_pickle() -> None:
+    """Has code pickled with its file's name, which pdb and Triton read it by, and a Triton kernel as its function."""
+    cloudpickle.Pickler.dispatch_table[CodeType] = lambda code: (
+        marshal.loads,
+        (marshal.dumps(code.replace(co_filename=real_path(code.co_filename))),),
+    )
     for home, name in quirks.TRITON_KERNELS:
-        if home in sys.modules:
-            copyreg.pickle(getattr(sys.modules[home], name), reduced)
-
-
-def _triton_kernel(function: FunctionType, file: str) -> Any:
-    function.__code__ = function.__code__.replace(co_filename=file)  # Triton reads the source
-    return importlib.import_module("triton").jit(function)
+        if home in sys.modules:  # the kernel itself holds locks and compiled code
+            copyreg.pickle(getattr(sys.modules[home], name), lambda kernel: (sys.modules["triton"].jit, (kernel.fn,)))
 
 
 def step(worker: Worker, variation: Variation) -> Verdict:

@@ -18,7 +18,6 @@ from kbisect.execution.calls import Call
 from kbisect.execution.checks import KernelChecks, judge_call
 from kbisect.execution.kernels import AutogradFunction, Kernel
 from kbisect.execution.observation import observe
-from kbisect.model.places import real_path
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
 from kbisect.oracle.layouts import exact_copy
 from kbisect.oracle.leaves import GRADIENT, Observed, map_tensors, named_tensors
@@ -89,10 +88,9 @@ class Prompt:
         if not isinstance(function, FunctionType):
             print("The kernel is not written in Python, so pdb cannot step into it.")
             return
-        function.__code__ = target = function.__code__.replace(co_filename=real_path(function.__code__.co_filename))
 
         def await_it(frame: FrameType, event: str, argument: Any) -> Any:
-            if frame.f_code is target:
+            if frame.f_code is function.__code__:
                 (debugger := pdb.Pdb()).set_trace(frame)
                 return debugger.trace_dispatch
             return None
