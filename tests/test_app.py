@@ -24,7 +24,7 @@ HUNT = """
 async def test_each_site_shows_its_error_and_the_finding_its_smallest_call(project):
     async with driving(new_session(project, HUNT.replace("torch.mm(x, x)", "x + 1").replace("== 8", "> 0"))) as user:
         await user.press("a")
-        await user.see("FOUND", " 0.00×", "Smallest call: kernel@2.1")
+        await user.see("FOUND", " 0 ┃", "Smallest call: kernel@2.1")
         await user.press("tab", "home", "down", "down")
         await user.see("first bad call, at kernel@2.1", "Each site by itself")
 
@@ -54,7 +54,7 @@ async def test_from_a_finding_to_its_fix(project, monkeypatch):
         assert "Output of" not in user.text
         await user.press("z", "l")
         await user.see("Sessions and demos")
-        assert user.covered(key for key in keys.FINDING + keys.VIEW if key.key not in "dLWB")
+        assert user.covered(key for key in keys.FINDING + keys.VIEW if key.key not in {*"dLWBCDIm", "ctrl+d"})
 
 
 async def test_the_start_screen_help_and_palette(project):
@@ -75,7 +75,7 @@ async def test_the_start_screen_help_and_palette(project):
         assert {path.name: path.read_bytes() for path in project.folder.glob("sessions/kept/*.*")} == before
         await user.press("d", "y")
         assert not list(project.folder.glob("sessions/*"))
-        await user.press("c", "escape", "h", "escape", "g", "escape", "down", "enter")
+        await user.press("c", "escape", "h", "escape", "g", "escape", "m", "escape", "down", "enter")
         await user.see("demo kernels", "49 suspects")
         await user.press("q")
         assert user.covered(keys.START + keys.EVERYWHERE)

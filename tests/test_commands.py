@@ -1,5 +1,6 @@
 """An unmodified command as the workload."""
 
+import re
 import sys
 import venv
 
@@ -171,9 +172,7 @@ def test_torchrun_blames_the_first_failing_rank_and_gives_each_trial_a_port(proj
     project.run("run", "--arg=fail", "--max-trials", 2, *TORCHRUN, GLOO_SOCKET_IFNAME="lo")
     baseline, failing = (project.json("show", "--trial", number) for number in (1, 2))
     assert (baseline["status"], failing["detail"]) == ("pass", "IndexError: bad shard (rank 1)")
-    ports = [
-        {line for line in trial["output"].splitlines() if line.startswith("port")} for trial in (baseline, failing)
-    ]
+    ports = [set(re.findall(r"port \d+", trial["output"])) for trial in (baseline, failing)]
     assert ports[0] and ports[1] and ports[0].isdisjoint(ports[1])
 
 

@@ -63,6 +63,9 @@ def test_from_a_broken_script_to_fixed_by_keyboard(project):
     answer("check(lambda self, x: x * x.tanh())\r", "Wrong result")
     answer("check(lambda self, x: x * x.sigmoid())\r", "Right on this call")
     answer("\x04", "Its backward pass")
+    answer("\x04", "float32 [4, 8]")  # ctrl+d, in the app
+    terminal.expect(">>> ")
+    answer("\x04", "Its backward pass")
     terminal.type("o")
     wait_until(lambda: terminal.read() and "(1 - s)" in (project.folder / "train.py").read_text())
     terminal.expect("Its backward pass")

@@ -199,7 +199,7 @@ def monitor_lines(result: Result) -> list[str]:
 def step_lines(result: Result) -> list[str]:
     if not (about := result.hunted_step):
         return []
-    lines = [f"Step {about['step']} was hunted alone, from the state in which it was caught."]
+    lines = [f"Its trials run step {about['step']} alone, from the state in which it was caught."]
     if samples := about["samples"]:
         which = f"{'samples' if samples[1:] else 'sample'} {runs_in_words(samples)}"
         others = "also fails" if about["others_fail"] else "does not fail"
@@ -275,6 +275,9 @@ def status_words(trial: Trial) -> str:
     return "measured" if trial.purpose == "diff" and (status == Status.PASS or status.is_wrong) else status.words
 
 
+_DIFF_RUNS = {"diff=free": "errors as they add up", "diff=own": "each module on the reference's inputs"}
+
+
 def remarks(history: History, trial: Trial) -> str:
     """Returns remarks on a trial, each in brackets, such as why it does not count as it stands."""
     found = [
@@ -285,7 +288,8 @@ def remarks(history: History, trial: Trial) -> str:
         "all off again, to rule out luck or an outage" if purpose(trial) == "control" and not trial.at else "",
     ]
     if trial.purpose not in ("capture", "gate"):
-        found.append(one_line(trial.variant.partition("=")[2].partition(" #")[0], 50))
+        variant = trial.variant.partition(" #")[0]
+        found.append(_DIFF_RUNS.get(variant) or one_line(variant.partition("=")[2], 50))
     found += [f"marked {history.marks[trial.number]}"] if trial.number in history.marks else []
     found += [f"{len(trial.verdict.idle)} never ran"] if trial.verdict.idle else []
     return "".join(f"({remark}) " for remark in found if remark and remark != trial.verdict.detail)

@@ -131,7 +131,7 @@ def _statistics(draw: Draw, last: Draw, means: Leaves, unit: float) -> Iterator[
             # Where the output is linear in this input, the two sums are equal in every run.
             whole = (leaves[output] * draw.cotangents[output]).sum() - (leaves[name] * draw.inputs[name]).sum()
             gap = (whole.abs() / spread.sqrt()).clamp(min=32 * max(unit, 1e-4)).log10()
-            yield name, words, _Statistic(gap, 0.1, is_a_fault=True)
+            yield name, f"{words} for it", _Statistic(gap, 0.1, is_a_fault=True)
 
 
 def _margin(actual: list[_Statistic], expected: list[_Statistic]) -> float:

@@ -161,7 +161,7 @@ class KbisectApp(App[None]):
         if (
             self.live
             and isinstance(self.live.workload, MonitoredCommand)
-            and not (self._is_hunting or self.live.session.history.trials)
+            and not (self._is_hunting or len(self.live.session.history.trials) > 1)  # opening it runs the first
         ):
             self.push_screen(MonitorScreen(self.live))
         self._title = ""

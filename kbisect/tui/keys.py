@@ -55,7 +55,7 @@ TRIALS = [
     Key("c", "compare", "Compare", "Compare this trial with the next one you move to"),
     Key("v", "adopt_selection", "Select", "Make this trial's changes the selection"),
     Key("Y", "copy_trial", "Copy", "Copy a command line that runs this trial"),
-    Key("F", "files", "Files", "Unpack the files that this trial wrote, and copy their folder's path"),
+    Key("F", "files", "Files", "Unpack the files that this trial wrote, and copy the path"),
     Key("T", "unfold", "Frames", "Show or fold the libraries' frames"),
 ]
 ZOOM = Key("z", "zoom", "Zoom", "Fill the screen with this pane, or go back")
@@ -67,8 +67,8 @@ ANY_PANE = [
 SORT = Key("O", "sort", "Sort", "Sort the changes or the trials by the next column")
 OUTPUT = [Key("i", "next_rank", "Rank", "Show the output of the next rank only, or of all")]
 FINDING = [
-    Key("d", "diff", "Diff", "Show where the finding, or the chosen trial, first goes wrong", in_footer=True),
-    Key("C", "source", "Code", "Show the kernel beside its original, a commit's diff, or both values", in_footer=True),
+    Key("d", "diff", "Diff", "Show where the finding or the trial first goes wrong", in_footer=True),
+    Key("C", "source", "Code", "Show the kernel and its original, a commit, or both values", in_footer=True),
     Key("D", "debug", "Debug", "Open a Python prompt at the smallest call that fails", in_footer=True),
     Key("ctrl+d", "debug('--real')", "Real", "Open that prompt at the model's real call"),
     Key("I", "debug('--pdb')", "Into", "Step into the kernel with pdb, at the smallest call"),

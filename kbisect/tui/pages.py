@@ -106,7 +106,7 @@ def python_page(source: str, palette: Palette, language: str = "python") -> Text
 
     code = Syntax("", language, theme="ansi_dark" if palette.dark else "ansi_light").highlight(printable(source))
     code.rstrip()
-    return code
+    return code if palette.has_colour else Text(code.plain)  # in grey, some colours are all but black
 
 
 def listing_page(listing: SourceListing, palette: Palette) -> Text:

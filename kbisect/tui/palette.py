@@ -30,11 +30,12 @@ class Palette:
     accent: Style
     dim: Style
     dark: bool
+    has_colour: bool
 
     @classmethod
     def of(cls, app: App[Any]) -> "Palette":
         colours = tuple(app.theme_variables[f"text-{name}"] for name in ("success", "error", "warning", "primary"))
-        return _palette(colours, app.current_theme.dark)
+        return _palette(colours, app.current_theme.dark, not app.no_color)
 
     def standing(self, name: str) -> Style:
         styles = {
@@ -56,6 +57,6 @@ class Palette:
 
 
 @functools.cache
-def _palette(colours: tuple[str, ...], dark: bool) -> Palette:
+def _palette(colours: tuple[str, ...], dark: bool, has_colour: bool) -> Palette:
     good, bad, warning, accent = (Style(color=Color.parse(colour).rich_color) for colour in colours)
-    return Palette(good, bad, warning, accent, Style(dim=True), dark)
+    return Palette(good, bad, warning, accent, Style(dim=True), dark, has_colour)

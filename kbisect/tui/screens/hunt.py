@@ -94,7 +94,7 @@ class HuntScreen(FindingActions):
         selected = f"{self.selection.bit_count()} of {self.present.bit_count()} selected"
         what = f"in trial {watched.number}" if watched else selected
         self.changes.border_title = f"Changes: {what}" if self.present else "Changes"
-        errors = f"{'by ' if self.changes.is_by_error else ''}own call's error" if self.changes.has_errors else ""
+        errors = f"{'by ' if self.changes.is_by_error else ''}worst call's error" if self.changes.has_errors else ""
         self.changes.border_subtitle = Text(one_line(f"/{self.changes.filter}") if self.changes.filter else errors)
         self._draw_output()
         title, text = self._detail(palette)

@@ -3,16 +3,18 @@
 from textual_plotext import PlotextPlot
 
 from kbisect.export.divergence import Series, ticks
+from kbisect.tui.palette import Palette
 
+# The colours are the theme's, by meaning. Those stay legible when they are shown in grey.
 _MARKS = {
-    "": ("braille", "blue+"),  # a curve by itself
-    "own": ("x", "red+"),
-    "inherited": ("·", "blue+"),
-    "forward": ("f", "red+"),
-    "backward": ("b", "orange+"),
-    "update": ("u", "magenta+"),
-    "expected": ("o", "green+"),
-    "actual": ("x", "red+"),
+    "": ("braille", "accent"),  # a curve by itself
+    "own": ("x", "bad"),
+    "inherited": ("·", "accent"),
+    "forward": ("f", "bad"),
+    "backward": ("b", "warning"),
+    "update": ("u", "accent"),
+    "expected": ("o", "good"),
+    "actual": ("x", "bad"),
 }
 
 
@@ -53,6 +55,7 @@ class Chart(PlotextPlot):
             # Without a cursor the series stand a little apart, or one would hide another.
             shift = 0.2 * (place - (len(self._series) - 1) / 2) if self._cursor is None else 0.0
             if each:
-                marker, colour = _MARKS[name]
+                marker, meaning = _MARKS[name]
+                colour = tuple(getattr(Palette.of(self.app), meaning).color.get_truecolor())
                 plot.scatter([x + shift for x, _ in each], [y for _, y in each], marker=marker, color=colour)
         self.refresh()

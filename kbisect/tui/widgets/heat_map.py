@@ -142,7 +142,7 @@ class HeatMap(TextLines):
             is_new = not place or column != grid.columns[place - 1]
             if is_new and (not place or place >= len(ruler) + 5):
                 ruler = f"{ruler:<{place}}{errors.index(columns, column.start)}"
-        legend = f" · within the limit   ░▒▓█ over it, up to {times(errors.top)}   N NaN or Inf"
+        legend = f" · within the limit   ░▒▓█ over it, elements up to {times(errors.top)}   N NaN or Inf"
         return [*lines, Text(" " * _GUTTER + ruler, palette.dim), Text(legend, palette.dim)]
 
     def _value_line(self, errors: ErrorMap) -> Text:
