@@ -26,7 +26,7 @@ async def test_each_site_shows_its_error_and_the_finding_its_smallest_call(proje
         await user.press("a")
         await user.see("FOUND", " 0 ┃", "Smallest call: kernel@2.1")
         await user.press("tab", "home", "down", "down")
-        await user.see("first bad call, at kernel@2.1", "Each site by itself")
+        await user.see("first bad call, at kernel@2.1", "The error of each site's own call")
 
 
 @pytest.mark.slow

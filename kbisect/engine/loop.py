@@ -51,7 +51,7 @@ class Engine:
         self.steps = 0  # trials of the search to run although it is paused
         self.until: Callable[[Result], bool] | None = None  # pause at such a result, whatever else is left to do
         self.requested: deque[Request] = deque()  # the user's own trials, which go first
-        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[tuple[Callable[[], None], bool]] = queue.SimpleQueue()
         self._between_jobs: deque[Callable[[], None]] = deque()
         self._may_interrupt = True
         self._stopping = self._reviewed = self._must_plan = self._ends_on_time = False
@@ -71,8 +71,8 @@ class Engine:
         limit = self.session.state.options.time_limit
         return limit is not None and time.monotonic() - self._began > limit
 
-    def post(self, command: Callable[[], None]) -> None:
-        self._commands.put(command)
+    def post(self, command: Callable[[], None], alters_plan: bool = True) -> None:
+        self._commands.put((command, alters_plan))
 
     def between_jobs(self, command: Callable[[], None]) -> None:
         """Queues a command that reloads. A posted one may run within a wait, where the workers cannot be replaced."""
@@ -177,12 +177,12 @@ class Engine:
         give_up = time.monotonic() + (seconds or float("inf"))
         while not self._stopping and time.monotonic() < give_up:
             with suppress(queue.Empty):
-                self._obey(self._commands.get(timeout=_TICK))
+                self._obey(*self._commands.get(timeout=_TICK))
                 return
 
     def _take_commands(self) -> None:
         while not self._commands.empty():
-            self._obey(self._commands.get())
+            self._obey(*self._commands.get())
         self._tell_activity()
         if self._stopping or (self._ends_on_time and self._is_out_of_time):
             raise _StopError
@@ -192,12 +192,12 @@ class Engine:
         if self._between_jobs and self._may_interrupt:
             raise _InterruptError
 
-    def _obey(self, command: Callable[[], None]) -> None:
+    def _obey(self, command: Callable[[], None], alters_plan: bool = True) -> None:
         try:
             command()
         except UsageError as error:
             self.emit(Note(str(error)))
-        self._must_plan = True
+        self._must_plan |= alters_plan
 
     def _look_at_sources(self) -> None:
         if self._reviewed and time.monotonic() < self._next_look:
@@ -416,10 +416,12 @@ class Controls:
         what = {"mark": f"the verdict on trial {last.get('trial')}", "pin": "the last pin", "focus": "the narrowing"}
         self.engine.emit(Note(f"Undid {what[last['type']]}."))
 
-    @_posted
     def select(self, on: int) -> None:
-        self.session.state.selection = None if on == self.session.present else self.session.ids(on)
-        self.session.save_state()
+        def save() -> None:
+            self.session.state.selection = None if on == self.session.present else self.session.ids(on)
+            self.session.save_state()
+
+        self.engine.post(save, alters_plan=False)
 
     @_posted
     def edit_flag(self, change_id: str, text: str) -> None:

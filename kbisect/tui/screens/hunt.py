@@ -6,6 +6,7 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Grid
+from textual.widget import Widget
 from textual.widgets import Footer
 
 from kbisect.bits import mask_of, members, within
@@ -52,6 +53,7 @@ class HuntScreen(FindingActions):
         self.unfolded = self.has_selected = False
         self._declared: list[ChangeInfo] | None = None
         self._standings: dict[str, int] = {}
+        self._titles: dict[Widget, tuple[str, str]] = {}
 
     def compose(self) -> ComposeResult:
         yield self.header
@@ -93,13 +95,19 @@ class HuntScreen(FindingActions):
         self.changes.show(self.session.state.changes, watched.on if watched else self.selection, self._standings)
         selected = f"{self.selection.bit_count()} of {self.present.bit_count()} selected"
         what = f"in trial {watched.number}" if watched else selected
-        self.changes.border_title = f"Changes: {what}" if self.present else "Changes"
         errors = f"{'by ' if self.changes.is_by_error else ''}worst call's error" if self.changes.has_errors else ""
-        self.changes.border_subtitle = Text(one_line(f"/{self.changes.filter}") if self.changes.filter else errors)
+        below = one_line(f"/{self.changes.filter}") if self.changes.filter else errors
+        self._entitle(self.changes, f"Changes: {what}" if self.present else "Changes", below)
         self._draw_output()
         title, text = self._detail(palette)
-        self.detail.border_title = title
+        self._entitle(self.detail, title)
         self.detail.show(text)
+
+    def _entitle(self, pane: Widget, title: str, subtitle: str = "") -> None:
+        """Sets a pane's titles only if they are new, since Textual then paints the whole pane again."""
+        if self._titles.get(pane) != (title, subtitle):
+            self._titles[pane] = (title, subtitle)
+            pane.border_title, pane.border_subtitle = Text(title), Text(subtitle) if subtitle else None
 
     @property
     def is_watching(self) -> bool:
@@ -136,7 +144,7 @@ class HuntScreen(FindingActions):
         elsewhere = self.trials.following and (self.live.preparing or self.live.is_running_elsewhere)
         number = item.number if item and not elsewhere else None
         rank = "" if self.output.rank is None else f", rank {self.output.rank}"
-        self.output.border_title = (f"Output of trial {number}" if number else "Output") + rank
+        self._entitle(self.output, (f"Output of trial {number}" if number else "Output") + rank)
         self.output.show(number, self.live.output(number))
         if self.output.lines:  # the pane stays once there has been any output, so that the others do not jump
             self.query_one(Grid).remove_class("silent")

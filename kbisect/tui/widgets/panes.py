@@ -1,16 +1,18 @@
 """Scrolling panes that draw only the lines in view: a list with a cursor, styled text, and a trial's output."""
 
+import functools
 from collections.abc import Callable
 from typing import ClassVar, Protocol, runtime_checkable
 
 from rich.cells import chop_cells
-from rich.style import Style
-from rich.text import Text
+from rich.console import Console
+from rich.style import Style, StyleType
+from rich.text import Span, Text
 from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
-from textual.geometry import Size
+from textual.geometry import Region, Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
@@ -41,15 +43,26 @@ class Searchable(Protocol):
     def find(self, sought: str) -> bool: ...
 
 
+@functools.lru_cache(maxsize=1024)
+def _strip(plain: str, base: StyleType, spans: tuple[Span, ...], style: Style, width: int, console: Console) -> Strip:
+    text = Text(plain, base, spans=list(spans))
+    text.truncate(width, overflow="ellipsis", pad=True)
+    return Strip(text.render(console)).apply_style(style).adjust_cell_length(width, style)
+
+
 class TextLines(ScrollView, can_focus=True):
     sought = ""  # in lower case
+    _width, _style = 0, Style()
 
     def strip_of(self, text: Text, style: Style) -> Strip:
-        width = self.scrollable_content_region.width
-        text.truncate(width, overflow="ellipsis", pad=True)
         if self.sought:
             text.highlight_words([self.sought], MATCH, case_sensitive=False)
-        return Strip(text.render(self.app.console)).apply_style(style).adjust_cell_length(width, style)
+        return _strip(text.plain, text.style, tuple(text.spans), style, self._width, self.app.console)
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        # Textual works these out anew each time that they are read, which for each line is a fifth of a frame.
+        self._width, self._style = self.scrollable_content_region.width, self.rich_style
+        return super().render_lines(crop)
 
     @property
     def palette(self) -> Palette:
@@ -122,8 +135,8 @@ class Rows(TextLines):
             filler = f" {self.when_empty}" if index == 0 else ""
             return self.strip_of(Text.assemble((filler, palette.dim)), self.rich_style)
         here = index == self.cursor
-        text = Text.assemble("▌" if here else " ", self.row(index, self.scrollable_content_region.width - 1, palette))
-        return self.strip_of(text, self.get_component_rich_style("rows--cursor") if here else self.rich_style)
+        text = Text.assemble("▌" if here else " ", self.row(index, self._width - 1, palette))
+        return self.strip_of(text, self.get_component_rich_style("rows--cursor") if here else self._style)
 
 
 class Page(VerticalScroll):
