@@ -118,7 +118,7 @@ def test_bad_defaults_name_their_file(tmp_path, table):
 
 
 def test_a_hunt_takes_the_defaults_and_says_so(project):
-    project.write("pyproject.toml", "[tool.kbisect]\ntimeout = 77\n")
-    result = project.json("run", "--arg=x", "--repeat=1", "--", "true")
-    assert "timeout = 77" in result["stderr"]
+    project.write("pyproject.toml", "[tool.kbisect]\ntimeout = 77\nsteps = 2\n")
+    result = project.json("run", "--arg=x", "--repeat=1", "--fail-regex=late", "--", "true")
+    assert "timeout = 77" in result["stderr"] and "steps" not in result["stderr"]
     assert project.session("true-1").state.options.timeout == 77

@@ -84,6 +84,10 @@ async def test_a_commit_on_a_merged_branch(project, repository):
     (finding,) = result["findings"]
     assert (result["exit"], finding["changes"], finding["commits"][0]["subject"]) == (1, [bad], "a [/change]")
     assert len(log.read_text().split()) == len(set(log.read_text().split())) and repository.state() == before
+    (listing,) = project.json("show", "--source")["sources"]
+    assert "+x = 2" in listing["text"] and listing["file"] == str(project.folder / "lib.py")
+    shown = project.json("show", "--trial", finding["witness"])
+    assert f"--only={shown['changes'][-1]} " in shown["command"]
     assert culprits(hunt(project, good, "-j3", "--", "python", "check.py")) == [[bad]]
 
     assert project.json("recheck")["findings"][0]["now"] == "fails"

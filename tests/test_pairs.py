@@ -227,6 +227,8 @@ def test_what_differs_by_design_is_held_equal_and_the_rest_is_searched(project):
         ["--name b", "--rank 4", "--adapter"], "none"
     )
     assert project.json("resume")["differences"] == result["differences"]
+    bad, good = project.json("show", "--source")["sources"]
+    assert (bad["title"], bad["text"], good["text"]) == ("Fails with", "b.json:gelu = tanh", "b.json:gelu = none")
     first = project.json("diff")["first_divergence"]
     assert (first["site"], first["op"]["name"]) == ("1", "gelu")
 

@@ -1,5 +1,6 @@
 """Which words are secrets, and that no file of kbisect's holds one."""
 
+import subprocess
 import zipfile
 
 import pytest
@@ -75,3 +76,10 @@ def test_a_bundle_that_was_zipped_again_has_its_own_names(top, separator):
     names = ["repro.py", "project/sessions/old/session.pkl", "sessions/hunt-1/session.pkl"]
     members = [zipfile.ZipInfo((top + each).replace("/", separator)) for each in names]
     assert [each.filename for each in _as_written([*members, zipfile.ZipInfo("__MACOSX/._a")])] == names
+
+
+def test_a_copied_command_takes_its_secret_from_the_shell(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "it's 1234 secret")
+    line = secrets.as_shell_line(["printf", "%s|", "--key=it's 1234 secret;", "", "$HOME"])
+    assert "1234" not in line
+    assert subprocess.check_output(line, shell=True, text=True) == "--key=it's 1234 secret;||$HOME|"
