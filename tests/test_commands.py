@@ -264,3 +264,17 @@ def test_a_number_in_quotes_is_a_number_even_where_the_default_is_none(project):
     project.hunt("hunt = kbisect.Hunt(test=lambda: False, changes=toggles(1))")
     project.run("run", "hunt.py", "--flags-from=flags.json", "--max-trials=1")
     assert [change.value for change in project.session().state.changes[1:]] == ["1", "8", "'1'"]
+
+
+@pytest.mark.slow
+def test_a_script_that_only_compiles_is_forked_and_still_draws_its_own_numbers(project):
+    script = """
+        import torch, torch._dynamo.config as config
+        config.recompile_limit = 9
+        print(torch.compile(lambda: torch.rand(()), backend="eager")().item())
+        assert config.recompile_limit != 9
+    """
+    project.write("train.py", script)
+    assert culprits(project.json("run", "--", "python", "train.py")) == [["torch._dynamo.config.recompile_limit=9"]]
+    warm = [each.number for each in project.session("train-1").history.trials.values() if not each.clean]
+    assert len({project.json("show", "--trial", each)["output"].split()[0] for each in warm[:3]}) == 3

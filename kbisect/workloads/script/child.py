@@ -38,6 +38,7 @@ from kbisect.model.places import (
 from kbisect.model.ranks import drift
 from kbisect.model.trial import CompileStats, Status, Verdict, WrittenFile
 from kbisect.oracle import limits
+from kbisect.process.child.preparations import import_ahead
 from kbisect.process.jobs import Calibrate, Calibration, Description, Interposed, RunTrial, Worker
 from kbisect.process.messages import Imported, Note, Progress, Wrote
 from kbisect.wire import Tagged
@@ -150,9 +151,12 @@ class LoadedCommand(SwapWorkload):
     def warm_up(self, worker: Worker) -> bool:
         from kbisect.workloads.script.probe import warm_up
 
-        warm_up(worker.traits_as(CommandTraits))
-        self._is_warm = True
-        return True
+        self._is_warm, traits = True, worker.traits_as(CommandTraits)
+        if traits.is_probed:
+            warm_up(traits)
+        else:  # with no swaps to watch for, the compiler can be warmed up too
+            import_ahead(traits.libraries)
+        return traits.is_probed
 
     def trial(self, job: RunTrial, worker: Worker) -> Verdict:
         return self._run(worker)[0]
@@ -188,6 +192,8 @@ class LoadedCommand(SwapWorkload):
         plan |= self._probe_plan(worker, is_first, is_compared) if is_probed else {"order": ""}
         (folder / "plan").write_text(ascii(plan))
         invocation = self._invocation(worker, is_compared)
+        if invocation.is_forked and not is_compared:
+            _seed_at_random()
         run = CommandRun(invocation, folder, events, self.fail_regex, self.metric, reporter)
         run.wait()
         _raise_own_trouble(run)
@@ -314,6 +320,15 @@ def _raise_own_trouble(run: CommandRun) -> None:
             raise OwnTrouble(event.why, event.is_fault)
         if isinstance(event, Uncaught) and event.is_own:
             raise OwnTrouble(own_fault(event.chain), is_fault=True)
+
+
+def _seed_at_random() -> None:
+    """Seeds the generators as a new interpreter does. All forks of a template would otherwise draw the same numbers."""
+    import numpy as np
+    import torch
+
+    torch.default_generator.seed()
+    np.random.seed()
 
 
 def _plan_of(flag: Flag) -> FlagPlan:

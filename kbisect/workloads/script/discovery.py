@@ -151,7 +151,8 @@ def learn(
     traits.is_probed |= bool(traits.has_reference or traits.swaps)
     before = [set(each.imported) for each in events if isinstance(each, VariableSet)]
     is_unsafe = any("torch" not in each for each in before) or any(each.is_library_aliased for each in probed)
-    traits.warms_up = traits.is_probed and len(probed) == 1 and not is_unsafe
+    has_compiled = any(each.compile["compiles"] for each in summaries)
+    traits.warms_up = (traits.is_probed or has_compiled) and len(probed) == 1 and not is_unsafe
     libraries = probed[0].libraries if traits.warms_up else []
     traits.libraries = [name for name in libraries if all(name in each for each in before)]
 
