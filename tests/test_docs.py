@@ -95,8 +95,8 @@ def test_the_cuda_example_passes_the_gate(project, options):
 
 
 def test_the_readme_gets_to_a_finding_and_a_repro_that_passes_once_it_is_mended(project):
-    steps = [shlex.split(line, comments=True)[1:] for line in blocks(ROOT / "README.md", "sh")[1].splitlines()]
-    assert [project.run(*step).returncode for step in steps] == [0, 1, 0, 1]
+    steps = [shlex.split(line, comments=True)[1:] for line in blocks(ROOT / "README.md", "sh")[2].splitlines()]
+    assert [project.run(*step, stdin="").returncode for step in steps] == [0, 1, 0, 0, 1]
     hunt = project.folder / "hunt.py"
     hunt.write_text(hunt.read_text().replace("x.shape[-1] // 32 * 32", "x.shape[-1]"))
     assert project.run_alone("repro.py").returncode == 0

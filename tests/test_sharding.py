@@ -84,7 +84,7 @@ def test_a_right_kernel_passes_in_each_layout(job, mode):
 @pytest.mark.parametrize("mode", variants(["fsdp2", "fsdp1", "sp", "flat"], ["fsdp2"]))
 def test_a_kernel_that_is_wrong_on_one_rank_gets_that_rank_and_a_repro_with_no_launcher(job, mode):
     command = ["env", "KERNEL=1", "torchrun", "--nproc-per-node=2", "sharded.py", f"--mode={mode}", "--fault=norm"]
-    (finding,) = hunt(job, "--only=fast_norm@1.norm", "--", *command, steps=1)["findings"]
+    (finding,) = hunt(job, "--only=fast_norm@1.norm", "--", *command)["findings"]
     assert (finding["status"], finding["ranks"]) == ("wrong_result", [0, 1] if mode == "sp" else [1])
     output = job.json("show", "--trial=1", "--rank=1")["output"]
     assert ("step 0 of rank 1" in output.splitlines(), "of rank 0" in output) == (True, False)
