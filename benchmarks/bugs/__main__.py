@@ -25,9 +25,9 @@ def hunt(bug, side, sessions):
     pythons = {name: python_with(needs) for name, needs in bug.get("environments", {}).items()}
     words = [word.format(python=sys.executable, **pythons) for word in bug[side]]
     options = ["--json", "--shrink=0", f"--sessions={sessions}", f"--time-limit={MOST_SECONDS}"]
-    done = subprocess.run(
-        [sys.executable, "-m", "kbisect", "run", *options, *words], cwd=HERE / "scripts", capture_output=True
-    )
+    # As the README says, kbisect is run in the environment of the command that goes wrong.
+    python = next((word for word in words[words.index("--") :] if word.endswith("/bin/python")), sys.executable)
+    done = subprocess.run([python, "-m", "kbisect", "run", *options, *words], cwd=HERE / "scripts", capture_output=True)
     return {"outcome": "error", "findings": []} | json.loads(done.stdout)
 
 

@@ -83,7 +83,9 @@ class Vitals:
             loss = local(roots).detach().float().reshape(())
             self._losses.append(loss.clone() if self._scale is None else loss / self._scale.to(loss.device))
             self._losses = (
-                [torch.stack(self._losses).sum()] if len({each.device for each in self._losses}) == 1 else self._losses
+                [torch.sum(torch.stack(self._losses))]
+                if len({each.device for each in self._losses}) == 1
+                else self._losses
             )
 
     def measure(self, optimizers: list[torch.optim.Optimizer]) -> Callable[[], tuple[float | None, float]]:
