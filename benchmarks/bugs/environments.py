@@ -27,7 +27,7 @@ def python_with(requirements):
             packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
             (packages / "outer.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
             if requirements:
-                pip = [folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-compile"]
+                pip = [folder / "bin/python", "-m", "pip", "install", "--quiet"]
                 constraints = Path(__file__).parents[2] / "constraints.txt"
                 subprocess.run([*pip, "--constraint", constraints, *requirements], check=True, stdout=sys.stderr)
             (folder / "ready").write_text("\n".join(requirements))
