@@ -29,6 +29,7 @@ class ModuleSwaps:
         self.registry, self._put_here = registry, put_here  # `put_here` has the switches that kbisect put there, by id
         self._pristine_forward = pristine_forward  # gives a class's own forward, and the library's module that has it
         self.classes: dict[type, tuple[type, str, str]] = {}  # by the new one: the old one, its module and its name
+        self.presets: dict[type, dict[str, Any]] = {}  # by the new one: what a `partial` round it adds to each call
         self._replaced: dict[int, nn.Module] = {}  # by the id of what took its place
         self._gaps: dict[int, dict[str, int]] = {}  # likewise: the sizes of its neighbours that gave way to an Identity
 
@@ -115,8 +116,11 @@ class ModuleSwaps:
             swap.kernel, swap.key, swap.watched = kind.__name__, key, [home]
             if record.arguments is None:
                 raise NoOriginalError(f"it was built from modules or tensors before it was seen to replace {key}")
+            args, kwargs = record.arguments
+            preset = self.presets.get(kind, {})
+            asked = {name: each for name, each in kwargs.items() if preset.get(name, ABSENT) is not each}
             with self.registry.paused():
-                plain = built_anew(old, *record.arguments)
+                plain = built_anew(old, args, asked)
             swap.original = self._originals_forward(plain, module, by_value=False)
         elif neighbour := self._fused_with(module):
             swap.kernel, swap.key = kind.__name__, swap.what.rpartition(".")[2]

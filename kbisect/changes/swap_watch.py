@@ -136,6 +136,8 @@ class SwapWatch:
             return
         if is_module_class(old) and is_module_class(new):
             self._modules.classes.setdefault(new, (old, home, str(binding.key)))
+            if isinstance(binding.new, functools.partial):
+                self._modules.presets.setdefault(new, {}).update(binding.new.keywords)
         elif home and not issubclass(new, torch.autograd.Function):
             own = (base for base in new.__mro__ if base not in old.__mro__ and home_of(base)[0] != "torch")
             methods = (inspect.unwrap(plain_function(each)) for base in own for each in vars(base).values())
