@@ -194,6 +194,22 @@ def test_the_recurrence_is_attention_with_a_decaying_mask_and_keeps_sequences_ap
     torch.testing.assert_close(packed[:, 100:], fla.linear_attention(*(each[:, 100:] for each in (q, k, v, g)))[0])
 
 
+def test_normalised_attention_is_a_weighted_mean_of_the_values_so_far():
+    q, k, v = (drawn(2, 9, 2, 4, seed=seed).exp() for seed in range(3))
+    scores = torch.einsum("bthk,bshk->bhts", q, k).tril()
+    expected = torch.einsum("bhts,bshv->bthv", scores / scores.sum(-1, keepdim=True), v)
+    torch.testing.assert_close(fla.normalised_attention(q, k, v, None, True)[0], expected)
+
+
+@pytest.mark.parametrize(("slope", "status"), [(1, "pass"), (2, "wrong_gradient")])
+def test_a_kernel_may_use_torch_func(slope, status):
+    def forward(x):
+        return torch.func.grad_and_value(lambda x: x.sin().sum())(x)[1]
+
+    against, verdict, _ = checked(function(forward, lambda gradient, x: slope * gradient * x.cos()), drawn(5, 8))
+    assert (verdict.status, against) == (status, "autograd" if slope == 1 else "gradient")
+
+
 def op_checked(name, *args, kind=TorchOp, **kwargs):
     op = kind(name, is_opaque=False)
     call = op.made_fit(Call.met(op, op, args, kwargs, has_backward=True), op(*args, **kwargs))

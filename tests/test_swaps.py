@@ -46,6 +46,9 @@ KERNELS = """
     class Module(nn.Module):
         def forward(self, x): return fast(x)
 
+    class Sloped(Module):
+        def __init__(self, slope): super().__init__()
+
     op = torch.library.custom_op("ours::op", fast, mutates_args=())
     NAMED = [
         ("fast", fast),
@@ -125,6 +128,7 @@ OTHERS = {
     "part = nn.Sequential(net.Act()); part[0] = Module(); model.own = copy.deepcopy(part); del part": ["Module@own.0"],
     "exec('def edited(self, x): return x', vars(F)); nn.SiLU.forward = F.edited": ["edited@torchs"],
     "torch.Tensor.__radd__ = lambda x, y: 2 * x + y": ["lambda@torch.Tensor.__radd__"],
+    "net.Act = functools.partial(Sloped, slope=2); model.own = net.Net().own": ["Sloped@own"],
     # No swaps: wrappers, adapters, and what has no other code to go back to.
     "model.method = torch.no_grad()(model.method)": [],
     "model.own.forward = functools.partial(checkpoint, model.own.forward, use_reentrant=False)": [],

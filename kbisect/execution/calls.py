@@ -23,7 +23,7 @@ from kbisect.execution.trouble import may_fail, users_failure
 from kbisect.execution.unsharded import is_a_rank, on_own_shards
 from kbisect.instrument import internals
 from kbisect.instrument.errors import chain_of
-from kbisect.instrument.patches import patch
+from kbisect.instrument.patches import patch, wrap
 from kbisect.instrument.ranks import refusing_collectives
 from kbisect.model.declaration import Hunt
 from kbisect.model.failures import verdict_of
@@ -52,6 +52,7 @@ from kbisect.oracle.tape import Recording
 from kbisect.oracle.tolerance import Criteria, roundoff
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_PLAIN_SAVING = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
 _MOST_ELEMENTS = 1 << 20  # past this, the arithmetic costs more than the oracle's bookkeeping
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
@@ -327,7 +328,8 @@ class Call:
                 stack.enter_context(left_as_it_was(module))
             stack.enter_context(torch.autocast(instance.device_type, enabled=False))
             if self.backward:  # out of the reach of a checkpoint round the caller
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
+                stack.enter_context(_PLAIN_SAVING)
+                stack.enter_context(wrap(torch.autograd.graph, "disable_saved_tensors_hooks", _without_own_hooks))
             yield instance
 
     def _subject(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _CallInstance:
@@ -441,6 +443,17 @@ def _run_plainly(call: Call, function: Callable[..., Any]) -> tuple[Any, list[to
         wait_for_device()
         buffers = [] if call.module is None else [each.data for each in call.module.buffers()]
     return output, [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)] + buffers
+
+
+@contextmanager
+def _without_own_hooks(disable: Callable[[str], Any], message: str) -> Iterator[None]:
+    """Takes kbisect's hooks off while `torch.func` runs, since that refuses to run under any."""
+    with ExitStack() as stack:
+        while (hooks := internals.saving_hooks(True)) and hooks[0] is _PLAIN_SAVING.pack_hook:
+            _PLAIN_SAVING.__exit__()
+            stack.callback(_PLAIN_SAVING.__enter__)
+        with disable(message):
+            yield
 
 
 def _copied(argument: Any) -> Any:

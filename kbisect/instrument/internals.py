@@ -40,6 +40,7 @@ _BY_FEATURE = {
         "op_names": "_C:_dispatch_get_all_op_names",
         "dispatch_keys_after": "_C:_dispatch_keyset_full_after",
         "backward_task": "_C:_current_graph_task_id",
+        "saving_hooks": "_C:_autograd._top_saved_tensors_default_hooks",
         "backward_node": "_C:_current_autograd_node",
         "next_node_number": "_C:_autograd._get_sequence_nr",
         "is_transforming": "_C:_are_functorch_transforms_active",

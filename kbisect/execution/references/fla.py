@@ -1,7 +1,7 @@
 """References for flash-linear-attention's ops and modules. A parameter that is named and not used changes no result.
 
-Each of its attention ops is one recurrence over the tokens: the state decays, takes in a key and a value, and is read
-by a query. In the delta rules, it takes in only what the key does not yet recall.
+Each of its linear attention ops is one recurrence over the tokens: the state decays, takes in a key and a value,
+and is read by a query. In the delta rules, it takes in only what the key does not yet recall.
 """
 
 import functools
@@ -112,6 +112,20 @@ def retention(
     )
 
 
+def normalised_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, normalize: bool, output_final_state: bool = False
+) -> tuple[Tensor]:
+    """Linear attention that may divide by the sum of its scores. Its final state differs between releases."""
+    output = linear_attention(q, k, v, scale=scale)[0]
+    scores = (q * k.cumsum(1)).sum(-1, keepdim=True) * (scale or q.shape[-1] ** -0.5)
+    return (output / (scores + 1e-10) if normalize else output,)
+
+
+def softmax_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    heads = (each.transpose(1, 2) for each in (q, k, v))
+    return functional.scaled_dot_product_attention(*heads, is_causal=True, scale=scale, enable_gqa=True).transpose(1, 2)
+
+
 def gated_recurrence(
     x: Tensor, g: Tensor, initial_state: Tensor | None, output_final_state: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -198,7 +212,13 @@ def fused_linear_cross_entropy(
 
 
 _RECURRENCES = dict.fromkeys(("gla", "simple_gla", "delta_rule", "gated_delta_rule", "kda"), linear_attention)
-_OPS: dict[str, Callable[..., Any]] = {**_RECURRENCES, "retention": retention, "hgrn": gated_recurrence}
+_OPS: dict[str, Callable[..., Any]] = {
+    **_RECURRENCES,
+    "retention": retention,
+    "hgrn": gated_recurrence,
+    "linear_attn": normalised_attention,
+    "attn": softmax_attention,
+}
 _MODULES: dict[str, Callable[..., Any]] = {
     "LayerNorm": layer_norm,
     "LayerNormGated": layer_norm,
