@@ -194,6 +194,13 @@ def test_the_recurrence_is_attention_with_a_decaying_mask_and_keeps_sequences_ap
     torch.testing.assert_close(packed[:, 100:], fla.linear_attention(*(each[:, 100:] for each in (q, k, v, g)))[0])
 
 
+def test_the_rotary_reference_leaves_left_padding_zero():
+    x, angles = drawn(2, 5, 1, 4), drawn(8, 2)
+    rotated = fla.rotary_embedding(x, angles.cos(), angles.sin(), False, torch.tensor([0, -2]))
+    assert not rotated[1, :2].any()
+    assert rotated[1:, 2:].equal(fla.rotary_embedding(x[1:, 2:], angles.cos(), angles.sin(), False, 0))
+
+
 def test_normalised_attention_is_a_weighted_mean_of_the_values_so_far():
     q, k, v = (drawn(2, 9, 2, 4, seed=seed).exp() for seed in range(3))
     scores = torch.einsum("bthk,bshk->bhts", q, k).tril()

@@ -234,6 +234,13 @@ def test_what_differs_by_design_is_held_equal_and_the_rest_is_searched(project):
 
 
 @pytest.mark.slow
+def test_commands_that_differ_only_by_design_were_not_compared(project):
+    result, effects = hunt(project, "--seed 1")
+    assert (result["outcome"], effects) == ("inconclusive", {"--seed 1": "weights"})
+    assert "--seed 1 could not be judged" in result["reason"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("own_count", [False, True])
 def test_the_same_samples_in_other_parts_must_give_the_same_gradients(project, own_count):
     result, effects = hunt(project, "--batch 4 --accumulate 2", {"own_count": own_count})

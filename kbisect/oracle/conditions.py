@@ -181,9 +181,10 @@ def _other_weights(expected: Observed, observed: Observed) -> Excuse | None:
     pairs = [(usual[name], own[name]) for name in usual.keys() & own.keys()]
     # Weights under other names are the same if they add up alike. Further ones may be the old ones of a fused layer.
     if own and usual.keys() - own.keys():
-        rests = ([one[name] for name in one.keys() - other.keys()] for one, other in ((usual, own), (own, usual)))
-        first, second = (tuple(sum(each[place] for each in rest) for place in range(3)) for rest in rests)
-        pairs.append((first, second))  # type: ignore[arg-type]
+        rests = [[one[name] for name in one.keys() - other.keys()] for one, other in ((usual, own), (own, usual))]
+        if set(rests[0]) != set(rests[1]):  # one side may keep two copies of a weight, as an adapter's head does
+            first, second = (tuple(sum(each[place] for each in rest) for place in range(3)) for rest in rests)
+            pairs.append((first, second))  # type: ignore[arg-type]
     return (
         None
         if all(are_same_weights(*each) for each in pairs)

@@ -183,7 +183,8 @@ def causal_convolution(
 def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, seqlen_offsets: Any) -> Tensor:
     half, places = cos.shape[-1], torch.arange(x.shape[1], device=x.device)
     places = places + torch.as_tensor(seqlen_offsets, device=x.device).view(-1, 1)
-    cos, sin = cos[places][:, :, None], sin[places][:, :, None]
+    is_token = (places >= 0)[:, :, None, None]  # left padding comes before the first position, and gives zeros
+    cos, sin = (each[places.clamp(min=0)][:, :, None] * is_token for each in (cos, sin))
     pairs = x[..., : 2 * half].unflatten(-1, (half, 2) if interleaved else (2, half))
     first, second = pairs.unbind(axis := -1 if interleaved else -2)
     rotated = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)

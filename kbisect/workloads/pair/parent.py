@@ -10,7 +10,7 @@ from kbisect import wire
 from kbisect.engine.fingerprints import digest
 from kbisect.engine.parts import Rerun, Workload, only
 from kbisect.engine.view import JournalView
-from kbisect.errors import UsageError
+from kbisect.errors import UsageError, name_some
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options
 from kbisect.model.result import Result
@@ -155,11 +155,19 @@ class CommandPair(Command):
                 f"The two layouts were not compared: {next(excuses, 'no trial with the other ranks was judged')}. Give "
                 "both the same initial weights and the same samples in each step, and turn dropout off."
             )
-        if not traits.bad_trouble:
+        if traits.bad_trouble:
+            return (
+                f"The bad command fails as it stands ({traits.bad_trouble}), but it passes once the options that are "
+                "meant to change the result are as in the good one. Give those to both commands to search the rest."
+            )
+        # Nobody installs a release in order to change the weights, the data or the settings.
+        held = self._effects(view).held & view.allowed
+        unjudged = [each.id for each in view.changes(held) if held == view.allowed or each.kind == "package"]
+        if not unjudged:
             return ""
         return (
-            f"The bad command fails as it stands ({traits.bad_trouble}), but it passes once the options that are "
-            "meant to change the result are as in the good one. Give those to both commands to search the rest."
+            f"{name_some(unjudged)} could not be judged, since the run then starts from other weights, data or "
+            "settings. Load the same weights and batches in both commands, or look for the fault in that difference."
         )
 
 
