@@ -278,3 +278,20 @@ def test_a_script_that_only_compiles_is_forked_and_still_draws_its_own_numbers(p
     assert culprits(project.json("run", "--", "python", "train.py")) == [["torch._dynamo.config.recompile_limit=9"]]
     warm = [each.number for each in project.session("train-1").history.trials.values() if not each.clean]
     assert len({project.json("show", "--trial", each)["output"].split()[0] for each in warm[:3]}) == 3
+
+
+@pytest.mark.slow
+def test_a_script_that_prepares_an_import_is_not_forked(project):
+    project.write("site-packages/eager.py", "import sys, torch\nis_prepared = 'marker' in sys.modules")
+    script = """
+        import sys, torch
+        sys.modules["marker"] = None
+        import eager
+        assert eager.is_prepared
+        torch.nn.Linear(2, 2)(torch.ones(2))
+    """
+    project.write("train.py", script)
+    project.environment["PYTHONPATH"] += f":{project.folder / 'site-packages'}"
+    result = project.json("run", "--repeat=1", "--", "python", "train.py")
+    assert result["outcome"] == "no_failure"
+    assert "each trial starts from scratch" in result["notes"][0]

@@ -234,6 +234,15 @@ def test_what_differs_by_design_is_held_equal_and_the_rest_is_searched(project):
 
 
 @pytest.mark.slow
+def test_a_mix_that_is_wrong_is_not_blamed_if_the_bad_command_is_right(project):
+    write(project)
+    project.write("train.py", TRAIN.replace("/ count)", "/ count * (1 + (given.rank != len(given.name))))"))
+    good = "python train.py --config a.json --adapter"
+    result = project.json("run", "--repeat=1", "--good", good, "--", *good.split(), "--rank=1", "--name=b")
+    assert result["outcome"] == "no_failure"
+
+
+@pytest.mark.slow
 def test_commands_that_differ_only_by_design_were_not_compared(project):
     result, effects = hunt(project, "--seed 1")
     assert (result["outcome"], effects) == ("inconclusive", {"--seed 1": "weights"})

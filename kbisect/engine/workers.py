@@ -285,6 +285,14 @@ def _compute(workers: Workers, job: Job[Any], is_optional: bool, is_crowded: boo
         workers.status("Computing the reference" + (f" for {Path(subject).stem}" if subject and not job.at else ""))
     reference = ComputeReference(subject=subject, sizes=sizes, focus=focus, replay=replay)
     task = yield from workers.attempts(reference, limit, refusal_is_fatal=is_main and not is_optional)
+    if task.verdict and is_main and workers.workload.starts_interpreter and (runner := workers.load()).warms_up:
+        # A script may prepare something before it imports a library, and a template has imported that without it.
+        runner.warms_up = False
+        runner.discard(job.reference)
+        task = yield from workers.attempts(reference, limit, refusal_is_fatal=not is_optional)
+        runner.warms_up = bool(task.verdict)
+        if not task.verdict:
+            workers.note("The script fails if its libraries are imported ahead, so each trial starts from scratch.")
     if task.verdict:
         return task
     if task.reply != "cpu":

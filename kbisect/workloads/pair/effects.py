@@ -119,6 +119,11 @@ class PairSearch:
         if effects.need:
             unknown = (1 << problem.size) - 1 & ~problem.excluded & ~problem.pinned & ~sum(effects.of)
             return Plan(effects.need.request, activity=_ACTIVITY, expected=unknown.bit_count() + 8, suspects=unknown)
+        ends = (problem.pinned, (1 << problem.size) - 1 & ~problem.excluded | problem.pinned)
+        outcomes = {seen.outcome for seen in observations if seen.on == ends[1]}
+        if outcomes == {PASS} and not effects.held:
+            # The bad command is right. A mix that is wrong, such as two releases that do not suit, is neither command.
+            return self._searched([seen for seen in observations if seen.on in ends or seen.outcome == PASS], effects)
         plan = self._searched(observations, effects)
         for pair in (each for each in effects.splits if not plan.request and effects.fails(each)):
             own = self._as_one(observations, pair)
