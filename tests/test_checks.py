@@ -223,6 +223,13 @@ def op_checked(name, *args, kind=TorchOp, **kwargs):
     return (checks := KernelChecks(call, CRITERIA)).run_all(), checks
 
 
+def test_an_op_is_not_blamed_for_the_overflow_of_huge_inputs():
+    op = TorchOp("torch.matmul", is_opaque=False)
+    for scale, is_checked in ((1.0, True), (1e30, False)):
+        args = (drawn(4, 4) * scale,) * 2
+        assert bool(op.made_fit(Call.met(op, op, args, {}, has_backward=True), op(*args))) == is_checked
+
+
 @pytest.mark.parametrize("dtype", [*TYPES, torch.float16])
 def test_torchs_own_ops_agree_with_float64(dtype):
     def x(*shape):

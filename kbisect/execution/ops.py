@@ -16,6 +16,7 @@ from kbisect.execution.kernels import Kernel
 from kbisect.instrument import internals
 from kbisect.model.trial import Check
 from kbisect.oracle import limits
+from kbisect.oracle.layouts import is_strided
 from kbisect.oracle.leaves import map_tensors
 from kbisect.oracle.tolerance import PRECISIONS, roundoff
 
@@ -26,6 +27,7 @@ _NORMS = "layer_norm rms_norm group_norm batch_norm instance_norm softmax log_so
 _REDUCTIONS = "sum mean var std logsumexp cumsum linalg_vector_norm"
 _NAMES = f"{ATTENTION} {_PRODUCTS} {_CONVOLUTIONS} {_NORMS} {_REDUCTIONS}".split()
 _ATEN_NAMES = {"cross_entropy": "cross_entropy_loss"}
+_LARGEST_FACTOR = torch.finfo(torch.float32).max ** 0.5
 _HOMES = {"torch.nn.functional": functional, "torch": torch, "torch.Tensor": torch.Tensor, "torch.linalg": torch.linalg}
 _ATTENTION_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
@@ -59,6 +61,10 @@ class TorchOp(Kernel):
             return None
         sizes = [each.numel() for each in (output, *call.tensors.values())]
         if output.dtype == torch.float64 or output.is_meta or not min(sizes) or max(sizes) > limits.OP_ELEMENTS:
+            return None
+        # Products of such numbers overflow by rights, where float64's do not. Masks are negative, and so do not count.
+        floats = (each for each in call.tensors.values() if is_strided(each) and each.is_floating_point())
+        if any(each.detach().float().amax() > _LARGEST_FACTOR for each in floats):
             return None
         call = replace(call, rounding=_rounding(self.function, output))
         return _attention_call(self, call, output) if self.function.endswith(ATTENTION) else call
