@@ -122,8 +122,10 @@ def normalised_attention(
 
 
 def softmax_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-    heads = (each.transpose(1, 2) for each in (q, k, v))
-    return functional.scaled_dot_product_attention(*heads, is_causal=True, scale=scale, enable_gqa=True).transpose(1, 2)
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True).transpose(
+        1, 2
+    )
 
 
 def gated_recurrence(
