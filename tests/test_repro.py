@@ -81,6 +81,21 @@ def test_an_excerpt_holds_what_a_kernel_needs_and_no_more(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    "opening",
+    ["LOG = open('log.txt', 'w')", "class LOG: file = open('log.txt', 'w')", "def LOG(to=open('log.txt', 'w')): ..."],
+)
+def test_no_call_is_copied_out_of_a_script(folder, opening):
+    (path := folder / "train.py").write_text(f"{opening}\n\ndef fast(x):\n    return LOG and x * 2\n")
+    exec(compile(path.read_text(), path, "exec"), script := {})
+    (log := folder / "log.txt").write_text("kept")
+    call = Call(torch.nn.functional.silu, script["fast"], None, (torch.ones(4),), {})
+    signature = call.judge(Criteria()).signature
+    assert (list(plain_scripts(call, Criteria(), signature, is_script=True)), log.read_text()) == ([], "kept")
+    path.write_text(path.read_text().replace("open('log.txt', 'w')", "1"))
+    assert list(plain_scripts(call, Criteria(), signature, is_script=True))
+
+
 def exit_code_of(text, monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     try:

@@ -92,7 +92,8 @@ class _Writer(SourceWriter):
         original = "module" if call.module is not None else self.name_of(call.original)
         if self.rebuilds or self.local_imports:
             raise InexpressibleError
-        copy = excerpt(self.file, self.copied)
+        # The copy runs outside the private view of the files, and a script's own calls may open those or read argv.
+        copy = excerpt(self.file, self.copied, may_call=not is_script)
         if copy.names & {*_TAKEN - {"torch", "sys"}, "source", "kept", *self.variables.values()}:
             raise InexpressibleError
         imports = list({*self.imports, *copy.imports})

@@ -162,9 +162,12 @@ class Excerpt(NamedTuple):
     names: set[str]
 
 
-def excerpt(file: str, wanted: set[str]) -> Excerpt:
-    """Returns the imports and definitions of a file that these names need."""
-    # It raises where they lean on another file of the user's, or on what the file does as it runs.
+def excerpt(file: str, wanted: set[str], may_call: bool = True) -> Excerpt:
+    """Returns the imports and definitions of a file that these names need.
+
+    It raises where they lean on another file of the user's, or on what the file does as it runs. Without `may_call`,
+    that includes any value that a call gives.
+    """
     text = importlib.util.decode_source(Path(file).read_bytes())
     statements, lines = ast.parse(text).body, text.split("\n")
     names, waiting, taken, imports = set[str](), set(wanted), set[int](), []
@@ -176,6 +179,8 @@ def excerpt(file: str, wanted: set[str]) -> Excerpt:
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 imports.append(_import_of(name, statement))
             elif isinstance(statement, ast.FunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign):
+                if not may_call and _makes_a_call(statement):
+                    raise InexpressibleError
                 taken.add(place)
                 waiting |= _read_by(statement) - names
             else:
@@ -184,6 +189,13 @@ def excerpt(file: str, wanted: set[str]) -> Excerpt:
     if wanted - bound or any(name in bound and hasattr(builtins, name) for name in wanted):
         raise InexpressibleError
     return Excerpt(imports, [_text_of(statements[place], lines) for place in sorted(taken)], names & bound)
+
+
+def _makes_a_call(node: ast.AST) -> bool:
+    """Tells whether running a definition calls anything other than its decorators."""
+    if isinstance(node, ast.FunctionDef | ast.Lambda):
+        return _makes_a_call(node.args)
+    return isinstance(node, ast.Call) or any(map(_makes_a_call, ast.iter_child_nodes(node)))
 
 
 def _text_of(statement: ast.stmt, lines: list[str]) -> str:
