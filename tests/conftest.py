@@ -1,3 +1,6 @@
+import os
+import sys
+
 import pytest
 from scripted import ScriptedRunner
 from support import Project, ScriptedProject
@@ -10,6 +13,7 @@ from kbisect.process.gpus import visible_gpus
 def folder(tmp_path, monkeypatch):
     """An empty working folder, which is also the current one."""
     monkeypatch.delenv("KBISECT_SESSIONS", raising=False)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # as if its environment were active
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

@@ -46,7 +46,8 @@ class Timeouts:
         if self.chosen or self._slowest is None:
             limit = trial_limit(self.chosen)
         else:
-            seconds = max(_LEAST, _TIMES_SLOWEST * self._slowest) * (_RETRY_FACTOR if on in self._hurried else 1)
+            slowest = max(self._slowest, self._view.traits.discovery_seconds)
+            seconds = max(_LEAST, _TIMES_SLOWEST * slowest) * (_RETRY_FACTOR if on in self._hurried else 1)
             limit = Limit(seconds, _FIRST_RUN, _COLD_COMPILE)
         limit.seconds *= job.slowdown
         return limit

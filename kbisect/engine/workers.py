@@ -204,7 +204,10 @@ class Workers:
             doing = "Loading the hunt" if described.phase == "load" else "Building the model"
             raise UsageError(f"{doing} failed: {verdict.detail}{place}\nMend that and run again.")
         assert described.reply is not None
-        self._save(self.workload.described(described.reply))
+        description = self.workload.described(described.reply)
+        if discovery and task.verdict and task.verdict.status != Status.TIMEOUT:
+            description.traits.value.discovery_seconds = task.seconds
+        self._save(description)
         runner.spec = replace(runner.spec, traits=wire.Tagged(self.view.traits))
         runner.warms_up = self.view.traits.warms_up
 

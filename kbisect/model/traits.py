@@ -15,6 +15,7 @@ class Traits:
     may_lack_reference: bool = False  # if none can be had, they are still judged by how they end
     # Which trial the run that listed the changes counts as: all, baseline, discovery (a side trial), or none at all.
     discovery_counts_as: str = "all"
+    discovery_seconds: float = 0.0  # that run began in a new interpreter, as some trials still do where most are warm
     calibrates: bool = False
     timeout: float | None = None
     atol: float | None = None

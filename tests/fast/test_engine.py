@@ -4,6 +4,9 @@ import pytest
 from support import culprits
 
 from kbisect import Status
+from kbisect.engine.fingerprints import Fingerprinter
+from kbisect.model.options import Options
+from kbisect.process.messages import Imported, Interpreter
 
 
 def test_a_derived_timeout_is_retried_with_more_time(scripted):
@@ -13,6 +16,22 @@ def test_a_derived_timeout_is_retried_with_more_time(scripted):
     assert (hurried.verdict.status, retried.verdict.status) == (Status.TIMEOUT, Status.PASS)
     assert hurried.set_aside
     assert retried.timeout > hurried.timeout
+
+
+def test_a_trial_that_starts_anew_among_warm_ones_gets_the_time_of_the_first_run(scripted):
+    scripted.hunt("changes, traits = toggles(1), Traits(discovery_seconds=40)\ndef trial(on): yield 0.1 + 40 * len(on)")
+    assert scripted.json("run", "hunt.py", "--repeat", 1)["outcome"] == "no_failure"
+    assert {trial.verdict.status for trial in scripted.trials()} == {Status.PASS}
+
+
+def test_a_command_with_another_python_has_the_versions_of_its_own_packages(folder):
+    (described := folder / "site-packages/pytest-1.0.dist-info").mkdir(parents=True)
+    (described / "METADATA").write_text("Name: pytest\nVersion: 1.0\n")
+    fingerprinter = Fingerprinter(folder, Options(), {})
+    fingerprinter.saw(Imported(modules=["pytest", "pluggy"]))
+    fingerprinter.saw(Imported(interpreter=Interpreter("3.11", [str(described.parent)])))
+    assert fingerprinter.loaded["packages"] == {"pytest": "1.0"}
+    assert fingerprinter.differences(fingerprinter.loaded) == []
 
 
 def test_jobs_overlap_and_a_failure_under_load_is_rechecked_alone(scripted):
