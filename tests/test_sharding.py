@@ -7,6 +7,7 @@ import torch
 from support import ROOT, culprits, variants
 
 from kbisect.model.ranks import RankWeights, Replica, drift, output_of, ranks_in_output
+from kbisect.oracle.parallel import renamings
 from kbisect.oracle.shards import Shard, joined
 
 SCRIPT = ["python", "sharded.py"]
@@ -43,6 +44,20 @@ def test_terms_add_up_to_the_whole():
     terms = {0: torch.ones(3), 1: torch.arange(3.0)}
     assert joined(terms, dict.fromkeys(terms, Shard((3,), terms=(0, 1)))).tolist() == [1, 2, 3]
     assert joined(terms, dict.fromkeys(terms, Shard((3,), terms=(0, 1), is_mean=True))).tolist() == [0.5, 1, 1.5]
+
+
+def test_weights_under_other_names_are_known_by_their_values_and_never_guessed():
+    ones, up, head = (8, 8.0, 8.0), (64, 0.3, 5.0), (64, -2.0, 5.0)
+    usual = {"0.norm.weight": ones, "1.norm.weight": ones, "0.up.weight": up, "parameter 0": head}
+    own = {"model.0.norm.weight": ones, "model.1.norm.weight": ones, "0.up.weight": up, "head.weight": head}
+    assert renamings(own, usual) == {
+        "model.0.norm.weight": "0.norm.weight",
+        "model.1.norm.weight": "1.norm.weight",
+        "head.weight": "parameter 0",
+    }
+    assert renamings({"a.gain": ones, "b.gain": ones}, usual) == {}
+    assert renamings({"a.up.weight": up, "b.up.weight": up}, usual) == {}
+    assert renamings({"model.0.up.weight": (64, 1.3, 5.0)}, usual) == {}
 
 
 def two_ranks(drifting, kept, peers=(), losses=(1.0, 2.0), collectives=("allreduce",), heals=False):
@@ -94,7 +109,7 @@ def test_a_kernel_that_is_wrong_on_one_rank_gets_that_rank_and_a_repro_with_no_l
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", variants(["2d", "fsdp1", "fsdp1-orig", "sp", "no_sync", "zero1"], ["2d"]))
+@pytest.mark.parametrize("mode", variants(["2d", "fsdp1", "fsdp1-orig", "sp", "no_sync", "zero1", "held"], ["2d"]))
 def test_each_right_layout_agrees_with_one_process(job, mode):
     result = against_one_process(job, f"--mode={mode}", ranks=4 if mode == "2d" else 2, variables=["CLIP=1"])
     assert (result["outcome"], result["differences"][0]["effect"]) == ("no_failure", "rounding")
@@ -103,13 +118,14 @@ def test_each_right_layout_agrees_with_one_process(job, mode):
 
 FAULTS = {
     "unreduced": ("--mode=by-hand-tp --fault=unreduced", "wrong_result", ("forward", "2")),
+    "bypassed": ("--mode=held --fault=bypassed", "wrong_gradient", ("backward", "0.3")),
     "sum": ("--mode=by-hand --fault=sum", "wrong_gradient", ("backward", "3")),
     "local-norm": ("--mode=fsdp1 --fault=local-norm", "wrong_gradient", ("backward", "3")),
 }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", variants(FAULTS, ["unreduced", "local-norm"]))
+@pytest.mark.parametrize("fault", variants(FAULTS, ["unreduced", "bypassed", "local-norm"]))
 def test_a_faulty_layout_is_found_against_one_process(job, fault):
     words, status, place = FAULTS[fault]
     variables = ["CLIP=1"] if fault == "local-norm" else []

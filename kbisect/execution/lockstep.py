@@ -79,6 +79,7 @@ class Lockstep:
         self._prefixes = (f"model {number}: " if number > 1 else "" for number in itertools.count(1))
         self._summed = weakref.WeakSet[torch.nn.Module]()  # those whose initial weights have been noted
         self._printed: set[str] = set()
+        self._usual_names: dict[str, str] = {}  # the reference's, for weights that have others in this run
         self._met: set[str] = set()  # the weights whose gradients a backward pass has made
         self._has_met_optimizers = False  # in this step
         self._types: set[torch.dtype] = set()
@@ -190,6 +191,10 @@ class Lockstep:
         """Meets the run's last update, if that is still due."""
         if self._stepped or (self._has_gradients and self.head.is_at(UPDATE)):
             self._update()
+
+    def own_name(self, weight: str) -> str:
+        """Returns what this run's models call a weight that goes by the reference's name."""
+        return next((own for own, usual in self._usual_names.items() if usual == weight), weight)
 
     def detach(self) -> None:
         """Lets the run go on by itself."""
@@ -428,10 +433,9 @@ class Lockstep:
             return
         self._has_met_optimizers = True
         with self.oracle():
-            weights = self._weights
-            groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-            ids = {id(each) for group in groups for each in group["params"]}
-            held = {name: each for name, each in weights.items() if id(each) in ids}
+            if self.wrappers is not None and not self.counts["updates"]:
+                self._take_names(self.head.usual_names(own_parts(self._optimised)))
+            weights, held = self._weights, self._optimised
             gradients = {name: each.grad for name, each in held.items() if each.grad is not None}
             # ZeRO moves the gradients into flat weights of the optimizer's own, which no backward pass reaches.
             if flat := {name: gradients[name] for name in gradients.keys() - self._met if name.startswith(_LOOSE)}:
@@ -450,6 +454,12 @@ class Lockstep:
             if reference := self.head.before_update(observed):
                 for name, values in reference.observed.gradients.items():
                     observed.gradients[name].copy_(values)
+
+    def _take_names(self, names: dict[str, str]) -> None:
+        """Calls weights by the reference's names from now on. One that had such a name takes a name that is freed."""
+        taken, freed = set(names.values()) - names.keys(), names.keys() - set(names.values())
+        self._usual_names = names = names | dict(zip(sorted(taken), sorted(freed), strict=True))
+        self._printed, self._met = ({names.get(name, name) for name in each} for each in (self._printed, self._met))
 
     def _note_settings(self, optimizer: torch.optim.Optimizer) -> None:
         self._noted_after = self.counts["backwards"]
@@ -542,7 +552,14 @@ class Lockstep:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         optimised = (each for group in groups for each in group["params"])
         others = {id(each): each for each in optimised if id(each) not in known and each.requires_grad}
-        return dict(named) | {f"{_LOOSE}{number}": each for number, each in enumerate(others.values())}
+        named += [(f"{_LOOSE}{number}", each) for number, each in enumerate(others.values())]
+        return {self._usual_names.get(name, name): each for name, each in named}
+
+    @property
+    def _optimised(self) -> Weights:
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        ids = {id(each) for group in groups for each in group["params"]}
+        return {name: each for name, each in self._weights.items() if id(each) in ids}
 
     @contextmanager
     def oracle(self) -> Iterator[None]:

@@ -84,7 +84,7 @@ class ModuleWatch:
 
     def owner_of(self, weight: str) -> ModuleCall:
         """Returns the call of the nearest module round a weight, since a fused kernel uses its parts' weights."""
-        site = weight
+        site = self.lockstep.own_name(weight)
         while site := site.rpartition(".")[0]:
             if site in self.calls:
                 return self.calls[site]

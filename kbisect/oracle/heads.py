@@ -60,6 +60,10 @@ class TapeHead:
         """Takes in the weights and the gradients that optimizers are about to get, and returns any to give instead."""
         return None
 
+    def usual_names(self, weights: Leaves) -> dict[str, str]:
+        """Returns the reference's name for each of these initial weights that goes by another one in this run."""
+        return {}
+
     def is_at(self, kind: EventKind) -> bool:
         return False
 
@@ -412,7 +416,7 @@ class Judge(Player):
 
     def lose_step(self, unmatched: list[str]) -> None:
         reason = (
-            f"Its first step is right, but with a change on the model has no weight like {name_some(unmatched)}. "
+            f"Its first step is right, but with a change on the model trains no weight like {name_some(unmatched)}. "
             "So later steps cannot start from the reference's weights. Judge one step, with backward=True."
         )
         self.part(self._excuse_for(CALL) or Verdict(Status.INVALID, reason, "invalid: other weights"))

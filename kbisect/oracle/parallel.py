@@ -7,6 +7,7 @@ its whole gradients and weights must agree. Ranks tell each other what they had 
 import math
 import time
 from dataclasses import dataclass, replace
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -123,6 +124,13 @@ class LayoutJudge(Judge):
         elif self._shards:
             return self._meet_update(observed)
         return None
+
+    def usual_names(self, weights: Leaves) -> dict[str, str]:
+        if not (sources := self._before_update(0)):
+            return {}
+        usual = sources[self.layout.rank % len(sources)].observed
+        optimised = {name: sums for name, sums in usual.weights.items() if GRADIENT + name in usual.gradients}
+        return renamings({name: (each.numel(), *sums_of(each)) for name, each in weights.items()}, optimised)
 
     def before_update(self, observed: Observed) -> Reference | None:
         if not (self.is_on_the_tape and self._events(self.tape, UPDATE)):
@@ -248,7 +256,7 @@ class LayoutJudge(Judge):
         )
         own = _totals([each for share in shares for each in share.weights])
         if lacking := [name for name in expected if own.get(name, (None,))[:2] != expected[name][:2]]:
-            detail = f"no optimizer has weights that make up the reference's {name_some(lacking)}, by name and shape"
+            detail = f"no optimizer has weights that make up the reference's {name_some(lacking)}, by name or value"
             self.part(self._excuse_for(CALL) or Verdict(Status.INVALID, detail, "invalid: other weights"))
             return False
         if not all(are_same_weights(own[name][1:], each[1:]) for name, each in expected.items()):
@@ -322,6 +330,21 @@ class LayoutJudge(Judge):
         self._judge_evaluation()
         self._updates, self._samples, self._wrong_call, self._shards = self._updates + 1, [], None, {}
         return reference if self.is_on_the_tape else None
+
+
+def renamings(own: dict[str, Sums], usual: dict[str, Sums]) -> dict[str, str]:
+    """Returns the usual name of each weight that has another one, as inside a wrapper that only one side calls.
+
+    Its values tell which it is. Among weights that begin equal, such as norms, the ends of their names do.
+    """
+    kept = {name for name in own.keys() & usual.keys() if are_same_weights(own[name], usual[name])}
+    names = {}
+    for name in own.keys() - kept:
+        alike = (other for other in usual.keys() - kept if are_same_weights(own[name], usual[other]))
+        shared = {other: len(commonprefix([name[::-1], other[::-1]])) for other in alike}  # noqa: RUF071
+        if len(best := [other for other in shared if shared[other] == max(shared.values())]) == 1:
+            names[name] = best[0]
+    return names if len({names.get(name, name) for name in own}) == len(own) else {}
 
 
 def _places(shards: dict[str, Shard]) -> dict[str, object]:

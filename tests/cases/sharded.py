@@ -71,6 +71,9 @@ def laid_out(model):
     blocks = list(model[1:3])
     if mode in ("ddp", "no_sync", "zero1"):
         return nn.parallel.DistributedDataParallel(model)
+    if mode == "held":  # by another module, as a loss may hold its model. The weights then have other names
+        wrapper = nn.parallel.DistributedDataParallel(model)
+        return nn.Sequential(model if fault == "bypassed" else wrapper)
     if mode in ("fsdp1", "fsdp1-orig"):
         from torch.distributed.fsdp import FullyShardedDataParallel, wrap
 
