@@ -303,7 +303,7 @@ async def test_the_app_takes_both_commands_and_shows_each_value_and_effect(proje
             "g", *keys_for("python train.py --config a.json"), "enter", *["backspace"] * 6, *"b.json", "enter"
         )
         await user.press("a")
-        await user.see("NO FAILURE", "Keys, good→bad", "b.json", "lr 0.01→0.02", "settings")
+        await user.see("INCONCLUSIVE", "Keys, good→bad", "b.json", "lr 0.01→0.02", "settings")
 
 
 def keys_for(text):
