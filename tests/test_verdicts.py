@@ -155,7 +155,7 @@ def test_of_two_dropouts_with_their_own_masks_the_wrong_one_is_found(project, co
         """,
     )
     assert culprits(result) == [["drop@2"]]
-    assert "the share of zeros is 0." in result["findings"][0]["detail"]
+    assert "the share of elements that are dropped is 0." in result["findings"][0]["detail"]
 
 
 def test_a_write_that_nothing_reads_is_right_and_one_to_a_shared_gradient_is_not(project):
