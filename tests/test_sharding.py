@@ -55,6 +55,8 @@ def test_weights_under_other_names_are_known_by_their_values_and_never_guessed()
         "model.1.norm.weight": "1.norm.weight",
         "head.weight": "parameter 0",
     }
+    last = renamings({"model.norm.weight": ones}, {"norm.weight": ones, "0.layernorm.weight": ones})
+    assert last == {"model.norm.weight": "norm.weight"}
     assert renamings({"a.gain": ones, "b.gain": ones}, usual) == {}
     assert renamings({"a.up.weight": up, "b.up.weight": up}, usual) == {}
     assert renamings({"model.0.up.weight": (64, 1.3, 5.0)}, usual) == {}

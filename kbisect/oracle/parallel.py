@@ -341,10 +341,14 @@ def renamings(own: dict[str, Sums], usual: dict[str, Sums]) -> dict[str, str]:
     names = {}
     for name in own.keys() - kept:
         alike = (other for other in usual.keys() - kept if are_same_weights(own[name], usual[other]))
-        shared = {other: len(commonprefix([name[::-1], other[::-1]])) for other in alike}  # noqa: RUF071
+        shared = {other: len(commonprefix([_from_the_end(name), _from_the_end(other)])) for other in alike}  # noqa: RUF071
         if len(best := [other for other in shared if shared[other] == max(shared.values())]) == 1:
             names[name] = best[0]
     return names if len({names.get(name, name) for name in own}) == len(own) else {}
+
+
+def _from_the_end(name: str) -> list[str]:
+    return name.rpartition(": ")[2].split(".")[::-1]
 
 
 def _places(shards: dict[str, Shard]) -> dict[str, object]:
