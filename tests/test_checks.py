@@ -174,6 +174,29 @@ def test_an_entry_of_the_table_gets_its_arguments_by_name_and_refuses_others(dty
     assert (held, "does not cover the argument novelty" in verdict.detail) == ("properties", True)
 
 
+def test_a_reference_for_a_kernel_of_the_same_name_and_other_arguments_judges_nothing():
+    def doubled(X):
+        return 2 * X
+
+    reference = TableReference(reference_table()["liger_kernel.LigerRMSNormFunction"], inspect.signature(doubled))
+    held, verdict, _ = checked(Kernel(doubled, reference=reference), drawn(9, 32))
+    assert (held, verdict.status, "a kernel that has the argument W" in verdict.detail) == ("properties", "pass", True)
+
+
+@pytest.mark.parametrize("beta", [0, 0.3, 1])
+def test_the_distillation_reference_leaves_out_tokens_with_no_label(beta):
+    distillation = reference_table()["liger_kernel.LigerFusedLinearJSDFunction"]
+    student, teacher, head = drawn(6, 4), drawn(6, 4, seed=1), drawn(5, 4, seed=2)
+    labels = torch.tensor([0, 4, 2, 1, -100, -100])
+
+    def loss(count, teacher=teacher):
+        return distillation(student[:count], head, teacher[:count], head, labels[:count], 0.5, 0.5, beta, -100, 2.0)
+
+    hard = torch.nn.functional.cross_entropy(student @ head.T, labels)
+    torch.testing.assert_close((loss(6), loss(6, teacher=student)), (loss(4), hard / 2))
+    assert loss(6) > hard / 2
+
+
 def test_a_package_adds_to_the_table_by_an_entry_point(tmp_path, monkeypatch):
     (tmp_path / "our_references.py").write_text("TABLE = {'ours.Scan': abs}")
     (info := tmp_path / "ours-1.dist-info").mkdir()

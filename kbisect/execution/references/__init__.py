@@ -61,6 +61,8 @@ class TableReference:
             default = parameters[name].default if name in parameters else None
             if isinstance(given[name], torch.Tensor) or given[name] != default:
                 raise NotImplementedError(f"its reference does not cover the argument {name}")
+        if lacking := [name for name, each in named.items() if each.default is each.empty and name not in given]:
+            raise NotImplementedError(f"its reference is for a kernel that has the argument {lacking[0]}")
         return {name: each for name, each in given.items() if name in named}
 
 

@@ -1,5 +1,6 @@
 """References for Liger's autograd functions. A parameter that is named and not used changes no result."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -121,6 +122,40 @@ def kl_divergence(y_pred: Tensor, y_true: Tensor, reduction: str, log_target: bo
     return {"none": terms, "sum": terms.sum(), "mean": terms.mean(), "batchmean": terms.sum() / len(terms)}[reduction]
 
 
+def distillation(
+    student_input: Tensor,
+    student_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    true_labels: Tensor,
+    weight_hard_loss: float,
+    weight_soft_loss: float,
+    beta: float,
+    ignore_index: int,
+    temperature: float,
+    student_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    compiled: bool = False,
+    chunk_size: int = 0,
+) -> Tensor:
+    """Cross entropy and the generalised Jensen-Shannon divergence, averaged over the tokens that have a label."""
+    logits = functional.linear(student_input, student_weight, student_bias)
+    taught = functional.linear(teacher_input, teacher_weight, teacher_bias).detach()
+    student, teacher = ((each / temperature).log_softmax(-1) for each in (logits, taught))
+
+    def divergence(of: Tensor, to: Tensor) -> Tensor:
+        return (of.exp() * (of - to)).sum(-1)
+
+    if beta in (0, 1):
+        soft = divergence(student, teacher) if beta else divergence(teacher, student)
+    else:
+        mixed = torch.logaddexp(teacher + math.log(beta), student + math.log(1 - beta))
+        soft = beta * divergence(teacher, mixed) + (1 - beta) * divergence(student, mixed)
+    hard = functional.cross_entropy(logits, true_labels, ignore_index=ignore_index, reduction="none")
+    has_label = true_labels != ignore_index
+    return (weight_hard_loss * hard + weight_soft_loss * soft)[has_label].sum() / has_label.sum().clamp(min=1)
+
+
 def total_variation(p: Tensor, q: Tensor, reduction: str) -> Tensor:
     terms = (p - q.detach()).abs() / 2
     return {"none": terms, "sum": terms.sum(), "mean": terms.mean(), "batchmean": terms.sum() / len(terms)}[reduction]
@@ -143,6 +178,7 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "Rope": rope,
     "CrossEntropy": cross_entropy,
     "FusedLinearCrossEntropy": fused_linear_cross_entropy,
+    "FusedLinearJSD": distillation,
     "KLDivLoss": kl_divergence,
     "TVDLoss": total_variation,
 }
