@@ -103,7 +103,8 @@ class Fingerprinter:
             is_first = "interpreter" not in self.loaded
             self.loaded["interpreter"] = {"version": python.version, "path": os.pathsep.join(python.path)}
             if is_first:  # the versions so far are those of kbisect's own environment
-                versions = {name: _libraries(self.loaded).version(name) for name in self.loaded["packages"]}
+                libraries = _libraries(self.loaded)
+                versions = {name: libraries.version(name) for name in self.loaded["packages"]}
                 self.loaded["packages"] = {name: version for name, version in versions.items() if version}
         if imported.modules:
             libraries = _libraries(self.loaded)

@@ -434,8 +434,9 @@ class Lockstep:
         self._has_met_optimizers = True
         with self.oracle():
             if self.wrappers is not None and not self.counts["updates"]:
-                self._take_names(self.head.usual_names(own_parts(self._optimised)))
-            weights, held = self._weights, self._optimised
+                self._take_names(self.head.usual_names(own_parts(self._optimised(self._weights))))
+            weights = self._weights
+            held = self._optimised(weights)
             gradients = {name: each.grad for name, each in held.items() if each.grad is not None}
             # ZeRO moves the gradients into flat weights of the optimizer's own, which no backward pass reaches.
             if flat := {name: gradients[name] for name in gradients.keys() - self._met if name.startswith(_LOOSE)}:
@@ -555,11 +556,10 @@ class Lockstep:
         named += [(f"{_LOOSE}{number}", each) for number, each in enumerate(others.values())]
         return {self._usual_names.get(name, name): each for name, each in named}
 
-    @property
-    def _optimised(self) -> Weights:
+    def _optimised(self, weights: Weights) -> Weights:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         ids = {id(each) for group in groups for each in group["params"]}
-        return {name: each for name, each in self._weights.items() if id(each) in ids}
+        return {name: each for name, each in weights.items() if id(each) in ids}
 
     @contextmanager
     def oracle(self) -> Iterator[None]:

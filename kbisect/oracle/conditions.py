@@ -67,7 +67,7 @@ def weight_sums(model: torch.nn.Module) -> dict[str, tuple[int, float, float]]:
         # Two shards of one size are the same part of a weight only if it is dealt out alike.
         dealt = f" {weight.device_mesh.shape} {weight.placements}" if is_sharded(weight) else ""  # type: ignore[attr-defined]
         if is_strided(own) and own.is_floating_point() and not own.is_meta and own.untyped_storage().nbytes():
-            sums[uncompiled_name(name) + dealt] = (own.numel(), *sums_of(own))
+            sums[uncompiled_name(name) + dealt] = count_and_sums(own)
     return sums
 
 
@@ -109,6 +109,11 @@ def are_same_samples(first: list[Samples], second: list[Samples]) -> bool:
 
 def sums_of(tensor: torch.Tensor) -> tuple[float, float]:
     return float(tensor.sum(dtype=torch.float64)), float(torch.linalg.vector_norm(tensor.float())) ** 2
+
+
+def count_and_sums(weight: torch.Tensor) -> tuple[int, float, float]:
+    """Returns what `are_same_weights` knows a weight by."""
+    return weight.numel(), *sums_of(weight)
 
 
 def _are_same_sums(first: Sequence[float], second: Sequence[float]) -> bool:

@@ -16,7 +16,7 @@ from kbisect.model.divergence import TraceMode
 from kbisect.model.trial import BY_DESIGN, OTHER_DRAWS, UNMET, Effect, Status, Steps, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.choices import Choice
-from kbisect.oracle.conditions import Conditions, sums_of
+from kbisect.oracle.conditions import Conditions, count_and_sums
 from kbisect.oracle.finiteness import FinitenessCheck
 from kbisect.oracle.leaves import Leaves, Observed, narrowest
 from kbisect.oracle.reference import Reference
@@ -136,7 +136,7 @@ class Recorder(TapeHead):
         size = sum(each.nbytes for each in observed.gradients.values())
         if size <= self._room or not step:
             self._room -= size
-            sums = {} if step else {name: (each.numel(), *sums_of(each)) for name, each in observed.results.items()}
+            sums = {} if step else {name: count_and_sums(each) for name, each in observed.results.items()}
             kept = dataclasses.replace(observed, results={}, weights=sums)
             self.tape.add(TapeEvent(NAMED), kept, BEFORE_UPDATE.format(step))
         return None

@@ -17,7 +17,7 @@ from kbisect.errors import name_some
 from kbisect.model.ranks import RankWeights, Replica
 from kbisect.model.trial import UNMET, Effect, Status, Verdict
 from kbisect.oracle import limits
-from kbisect.oracle.conditions import NORM, SPREAD, Excuse, Samples, are_same_samples, are_same_weights, sums_of
+from kbisect.oracle.conditions import NORM, SPREAD, Excuse, Samples, are_same_samples, are_same_weights, count_and_sums
 from kbisect.oracle.heads import Judge, TapeHead, is_same_batch
 from kbisect.oracle.leaves import GRADIENT, LOSS, UPDATED, Leaves, Observed, flat, map_tensors
 from kbisect.oracle.reference import Reference
@@ -130,7 +130,7 @@ class LayoutJudge(Judge):
             return {}
         usual = sources[self.layout.rank % len(sources)].observed
         optimised = {name: sums for name, sums in usual.weights.items() if GRADIENT + name in usual.gradients}
-        return renamings({name: (each.numel(), *sums_of(each)) for name, each in weights.items()}, optimised)
+        return renamings({name: count_and_sums(each) for name, each in weights.items()}, optimised)
 
     def before_update(self, observed: Observed) -> Reference | None:
         if not (self.is_on_the_tape and self._events(self.tape, UPDATE)):
@@ -235,7 +235,7 @@ class LayoutJudge(Judge):
         weights = {} if self._updates else {name: observed.results[name] for name in self._shards}
         own = _Share(
             self._samples,
-            [(name, self._shards[name], (each.numel(), *sums_of(each))) for name, each in weights.items()],
+            [(name, self._shards[name], count_and_sums(each)) for name, each in weights.items()],
             {name: observed.gradients[GRADIENT + name].cpu() for name, each in self._shards.items() if each.terms},
         )
         if (shares := self.layout.exchange(f"step-{self._updates}", own)) is None:
@@ -338,11 +338,12 @@ def renamings(own: dict[str, Sums], usual: dict[str, Sums]) -> dict[str, str]:
     Its values tell which it is. Among weights that begin equal, such as norms, the ends of their names do.
     """
     kept = {name for name in own.keys() & usual.keys() if are_same_weights(own[name], usual[name])}
-    names = {}
+    free, names = usual.keys() - kept, {}
     for name in own.keys() - kept:
-        alike = (other for other in usual.keys() - kept if are_same_weights(own[name], usual[other]))
+        alike = (other for other in free if are_same_weights(own[name], usual[other]))
         shared = {other: len(commonprefix([_from_the_end(name), _from_the_end(other)])) for other in alike}  # noqa: RUF071
-        if len(best := [other for other in shared if shared[other] == max(shared.values())]) == 1:
+        longest = max(shared.values(), default=0)
+        if len(best := [other for other in shared if shared[other] == longest]) == 1:
             names[name] = best[0]
     return names if len({names.get(name, name) for name in own}) == len(own) else {}
 

@@ -123,9 +123,8 @@ def normalised_attention(
 
 def softmax_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-    return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True).transpose(
-        1, 2
-    )
+    output = functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    return output.transpose(1, 2)
 
 
 def gated_recurrence(

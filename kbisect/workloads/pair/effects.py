@@ -116,10 +116,11 @@ class PairSearch:
 
     def plan(self, observations: Sequence[Observation]) -> Plan:
         problem, effects = self._problem, Effects(self._problem, observations, self._verdict_of, self._launcher)
+        allowed = (1 << problem.size) - 1 & ~problem.excluded
         if effects.need:
-            unknown = (1 << problem.size) - 1 & ~problem.excluded & ~problem.pinned & ~sum(effects.of)
+            unknown = allowed & ~problem.pinned & ~sum(effects.of)
             return Plan(effects.need.request, activity=_ACTIVITY, expected=unknown.bit_count() + 8, suspects=unknown)
-        ends = (problem.pinned, (1 << problem.size) - 1 & ~problem.excluded | problem.pinned)
+        ends = (problem.pinned, allowed | problem.pinned)
         outcomes = {seen.outcome for seen in observations if seen.on == ends[1]}
         if outcomes == {PASS} and not effects.held:
             # The bad command is right. A mix that is wrong, such as two releases that do not suit, is neither command.
