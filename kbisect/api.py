@@ -70,7 +70,7 @@ def diff(
     if isinstance(target, list) or (target is not None and os.path.isfile(target)):
         session = hunts.start_session(_workload(target, store), options | {"may_lack_changes": True}, store, name)
     else:
-        session = hunts.reopen(store.find(None if target is None else os.fspath(target)), options, may_follow=False)
+        session = hunts.reopen(store.find(target), options, may_follow=False)
     return followups.diff(session, lambda _: None, trial, only, finding)
 
 
@@ -79,7 +79,7 @@ def recheck(session: PathLike | None = None, *, sessions: PathLike | None = None
     from kbisect import followups, hunts
     from kbisect.session.store import Store
 
-    folder = Store(sessions).find(None if session is None else os.fspath(session))
+    folder = Store(sessions).find(session)
     with hunts.reopen(folder, options, may_follow=False) as opened:
         return followups.recheck(opened, lambda _: None)
 
@@ -97,7 +97,7 @@ def debug(
     from kbisect.session.session import Session
     from kbisect.session.store import Store
 
-    opened = Session(Store(sessions).find(None if session is None else os.fspath(session)))
+    opened = Session(Store(sessions).find(session))
     debugging.debug(opened, hunts.current_result(opened).failure(finding), real, pdb)
 
 
@@ -115,7 +115,7 @@ def bundle(
     from kbisect.session.session import Session
     from kbisect.session.store import Store
 
-    opened = Session(Store(sessions).find(None if session is None else os.fspath(session)))
+    opened = Session(Store(sessions).find(session))
     path = Path(output) if output else unused_path(Path(f"{opened.name}.zip"))
     return write_bundle(opened, path, list(map(Path, add)), max_size).path
 

@@ -44,7 +44,7 @@ def debug(
     view, spec = planner.view, Spec.of(workload, session.state.options, planner.view.traits)
     witness = session.history.trials.get(finding.witness or 0)
     is_device_fault = witness is not None and witness.verdict.cause == Cause.DEVICE_FAULT
-    finding = replace(finding, shrunk=None) if is_real else finding  # whose sizes would be those of a smaller model
+    finding = replace(finding, shrunk=None) if is_real else finding  # the real call is not at the shrunk sizes
     with closing(LocalRunner(spec)) as runner:
         if (call := catch_again(ReproContext(view, planner.plan(), finding, runner))) is None:
             raise UsageError(

@@ -1,4 +1,4 @@
-"""Errors that are shown as a message, without a traceback."""
+"""Errors that are shown as a message, without a traceback, and the phrases that such messages share."""
 
 import difflib
 import shlex

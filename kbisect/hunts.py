@@ -115,7 +115,7 @@ def source_files(session: Session) -> list[Path]:
     workload = workload_of(session)
     with suppress(UsageError):
         workload = located(session)
-    fingerprints = [session.state.fingerprint, *list(session.history.fingerprints.values())]
+    fingerprints = [session.state.fingerprint, *session.history.fingerprints.values()]
     names = (Path(os.path.normpath(workload.folder / name)) for each in fingerprints for name in each.get("files", {}))
     return list(dict.fromkeys([*workload.files, *names]))
 

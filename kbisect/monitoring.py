@@ -29,7 +29,7 @@ from kbisect.workloads.monitor.parent import CRASH, EXCEPTION, NOTHING, ONLY_THE
 
 _TICK, _SECONDS_TO_STOP = 0.25, 10.0
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
-_FROM_THE_TERMINAL = 0x80  # SI_KERNEL. The job has such a signal too
+_FROM_THE_TERMINAL = 0x80  # SI_KERNEL. The terminal sends such a signal to the job too, so it is not passed on
 
 
 def start(argv: list[str], options: dict[str, Any], store: Store, name: str | None) -> Session:
@@ -167,11 +167,7 @@ class _Job:
             step, _, kernel = dead[0].running.read_text(errors="replace").strip().partition(" ")
             frames = failures.frames_from_dump(dump := _dump_of(dead[0]))
             fatal = dump.partition("\n")[0].removeprefix("Fatal Python error: ")
-            place = (
-                f", in {frame.function} ({os.path.basename(frame.path)}:{frame.line})"
-                if (frame := failures.blamed_frame(frames))
-                else ""
-            )
+            place = failures.in_blamed_frame(frames)
             reason = f"the process died ({fatal}){place}" if fatal else failures.died(self.status, [], False).detail
             own = [dead[0].rank] if ranks[1:] else []
             last = Alarm(

@@ -1,9 +1,9 @@
 """A runner that starts no process. Its hunt file is a script, which says how each trial ends.
 
 The script defines `changes`, a list of ChangeInfo, and `trial(on)`. That returns a verdict, or a boolean for one, or
-is a generator that yields the seconds that pass until it does. It may define `traits`, `watch`, `reference()` and
-`other(job)`, for the jobs of analyses. In it, `load(name)` imports a file, `print` is the trial's output, and `task` is
-the task at hand.
+is a generator that yields the seconds that pass until it does. It may define `traits`, `watch`, `room`,
+`reference()` and `other(job)`, for the jobs of analyses. In it, `load(name)` imports a file, `print` is the trial's
+output, and `task` is the task at hand.
 """
 
 import inspect
@@ -35,6 +35,10 @@ class ScriptedRunner(Runner):
     def __init__(self, spec, *hooks):
         super().__init__(spec, *hooks)
         self.running, self.left, self.script = {}, set(), None
+
+    @property
+    def room(self):
+        return (self.script or {}).get("room", 1)
 
     def start(self, task):
         self.running[task] = self.perform(task)

@@ -13,10 +13,11 @@ from kbisect.execution.checks import KernelChecks
 from kbisect.execution.fast_paths import PlainAttention
 from kbisect.execution.kernels import AutogradFunction, Kernel
 from kbisect.execution.ops import TorchOp
-from kbisect.execution.optimizers import Twin, UpdateComparison
+from kbisect.execution.optimizers import Delegation, Twin, UpdateComparison
 from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.references import TableReference, fla, reference_table
 from kbisect.oracle import limits
+from kbisect.oracle.reference import ErrorProfile
 from kbisect.oracle.tolerance import Criteria
 from kbisect.search.shrink import FAILS, PASSES, shrink
 
@@ -224,6 +225,25 @@ def test_the_rotary_reference_leaves_left_padding_zero():
     assert rotated[1:, 2:].equal(fla.rotary_embedding(x[1:, 2:], angles.cos(), angles.sin(), False, 0))
 
 
+def test_the_logit_penalty_leaves_the_loss_and_follows_the_incoming_gradient():
+    loss, logits = torch.ones((), requires_grad=True), drawn(2, 3, 5)
+    (penalised := fla.logit_penalty(loss, logits, 0.6)).backward(torch.tensor(0.5))
+    largest = logits.detach() * (logits == logits.amax(-1, keepdim=True))
+    assert (penalised, loss.grad) == (loss, 0.5)
+    torch.testing.assert_close(logits.grad, 0.5 * 0.6 * largest / 6)
+
+
+@pytest.mark.parametrize("is_scaled", [True, False])
+def test_a_small_gradient_is_not_negligible_beside_that_of_a_loss(is_scaled):
+    def backward(gradient, loss, logits):
+        largest = logits * (logits == logits.amax(-1, keepdim=True))
+        return gradient, 1e-5 / 32 * largest * (gradient if is_scaled else 1)
+
+    kernel = function(lambda loss, _: loss, backward, reference=lambda *given: fla.logit_penalty(*given, 1e-5))
+    _, verdict, checks = checked(kernel, torch.ones((), requires_grad=True), drawn(2, 16, 64))
+    assert (verdict.status, checks.against) == ("pass" if is_scaled else "wrong_gradient", "reference")
+
+
 def test_normalised_attention_is_a_weighted_mean_of_the_values_so_far():
     q, k, v = (drawn(2, 9, 2, 4, seed=seed).exp() for seed in range(3))
     scores = torch.einsum("bthk,bshk->bhts", q, k).tril()
@@ -337,6 +357,36 @@ def test_a_fused_optimizer_is_not_blamed_for_a_nan_of_the_run_or_of_its_twin(dty
     optimizer.step()
     updates.after_step(optimizer)
     assert not updates.errors
+
+
+@pytest.mark.parametrize(("before", "after", "is_whole"), [(1, 1, True), (2, 1, False), (1, 2, False)])
+def test_an_optimizer_that_touches_a_weight_or_a_gradient_itself_does_more_than_to_delegate(before, after, is_whole):
+    weight = drawn(4)
+    weight.grad, optimizer = torch.ones(4), torch.optim.SGD([weight], 0.1)
+    step = Delegation(optimizer)
+    assert not step.is_whole
+    weight.grad.data *= before
+    step.hand_on()
+    optimizer.step()
+    step.take_back()
+    weight.data *= after
+    assert step.is_whole == is_whole
+
+
+def test_a_site_is_calibrated_again_only_for_a_call_that_is_not_plainly_right(monkeypatch):
+    def mlp(x, scale=1):
+        return (x @ weight).softmax(-1) @ weight.T * scale
+
+    def fused(x, scale=1):
+        return ((x.float() @ weight.float()).softmax(-1) @ weight.T.float() * scale).bfloat16()
+
+    weight, usual, runs, statuses = drawn(64, 64, dtype=torch.bfloat16).detach() / 3, ErrorProfile(), [], []
+    monkeypatch.setattr(Call, "calibrate", lambda *given, real=Call.calibrate: runs.append(real(*given)))
+    for rows, scale in [(30, 1), (31, 1), (32, 1), (33, 1.3)]:
+        x = drawn(rows, 64, dtype=torch.bfloat16, seed=rows)
+        call = Call(mlp, lambda x, scale=scale: fused(x, scale), None, (x,), {}, backward=True)
+        statuses.append((call.judge(CRITERIA, usual=usual).status, len(runs)))
+    assert statuses == [("pass", 1), ("pass", 1), ("pass", 1), ("wrong_result", 2)]
 
 
 def test_a_reference_optimizer_goes_on_from_the_state_that_was_loaded():

@@ -6,6 +6,8 @@ import textwrap
 import pytest
 from support import culprits
 
+from kbisect.oracle import limits
+
 KERNELS = """
     import sys, torch, torch.nn.functional as F
     from torch import nn
@@ -67,18 +69,27 @@ def test_every_kind_of_kernel_is_listed_and_a_right_patch_beside_them_clears_non
             def forward(self, x): return self._forward_method(x)
             def forward_native(self, x): return x.tanh()
             def forward_cpu(self, x): return self.forward_native(x)
+        class Hook(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, other=None): return x
+            @staticmethod
+            def backward(ctx, gradient): return gradient, None
+        class Penalty(Hook): pass
+        class Hooks(nn.Module):
+            def forward(self, x): return Penalty.apply(Hook.apply(x), x + 1)
         class Sign(torch.optim.Optimizer):
             def __init__(self, weights): super().__init__(weights, {})
             def step(self):
                 for weight in self.param_groups[0]["params"]: weight.data -= weight.grad / 100
         nn.GELU.forward, F.mish = fast_gelu, lambda x: x
-        model = build(Own(), Scale(), Relay())
+        model = build(Own(), Scale(), Relay(), Hooks())
         model[5]._forward_method = model[5].forward_cpu
         with torch.no_grad(): [loss_of(model) for _ in range(16)]
         train(model, kind=Sign)
     """
     result = hunt(project, text, "--no-shadow")
     unjudged = dict.fromkeys(["Silu@3", "ours::double@3", "Packed@4", "forward_cpu@5", "Sign@optimizer"])
+    unjudged["Penalty@6"] = None  # it has a gradient to make up, where a mere hook hands each one on
     assert (result["outcome"], against(result)) == ("inconclusive", {"fast_gelu@2": "original"} | unjudged)
     assert [result["coverage"][key] for key in ("forward", "backward", "update")] == [26, 10, 10]
     assert result["coverage"]["never_ran"] == ["lambda@torch.nn.functional.mish"]
@@ -222,3 +233,48 @@ def test_a_backward_pass_that_is_compiled_under_autocast_has_a_cure(project):
     """
     (cure,) = culprits(hunt(project, text, "--cure"))
     assert "backward_pass_autocast" in cure[0]
+
+
+@pytest.mark.slow
+def test_a_kernel_that_takes_no_float64_leaves_the_others_calibrated_and_a_checkpoint_whole(project):
+    text = """
+        class Narrow(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x): return x * {torch.float32: 2}[x.dtype]
+            @staticmethod
+            def backward(ctx, gradient): return 2 * gradient
+        class Attention(nn.Module):
+            def forward(self, x): return torch.utils.checkpoint.checkpoint(self.attend, x, use_reentrant=False)
+            def attend(self, x):
+                heads = Narrow.apply(x).bfloat16().view(1, 1, 4, 16)
+                return F.scaled_dot_product_attention(heads, heads, heads, torch.ones(4, 4).tril() > 0)[0, 0].float()
+        class Container(torch.optim.Optimizer):
+            def __init__(self, weights):
+                super().__init__(weights := list(weights), {})
+                self.inner = torch.optim.AdamW(weights, fused=True)
+            def step(self): self.inner.step()
+        import torch.utils.checkpoint
+        nn.GELU.forward = fast_gelu
+        train(build(Attention()), steps=10, kind=Container)
+    """
+    result = hunt(project, text, "--trust=Narrow")
+    assert (result["outcome"], result["notes"]) == ("no_failure", [])
+    kernels = against(result)
+    assert kernels["aten::scaled_dot_product_attention@3"] == "float64"
+    assert [each for each in kernels if each.endswith("@optimizer")] == ["AdamW@optimizer"]
+
+
+@pytest.mark.slow
+def test_controls_end_at_the_failure_and_libraries_are_imported_ahead_while_that_is_safe(project):
+    project.write(
+        "site-packages/busy.py", "import threading as t\nt.Thread(target=t.Event().wait, daemon=True).start()"
+    )
+    project.environment["PYTHONPATH"] += f":{project.folder / 'site-packages'}"
+    result = hunt(project, "import busy\nF.silu, nn.GELU.forward = fast_silu, fast_gelu\ntrain(build(), steps=10)")
+    assert (culprits(result), result["coverage"]["update"]) == ([[SILU]], 10)
+    assert [each.partition(",")[0] for each in result["notes"]] == ["Importing busy started threads"]
+    trials = project.trials("train-1")
+    assert not trials[1].clean  # torch was still imported ahead
+    controls = [each.verdict.judged["updates"] for each in trials if each.purpose == "proof" and not each.on]
+    shadows = [each.verdict.sites[-1]["calls"] for each in trials if each.purpose == "shadow"]
+    assert (set(controls), shadows) == ({1}, [1, limits.MOST_ALIKE_CALLS])

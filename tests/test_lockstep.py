@@ -1,7 +1,9 @@
 """A run along the reference's tape, in this process: what passes has met every event, and a reference passes itself."""
 
 import os
+import sys
 import tempfile
+import threading
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
@@ -12,8 +14,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from kbisect.changes import module_swaps
+from kbisect.changes.module_registry import is_in_a_module
 from kbisect.execution.calls import Call
-from kbisect.execution.lockstep import at_the_bottom
+from kbisect.execution.lockstep import Lockstep, at_the_bottom
 from kbisect.model.trial import Status, Verdict
 from kbisect.oracle.conditions import Conditions
 from kbisect.oracle.float64 import Float64Mode
@@ -43,14 +46,14 @@ def along(run, program):
         at_the_bottom(lambda: program(steps))
 
 
-def verdict_on(reference, trial=None, by_design=False, **criteria):
+def verdict_on(reference, trial=None, by_design=False, kind=Judge, **criteria):
     """Records one program, calibrates it, and judges another by it."""
     with tempfile.TemporaryDirectory() as folder:
         along(recording := Recorder(Tape(Path(folder)), Criteria()), reference)
         recording.end()
         along(calibrating := Calibrator(Tape(Path(folder)), Criteria()), reference)
         calibrating.tape.save()
-        judging = Judge(Tape(Path(folder)), Criteria(**criteria))
+        judging = kind(Tape(Path(folder)), Criteria(**criteria))
         judging.conditions = Conditions(allows_precision=False) if by_design else None
         along(judging, trial or reference)
         return judging.concluded(Verdict(Status.PASS)), [each for each in judging.tape.events if each.kind != CHOICE]
@@ -312,3 +315,41 @@ def test_one_hot_tensors_are_told_apart(tmp_path):
         pickles, size = [file.dump(each, may_share=True) for each in tensors], file.size
         assert (file.dump(tensors[-1].clone(), may_share=True), file.size) == (pickles[-1], size)
     assert all(file.load(data).equal(each) for data, each in zip(pickles, tensors, strict=True))
+
+
+def test_float64_follows_a_backward_pass_onto_a_thread_of_its_own():
+    pytest.importorskip("torch.distributed.fsdp")  # with which each op's callers are looked at
+    weight, threads = torch.ones(3, requires_grad=True), []
+    weight.register_hook(lambda _: threads.append(threading.get_ident()))
+
+    def backward(loss, depth):  # a GPU's has its own thread, and so has one that is nested deeply enough
+        if depth:
+            inner, loss = loss, torch.zeros((), dtype=loss.dtype, requires_grad=True)
+            loss.register_hook(lambda _: backward(inner, depth - 1))
+        loss.backward()
+
+    with Float64Mode(torch.float32):
+        backward(weight.exp().sum(), 64)
+    assert threads != [threading.get_ident()]
+    torch.testing.assert_close(weight.grad, weight.exp())
+
+
+def test_a_compiled_module_round_a_call_is_not_asked_for_its_length():
+    class Asking(nn.Module):
+        def forward(self):
+            return is_in_a_module(sys._getframe())
+
+        def __len__(self):
+            raise TypeError("as torch.compile's wrapper does")
+
+    assert (Asking()(), is_in_a_module(sys._getframe())) == (True, False)
+
+
+@pytest.mark.parametrize("has_teacher", [False, True])
+def test_floats_that_a_loss_gets_are_samples_unless_a_teacher_may_have_made_them(has_teacher):
+    model, loss, x = nn.Linear(2, 2), nn.MSELoss(), torch.ones(3, 2)
+    lockstep = Lockstep(Recorder(tape := Tape(), Criteria()), notes_settings=True)
+    with lockstep.steps(model, meets_calls=True):
+        loss(model(x), torch.no_grad()(model)(x) if has_teacher else x)
+    samples = [list(tape.reference(each).observed.samples) for each in tape.events]
+    assert samples == ([["input[0][0]"], [], []] if has_teacher else [["input[0][0]"], ["input[0][1]"]])

@@ -14,6 +14,7 @@ from driver import driving
 from support import ROOT, culprits, variants, wait_until
 
 from kbisect.analyses.late_step import fewest_that_fail
+from kbisect.execution.vitals import Vitals
 from kbisect.oracle import limits
 from kbisect.oracle.spikes import SpikeWatch
 from kbisect.session.session import Session
@@ -243,3 +244,17 @@ async def test_the_app_follows_a_job_and_hunts_its_alarm(job):
         await user.press("m")
         await user.see("Alarms")
     assert process.wait() == 1
+
+
+@pytest.mark.parametrize("spoiled", ["nothing", "one that was not clipped", "one after the clipping"])
+def test_clippings_norm_stands_for_the_gradients_only_if_it_is_of_all_of_them_as_they_are(spoiled, monkeypatch):
+    for owner, name in ((torch.amp.GradScaler, "scale"), (torch.nn.utils, "clip_grad_norm_")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # to be put back
+    (vitals := Vitals()).install()
+    weights = [torch.zeros(1, requires_grad=True) for _ in range(2)]
+    weights[0].grad, weights[1].grad = torch.tensor([3.0]), torch.tensor([math.nan if "not c" in spoiled else 4.0])
+    torch.nn.utils.clip_grad_norm_(iter(weights[: 1 if "not c" in spoiled else 2]), 1.0)
+    if "after" in spoiled:
+        weights[1].grad.fill_(math.nan)
+    _, norm = vitals.measure([torch.optim.SGD(weights)])()
+    assert norm == 5 if spoiled == "nothing" else math.isnan(norm)

@@ -99,7 +99,7 @@ def test_float64_sees_through_casts_and_leaves_the_weights_narrow():
     )
     seen = []
     instance.model[0].register_forward_hook(lambda *call: seen.append((call[2], instance.model[1].weight.dtype)))
-    observe_in_float64(instance, whole=False)
+    observe_in_float64(instance, False, instance.model)
     x = instance.args[0].double()
     torch.testing.assert_close(seen[0][0], x * torch.rsqrt(x.square().mean(-1, True) + 1e-6), rtol=1e-13, atol=0)
     assert seen[0][1] == BF16
@@ -111,7 +111,7 @@ def test_float64_draws_the_same_random_numbers():
     )
     narrow, wide = (
         observe(instance, instance.model).results["output"],
-        observe_in_float64(instance, False).results["output"],
+        observe_in_float64(instance, False, instance.model).results["output"],
     )
     torch.testing.assert_close(narrow.double(), wide, rtol=1e-5, atol=1e-6)
 

@@ -98,6 +98,13 @@ def test_a_right_kernel_passes_in_each_layout(job, mode):
 
 
 @pytest.mark.slow
+def test_a_swapped_class_runs_its_original_on_sharded_weights(job):
+    result = hunt(job, "--", "env", "KERNEL=class", *SCRIPT, "--ranks=2", "--mode=fsdp2")
+    assert (result["outcome"], result["stuck"], result["notes"]) == ("no_failure", [], [])
+    assert {each["change"]: each["status"] for each in result["sites"]} == {f"FastNorm@{n}.norm": "pass" for n in "12"}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", variants(["fsdp2", "fsdp1", "sp", "flat"], ["fsdp2"]))
 def test_a_kernel_that_is_wrong_on_one_rank_gets_that_rank_and_a_repro_with_no_launcher(job, mode):
     command = ["env", "KERNEL=1", "torchrun", "--nproc-per-node=2", "sharded.py", f"--mode={mode}", "--fault=norm"]

@@ -3,12 +3,17 @@
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kbisect.oracle import limits
+from kbisect.oracle.heads import Recorder
 from kbisect.oracle.leaves import Observed
-from kbisect.oracle.tape import CALL, NAMED, Tape, TapeEvent, TensorFile
+from kbisect.oracle.reference import folded, unfolded
+from kbisect.oracle.tape import BACKWARD, CALL, NAMED, Tape, TapeEvent, TensorFile
+from kbisect.oracle.tolerance import Criteria
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 
@@ -51,3 +56,31 @@ def test_ordered_events_and_named_ones_share_a_tape(events):
         assert len(again.events) + len(again.named) == len(events)
         for event in (*again.events, *again.named.values()):
             assert again.reference(event).observed.results["output"].equal(events[event.step][1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("row", [None, 0, 777, 2002])
+def test_with_no_room_each_row_of_a_gradient_is_still_judged(tmp_path, monkeypatch, dtype, row):
+    def seen(gradient):
+        return Observed({}, {"gradient of weight": gradient}, narrowest=dtype)
+
+    monkeypatch.setattr(limits, "TAPE_BYTES", 0)
+    truth = torch.randn(2003, 256, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    truth -= truth.mean(0)  # as for the head of a classifier
+    Recorder(tape := Tape(tmp_path), Criteria()).meet(BACKWARD, 0, seen(truth.to(dtype)))
+    assert tape.tensors.size < 1.01 * truth.to(dtype).nbytes / limits.FOLDS
+    (reference := tape.reference(tape.events[0])).calibrate(seen(truth))
+    own = (truth * (1 + torch.finfo(dtype).eps / 4)).to(dtype)  # which rounds otherwise
+    if row is not None:
+        own[row] = 0
+    assert reference.judge(seen(own), Criteria()).status == ("pass" if row is None else "wrong_gradient")
+
+
+@seeded
+@given(st.integers(64, 999), st.integers(8, 32), st.integers(8, 32))
+def test_what_sums_unfold_to_has_those_sums_and_all_coarser_ones(length, size, smaller):
+    tensor = torch.randn(length, generator=torch.Generator().manual_seed(length))
+    sums = folded(tensor, size + smaller)
+    assert len(sums) <= size + smaller
+    for most in (len(sums), size):
+        torch.testing.assert_close(folded(unfolded(sums, tensor), most), folded(tensor, most))

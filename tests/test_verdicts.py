@@ -95,7 +95,7 @@ def test_weights_that_cannot_be_matched_are_named_and_never_blamed(project):
     assert (steps["findings"], "no weight like 3.up.weight" in steps["reason"]) == ([], True)
 
 
-def test_with_no_room_for_every_step_the_weights_are_held_and_it_says_so(project):
+def test_with_no_room_for_every_step_each_update_is_still_judged_and_it_says_how(project):
     result = hunt(
         project,
         """
@@ -104,7 +104,8 @@ def test_with_no_room_for_every_step_the_weights_are_held_and_it_says_so(project
         hunt = training([kbisect.Replace(nn.RMSNorm, right_norm)], 30, dtype="bf16")
         """,
     )
-    assert (result["outcome"], "holds its weights still" in result["notes"][0]) == ("no_failure", True)
+    assert (result["outcome"], result["coverage"]["update"]) == ("no_failure", 30)
+    assert "judged by sums of their elements" in result["notes"][0]
 
 
 def test_a_model_that_trains_itself(project):

@@ -1,1 +1,1 @@
-"""Questions about a hunt besides the search. Each folder has a parent's half, and most a child's half."""
+"""Questions besides the search. A folder has a parent's and a child's half; a file has only the first."""

@@ -99,7 +99,7 @@ class ModuleRegistry:
             if module not in self._sites:
                 self._sites[module] = ""
                 for top in self.models:
-                    root = "model" if any(True for _ in top.parameters()) else type(top).__name__
+                    root = "model" if has_weights(top) else type(top).__name__
                     self._sites.update({part: site or root for site, part in sites_in(top)})
             if site := self._sites[module]:
                 return site
@@ -195,6 +195,10 @@ def _is_being_built(module: nn.Module) -> bool:
     return False
 
 
+def has_weights(module: nn.Module) -> bool:
+    return any(True for _ in module.parameters())
+
+
 def is_wrapper(module: nn.Module) -> bool:
     """Returns whether this is one of torch's wrappers round a whole module, as the compiler's and DDP's are."""
     return own_class(module).__module__.startswith(quirks.WRAPPER_PACKAGES)
@@ -231,3 +235,7 @@ def sites_in(top: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 def modules_round(frame: FrameType) -> Iterator[nn.Module]:
     """Yields the modules whose calls have led to a frame, the innermost first."""
     return (each.f_locals["self"] for each, _ in traceback.walk_stack(frame) if each.f_code is MODULE_CALL)
+
+
+def is_in_a_module(frame: FrameType) -> bool:
+    return next(modules_round(frame), None) is not None  # a module's own truth is its length, if it has one

@@ -11,11 +11,20 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from kbisect.changes.bindings import ABSENT, Binding, unbound_forward
-from kbisect.changes.module_registry import ModuleRecord, ModuleRegistry, is_function, sites_in, size_of, unwrapped
+from kbisect.changes.module_registry import (
+    ModuleRecord,
+    ModuleRegistry,
+    is_function,
+    own_class,
+    sites_in,
+    size_of,
+    unwrapped,
+)
 from kbisect.changes.swaps import Function, Swap
 from kbisect.changes.wrappers import bare, holders_of, home_of, is_other_code, is_users, layers, name_of, switchable
 from kbisect.instrument import internals
 from kbisect.model import quirks
+from kbisect.oracle.leaves import local
 from kbisect.oracle.weights import Matching, Weights, print_of
 
 
@@ -45,7 +54,7 @@ class ModuleSwaps:
 
     def _swapped_functions(self, site: str, module: nn.Module) -> Iterator[Swap]:
         """Yields a swap for each method that is not the class's, and each function that is not the one first given."""
-        kind, own = type(module), vars(module)
+        kind, own = own_class(module), vars(module)
         now = {key: module._modules[key] for key in self.registry.of(module).functions.keys() & module._modules.keys()}
         now = {key: each for key, each in sorted(now.items()) if home_of(each)[0] != "torch"}
         now |= {key: each for key, each in own.items() if is_function(each) or key in now}
@@ -66,7 +75,7 @@ class ModuleSwaps:
             yield Swap(name_of(new), f"{site}.{key}".lstrip("."), old, new, put, key, is_single_call=is_single_call)
 
     def _swapped_forward(self, site: str, module: nn.Module) -> Swap | None:
-        kind, record = type(module), self.registry.of(module)
+        kind, record = own_class(module), self.registry.of(module)
         own, usual = vars(module).get("forward", ABSENT), getattr(kind, "forward", None)
         if record.examined and own is record.examined[0] and (own is not ABSENT or usual == record.examined[1]):
             return None
@@ -110,7 +119,7 @@ class ModuleSwaps:
 
     def _find_original(self, swap: Swap, module: nn.Module, record: ModuleRecord, is_own: bool) -> bool:
         """Fills in the swap's original. Returns False if the module still runs the code that it was built with."""
-        kind = type(module)
+        kind = own_class(module)
         if kind in self.classes:
             old, home, key = self.classes[kind]
             swap.kernel, swap.key, swap.watched = kind.__name__, key, [home]
@@ -148,7 +157,7 @@ class ModuleSwaps:
 
     def _predecessor(self, module: nn.Module) -> nn.Module | None:
         old = self._replaced.get(id(module))
-        return None if type(old) is type(module) or home_of(type(module))[0] == "torch" else old
+        return None if type(old) is own_class(module) or home_of(own_class(module))[0] == "torch" else old
 
     def _replaced_by(self, module: nn.Module) -> nn.Module | None:
         """Returns the module that this one stands in for, if it is a swap."""
@@ -252,7 +261,8 @@ def forward_of(plain: nn.Module, module: nn.Module, by_value: bool) -> Callable[
 
     with torch.no_grad():
         matching.add({name: print_of(sought(name, each)) for name, each in wanted.items()}, own)
-    is_packed = any(type(each.data) is not torch.Tensor or not each.is_floating_point() for each in own.values())
+    shards = map(local, own.values())
+    is_packed = any(type(each.data) is not torch.Tensor or not each.is_floating_point() for each in shards)
     if matching.unmatched or (wanted and is_packed):
         raise NoOriginalError(f"it has no weight like {(matching.unmatched or list(wanted))[0]}")
     offsets = {

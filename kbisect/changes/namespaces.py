@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from kbisect.changes.bindings import ABSENT, Binding, plain_function
+from kbisect.changes.wrappers import dotted_name
 from kbisect.instrument.patches import around_imports, patch
 from kbisect.model import quirks
 from kbisect.model.places import is_local_file
@@ -136,7 +137,7 @@ class _GlobalWatch:
             if package != "kbisect" and package not in sys.stdlib_module_names and issubclass(type(module), ModuleType):
                 take_spaces(spaces, name, vars(module))
         for kind in self._classes:
-            take_spaces(spaces, f"{kind.__module__}.{kind.__qualname__}", kind)
+            take_spaces(spaces, dotted_name(kind), kind)
         return spaces
 
 
@@ -144,19 +145,25 @@ def is_library(spec: Any) -> bool:
     return not (spec.has_location and is_local_file(spec.origin))
 
 
-def take_spaces(spaces: dict[int, Namespace], label: str, owner: Any) -> None:
-    """Adds a module's namespace or a class, and the classes and the tables that it holds, by the owner's id."""
+def take_spaces(
+    spaces: dict[int, Namespace], label: str, owner: Any, earlier: dict[int, Namespace] | None = None
+) -> None:
+    """Adds a module's namespace or a class, and the classes and the tables that it holds, by the owner's id.
+
+    One that is among the `earlier` ones is added as it was then.
+    """
     if id(owner) in spaces:
         return
-    space = spaces[id(owner)] = Namespace(label, owner)
+    earlier = earlier or {}
+    space = spaces[id(owner)] = earlier.get(id(owner)) or Namespace(label, owner)
     # By type(), since isinstance() wakes lazy proxies.
     for key, value in space.before.items():
         if id(value) in spaces or str(key).startswith("__"):
             continue
         if issubclass(kind := type(value), type):
-            take_spaces(spaces, f"{vars(value).get('__module__')}.{value.__qualname__}", value)
+            take_spaces(spaces, f"{vars(value).get('__module__')}.{value.__qualname__}", value, earlier)
         elif dict.__len__(value) < _LARGEST_TABLE if issubclass(kind, dict) else _is_registry(kind):
-            spaces[id(value)] = Namespace(f"{label}.{key}", value, is_table=True)
+            spaces[id(value)] = earlier.get(id(value)) or Namespace(f"{label}.{key}", value, is_table=True)
 
 
 def _is_registry(kind: type) -> bool:

@@ -70,6 +70,7 @@ class SwapWatch:
         self._new_classes: list[Swap] = []
         self.other_classes: dict[type, ClassSwap] = {}
         self.libraries: list[str] = []  # those that the user's code imported, in that order
+        self.on_import: Callable[[str], None] = lambda _: None  # is told of each once its import has ended
         self.is_library_aliased = False  # one of them took in a swap as it was imported
         for name in list(sys.modules):
             after_import(name, functools.partial(self._take, name))  # one of them is in the midst of importing torch
@@ -93,6 +94,12 @@ class SwapWatch:
 
         self._board = board
         wrap(torch.library.Library, "impl", impl)
+
+    def narrow(self, only: list[str]) -> None:
+        """Watches only these modules from now on, as they were when they were imported."""
+        earlier, self._only, self._spaces, self._homes = self._spaces, only, {}, {}
+        for name, module in list(sys.modules.items()):
+            self._take(name, module, earlier)
 
     def update(self) -> None:
         """Switches the swaps that are new since the last update."""
@@ -151,7 +158,7 @@ class SwapWatch:
                 swap.watched.append(home)
             self.other_classes.setdefault(new, ClassSwap(new.__name__, what, home, codes))
 
-    def _take(self, name: str, module: Any) -> None:
+    def _take(self, name: str, module: Any, earlier: dict[int, Namespace] | None = None) -> None:
         package = name.partition(".")[0]
         if not issubclass(type(module), ModuleType) or package in sys.stdlib_module_names or package in OWN_PACKAGES:
             return
@@ -159,13 +166,13 @@ class SwapWatch:
         is_local = is_local_file(own.get("__file__") or "<none>")
         modules = (each.__name__ for each in own.values() if type(each) is ModuleType)
         if is_local or name in (self._only or ()):
-            self._add(name, own, "" if is_local else name)
+            self._add(name, own, "" if is_local else name, earlier)
         elif self._only is None and any(each.partition(".")[0] == "torch" for each in (package, *modules)):
             self._add(name, own, name)
 
-    def _add(self, label: str, owner: Any, home: str) -> None:
+    def _add(self, label: str, owner: Any, home: str, earlier: dict[int, Namespace] | None = None) -> None:
         known = len(self._spaces)
-        take_spaces(self._spaces, label, owner)
+        take_spaces(self._spaces, label, owner, earlier)
         keys = reversed(self._spaces)
         self._homes |= {next(keys): home for _ in range(len(self._spaces) - known)}
 
@@ -182,6 +189,7 @@ class SwapWatch:
             yield
         if is_outermost:
             self.libraries.append(spec.name)
+            self.on_import(spec.name)
         with self.own_work():
             self._take(spec.name, sys.modules.get(spec.name))
 
@@ -190,7 +198,7 @@ class SwapWatch:
             super(nn.Module, kind).__init_subclass__(**keywords)  # type: ignore[misc]
             if is_users(kind):  # the file that defines it may go on to patch it
                 with self.own_work():
-                    self._add(f"{kind.__module__}.{kind.__qualname__}", kind, "")
+                    self._add(dotted_name(kind), kind, "")
 
         patch(nn.Module, "__init_subclass__", classmethod(subclassed))
 

@@ -1,4 +1,4 @@
-"""The commands for after the finding: diff, recheck, repro, report and bundle."""
+"""The commands for after the finding: diff, recheck, debug, repro, report and bundle."""
 
 import os
 import re
@@ -16,7 +16,6 @@ from kbisect.cli.output import ProgressPrinter, ask_secrets, print_divergence, p
 from kbisect.errors import UsageError, name_some
 from kbisect.export.repro import bug_report, refuse_to_overwrite_sources, write_repro
 from kbisect.export.text import count, one_line, unused_path, write_export
-from kbisect.hunts import current_result
 from kbisect.model.options import BUNDLE_MEGABYTES
 from kbisect.model.result import Outcome
 from kbisect.session.session import Session
@@ -119,7 +118,7 @@ def debug(
     """Open a Python prompt at the call that fails, with its inputs, both results and both functions."""
     ask_secrets(folder := Store(sessions).find(session))
     opened = Session(folder)
-    chosen = current_result(opened).failure(finding)
+    chosen = hunts.current_result(opened).failure(finding)
     say("Catching the call that fails...", error=True)
     about = debugging.debug(opened, chosen, real, pdb, output=2 if json else None)
     if json:
@@ -131,7 +130,7 @@ def report(
     session: SessionName = None, output: Destination = None, json: Json = False, sessions: Sessions = None
 ) -> None:
     """Write a session as one self-contained HTML page."""
-    from kbisect.export.report import render_report  # late: no other command needs jinja2
+    from kbisect.export.report import render_report  # late: it imports jinja2, which most commands do not need
 
     opened = Session(Store(sessions).find(session))
     path = output or unused_path(Path(f"{opened.name}.html"))
@@ -159,7 +158,7 @@ def repro(
         raise UsageError("Give --pytest or --format markdown, not both.")
     ask_secrets(folder := Store(sessions).find(session))
     opened = Session(folder)
-    result = current_result(opened)
+    result = hunts.current_result(opened)
     chosen, is_report = result.failure(finding), format == "markdown"
     name = f"test_{re.sub(r'[^A-Za-z0-9]', '_', opened.name)}" if pytest else f"{opened.name}-repro"
     path = output or unused_path(Path(f"{name}.{'md' if is_report else 'py'}"))
@@ -193,13 +192,13 @@ def bundle(
     sessions: Sessions = None,
 ) -> None:
     """Write a zip for a colleague: the session, your own source files, the report, versions and a repro."""
-    from kbisect.export.bundle import write_bundle  # late: no other command needs jinja2
+    from kbisect.export.bundle import write_bundle  # late: it imports jinja2, which most commands do not need
 
     ask_secrets(folder := Store(sessions).find(session))
     opened = Session(folder)
     say("Writing the bundle, and running its repro...", error=True)
     made = write_bundle(opened, output or unused_path(Path(f"{opened.name}.zip")), add or [], max_size)
-    is_as_it_should_be = made.reproduces or not current_result(opened).failures
+    is_as_it_should_be = made.reproduces or not hunts.current_result(opened).failures
     total = sum(made.files.values())
     if json:
         about = {"files": list(made.files), "bytes": total, "max_bytes": int(max_size * 1e6), "path": str(made.path)}

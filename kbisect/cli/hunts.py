@@ -1,4 +1,4 @@
-"""The commands that start a hunt or a fuzz, or go on with one."""
+"""The commands that start a hunt, a fuzz or a monitored job, or go on with one."""
 
 import os
 import shlex
@@ -11,12 +11,11 @@ from typer import Argument, Context, Exit, Option
 
 from kbisect import hunts, monitoring
 from kbisect.cli.options import WORKED, Dtype, Good, MovedHunt, Name, SessionName, Shared, Tui, flag, with_shared
-from kbisect.cli.output import ProgressPrinter, ask_secrets, ask_verdict, print_result, say
+from kbisect.cli.output import ProgressPrinter, ask_secrets, ask_verdict, can_ask, print_result, say
 from kbisect.demos import find_demo
 from kbisect.engine.parts import Workload
 from kbisect.errors import UsageError
 from kbisect.export.wording import alarm_line
-from kbisect.hunts import current_result
 from kbisect.model.assignments import read_configurations, read_flags
 from kbisect.model.options import CHANGES, fuzz_settings
 from kbisect.model.result import Outcome, Result
@@ -160,7 +159,7 @@ def is_terminal() -> bool:
 
 
 def require_terminal() -> None:
-    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+    if not can_ask():
         raise UsageError("The app needs a terminal. Without one, use `kbisect run` or `kbisect resume`.")
 
 
@@ -177,7 +176,7 @@ def reopen(
     reference: str | None, shared: Shared, may_follow: bool, salvage: bool = False, moved_to: Path | None = None
 ) -> Session:
     if reference and is_bundle(reference):
-        from kbisect.export.bundle import unpack  # late: no other command needs jinja2
+        from kbisect.export.bundle import unpack  # late: it imports jinja2, which most commands do not need
 
         folder = unpack(Path(reference))
         say(f"Unpacked into {folder.parent.parent}.", error=True)
@@ -197,13 +196,13 @@ def conduct(session: Session, shared: Shared, in_app: bool) -> Result:
 def conduct_quietly(session: Session, shared: Shared, in_app: bool) -> Result:
     """Runs the hunt, and leaves it to the caller to print the result, unless the hunt is interrupted."""
     if in_app:
-        return _show_app(session, shared, autostart=True) or current_result(session)
+        return _show_app(session, shared, autostart=True) or hunts.current_result(session)
     progress = ProgressPrinter(session, shared.verbose or session.state.options.manual)
     try:
         return hunts.hunt_to_the_end(session, progress, lambda trial: ask_verdict(session, trial))
     except (KeyboardInterrupt, SystemExit):  # such as by `timeout`
         if session.folder.exists():
-            print_result(current_result(Session(session.folder)), shared.json)
+            print_result(hunts.current_result(Session(session.folder)), shared.json)
         raise
 
 

@@ -16,12 +16,8 @@ from kbisect.errors import KbisectError
 
 # By default the collector takes a third of the time that a long session needs to open.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
-_TAKE_A_COMMAND = (
-    "run",
-    "monitor",
-    "diff",
-    "init",
-)  # the words after `--` are not ours to parse, and go in the context
+# For these, the words after `--` are the user's own command. They go unparsed into Typer's context, as its `obj`.
+_TAKE_A_COMMAND = ("run", "monitor", "diff", "init")
 
 
 app = typer.Typer(

@@ -24,6 +24,7 @@ from kbisect.model.result import SCHEMA_VERSION, Outcome, Result, strict_json
 from kbisect.model.trial import Status, Trial
 from kbisect.process.messages import Note, Output, Preparing
 from kbisect.session import logs
+from kbisect.session.history import VERDICTS
 from kbisect.session.session import Session
 from kbisect.session.state import read_state
 
@@ -251,9 +252,14 @@ class ProgressPrinter:
                 say((f"      {line}", style), error=True)
 
 
+def can_ask() -> bool:
+    """Tells whether stdin and stderr are a terminal, as a question and the app both need."""
+    return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
+
+
 def ask_secrets(folder: Path) -> None:
     """Asks, on a terminal, for each secret that a session lacks. No answer leaves it lacking."""
-    if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+    if can_ask():
         with suppress(UsageError, EOFError):  # a damaged session is reported as it is opened
             for name in read_state(folder).lacking_secrets:
                 if value := getpass.getpass(printable(f"The hunt needs its secret {name}, which was not saved: ")):
@@ -270,6 +276,6 @@ def ask_verdict(session: Session, trial: Trial) -> str | None:
             command = f"kbisect mark {shlex.quote(session.name)} {trial.number} good|bad|skip"
             say(f"\nAnswer with `{command}`, then resume.", error=True)
             return None
-        for verdict in ("good", "bad", "skip"):
+        for verdict in VERDICTS:
             if answer.strip() and verdict.startswith(answer.strip().lower()):
                 return verdict

@@ -12,12 +12,12 @@ from kbisect.engine.parts import Part
 from kbisect.engine.planner import SessionPlanner
 from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.errors import name_some, resume_command
-from kbisect.model.changes import settings_as_lines
+from kbisect.model.changes import kernel_name, settings_as_lines
 from kbisect.model.result import Finding, FindingKind, Outcome, Result
 from kbisect.model.sections import PROPERTIES, Coverage, unjudged
 from kbisect.model.trial import UNSTABLE_REFERENCE, Check, Status, Trial, Verdict
 from kbisect.process.jobs import Job
-from kbisect.search.model import PASS, TRIES_WHEN_INVALID, Discovery, Doubt, Plan, Request
+from kbisect.search.model import PASS, Discovery, Doubt, Plan, Request, is_mostly_invalid
 from kbisect.session.history import RECHECK
 
 _LACKS_A_TOOL = re.compile(
@@ -91,7 +91,8 @@ def conclude(planner: SessionPlanner, plan: Plan) -> tuple[Result, JobNeeded | N
     result.compared = max((count for count in counts if count is not None), default=None)
     if result.compared == 0 and not result.findings:
         result.reason = f"{result.reason} {_NOTHING_COMPARED}".strip()
-    result.coverage = coverage = counted(view, (view.verdict_of(seen.trial) for seen in view.observations))
+    whole = (seen.trial for seen in view.observations if not session.history.trials[seen.trial].until)
+    result.coverage = coverage = counted(view, map(view.verdict_of, whole))
     gap, is_failing = "", bool(result.findings) or plan.baseline_failure is not None
     is_waiting = bool(plan.request) or any(not part.is_optional for part, _ in needs)
     if not is_waiting:
@@ -150,7 +151,7 @@ def _finding(view: JournalView, plan: Plan, found: Discovery) -> Finding:
         hidden_by=session.ids(found.hidden_by),
         unproven=session.ids(found.unproven),
         phase=session.history.trials[witness].phase,
-        lines=settings_as_lines(view.changes(found.changes)) if found.kind == "cure" else [],
+        lines=settings_as_lines(changes) if found.kind == "cure" else [],
         minimal=found.minimal,
         ranks=verdict.ranks,
         defined_at=next(
@@ -249,7 +250,7 @@ def _why_kernels_are_unjudged(view: JournalView, coverage: Coverage) -> str:
     """Returns a sentence on the kernels that were held against nothing, or "" if there are none."""
     if not (kernels := unjudged(coverage)):
         return ""
-    names = list(dict.fromkeys(each["id"].partition("@")[0] for each in kernels))
+    names = list(dict.fromkeys(kernel_name(each["id"]) for each in kernels))
     reference = resume_command(view.session.name, f"--reference={names[0]}=DOTTED.NAME")
     trust = resume_command(view.session.name, *(f"--trust={name}" for name in names[:8]))
     return (
@@ -375,7 +376,7 @@ class Recheck:
         verdicts = (_verdict_on(finding, view.verdict(trial)) for trial in runs)
         judged = [verdict for verdict in verdicts if verdict.status != Status.INVALID]
         has_failed = any(each.status.failed and signature in (None, each.signature) for each in judged)
-        if has_failed or len(judged) >= wanted or len(runs) - len(judged) >= TRIES_WHEN_INVALID + len(judged):
+        if has_failed or len(judged) >= wanted or is_mostly_invalid(len(runs), len(judged)):
             return runs
         request = Request(on, RECHECK, clean=len(judged) == wanted - 1, variant=RECHECK)
         request, job = (Request(0, "baseline"), None) if history.baseline.needs_more_runs else (request, job)
@@ -432,7 +433,7 @@ def _verdict_on(finding: Finding | None, verdict: Verdict) -> Verdict:
     rows = [
         row
         for row in verdict.sites
-        if {row["change"], row["change"].partition("@")[0]} & {*finding.changes, *finding.kernel_wide}
+        if {row["change"], kernel_name(row["change"])} & {*finding.changes, *finding.kernel_wide}
         or finding.check == row.get("check") == Check.REPLICAS
     ]
     if not rows:  # the kernel no longer runs, unless the run was cut short

@@ -17,6 +17,7 @@ class RunningTrial:
     task: Task[Any]
     speculative: bool = False
     alone: bool = True  # nothing else has run beside it
+    is_unasked: bool = False  # any trial beside it is kbisect's own choice
     killed: bool = False
 
     @property

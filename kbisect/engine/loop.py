@@ -259,7 +259,7 @@ class Engine:
             self._wanted = []
         elif (
             jobs == 1
-            or self.workers.timeouts.must_run_alone(request.on)
+            or self.scheduler.must_run_alone(request)
             or not (self.view.observations or self.plan.in_any_order)
         ):
             self._wanted = [request]
@@ -267,7 +267,7 @@ class Engine:
             self._wanted = self.plan.in_any_order[:jobs]
         else:
             ahead = look_ahead(self.planner.search, self.view.observations, spare, jobs)
-            self._wanted = [each for each in ahead if not self.workers.timeouts.must_run_alone(each.on)]
+            self._wanted = [each for each in ahead if not self.scheduler.must_run_alone(each)]
         self.emit(Planned(self.plan, self._result))
         self._tell_activity()
 
@@ -303,8 +303,8 @@ class Engine:
             self.reload()  # the hunt may list other changes than it did, so plan again
             return
         request = self.requested[0] if self.requested else waiting[0]
-        beside = [request.on, *(running.on for running in self.scheduler.running)]
-        if self.scheduler.running and any(map(self.workers.timeouts.must_run_alone, beside)):
+        beside = [request, *(running.request for running in self.scheduler.running)]
+        if self.scheduler.running and any(map(self.scheduler.must_run_alone, beside)):
             return
         if self.requested:
             self.scheduler.launch(self.requested.popleft())

@@ -29,7 +29,7 @@ from kbisect.process.local import LocalRunner
 from kbisect.process.messages import Imported, Note
 from kbisect.process.runner import Limit, Task
 from kbisect.repro.script import Framing, Script
-from kbisect.search.model import Discovery, Plan, Request
+from kbisect.search.model import PASS, Discovery, Plan, Request
 from kbisect.search.planner import Planner
 
 R = TypeVar("R")
@@ -121,6 +121,10 @@ class Workload(Source, Part):
     def usual_jobs(self) -> int:
         return 1
 
+    def may_run_ahead(self, view: JournalView) -> bool:
+        """Tells whether idle cores may run search trials beside each other, although the user has not asked for it."""
+        return False
+
     @property
     def unseen_sources(self) -> list[Path]:
         """The user's files that a recheck runs, although no fingerprint holds them."""
@@ -200,7 +204,9 @@ class Workload(Source, Part):
         return None
 
     def trial_job(self, view: JournalView, request: Request) -> Job[Any]:
-        return RunTrial()
+        """Returns a trial's job. A control that has passed before need only get past the step of the failure."""
+        passes = (seen.outcome == PASS for seen in view.observations if seen.on == request.on)
+        return RunTrial(until=view.steps_to_fail if request.purpose == "proof" and any(passes) else None)
 
     def limit(self, view: JournalView, job: Job[Any], usual: Limit) -> Limit:
         return usual

@@ -10,7 +10,7 @@ from kbisect.engine.view import JournalView
 from kbisect.process.jobs import Job
 from kbisect.search import fuzz
 from kbisect.search.model import Plan, Request
-from kbisect.search.planner import Planner, Replay, Search
+from kbisect.search.planner import ExactSets, Planner, Search
 from kbisect.session.session import Session
 
 # How the likely suspects' weight stands to that of all the others together.
@@ -68,7 +68,7 @@ class SessionPlanner:
 
     def _search(self, suspects: list[dict[str, float]]) -> Planner:
         if only := self.session.state.options.only:
-            return Replay([self.session.mask(self.view.traits.ids_of(each)) for each in only])
+            return ExactSets([self.session.mask(self.view.traits.ids_of(each)) for each in only])
         return Search(replace(self.view.problem, prior=self._prior(suspects), sets=self._fuzzed_sets()))
 
     def _prior(self, suspects: list[dict[str, float]]) -> dict[int, float]:

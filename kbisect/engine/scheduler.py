@@ -7,6 +7,7 @@ from typing import Any
 
 from kbisect.engine.events import Event, Finished, RunningTrial, Started
 from kbisect.engine.planner import SessionPlanner
+from kbisect.engine.timeouts import RETRY_ALONE
 from kbisect.engine.view import KILLED
 from kbisect.engine.workers import Steps, Workers, lacks_reference, prepare_reference
 from kbisect.model.trial import Status, Trial, Verdict
@@ -44,8 +45,23 @@ class Scheduler:
             return 1
         if options.ray:
             return min(options.jobs or slots, slots)
+        if self._runs_ahead_unasked:
+            return self.workers.runner.room if self.workers.runner else 1
         jobs = options.jobs or self._usual_jobs
         return max(1, min(jobs, len(self._gpus) // options.gpus_per_trial)) if options.gpus_per_trial else jobs
+
+    @property
+    def _runs_ahead_unasked(self) -> bool:
+        """Whether the machine's room sets the number of jobs. One trial that had to be run again alone ends that."""
+        options, workers = self.session.state.options, self.workers
+        if options.jobs or options.ray or options.gpus_per_trial or options.max_trials is not None:
+            return False
+        return self._planner.workload.may_run_ahead(workers.view) and not workers.timeouts.has_been_crowded
+
+    def must_run_alone(self, request: Request) -> bool:
+        """Tells whether nothing may run beside this trial. Without --jobs, that holds for each control and proof."""
+        is_deciding = request.purpose != "search" and self._runs_ahead_unasked
+        return is_deciding or self.workers.timeouts.must_run_alone(request.on)
 
     def limit(self, job: Job[Any], on: int) -> Limit:
         return self._planner.workload.limit(self.workers.view, job, self.workers.timeouts.limit(job, on))
@@ -59,7 +75,7 @@ class Scheduler:
         failed = None
         if lacks_reference(self.workers, job):
             beside = [each.task.job for each in self.running]
-            if self.jobs > 1 and not self.workers.timeouts.must_run_alone(request.on):
+            if self.jobs > 1 and not self.must_run_alone(request):
                 beside.append(job)
             steps = prepare_reference(self.workers, job, beside)
             if job.subject and not job.at and self.jobs > 1 and not self.session.state.options.ray:
@@ -146,6 +162,7 @@ class Scheduler:
     def _add(self, request: Request, task: Task[Any], speculative: bool = False, announce: bool = True) -> RunningTrial:
         number = self._number(task.job)
         trial = RunningTrial(number, request, task, speculative, alone=not self.running)
+        trial.is_unasked = self._runs_ahead_unasked
         for other in self.running:
             other.alone = False
         self.running.append(trial)
@@ -179,6 +196,8 @@ class Scheduler:
             verdict = Verdict(Status.INVALID, set_aside, "invalid: skipped")
         elif job.is_retried:
             set_aside = self.workers.timeouts.reason_to_retry(state, on, limit, running.alone)
+            if running.is_unasked and not running.alone and self._is_new_failure(verdict):
+                set_aside = RETRY_ALONE  # a neighbour may have caused it, as by holding a port
         verdict.decisions = list(state.decisions.values()) or verdict.decisions
         read, verdict.reads = set(verdict.reads or []), None
         if read and verdict.status.failed:
@@ -197,10 +216,15 @@ class Scheduler:
             variant=variant,
             at=job.at,
             replayed=job.replay.step if job.replay else None,
+            until=job.until,
             instrumented=job.is_instrumented,
             set_aside=set_aside,
             in_turn=running.request.in_turn,
         )
+
+    def _is_new_failure(self, verdict: Verdict) -> bool:
+        known = (seen.outcome for seen in self.workers.view.observations)
+        return verdict.status != Status.PASS and verdict.signature not in known
 
     def _assign_gpu(self, task: Task[Any]) -> None:
         variable = gpus_variable()

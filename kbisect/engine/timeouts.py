@@ -52,6 +52,11 @@ class Timeouts:
         limit.seconds *= job.slowdown
         return limit
 
+    @property
+    def has_been_crowded(self) -> bool:
+        self._catch_up()
+        return bool(self._crowded)
+
     def must_run_alone(self, on: int) -> bool:
         self._catch_up()
         return bool(self._view.traits.slower_than) or on in self._crowded

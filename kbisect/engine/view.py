@@ -54,6 +54,16 @@ class JournalView:
         """Whether the workload has been seen to make a backward pass."""
         return bool(self.session.history.baseline.steps.get("backwards"))
 
+    @property
+    def steps_to_fail(self) -> int | None:
+        """How many steps a run needs to meet the failure, if that is always the same, and less than half of them."""
+        if not self.traits.can_end_early:
+            return None
+        failures = (self.verdict_of(seen.trial) for seen in self.observations if seen.outcome != PASS)
+        steps, counts = {each.mismatch.get("step") for each in failures}, self.session.history.baseline.steps
+        step, whole = steps.pop() if len(steps) == 1 else None, counts.get("updates") or counts.get("calls", 0)
+        return step + 1 if step is not None and 2 * (step + 1) < whole else None
+
     def traits_as(self, kind: type[T]) -> T:
         assert isinstance(self.traits, kind)
         return self.traits

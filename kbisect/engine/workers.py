@@ -320,8 +320,12 @@ def _in_float64(workers: Workers, job: Calibrate) -> Steps[Task[Calibration]]:
     workers.status("" if job.is_shrunk or job.subject else "Calibrating against float64")
     limit = timeouts.preparation_limit(workers.timeouts.chosen, in_float64=True)
     task = yield from workers.attempts(job, limit)
-    is_refused = task.verdict and task.verdict.status == Status.EXCEPTION
-    return (yield from workers.attempts(replace(job, whole=True), limit)) if is_refused else task
+    # Only a script's reference may hold kernels, such as Triton's, that take no float64 at all.
+    others = [replace(job, whole=True), replace(job, nudges=True)][: 1 + workers.workload.starts_interpreter]
+    for other in others:
+        if task.verdict and task.verdict.status == Status.EXCEPTION:
+            task = yield from workers.attempts(other, limit)
+    return task
 
 
 def _calibrate(workers: Workers, job: Calibrate, is_crowded: bool) -> Steps[Task[Any] | None]:

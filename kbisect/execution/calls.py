@@ -4,7 +4,7 @@ import inspect
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ from kbisect.oracle.finiteness import first_not_finite
 from kbisect.oracle.float64 import InFloat64, nudged
 from kbisect.oracle.guards import CollectiveError
 from kbisect.oracle.heads import Judge, Player, TapeHead
-from kbisect.oracle.layouts import deep_copy, exact_copy, map_aliased
+from kbisect.oracle.layouts import deep_copy, exact_copy, is_strided, map_aliased
 from kbisect.oracle.leaves import (
     GRADIENT,
     Leaves,
@@ -45,11 +45,12 @@ from kbisect.oracle.leaves import (
     is_inexact,
     map_tensors,
     named_tensors,
+    tensors_among,
 )
 from kbisect.oracle.poison import poisoned_allocations
-from kbisect.oracle.reference import Reference
+from kbisect.oracle.reference import ErrorProfile, Reference
 from kbisect.oracle.tape import Recording
-from kbisect.oracle.tolerance import Criteria, roundoff
+from kbisect.oracle.tolerance import Criteria, is_rounding, roundoff
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _PLAIN_SAVING = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
@@ -127,8 +128,7 @@ class Call:
     @property
     def tensors(self) -> Leaves:
         instance = self._subject(self.args, self.kwargs)
-        leaves = instance.inputs | instance.parameters | instance.buffers
-        return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
+        return tensors_among(instance.inputs | instance.parameters | instance.buffers)
 
     @property
     def inputs(self) -> Leaves:
@@ -187,9 +187,18 @@ class Call:
                 return
 
     def judge(
-        self, criteria: Criteria, enter: Enter = lambda _: None, must_be_finite: bool = False, earlier: Any = None
+        self,
+        criteria: Criteria,
+        enter: Enter = lambda _: None,
+        must_be_finite: bool = False,
+        earlier: Any = None,
+        usual: ErrorProfile | None = None,
     ) -> Verdict:
-        """Returns the verdict on the replacement. `earlier`, an output that it has already given, is judged too."""
+        """Returns the verdict on the replacement. `earlier`, an output that it has already given, is judged too.
+
+        `usual` holds the original's error on an earlier call at this site, and is kept up to date. A call that is
+        plainly right by that needs no run in float64.
+        """
         criteria = replace(criteria, allows_autocast=True)
         enter("reference")
         try:
@@ -214,7 +223,7 @@ class Call:
         enter("reference")
         wanted, given = _filled(recording.result.observed), _filled(observed)
         if self.backward and (unshared := frozenset(wanted ^ given)) - self.left_out and wanted & given:
-            return replace(self, left_out=self.left_out | unshared).judge(criteria, enter, must_be_finite)
+            return replace(self, left_out=self.left_out | unshared).judge(criteria, enter, must_be_finite, usual=usual)
         if earlier is not None and not recording.tape.events and "output" in observed.results:
             observed.results["output"] = earlier
         rough = recording.result.judge(observed, replace(criteria, explains=False, at_its_least=needs_calibration))
@@ -227,8 +236,14 @@ class Call:
             if drawn := self.judge_draws(enter):
                 return drawn
             observed.draws = recording.result.observed.draws
+        elif (
+            needs_calibration and usual and (plain := _by_an_earlier_call(recording.result, usual, observed, criteria))
+        ):
+            return plain
         if needs_calibration:
             self.calibrate(recording)
+        if usual:
+            vars(usual).update(vars(recording.result.calibration))
         verdict = _essentials_first(recording.result, observed, criteria)
         del observed
         if verdict.status.failed:
@@ -327,9 +342,8 @@ class Call:
             for module in modules:
                 stack.enter_context(left_as_it_was(module))
             stack.enter_context(torch.autocast(instance.device_type, enabled=False))
-            if self.backward:  # out of the reach of a checkpoint round the caller
-                stack.enter_context(_PLAIN_SAVING)
-                stack.enter_context(wrap(torch.autograd.graph, "disable_saved_tensors_hooks", _without_own_hooks))
+            if self.backward:
+                stack.enter_context(_saving_plainly())
             yield instance
 
     def _subject(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _CallInstance:
@@ -404,6 +418,20 @@ def _essentials_first(reference: Reference, observed: Observed, criteria: Criter
     return replace(whole, signature=SIDE_EFFECT, margin=essentials.margin)
 
 
+def _by_an_earlier_call(
+    reference: Reference, usual: ErrorProfile, observed: Observed, criteria: Criteria
+) -> Verdict | None:
+    """Returns the verdict under an earlier call's calibration, if that found mere rounding and it plainly passes."""
+    alike = Reference(reference.observed)
+    alike.calibration = usual
+    noises = [usual.noise.get(name) for name, leaf in reference.observed.leaves.items() if is_inexact(leaf)]
+    if not all(each and not each.is_all_rounding and is_rounding(each, alike.narrowest, False) for each in noises):
+        return None
+    verdict = _essentials_first(alike, observed, replace(criteria, explains=False))
+    is_right = verdict.status == Status.PASS or verdict.signature == SIDE_EFFECT
+    return verdict if is_right and (verdict.margin or 0) <= limits.PLAIN_MARGIN else None
+
+
 class Screened(NamedTuple):
     margin: float | None = None  # None unless it is plainly right
     output: torch.Tensor | None = None  # the replacement's, if nothing but its values are in doubt
@@ -445,6 +473,17 @@ def _run_plainly(call: Call, function: Callable[..., Any]) -> tuple[Any, list[to
     return output, [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)] + buffers
 
 
+def outside_checkpoints() -> AbstractContextManager[None]:
+    """Keeps what autograd saves within from a checkpoint round the caller, which would expect it to be saved again."""
+    return _saving_plainly() if internals.saving_hooks(True) else nullcontext()
+
+
+@contextmanager
+def _saving_plainly() -> Iterator[None]:
+    with _PLAIN_SAVING, wrap(torch.autograd.graph, "disable_saved_tensors_hooks", _without_own_hooks):
+        yield
+
+
 @contextmanager
 def _without_own_hooks(disable: Callable[[str], Any], message: str) -> Iterator[None]:
     """Takes kbisect's hooks off while `torch.func` runs, since that refuses to run under any."""
@@ -461,8 +500,7 @@ def _copied(argument: Any) -> Any:
 
 
 def _is_plain(value: Any) -> bool:
-    is_tensor = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
-    return is_tensor and not (value.is_nested or value.is_quantized) and 0 < value.numel() <= _MOST_ELEMENTS
+    return is_strided(value) and not value.is_quantized and 0 < value.numel() <= _MOST_ELEMENTS
 
 
 def _is_equal(first: torch.Tensor, second: torch.Tensor) -> bool:

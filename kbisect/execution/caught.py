@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
+from kbisect.changes.module_registry import has_weights
 from kbisect.errors import OwnTrouble
 from kbisect.execution.calls import set_generators
 from kbisect.instrument import internals
@@ -26,12 +27,14 @@ from kbisect.instrument.ranks import this_rank
 from kbisect.model import quirks
 from kbisect.model.places import is_kbisect_file
 from kbisect.oracle import limits
-from kbisect.oracle.leaves import generator_states, local, map_tensors, pytree
+from kbisect.oracle.layouts import is_strided
+from kbisect.oracle.leaves import generator_states, local, map_plain, map_tensors, pytree
+from kbisect.oracle.weights import weights_of
 from kbisect.process.jobs import Replay
 
 Caught = dict[str, Any]  # only what `torch.load` reads without running any code
 _PLAIN = (bool, int, float, str, type(None))
-_MOST_CALLS, _MOST_CALLS_WITHOUT_GRADIENTS = 256, 8  # the others are of an evaluation, between two steps
+_MOST_CALLS, _MOST_CALLS_WITHOUT_GRADIENTS = 256, 8  # calls without gradients are an evaluation's, between two steps
 _MOST_ITEMS, _DEEPEST = 64, 3
 
 
@@ -65,11 +68,12 @@ class StepLog:
         elif self._calls[False] and size_of(given) * (len(self._calls[False]) + 1) > limits.STEP_BATCH_BYTES:
             self._calls[False].clear()
         # The script may write the next batch over this one's arguments, as it does for a CUDA graph.
-        copies = {id(each): each.clone() for each in pytree.tree_leaves(given) if isinstance(each, torch.Tensor)}
+        copies: dict[int, torch.Tensor] = {}
+        given = map_plain(lambda each: copies.setdefault(id(each), each.clone()), given)
         self._calls[torch.is_grad_enabled()].append(
             {
                 "key": _key(called),
-                "given": map_tensors(lambda each: copies[id(each)], given),
+                "given": given,
                 "nearby": {name: copies.get(id(each), each) for name, each in _nearby_tensors()},
                 "generators": generator_states(),
                 **_other_generators(),
@@ -82,10 +86,10 @@ class StepLog:
         def alone(tensor: torch.Tensor) -> torch.Tensor:  # a view would be saved with all that it is a view of
             return tensor if tensor.nbytes == tensor.untyped_storage().nbytes() else tensor.clone()
 
-        return {"calls": map_tensors(alone, self.calls[-1:] if last_only else self.calls)}
+        return {"calls": map_plain(alone, self.calls[-1:] if last_only else self.calls)}
 
     def whole(self, models: Iterable[torch.nn.Module], optimizers: list[Optimizer], with_frozen: bool = True) -> Caught:
-        held = {id(each) for optimizer in optimizers for each in _weights_of(optimizer)}
+        held = {id(each) for optimizer in optimizers for each in weights_of(optimizer)}
         states: dict[str, list[dict[str, torch.Tensor]]] = defaultdict(list)
         for model in models:
             weights = [each for each in model.named_parameters() if with_frozen or each[1].requires_grad]
@@ -98,9 +102,9 @@ class StepLog:
 
 
 def size_of(caught: Any) -> int:
-    return sum(
-        {id(each): each.nbytes for each in pytree.tree_leaves(caught) if isinstance(each, torch.Tensor)}.values()
-    )
+    sizes: list[int] = []
+    map_plain(lambda each: sizes.append(each.nbytes), caught)
+    return sum(sizes)
 
 
 def as_bytes(caught: Caught) -> bytes:
@@ -147,7 +151,7 @@ class StepReplay:
         for optimizer, saved in zip(optimizers, self._caught.get("optimizers", []) if optimizers else [], strict=False):
             if id(optimizer) not in self._loaded:
                 self._loaded.add(id(optimizer))
-                for number, (weight, values) in enumerate(zip(_weights_of(optimizer), saved["weights"], strict=False)):
+                for number, (weight, values) in enumerate(zip(weights_of(optimizer), saved["weights"], strict=False)):
                     _load(f"weight {number} of the optimizer", weight, values)
 
     def load_state(self, optimizer: Optimizer, number: int) -> None:
@@ -155,7 +159,7 @@ class StepReplay:
         for saved in self._caught.get("optimizers", [])[number:][:1]:
             for group, settings in zip(optimizer.param_groups, saved["groups"], strict=False):
                 group.update({name: _like(each, group.get(name)) for name, each in settings.items()})
-            for weight, state in zip(_weights_of(optimizer), saved["states"], strict=False):
+            for weight, state in zip(weights_of(optimizer), saved["states"], strict=False):
                 if state:
                     optimizer.state[weight] = {name: _restored(each, weight) for name, each in state.items()}
 
@@ -199,7 +203,7 @@ class StepReplay:
 
     def _load_model(self, model: torch.nn.Module) -> None:
         self._loaded.add(id(model))
-        if not any(True for _ in model.parameters()):
+        if not has_weights(model):
             return
         name, own = _name(model), dict(model.named_parameters()) | dict(model.named_buffers())
         for state in self._caught.get("models", {}).get(name, [])[self._models[name] :][:1]:
@@ -235,20 +239,11 @@ def _key(called: Any) -> str:
     return f"{_name(called)} {torch.is_grad_enabled()}"
 
 
-def _weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
-
-
 def _is_data(value: Any) -> bool:
     """Tells whether a value is made of plain things alone, and owes nothing to a model."""
     if type(value) in (list, tuple, dict):
         return all(map(_is_data, value.values() if isinstance(value, dict) else value))
-    return type(value) in _PLAIN or (
-        type(value) is torch.Tensor
-        and not value.requires_grad
-        and value.layout == torch.strided
-        and not value.is_nested
-    )
+    return type(value) in _PLAIN or (type(value) is torch.Tensor and not value.requires_grad and is_strided(value))
 
 
 def _state_of(optimizer: Optimizer) -> Caught:
@@ -257,7 +252,7 @@ def _state_of(optimizer: Optimizer) -> Caught:
             return value
         return {"values": local(value).detach(), "is_on_cpu": value.is_cpu, "is_sharded": quirks.is_sharded(value)}
 
-    weights = _weights_of(optimizer)
+    weights = weights_of(optimizer)
     states = [{name: kept(each) for name, each in optimizer.state.get(weight, {}).items()} for weight in weights]
     groups = [
         {name: each for name, each in group.items() if name != "params" and _is_data(each)}

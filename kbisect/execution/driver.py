@@ -62,10 +62,10 @@ class Driver:
     def end(self, head: TapeHead) -> None:
         with own_work():
             head.end()
-        if isinstance(head, Recorder) and head.held_from:
+        if isinstance(head, Recorder) and head.folded_from is not None:
             self.note(
-                f"There was no room to keep the weights of each step, so from step {head.held_from} on every run holds "
-                "its weights still, and samples of its gradients are judged."
+                f"There was no room to keep each step's gradients and weights, so from step {head.folded_from} on they "
+                "are judged by sums of their elements, and every run trains on those sums."
             )
 
     def watch_swaps(self, outer: Interposer | None) -> None:

@@ -17,18 +17,19 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from kbisect.changes.module_registry import own_class
+from kbisect.changes.module_registry import has_weights, own_class
 from kbisect.execution.trouble import own_work
 from kbisect.instrument import internals
 from kbisect.instrument.internals import uncompiled, uncompiled_name, untraced, without_dispatch_modes
 from kbisect.instrument.patches import patch
 from kbisect.model import quirks
-from kbisect.model.places import DEMOS, PACKAGE
+from kbisect.model.places import DEMOS, PACKAGE, torch_folder
 from kbisect.model.trial import Steps
 from kbisect.oracle.choices import Choice, intercepting, listening
 from kbisect.oracle.conditions import Settings, optimizer_settings, precision_settings, samples_in, weight_sums
-from kbisect.oracle.float64 import Float64Mode, widen, widened_for_a_call
+from kbisect.oracle.float64 import Float64Mode, NudgingMode, widen, widened_for_a_call
 from kbisect.oracle.heads import Calibrator, TapeHead
+from kbisect.oracle.layouts import is_strided
 from kbisect.oracle.leaves import (
     GRADIENT,
     LOSS,
@@ -47,11 +48,11 @@ from kbisect.oracle.leaves import (
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.shards import own_parts, placements_of, shards_of, share_out, summed
 from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, EventKind, Tape
-from kbisect.oracle.weights import Matching, Weights, print_of
+from kbisect.oracle.weights import Matching, Weights, print_of, weights_of
 
 T = TypeVar("T")
 Scope = Callable[[], AbstractContextManager[Any]]
-_NOT_THE_USERS = (f"{PACKAGE}{os.sep}", os.path.dirname(torch.__file__) + os.sep)
+_NOT_THE_USERS = (f"{PACKAGE}{os.sep}", torch_folder())
 _LOOSE = "parameter "  # begins the name of an optimizer's weight that belongs to no model
 _AFTERWARDS = " after the call"
 
@@ -87,6 +88,7 @@ class Lockstep:
         self._is_paused = self._is_in_call = self._is_in_backward = self._has_gradients = False
         self._owner, self._first_draws = (os.getpid(), threading.get_ident()), ""
         self._depth, self._has_batch = 0, False  # of calls in progress; whether this step has been given its batch
+        self._has_teacher = False  # a call since the last backward pass has given results with no gradient
         self._stepped: list[torch.optim.Optimizer] = []  # since the last update was met
         self._consumed: Weights = {}  # the gradients that optimizers have used up within a backward pass
         self._real_weights: Weights = {}  # during a backward pass, the weights behind any wide stand-ins
@@ -250,7 +252,9 @@ class Lockstep:
             self._types |= {leaf.dtype for leaf in inputs.values() if leaf.is_floating_point()}
             tokens = {name: x for name, x in inputs.items() if not is_inexact(x) and x.layout == torch.strided}
             given = {name: leaf.clone() for name, leaf in tokens.items()}
-            samples = samples_in(inputs) if self.notes_settings and is_training else {}
+            # Floats that come after a teacher's call may be its results, which are no data.
+            data = tokens if self._has_batch and self._has_teacher else inputs
+            samples = samples_in(data) if self.notes_settings and is_training else {}
             reference = self.head.ahead(CALL, site)
             expected = reference.whole_leaves if reference and self.head.is_led else {}
             self._check_batch(batch, reference)
@@ -275,6 +279,7 @@ class Lockstep:
             observed = Observed(results, batch=batch, is_new_batch=is_new_batch, settings=settings)
             self._meet(CALL, site, replace(observed, weights=weights, samples=samples))
             self.counts["calls"] += 1
+            self._has_teacher |= not any(x.requires_grad for x in outputs.values())
             self.head.step += not self.trains and not any(x.requires_grad for x in outputs.values())
         if not (self.head.is_wide and reference):
             return output
@@ -306,7 +311,11 @@ class Lockstep:
         models = [module] if isinstance(module, torch.nn.Module) else list(self._models)
         tensors = (*(weight for model in models for weight in model.parameters()), *given)
         types = [each.dtype for each in tensors if each.is_floating_point()]
-        self._mode = mode = self._mode or Float64Mode(next(iter(types), torch.get_default_dtype()))
+        kind = NudgingMode if self.head.is_nudged else Float64Mode
+        self._mode = mode = self._mode or kind(next(iter(types), torch.get_default_dtype()))
+        if self.head.is_nudged:
+            with mode:
+                return module(*args, **kwargs)
         wide = {id(each): widen(each) for each in given}
         versions = {key: internals.version_of(each) for key, each in wide.items() if not each.is_inference()}
         with widened_for_a_call(models, self.whole), mode:
@@ -367,7 +376,8 @@ class Lockstep:
             for name, value in {"_real_weights": self._weights, "_is_paused": True, "_is_in_backward": True}.items():
                 stack.enter_context(patch(self, name, value))
             if self._mode and self.head.is_wide:  # a checkpoint runs the forward pass again
-                stack.enter_context(widened_for_a_call(self._models, self.whole, keeps_buffers=False))
+                models = () if self.head.is_nudged else self._models
+                stack.enter_context(widened_for_a_call(models, self.whole, keeps_buffers=False))
                 stack.enter_context(self._mode)
             yield
 
@@ -403,7 +413,8 @@ class Lockstep:
             for name, total in totals.items():
                 share_out(total, terms[name])
         self.counts["backwards"] += roots is not None
-        self._has_gradients, self._has_batch = self._has_gradients or bool(gradients), False
+        self._has_gradients |= bool(gradients)
+        self._has_batch = self._has_teacher = False
         if self.head.is_at(UPDATE):
             self._due, self._before_update = whole, self._checksums()
 
@@ -442,6 +453,9 @@ class Lockstep:
             if flat := {name: gradients[name] for name in gradients.keys() - self._met if name.startswith(_LOOSE)}:
                 self._meet_gradients(None, weights, flat)
             if self.wrappers is None:
+                if self.head.has_own_gradients:
+                    with _unscaled(self.optimizers):
+                        self._hand_over(held, gradients)
                 return
             made = own_parts(held, gradients)
             parts = {
@@ -455,6 +469,36 @@ class Lockstep:
             if reference := self.head.before_update(observed):
                 for name, values in reference.observed.gradients.items():
                     observed.gradients[name].copy_(values)
+
+    def _hand_over(self, weights: Weights, terms: Weights) -> None:
+        """Meets the gradients that the optimizers hold, and gives them what the reference's optimizers were given."""
+        totals = {name: summed(each) for name, each in terms.items()}
+        own = own_parts(weights, totals)
+        if not all(map(_is_plain, own.values())):
+            return
+        shown = self.matching.gathered(own) if self.matching.has_moved else own
+        observed = Observed({}, _named(GRADIENT, shown))
+        observed.narrowest, observed.autocast = self.narrowest, self.head.autocast
+        if reference := self.head.hand_over(observed):
+            for name, gradient in observed.gradients.items():
+                if reference.has_one_like(name, gradient):
+                    gradient.copy_(reference.nearest(name, torch.zeros_like(gradient)))
+            if self.matching.has_moved:
+                self.matching.scatter(shown, own)
+            for name, total in totals.items():
+                share_out(total, terms[name])
+
+    def _move_on(self, sums: Reference, weights: Weights) -> None:
+        """Moves the weights from the last ones that were kept whole to the nearest that have the reference's sums."""
+        shown = self.matching.gathered(weights) if self.matching.has_moved else weights
+        for name, weight in _named(UPDATED, shown).items():
+            if _is_plain(weight) and sums.has_one_like(name, weight):
+                moved = sums.nearest(name, weight)
+                if name in sums.sampled:  # a sum is spread over its elements, but zeros among others may be a mask
+                    moved = moved.where(moved.isfinite() & ((weight != 0) | ~weight.any()), weight)
+                weight.copy_(moved)
+        if self.matching.has_moved:
+            self.matching.scatter(shown, weights)
 
     def _take_names(self, names: dict[str, str]) -> None:
         """Calls weights by the reference's names from now on. One that had such a name takes a name that is freed."""
@@ -471,7 +515,7 @@ class Lockstep:
 
     def _consume(self, optimizer: torch.optim.Optimizer) -> None:
         """Keeps the gradients that an optimizer is about to use up, and hands it the reference's."""
-        own = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        own = set(map(id, weights_of(optimizer)))
         reference = self.head.ahead(BACKWARD, 0) if self.head.is_led else None
         expected = reference.whole_leaves if reference else {}
         for name, weight in self._real_weights.items():
@@ -489,8 +533,7 @@ class Lockstep:
         if self._is_in_backward or self._depth:
             return
         waiting = (other for each in self._optimizers if (other := each()) and other not in self._stepped)
-        groups = (group for each in waiting for group in each.param_groups)
-        if not any(weight.grad is not None for group in groups for weight in group["params"]):
+        if not any(weight.grad is not None for each in waiting for weight in weights_of(each)):
             self._update()
         else:
             self._due = self._weights
@@ -512,6 +555,8 @@ class Lockstep:
                 else:
                     for name in values.keys() & own.keys():
                         own[name].copy_(values[name])
+                if self.wrappers is None and (sums := self.head.moves_to()):
+                    self._move_on(sums, weights)
             self.counts["updates"] += 1
             self._has_gradients, self.head.step = False, self.counts["updates"]
             if self.matching.unmatched:
@@ -550,15 +595,13 @@ class Lockstep:
     def _weights(self) -> Weights:
         named = [(prefix + name, each) for model, prefix in self._models.items() for name, each in _trained(model)]
         known = {id(weight) for _, weight in named}
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        optimised = (each for group in groups for each in group["params"])
+        optimised = (each for optimizer in self.optimizers for each in weights_of(optimizer))
         others = {id(each): each for each in optimised if id(each) not in known and each.requires_grad}
         named += [(f"{_LOOSE}{number}", each) for number, each in enumerate(others.values())]
         return {self._usual_names.get(name, name): each for name, each in named}
 
     def _optimised(self, weights: Weights) -> Weights:
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        ids = {id(each) for group in groups for each in group["params"]}
+        ids = {id(each) for optimizer in self.optimizers for each in weights_of(optimizer)}
         return {name: each for name, each in weights.items() if id(each) in ids}
 
     @contextmanager
@@ -601,13 +644,25 @@ def at_the_bottom(run: Callable[[], T]) -> T:
     return run()
 
 
+@contextmanager
+def _unscaled(optimizers: list[torch.optim.Optimizer]) -> Iterator[None]:
+    """Takes the loss scale out of the gradients for a while, where a fused optimizer is about to do that itself."""
+    scales = [(each, scale) for each in optimizers if (scale := getattr(each, "grad_scale", None)) is not None]
+    scaled = [(local(each.grad), scale) for own, scale in scales for each in weights_of(own) if each.grad is not None]
+    for gradient, scale in scaled:
+        gradient.div_(scale.to(gradient.device))
+    yield
+    for gradient, scale in scaled:
+        gradient.mul_(scale.to(gradient.device))
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return is_strided(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
+
+
 def _is_compiled(called: Any) -> bool:
     is_plain = isinstance(called, torch.nn.Module) and uncompiled(called) is called
     return not is_plain or bool(internals.compiled_call_of(called))
-
-
-def has_weights(module: torch.nn.Module) -> bool:
-    return any(True for _ in module.parameters())
 
 
 def _trained(model: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor]]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from kbisect.changes.module_registry import is_wrapper, own_class, unwrapped
-from kbisect.execution.lockstep import Lockstep, has_weights
+from kbisect.changes.module_registry import has_weights, is_wrapper, own_class, unwrapped
+from kbisect.execution.lockstep import Lockstep
 from kbisect.instrument import internals
 from kbisect.instrument.internals import uncompiled_name, untraced
 from kbisect.instrument.patches import patch

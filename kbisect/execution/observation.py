@@ -131,14 +131,16 @@ def plain_call(instance: ModelInstance, call: Function) -> Callable[[], object]:
 
 
 def observe_in_float64(
-    instance: ModelInstance, whole: bool, call: Function | None = None, lockstep: Lockstep | None = None
+    instance: ModelInstance, whole: bool, call: Function, lockstep: Lockstep | None = None
 ) -> Observed:
-    """Runs the model once in float64. A single call leaves no trace on it."""
-    # `whole` widens all weights first, for layers that check types in Python.
+    """Runs the model once in float64. A single call leaves no trace on it.
+
+    `whole` widens all weights first, for layers that check types in Python.
+    """
     lockstep = lockstep or Lockstep()
     if lockstep.head.tape.has(CALL):  # only the model's calls are wide: the rest must run as the reference's did
         lockstep.whole = whole
-        return observe(instance, call or instance.model, lockstep=lockstep)
+        return observe(instance, call, lockstep=lockstep)
     mode = Float64Mode(drawn_in=instance.float_types[0])
     given = instance.args, instance.kwargs
     # A convolution checks the type of its bias before it dispatches, and biases are small.
@@ -149,7 +151,7 @@ def observe_in_float64(
         for tensor, data in state:
             tensor.data = widen(data)
         with mode:
-            run = partial(_run, instance, call or instance.model, nullcontext, lambda _: None, lockstep)
+            run = partial(_run, instance, call, nullcontext, lambda _: None, lockstep)
             observed = at_the_bottom(run)
     finally:
         instance.args, instance.kwargs = given
@@ -236,7 +238,7 @@ def roots_among(results: Leaves, instance: ModelInstance) -> Leaves:
     return {name: results[name] for name in names if getattr(results[name], "requires_grad", False)}
 
 
-def cotangents_for(roots: Leaves, seed: int, incoming: Leaves | None = None) -> Leaves:
+def cotangents_for(roots: Leaves, seed: int, incoming: Leaves) -> Leaves:
     """Returns gradients to start from: random, since a plain sum hides faults, and exact in every float type.
 
     Where `incoming` shows a root's real gradient, they have its layout, and are zero where it is, as on padding.
@@ -255,4 +257,4 @@ def cotangents_for(roots: Leaves, seed: int, incoming: Leaves | None = None) -> 
         values = drawn(index, root, root.shape)
         return laid_like(values, real) if real is not None and real.dim() == root.dim() else values
 
-    return {name: cotangent(index, roots[name], (incoming or {}).get(name)) for index, name in enumerate(roots)}
+    return {name: cotangent(index, roots[name], incoming.get(name)) for index, name in enumerate(roots)}

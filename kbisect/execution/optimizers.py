@@ -11,7 +11,9 @@ from kbisect.execution.trouble import may_fail
 from kbisect.model import quirks
 from kbisect.oracle import limits
 from kbisect.oracle.layouts import is_strided
+from kbisect.oracle.leaves import checksum, local
 from kbisect.oracle.tolerance import roundoff
+from kbisect.oracle.weights import weights_of
 
 Group = dict[str, Any]
 _KINDS = ("AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Adamax", "NAdam", "RAdam", "Adadelta", "Adafactor", "Muon")
@@ -47,15 +49,38 @@ class Twin:
                 self.optimizer.state[weight] = own | (
                     {"step": torch.tensor(float(own["step"]))} if "step" in own else {}
                 )
-        if bool(getattr(optimizer, quirks.SCALER_MARK, None) or False):
+        if _has_overflowed(optimizer):
             return None
         if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-            for gradient in (each.grad for each in _weights_of(optimizer) if each.grad is not None):
+            for gradient in (each.grad for each in weights_of(optimizer) if each.grad is not None):
                 gradient.div_(scale)
         return self.step(optimizer.param_groups, *args, **kwargs)
 
     def _settings(self, group: Group) -> Group:
         return {name: value for name, value in group.items() if name in self._names}
+
+
+class Delegation:
+    """One step of an optimizer, which may do no more than to call the steps of others."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._weights, self.has_delegated, self._has_worked = weights_of(optimizer), False, False
+        self.take_back()
+
+    def hand_on(self) -> None:
+        """Takes note that another optimizer's step begins."""
+        self.has_delegated, self._has_worked = True, self._has_worked or self._checksums() != self._left
+
+    def take_back(self) -> None:
+        self._left = self._checksums()
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether only those other steps have touched the weights and the gradients so far."""
+        return self.has_delegated and not self._has_worked and self._checksums() == self._left
+
+    def _checksums(self) -> list[str]:
+        return [checksum(each) for weight in self._weights for each in (weight, weight.grad)]
 
 
 class UpdateComparison:
@@ -71,30 +96,30 @@ class UpdateComparison:
         self.is_telling = False  # some update has been much larger than its rounding
         for kind in (each for each in _TORCHS_OWN if self._weights and (isinstance(optimizer, each) or not is_fused)):
             with may_fail():
-                copies = [[weight.detach().clone() for weight in each] for each in self._weights]
+                copies = [list(map(_own_copy, each)) for each in self._weights]
                 self._twins[kind] = Twin(kind, [optimizer.param_groups[place] for place in self._groups], copies)
             if is_fused:
                 break
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         weights = [weight for each in self._weights for weight in each]
-        self._before = [weight.detach().clone() for weight in weights]
+        self._before = list(map(_own_copy, weights))
         self._settings = [dict(optimizer.param_groups[place]) for place in self._groups]
         self._gradients = None if has_closure else self._gradients_of(optimizer)
         for twin in self._twins.values() if self._is_fused else ():
-            for weight, own in zip(weights, _weights_of(twin.optimizer), strict=True):
-                twin.optimizer.state[own] = {name: _copied(each) for name, each in optimizer.state[weight].items()}
+            for weight, own in zip(weights, weights_of(twin.optimizer), strict=True):
+                twin.optimizer.state[own] = {name: _own_copy(each) for name, each in optimizer.state[weight].items()}
 
     @torch.no_grad()
     def after_step(self, optimizer: Optimizer) -> None:
-        if bool(getattr(optimizer, quirks.SCALER_MARK, None) or False):
+        if _has_overflowed(optimizer):
             return
-        actual = [weight for each in self._weights for weight in each]
+        actual = [local(weight) for each in self._weights for weight in each]
         gradients = self._gradients or self._gradients_of(optimizer)
         if not _are_finite([*self._before, *gradients]):
             return
         for kind, twin in list(self._twins.items()):
-            expected, error = _weights_of(twin.optimizer), None
+            expected, error = weights_of(twin.optimizer), None
             for own, before, gradient in zip(expected, self._before, gradients, strict=True):
                 own.copy_(before).grad = _copied(gradient)
             with may_fail():
@@ -111,7 +136,7 @@ class UpdateComparison:
     def _gradients_of(self, optimizer: Optimizer) -> list[torch.Tensor | None]:
         scale = getattr(optimizer, "grad_scale", None)
         gradients = (weight.grad for each in self._weights for weight in each)
-        return [None if each is None else each.detach() / (1 if scale is None else scale) for each in gradients]
+        return [None if each is None else local(each).detach() / (1 if scale is None else scale) for each in gradients]
 
     def _error(self, actual: torch.Tensor, expected: torch.Tensor, before: torch.Tensor) -> float:
         difference, update = (float((each.double() - expected.double()).norm()) for each in (actual, before))
@@ -126,7 +151,7 @@ def _sample_of(optimizer: Optimizer) -> Iterator[list[torch.Tensor]]:
     """Yields, for each group, one weight of each shape and type, for as long as there is room."""
     room = limits.HELD_BYTES // (4 * len(_TORCHS_OWN))
     for group in optimizer.param_groups:
-        kinds = {(each.shape, each.dtype): each for each in group["params"] if is_strided(each) and each.requires_grad}
+        kinds = {(each.shape, each.dtype): each for each in group["params"] if _is_updated_by_this_rank(each)}
         sample = []
         for weight in sorted(kinds.values(), key=torch.Tensor.numel):
             if weight.nbytes <= room and weight.is_floating_point():
@@ -135,13 +160,25 @@ def _sample_of(optimizer: Optimizer) -> Iterator[list[torch.Tensor]]:
         yield sample
 
 
+def _is_updated_by_this_rank(weight: torch.Tensor) -> bool:
+    """Tells whether this rank has all that goes into the update of a weight, or of its own shard of one."""
+    is_dealt_alike = getattr(weight, "placements", None) == getattr(weight.grad, "placements", None)
+    return is_strided(local(weight)) and weight.requires_grad and is_dealt_alike
+
+
 def _are_finite(tensors: Sequence[torch.Tensor | None]) -> bool:
     return all(each is None or not is_strided(each) or bool(each.isfinite().all()) for each in tensors)
 
 
-def _weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
+def _has_overflowed(optimizer: Optimizer) -> bool:
+    """Tells whether a loss scaler has told an optimizer to skip this step."""
+    return bool(getattr(optimizer, quirks.SCALER_MARK, None))
 
 
 def _copied(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+def _own_copy(value: Any) -> Any:
+    """Returns a copy of this rank's shard of a tensor. Any other value is returned as it is."""
+    return _copied(local(value) if isinstance(value, torch.Tensor) else value)

@@ -41,7 +41,7 @@ _MOST_MARGIN = 1e4  # further off than bf16 rounding goes
 
 @dataclass
 class ModelRunner:
-    """Runs an instance in each of four ways. `call` stands for its model, and may be that compiled."""
+    """Runs an instance to record, calibrate or judge it. `call` is its model, or that model compiled."""
 
     instance: ModelInstance
     call: Function

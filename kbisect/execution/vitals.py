@@ -6,9 +6,14 @@ from typing import Any
 
 import torch
 
-from kbisect.instrument.internals import scale_of, untraced
+from kbisect.instrument import internals
+from kbisect.instrument.internals import scale_of, untraced, version_of
 from kbisect.instrument.patches import wrap
-from kbisect.oracle.leaves import local, map_tensors
+from kbisect.oracle.layouts import is_strided
+from kbisect.oracle.leaves import local, map_plain
+from kbisect.oracle.weights import weights_of
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Reading:
@@ -21,7 +26,7 @@ class Reading:
             devices.add(tensor.device)
             return tensor.to("cpu", non_blocking=tensor.is_cuda)
 
-        self._copies: list[Any] = [map_tensors(copied, each) for each in values]
+        self._copies: list[Any] = map_plain(copied, values)
         self._events = [torch.cuda.current_stream(each).record_event() for each in devices if each.type == "cuda"]
 
     @property
@@ -38,19 +43,18 @@ class Reading:
 def norms_of(tensors: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
     """Returns the norm of these tensors, or of this rank's shards of them, as a number for each device and type."""
     groups: dict[object, list[torch.Tensor]] = {}
-    for tensor in (local(each).detach() for each in tensors if each is not None):
-        if (
-            type(tensor) is torch.Tensor
-            and tensor.layout == torch.strided
-            and tensor.is_floating_point()
-            and tensor.element_size() > 1
-        ):
-            groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-    # The norm of a float16 tensor may be too large for that type.
-    return [
-        torch.nn.utils.get_total_norm([each.float() for each in own] if own[0].dtype == torch.float16 else own)
-        for own in groups.values()
-    ]
+    for tensor in (each if type(each) in _PLAIN else local(each).detach() for each in tensors if each is not None):
+        if type(tensor) in _PLAIN:
+            groups.setdefault((tensor.device, tensor.dtype, tensor.layout), []).append(tensor)
+    floats = (own for own in groups.values() if is_strided(own[0]) and own[0].is_floating_point())
+    with torch.no_grad():  # the norm of a float16 tensor may be too large for that type
+        wide = ([each.float() for each in own] if own[0].dtype == torch.float16 else own for own in floats)
+        return [torch.stack(internals.each_norm(own)).norm() for own in wide if own[0].element_size() > 1]
+
+
+def _states_of_gradients(weights: Iterable[torch.Tensor]) -> set[tuple[int, int]]:
+    gradients = (each.grad for each in weights)
+    return {(id(each), version_of(each)) for each in gradients if each is not None}
 
 
 class Vitals:
@@ -59,6 +63,7 @@ class Vitals:
         self._losses: list[torch.Tensor] = []
         self._scale: torch.Tensor | None = None
         self._unclipped: torch.Tensor | None = None
+        self._clipped: set[tuple[int, int]] = set()  # the gradients that this is the norm of, as clipping left them
 
     def install(self) -> None:
         """Hooks what would hide the true numbers: a loss scaler, and clipping."""
@@ -69,10 +74,12 @@ class Vitals:
                 self.has_scaler, self._scale = True, scale_of(scaler).clone()
             return scaled
 
-        def clip(usual: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-            norm = usual(*args, **kwargs)
-            if not torch.compiler.is_compiling():
-                self._unclipped = local(norm).detach()
+        def clip(usual: Callable[..., torch.Tensor], parameters: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+            if torch.compiler.is_compiling():
+                return usual(parameters, *args, **kwargs)
+            weights = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+            norm = usual(weights, *args, **kwargs)
+            self._unclipped, self._clipped = local(norm).detach(), _states_of_gradients(weights)
             return norm
 
         wrap(torch.amp.GradScaler, "scale", untraced(scale))
@@ -90,8 +97,9 @@ class Vitals:
 
     def measure(self, optimizers: list[torch.optim.Optimizer]) -> Callable[[], tuple[float | None, float]]:
         """Starts to read the step's loss and its gradient's norm before any clipping. The result waits for those."""
-        weights = {id(each): each for own in optimizers for group in own.param_groups for each in group["params"]}
-        norms = norms_of(each.grad for each in weights.values())
+        weights = {id(each): each for own in optimizers for each in weights_of(own)}
+        is_known = self._unclipped is not None and _states_of_gradients(weights.values()) <= self._clipped
+        norms = [] if is_known else norms_of(each.grad for each in weights.values())
         # A fused optimizer is handed its gradients with the scale still in them.
         scale = next((own for each in optimizers if (own := getattr(each, "grad_scale", None)) is not None), None)
         norms = [each if scale is None else each / scale.to(each.device) for each in norms]

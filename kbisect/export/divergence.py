@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from kbisect.errors import name_some
 from kbisect.export.text import count, times, with_class
+from kbisect.model.changes import kernel_name
 from kbisect.model.divergence import (
     BEYOND_MEASURE,
     PASSES,
@@ -122,7 +123,7 @@ def ran_lines(rows: Iterable[RanRow]) -> list[tuple[str, list[str], bool]]:
             for each in row["by_inputs"]
         )
         is_amiss = not lines or any(each["fallback"] for each in row["by_inputs"])
-        alike.setdefault((row["change"].partition("@")[0], lines or ("NEVER RAN",), is_amiss), []).append(row["change"])
+        alike.setdefault((kernel_name(row["change"]), lines or ("NEVER RAN",), is_amiss), []).append(row["change"])
     entries = []
     for (kernel, lines, is_amiss), ids in alike.items():
         sites = name_some([each.partition("@")[2] for each in ids], 2)

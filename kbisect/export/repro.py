@@ -1,4 +1,4 @@
-"""A finding as a script that fails while the bug is there, or as a bug report. Each is run before it is written."""
+"""A finding as a script that fails while the bug is there, or as a bug report. Each script is checked by a run."""
 
 import dataclasses
 import os
@@ -17,7 +17,6 @@ from typing import Any
 
 import kbisect
 from kbisect import hunts
-from kbisect.engine.events import TrialClock
 from kbisect.engine.parts import ReproContext
 from kbisect.errors import UsageError
 from kbisect.export.text import one_line, printable, unused_path, write_export
@@ -198,9 +197,9 @@ def rerun_script(session: Session, result: Result, finding: Finding) -> Script:
     return Script("kbisect and the whole workload", body=[text])
 
 
-def trial_command(session: Session, trial: Trial | TrialClock) -> str | None:
+def trial_command(session: Session, trial: Trial) -> str | None:
     """Returns a shell line that runs a trial's changes once more, or None if no command does just what it did."""
-    if isinstance(trial, Trial) and (trial.variant or trial.replayed is not None):
+    if trial.variant or trial.replayed is not None:
         return None
     workload = hunts.workload_of(session)
     with suppress(UsageError):

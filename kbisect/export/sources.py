@@ -13,13 +13,13 @@ from pathlib import Path
 
 from kbisect import hunts
 from kbisect.model import secrets
-from kbisect.model.changes import ChangeInfo
+from kbisect.model.changes import DIFFERENCE_KINDS, ChangeInfo
 from kbisect.model.result import Finding, FindingKind
 from kbisect.session.session import Session
 from kbisect.workloads.ordered.parent import Ordered
 
 _MOST_LINES = 400
-_TWO_SIDED = ("option", "variable", "key", "package", "flag", "env")
+_TWO_SIDED = (*DIFFERENCE_KINDS, "flag", "env")
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Any, cast
 from kbisect.engine.events import TrialClock
 from kbisect.errors import name_some, runs_in_words
 from kbisect.export.text import count, one_line
+from kbisect.model.changes import kernel_name
 from kbisect.model.ranks import ranks_in_words
 from kbisect.model.result import Finding, FindingKind, Outcome, Result
 from kbisect.model.sections import (
@@ -96,16 +97,16 @@ def coverage_lines(result: Result) -> list[str]:
     lines = [f"Compared in each trial: {', '.join(counts)}."] if counts and not is_brief else []
     groups: dict[tuple[str, str], list[CoveredKernel]] = {}
     ops = Counter[str]()
-    blamed = {finding.changes[0].partition("@")[0] for finding in result.findings if finding.check}
+    blamed = {kernel_name(finding.changes[0]) for finding in result.findings if finding.check}
     for kernel in coverage["kernels"] if coverage["compared"] else []:
         why = f"{'trusted' if kernel.get('trusted') else 'NOT JUDGED'}: {kernel.get('why')}"
         is_judged = kernel["against"] in _AGAINST
         if kernel["against"] == FLOAT64:
-            ops[kernel["id"].partition("@")[0]] += kernel["calls"] or 0
-        elif not (is_judged and is_brief) and kernel["id"].partition("@")[0] not in blamed:
+            ops[kernel_name(kernel["id"])] += kernel["calls"] or 0
+        elif not (is_judged and is_brief) and kernel_name(kernel["id"]) not in blamed:
             fate = f"held against {_AGAINST[kernel['against']]}" if is_judged else why
             fate += f": {kernel['why']}" if kernel["against"] == REFERENCE and kernel.get("why") else ""
-            groups.setdefault((kernel["id"].partition("@")[0], fate), []).append(kernel)
+            groups.setdefault((kernel_name(kernel["id"]), fate), []).append(kernel)
     for (name, fate), kernels in sorted(groups.items(), key=lambda each: each[1][0]["against"] in _AGAINST)[
         :_MOST_KERNELS
     ]:
@@ -189,7 +190,7 @@ def monitor_lines(result: Result) -> list[str]:
     lines = [f"Alarm {number}. {alarm_line(each)}" for number, each in enumerate(result.alarms[:_MOST_KERNELS], 1)]
     if not (about := result.monitored) or result.trials:
         return lines
-    for name in list(dict.fromkeys(each["id"].partition("@")[0] for each in about["kernels"]))[:_MOST_KERNELS]:
+    for name in list(dict.fromkeys(kernel_name(each["id"]) for each in about["kernels"]))[:_MOST_KERNELS]:
         own = [each for each in about["kernels"] if each["id"].startswith(f"{name}@")]
         fate = {"pass": "right", "invalid": "NOT JUDGED"}.get(own[0]["status"], "wrong")
         lines.append(f"  {name}, checked on {count(sum(each['calls'] for each in own), 'call')}: {fate}")
@@ -389,7 +390,7 @@ def finding_facts(finding: Finding) -> list[str]:
         if finding.companions
         else []
     )
-    for name in dict.fromkeys(row["change"].partition("@")[0] for row in finding.sites):
+    for name in dict.fromkeys(kernel_name(row["change"]) for row in finding.sites):
         sites = [row for row in finding.sites if row["change"].startswith(f"{name}@")]
         places = name_some([row["change"].partition("@")[2] for row in sites])
         if name == Check.REPLICAS:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from kbisect.files import linux, syscalls
 from kbisect.files.linux import MS_BIND, MS_REC
 from kbisect.files.syscalls import FileEffect, Use
-from kbisect.files.view import KERNEL_FOLDERS, SHARED_MEMORY, View, deepest, link_target, resolved, within, would_change
+from kbisect.files.view import SHARED_MEMORY, View, deepest, is_the_kernels, link_target, resolved, within, would_change
 
 # A path's cover is one of these, or else the folder of its overlay's upper layer.
 _AS_IT_IS, _READ_ONLY = "as it is", "read-only"
@@ -122,7 +122,7 @@ class Overlay(View):
         mount = self._mounts[deepest(path, self._mounts)]
         below = [each for each in self._mounts if each != path and within(each, path)]
         below = [each for each in below if not deepest(os.path.dirname(each), below) and os.path.exists(each)]
-        if deepest(path, KERNEL_FOLDERS) and not within(path, SHARED_MEMORY):
+        if is_the_kernels(path):
             self._let_through(path)
             below = [SHARED_MEMORY] if within(SHARED_MEMORY, path) and os.path.isdir(SHARED_MEMORY) else []
         elif mount.is_read_only or mount.kind == "autofs" or not self._lay_overlay(path):

@@ -17,7 +17,16 @@ from typing import Any
 
 from kbisect.files import linux, syscalls
 from kbisect.files.syscalls import FileEffect, SystemCall, Use
-from kbisect.files.view import KERNEL_FOLDERS, SHARED_MEMORY, View, deepest, link_target, resolved, within, would_change
+from kbisect.files.view import (
+    KERNEL_FOLDERS,
+    SHARED_MEMORY,
+    View,
+    is_the_kernels,
+    link_target,
+    resolved,
+    within,
+    would_change,
+)
 from kbisect.instrument.process import ROOT_VARIABLE
 from kbisect.model.places import PACKAGE, STAND_IN, remove_tree
 
@@ -132,8 +141,7 @@ class StandIn(View):
         return path if would_change(path, use.effect) else None
 
     def _is_let_through(self, path: str) -> bool:
-        is_the_kernels = deepest(path, KERNEL_FOLDERS) and not within(path, SHARED_MEMORY)
-        return bool(is_the_kernels) or self.access.is_shared(path)
+        return is_the_kernels(path) or self.access.is_shared(path)
 
     def _replace(self, placeholder: str, real: str, effect: FileEffect, is_last: bool) -> bool:
         """Puts a folder or a copy in the place of a placeholder, if the call needs that. Returns whether it did."""

@@ -32,6 +32,11 @@ def deepest(path: str, folders: Iterable[str]) -> str:
     return max((each for each in folders if within(path, each)), key=len, default="")
 
 
+def is_the_kernels(path: str) -> bool:
+    """Tells whether a path lies in one of the kernel's own file systems. Shared memory holds ordinary files."""
+    return bool(deepest(path, KERNEL_FOLDERS)) and not within(path, SHARED_MEMORY)
+
+
 def caches(environment: dict[str, str]) -> list[str]:
     """Returns the folders in which downloads and compiled code are kept, which all runs share."""
     named = [environment[name] for name in _CACHE_VARIABLES if environment.get(name)]

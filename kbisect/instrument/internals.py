@@ -37,6 +37,7 @@ _BY_FEATURE = {
         "custom_ops": "_library.custom_ops:OPDEFS",
         "function_backward": "autograd.function:BackwardCFunction.apply",
         "attention_choice": ":_fused_sdp_choice",
+        "each_norm": ":_foreach_norm",
         "op_names": "_C:_dispatch_get_all_op_names",
         "dispatch_keys_after": "_C:_dispatch_keyset_full_after",
         "backward_task": "_C:_current_graph_task_id",

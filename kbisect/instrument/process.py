@@ -30,6 +30,24 @@ PLAN_VARIABLE, ROOT_VARIABLE, OUTPUT_VARIABLE = "KBISECT_PLAN", "KBISECT_ROOT", 
 MONITOR_VARIABLE = "KBISECT_MONITOR"
 
 
+class _Appender:
+    """A file to append to, which is kept open: in a private view, each opening waits for another process."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._descriptor = path, -1
+
+    def write(self, data: bytes) -> None:
+        if not self._is_open():
+            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        os.write(self._descriptor, data)
+
+    def _is_open(self) -> bool:
+        """Tells whether the descriptor is still this file's. The script may have closed it, and opened its own."""
+        with suppress(OSError):
+            return os.path.samestat(os.fstat(self._descriptor), os.stat(self._path))
+        return False
+
+
 def start() -> None:
     with open(os.environ[PLAN_VARIABLE], encoding="utf-8") as file:
         plan = ast.literal_eval(file.read())
@@ -37,12 +55,12 @@ def start() -> None:
     # In a stand-in for the file system, what precedes each real path.
     stand_in = json.dumps(os.environ.get(ROOT_VARIABLE, ""))[1:-1]
 
-    rank = Rank()
+    rank, events = Rank(), _Appender(plan["events"])
 
     def report(kind: str, **fields: Any) -> None:
         event = {"type": kind, "pid": os.getpid(), "time": time.time(), "rank": rank.number, **fields}
         line = json.dumps(event).replace(stand_in, "")
-        with suppress(OSError), open(plan["events"], "ab", buffering=0) as events:
+        with suppress(OSError):
             events.write(line.encode() + b"\n")
 
     dump = os.open(plan["dump"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
@@ -74,13 +92,16 @@ def start() -> None:
         seen = {"trackers": trackers.in_use(), "files": paths, "packages": packages_since(at_start), "python": python}
         report("summary", compile=watch.summary(), reads=sorted(watch.reads), **seen)
 
-    awaits_variable = plan["discover"]  # only the first that the script sets is reported
+    awaits_variable = awaits_torch = plan["discover"]  # only the first variable that the script sets is reported
 
     # Python audits every uncaught exception, whichever sys.excepthook the script or torch has put in place.
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        nonlocal awaits_variable
+        nonlocal awaits_variable, awaits_torch
         if event == "sys.excepthook":
             report("error", **_about(arguments[2]))
+        elif event == "import" and awaits_torch and arguments[0].partition(".")[0] == "torch":
+            awaits_torch = False
+            report("importable", name="torch")
         elif event == "os.putenv" and awaits_variable and (frame := sys._getframe().f_back):
             while frame.f_back and frame.f_code.co_filename.startswith("<frozen"):
                 frame = frame.f_back

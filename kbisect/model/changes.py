@@ -28,6 +28,11 @@ def short_flag_name(name: str) -> str:
     return name
 
 
+def kernel_name(change_id: str) -> str:
+    """Returns the id of a kernel at one site, `name@site`, without the site."""
+    return change_id.partition("@")[0]
+
+
 def stable_repr(value: Any) -> str | None:
     """Returns a repr that is the same in every process, or None where there is none."""
     if isinstance(value, set | frozenset):
@@ -200,6 +205,8 @@ class ChangeInfo:
     present: bool = True  # False once an edit has taken it out of the hunt
 
 
+# The kinds of change that are a difference between a good and a bad command. `default` is the good one's value.
+DIFFERENCE_KINDS = ("option", "variable", "key", "package")
 STATIC_SHAPES = "torch.compile(dynamic=False)"  # a cure that is no flag
 STATIC_SHAPES_LINES = [
     "usual_compile = torch.compile  # or give dynamic=False to each call of it",

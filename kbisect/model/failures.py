@@ -108,6 +108,12 @@ def blamed_frame(frames: list[Frame]) -> Frame | None:
     return next((frame for frame in reversed(frames) if frame.mine), frames[-1] if frames else None)
 
 
+def in_blamed_frame(frames: list[Frame], lead: str = ", in ") -> str:
+    """Returns words such as ", in forward (model.py:12)", or "" if there is no frame."""
+    frame = blamed_frame(frames)
+    return f"{lead}{frame.function} ({os.path.basename(frame.path)}:{frame.line})" if frame else ""
+
+
 def verdict_of(chain: Chain, with_own_frames: bool = False) -> Verdict:
     places = dict.fromkeys((path, line, function) for link in chain for path, line, function in link["places"])
     frames = frames_at(places, with_own_frames)
@@ -197,6 +203,5 @@ def died(code: int, frames: list[Frame], killed_for_memory: bool) -> Verdict:
 
 
 def _verdict(status: Status, what: str, signature: str, frames: list[Frame]) -> Verdict:
-    frame = blamed_frame(frames)
-    place = f", in {frame.function} ({os.path.basename(frame.path)}:{frame.line})" if frame else ""
-    return Verdict(status, what + place, str(signature), traceback=format_frames(frames, what), frames=frames)
+    detail = what + in_blamed_frame(frames)
+    return Verdict(status, detail, str(signature), traceback=format_frames(frames, what), frames=frames)

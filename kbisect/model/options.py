@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict, cast
 
 from kbisect.errors import UsageError
+from kbisect.model.changes import kernel_name
 
 ORACLES = ("calibrated", "kernelbench", "autokernel", "loose")
 PRECISIONS = ("tf32", "bf16", "fp16")
@@ -29,7 +30,7 @@ class Flagged(NamedTuple):
     in_repro: bool = False  # a repro must give it again
     keeps_trials: bool = False  # although it is in a repro, trials that ran under another value still count
     at_start: bool = False  # only `kbisect run` takes it
-    only_for: str = ""  # what to tell someone who gives it to another workload
+    only_for: str = ""  # the workloads that take it, in words, for the error when another is given it
 
 
 def option(default: Any, *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +77,7 @@ class Options:
     timeout: float | None = option(
         None, "For each trial. Default: derived from the first ones.", "SECONDS", in_repro=True, keeps_trials=True
     )
-    jobs: int | None = option(None, "Trials side by side.", "N", flags=("--jobs", "-j"))
+    jobs: int | None = option(None, "Trials side by side. Default: as idle cores allow.", "N", flags=("--jobs", "-j"))
     ray: str | None = option(None, "Run the trials on this Ray cluster.", "ADDRESS")
     memory_limit: int | None = option(None, "Such as 8G. A trial over it is out of memory.", "SIZE", in_repro=True)
     max_trials: int | None = option(None, "Stop after N more trials.", "N")
@@ -154,7 +155,7 @@ class Options:
 
     def trusts(self, kernel: str) -> bool:
         """Whether `--trust` names this id, its name or a pattern that it matches."""
-        names = (kernel, kernel.partition("@")[0])
+        names = (kernel, kernel_name(kernel))
         return any(name == each or fnmatch.fnmatchcase(name, each) for each in self.trust for name in names)
 
     def lasting(self) -> "Options":

@@ -1,4 +1,4 @@
-"""Which files are the user's, as opposed to Python's, an installed package's or kbisect's."""
+"""Paths: kbisect's own folders, which files are the user's, and how another Python gets to import kbisect."""
 
 import functools
 import hashlib
@@ -24,7 +24,7 @@ _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
 
 
 @functools.cache
-def _torch_folder() -> str:
+def torch_folder() -> str:
     """Returns torch's folder. A checkout is fingerprinted like the user's code, but its frames are a library's."""
     spec = importlib.util.find_spec("torch")
     return os.path.dirname(spec.origin) + os.sep if spec and spec.origin else "\0"
@@ -82,7 +82,7 @@ def is_generated(path: str) -> bool:
 
 
 def is_user_file(path: str) -> bool:
-    return is_local_file(path) and not path.startswith(_torch_folder())
+    return is_local_file(path) and not path.startswith(torch_folder())
 
 
 def is_kbisect_file(path: str) -> bool:

@@ -1,7 +1,6 @@
 """What the ranks of one job show when they are laid side by side: which one hangs, and which weights drift apart."""
 
 import math
-import os
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from kbisect.errors import runs_in_words
 from kbisect.instrument.ranks import COLLECTIVE_FILE, STACK_FILE
-from kbisect.model.failures import blamed_frame, format_frames, frames_from_dump
+from kbisect.model.failures import format_frames, frames_from_dump, in_blamed_frame
 from kbisect.model.trial import Check, Frame, SiteRow, Status, Verdict
 
 PREFIX = "[rank {}] "  # begins each line of a rank's output in a trial's log
@@ -56,11 +55,8 @@ class _Group:
 
     @property
     def words(self) -> str:
-        frame = blamed_frame(self.frames)
-        assert frame is not None
         last = f"collective {self.count} ({self.collective})" if self.count else "no collective"
-        place = f"{frame.function} ({os.path.basename(frame.path)}:{frame.line})"
-        return f"{ranks_in_words(self.ranks)} in {place}, having begun {last}"
+        return f"{ranks_in_words(self.ranks)}{in_blamed_frame(self.frames, ' in ')}, having begun {last}"
 
 
 def with_each_rank(hang: Verdict, folder: Path) -> Verdict:

@@ -57,7 +57,7 @@ class FindingKind(StrEnum):
 class Finding:
     """A smallest set of changes that makes the workload fail, or that makes it pass."""
 
-    kind: FindingKind  # culprit, cure, cumulative or range
+    kind: FindingKind  # culprit, cure, cumulative, range or location
     changes: list[str]  # their ids
     status: Status  # of the failure that these changes cause or cure
     detail: str  # the failure, in a sentence
@@ -71,9 +71,7 @@ class Finding:
     unproven: list[str] = field(default_factory=list)  # members without which it failed otherwise, or was invalid
     variants: list[Variant] = field(default_factory=list)  # other ways it fails with more changes on
     phase: str = ""  # in which the witness failed
-    lines: list[str] = field(
-        default_factory=list
-    )  # for a cure, or an op that another backend gets right: Python to paste
+    lines: list[str] = field(default_factory=list)  # Python to paste, for a cure or for another backend of an op
     minimal: bool = True  # False for an exact configuration that was only run, not searched
     contributors: list[Contributor] = field(default_factory=list)  # of a cumulative one: the largest
     sanitizer: dict[str, Any] | None = None  # with --sanitize: what compute-sanitizer said

@@ -11,11 +11,12 @@ class Traits:
     baseline: str = "with no change on"  # in words
     compiles: bool = False
     warms_up: bool = False  # trials gain from a template in which the compiler has run
+    can_end_early: bool = False  # a trial may be ended after any of its steps
     has_reference: bool = False  # trials are judged against saved tensors
     may_lack_reference: bool = False  # if none can be had, they are still judged by how they end
-    # Which trial the run that listed the changes counts as: all, baseline, discovery (a side trial), or none at all.
+    # Which trial the run that listed the changes counts as: all, baseline, discovery (a side trial), or "" for none.
     discovery_counts_as: str = "all"
-    discovery_seconds: float = 0.0  # that run began in a new interpreter, as some trials still do where most are warm
+    discovery_seconds: float = 0.0  # how long that run took in a new interpreter, for trials that also start in one
     calibrates: bool = False
     timeout: float | None = None
     atol: float | None = None

@@ -373,6 +373,7 @@ class Trial:
     variant: str = ""  # run otherwise than the hunt says, to answer a side question
     at: str = ""  # the commit or value, in an ordered hunt
     replayed: int | None = None  # the step that it ran alone, from the state in which that was caught
+    until: int | None = None  # it was ended after this many steps, since the failure shows by then
     instrumented: bool = False  # its time and its graphs say nothing about the workload's
     set_aside: str = ""  # why this result is no evidence, if it is none
     in_turn: bool | None = None  # it began after the trial before it had ended, as a proof asks. Unknown in format 1

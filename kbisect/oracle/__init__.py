@@ -1,1 +1,1 @@
-"""Judging tensors. Runs in workers only."""
+"""Judging tensors and timings. The process that draws the screen imports only `limits` from here."""

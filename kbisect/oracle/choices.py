@@ -16,6 +16,7 @@ import torch
 from kbisect.instrument import internals
 from kbisect.instrument.internals import untraced
 from kbisect.oracle import limits
+from kbisect.oracle.layouts import is_strided
 
 Kind = Literal["ranking", "threshold", "kink", "pooling"]
 _COMPARISONS = [f"{name}.{other}" for name in ("lt", "le", "gt", "ge") for other in ("Scalar", "Tensor")]
@@ -189,10 +190,9 @@ def _as_tensor(value: Any) -> torch.Tensor:
 
 def _decides(operand: Any, kind: Kind) -> bool:
     return (
-        type(operand) in (torch.Tensor, torch.nn.Parameter)
+        is_strided(operand)
         and operand.is_floating_point()
         and operand.element_size() > 1
-        and operand.layout == torch.strided
-        and not (operand.is_meta or operand.is_nested)
+        and not operand.is_meta
         and operand.numel() >= (2 if kind == "ranking" else 1)
     )

@@ -19,7 +19,7 @@ _STANDS_OUT = 2.0
 @dataclass
 class Difference:
     margin: float  # the error over what is allowed
-    kind: str = ""  # empty for a match; else structure, shape, dtype, device, NaN, Inf or values
+    kind: str = ""  # empty for a match; else structure, shape, dtype, NaN, Inf, values or overwrite
     detail: str = ""
     facts: Mismatch = field(default_factory=Mismatch)
     doubt: str = ""  # why a match says nothing

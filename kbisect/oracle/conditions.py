@@ -17,6 +17,7 @@ from kbisect.oracle import limits
 from kbisect.oracle.layouts import is_strided
 from kbisect.oracle.leaves import Leaves, Observed, is_inexact, local, narrowest
 from kbisect.oracle.tape import CALL, UPDATE, EventKind
+from kbisect.oracle.weights import weights_of
 
 Settings = dict[str, float | str]
 Samples = dict[str, dict[Any, float]]  # by the input's name
@@ -47,9 +48,7 @@ def optimizer_settings(optimizer: torch.optim.Optimizer) -> Settings:
             words = " ".join(map(_as_words, value if isinstance(value, tuple | list) else [value]))
             sizes[words] = sizes.get(words, 0) + sum(each.numel() for each in group["params"])
         settings[key], settings[key + SPREAD] = repr(sorted(sizes)), repr(sorted(sizes.items()))
-    gradients = [
-        local(each.grad) for group in optimizer.param_groups for each in group["params"] if each.grad is not None
-    ]
+    gradients = [local(each.grad) for each in weights_of(optimizer) if each.grad is not None]
     plain = [each for each in gradients if type(each) is torch.Tensor and each.layout == torch.strided]
     return settings | {NORM: float(torch.nn.utils.get_total_norm(plain))}
 
@@ -126,7 +125,9 @@ class Excuse(NamedTuple):
     words: str
 
 
+OTHER_CLIPPING = Excuse(Effect.SETTINGS, f"it changes the optimizer's settings ({NORM})")
 OTHER_BATCHES = Excuse(Effect.DATA, "it changes the batches")
+OTHER_WEIGHTS = Excuse(Effect.WEIGHTS, "it changes the initial weights")
 
 
 class Conditions:
@@ -146,7 +147,7 @@ class Conditions:
         return excuse.effect if excuse else Effect.SETTINGS if self._is_wider else None
 
     def note(self, kind: EventKind, expected: Observed, observed: Observed, is_split: bool = False) -> None:
-        """Takes in an event. With `is_split`, the batches are compared step by step, and not here."""
+        """Takes in an event. With `is_split`, the batches and the gradients' norm are compared elsewhere."""
         if kind == CALL and not self._of_all:
             batch = None if is_split else _other_batch(expected, observed)
             self._of_all = self._other_precision(expected, observed) or _other_weights(expected, observed) or batch
@@ -190,11 +191,7 @@ def _other_weights(expected: Observed, observed: Observed) -> Excuse | None:
         if set(rests[0]) != set(rests[1]):  # one side may keep two copies of a weight, as an adapter's head does
             first, second = (tuple(sum(each[place] for each in rest) for place in range(3)) for rest in rests)
             pairs.append((first, second))  # type: ignore[arg-type]
-    return (
-        None
-        if all(are_same_weights(*each) for each in pairs)
-        else Excuse(Effect.WEIGHTS, "it changes the initial weights")
-    )
+    return None if all(are_same_weights(*each) for each in pairs) else OTHER_WEIGHTS
 
 
 def _other_batch(expected: Observed, observed: Observed) -> Excuse | None:

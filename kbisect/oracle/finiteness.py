@@ -3,17 +3,16 @@
 import torch
 
 from kbisect.oracle import limits
-from kbisect.oracle.leaves import LOSS, Leaves, Observed, computable, is_inexact
+from kbisect.oracle.leaves import LOSS, Leaves, Observed, are_finite, computable
 from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, TapeEvent
 
 
 def first_not_finite(leaves: Leaves, counts_inf: bool = True) -> str:
     """Returns words for the first of these tensors that holds a NaN or an Inf, or "" if none does."""
-    for name, leaf in leaves.items():
-        if is_inexact(leaf) and type(leaf) is torch.Tensor and not leaf.is_meta:
-            values = computable(leaf)
-            if not values.isfinite().all() and ((is_nan := bool(values.isnan().any())) or counts_inf):
-                return f"{name} is {'NaN' if is_nan else 'Inf'}"
+    plain = {name: leaf for name, leaf in leaves.items() if type(leaf) is torch.Tensor and not leaf.is_meta}
+    for name, leaf in () if are_finite(plain.values()) else plain.items():
+        if not are_finite([leaf]) and ((is_nan := bool(computable(leaf).isnan().any())) or counts_inf):
+            return f"{name} is {'NaN' if is_nan else 'Inf'}"
     return ""
 
 

@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from kbisect.instrument import internals
 from kbisect.model import quirks
 from kbisect.oracle.layouts import changed_in_memory
-from kbisect.oracle.leaves import map_tensors, named_tensors, narrowest, pytree
+from kbisect.oracle.leaves import at_least_float32, map_plain, map_tensors, named_tensors, narrowest, pytree
 from kbisect.oracle.tolerance import PRECISIONS, roundoff
 
 aten = torch.ops.aten
@@ -30,6 +30,7 @@ _LOOKUPS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor
 # Ops that may run in TF32, each with the name of torch's setting for its precision.
 _MAY_BE_COARSE = dict.fromkeys((aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm), "matmul")
 _MAY_BE_COARSE |= dict.fromkeys((aten.convolution, aten.convolution_backward), "conv")
+_SUMS = (aten.sum, aten.mean, aten._softmax, aten._log_softmax, aten.native_layer_norm, aten.native_batch_norm)
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -58,25 +59,27 @@ class Float64Mode(internals.DispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        for operand in pytree.tree_leaves((args, kwargs)):
-            dtype = operand.dtype if isinstance(operand, torch.Tensor) else operand
-            if isinstance(dtype, torch.dtype) and dtype.is_floating_point:
-                self.narrowest = narrowest(self.narrowest, dtype)
+        for given in (*args, *kwargs.values()):
+            for operand in given if isinstance(given, list | tuple) else [given]:
+                self._note_type(operand)
         if quirks.FSDP_PACKAGE in sys.modules and _is_asked_by_fsdp():
             return func(*args, **kwargs)
+        if "c10d" in func.namespace:  # a collective writes to its arguments, and does not say so
+            return func(*args, **kwargs)
+        return self._run(func, args, kwargs)
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__:
             return self._draw(func, args, kwargs)
         # Autograd narrows each parameter's gradient to the parameter's type, and checks that it did.
         is_autograds = internals.backward_task() >= 0 and not torch.is_grad_enabled()
-        if "c10d" in func.namespace:  # a collective writes to its arguments, and does not say so
-            return func(*args, **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags or (is_autograds and func is aten._to_copy.default):
             return func(*args, **kwargs)
         if func in _LOOKUPS:
             return widen(func(*args, **kwargs))
         if kwargs.get("dtype") in _WIDE:
             kwargs["dtype"] = _WIDE[kwargs["dtype"]]
-        wide_args, wide_kwargs = pytree.tree_map_only(torch.Tensor, widen, (args, kwargs))
+        wide_args, wide_kwargs = map_plain(widen, (args, kwargs))
         if func.overloadpacket in _MAY_BE_COARSE and self.narrowest == torch.float32:
             wide_args = _as_coarse_as_allowed(wide_args, _MAY_BE_COARSE[func.overloadpacket])
         try:
@@ -86,7 +89,7 @@ class Float64Mode(internals.DispatchMode):  # type: ignore[misc]
         except (RuntimeError, TypeError, ValueError, AssertionError, KeyError) as error:
             result, wide_args, wide_kwargs = self._narrowly(func, args, kwargs, error)
         if not internals.schema_of(func).is_mutable:
-            return pytree.tree_map_only(torch.Tensor, widen, result)
+            return map_plain(widen, result)
         for index, parameter in enumerate(internals.schema_of(func).arguments):
             if parameter.alias_info and parameter.alias_info.is_write:
                 given = args[index] if index < len(args) else kwargs.get(parameter.name)
@@ -96,6 +99,11 @@ class Float64Mode(internals.DispatchMode):  # type: ignore[misc]
                         target.copy_(written)
                         result = target if result is written else result
         return result
+
+    def _note_type(self, operand: Any) -> None:
+        dtype = operand.dtype if isinstance(operand, torch.Tensor) else operand
+        if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype not in (self.narrowest, torch.float64):
+            self.narrowest = narrowest(self.narrowest, dtype)
 
     def _narrowly(self, func: Any, args: Any, kwargs: dict[str, Any], error: Exception) -> tuple[Any, Any, Any]:
         """Runs an op that has no float64 form in the widest type that it takes. Only its own rounding goes unmeasured.
@@ -129,12 +137,28 @@ class Float64Mode(internals.DispatchMode):  # type: ignore[misc]
             return widen(args[0]) * result[1] / (1 - args[1]), result[1]
         if internals.schema_of(func).is_mutable and not kwargs.get("out"):
             return args[0].copy_(result)
-        return pytree.tree_map_only(torch.Tensor, widen, result)
+        return map_plain(widen, result)
+
+
+class NudgingMode(Float64Mode):
+    """Takes float64's place for a model with a kernel that has no such form. Each op that adds up rounds otherwise."""
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kind = _MAY_BE_COARSE.get(func.overloadpacket)
+        result = func(
+            *(_as_coarse_as_allowed(args, kind) if kind and self.narrowest == torch.float32 else args), **kwargs
+        )
+        adds_up = kind or func.overloadpacket in _SUMS or "attention" in func.__name__
+        if adds_up and not internals.schema_of(func).is_mutable:
+            for each in pytree.tree_leaves(result):
+                if type(each) is torch.Tensor and each.layout == torch.strided and each.dim():
+                    each.copy_(nudged(each, 0.0, roundings=1))
+        return result
 
 
 def _is_asked_by_fsdp() -> bool:
     """Tells whether FSDP itself asks for the op in progress. Its buffers of weights must keep their types."""
-    for frame, _ in traceback.walk_stack(sys._getframe(2)):
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 2, None):
         home = str(frame.f_globals.get("__name__"))
         if home.startswith(quirks.FSDP_PACKAGE):
             return True
@@ -185,8 +209,8 @@ def widened_for_a_call(models: Iterable[torch.nn.Module], whole: bool, keeps_buf
                     tensor.data.copy_(stand_ins[id(tensor)])
 
 
-def nudged(tensor: torch.Tensor, unit: float) -> torch.Tensor:
-    """Returns a copy that has been moved by about one rounding, of its own type or of a coarser `unit`.
+def nudged(tensor: torch.Tensor, unit: float, roundings: int = 2) -> torch.Tensor:
+    """Returns a copy that has been moved by up to so many roundings, of its own type or of a coarser `unit`.
 
     How far that moves a result shows how much rounding the computation may rightly make. It takes the place of float64
     for code that cannot run in that.
@@ -194,9 +218,9 @@ def nudged(tensor: torch.Tensor, unit: float) -> torch.Tensor:
 
     def nudge(values: torch.Tensor) -> torch.Tensor:
         generator = torch.Generator(values.device).manual_seed(values.numel())
-        wide = values.to(torch.promote_types(values.dtype, torch.float32))
+        wide = at_least_float32(values)
         shares = torch.rand(values.shape, generator=generator, device=values.device, dtype=wide.dtype).sub_(0.5)
-        moved = wide.addcmul(wide, shares, value=4 * max(unit, roundoff(values.dtype))).to(values.dtype)
+        moved = wide.addcmul(wide, shares, value=2 * roundings * max(unit, roundoff(values.dtype))).to(values.dtype)
         return torch.where((wide == wide.round()) | ~moved.isfinite(), values, moved)  # masks and counts stay exact
 
     if not tensor.is_floating_point() or tensor.element_size() == 1:

@@ -16,14 +16,27 @@ from kbisect.model.divergence import TraceMode
 from kbisect.model.trial import BY_DESIGN, OTHER_DRAWS, UNMET, Effect, Status, Steps, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.choices import Choice
-from kbisect.oracle.conditions import Conditions, count_and_sums
+from kbisect.oracle.conditions import OTHER_CLIPPING, Conditions, count_and_sums
 from kbisect.oracle.finiteness import FinitenessCheck
-from kbisect.oracle.leaves import Leaves, Observed, narrowest
+from kbisect.oracle.leaves import Leaves, Observed, narrowest, tensors_among
 from kbisect.oracle.reference import Reference
-from kbisect.oracle.tape import BACKWARD, BEFORE_UPDATE, CALL, CHOICE, NAMED, UPDATE, Edge, EventKind, Tape, TapeEvent
+from kbisect.oracle.tape import (
+    BACKWARD,
+    BEFORE_UPDATE,
+    CALL,
+    CHOICE,
+    HANDED,
+    NAMED,
+    UPDATE,
+    Edge,
+    EventKind,
+    Tape,
+    TapeEvent,
+)
 from kbisect.oracle.tolerance import Criteria, chunk_pairs
 
 _IN_WORDS = {CALL: "call of a module", BACKWARD: "backward pass", UPDATE: "update"}
+_AT_THE_OPTIMIZERS = 1  # the site of the gradients that are handed over. A backward pass's is 0
 _EFFECTS = {Status.WRONG_RESULT: Effect.FORWARD, Status.WRONG_GRADIENT: Effect.BACKWARD}
 
 
@@ -31,7 +44,9 @@ class TapeHead:
     """What a run tells of each event that it meets. This base class records and judges nothing."""
 
     is_wide = False  # the run is in float64
+    is_nudged = False  # or, where it would be, its ops only round otherwise
     is_led = True  # it goes on with the reference's tokens
+    has_own_gradients = False  # in this step, since the tape has only sums of the reference's
 
     def __init__(self, tape: Tape) -> None:
         self.tape, self.step = tape, 0
@@ -58,6 +73,17 @@ class TapeHead:
 
     def before_update(self, observed: Observed) -> Reference | None:
         """Takes in the weights and the gradients that optimizers are about to get, and returns any to give instead."""
+        return None
+
+    def hand_over(self, observed: Observed) -> Reference | None:
+        """Takes in the run's own gradients as its optimizers hold them, and returns the sums of the reference's.
+
+        Each run's optimizers get the gradients that those sums unfold to, so that their updates can be compared.
+        """
+        return None
+
+    def moves_to(self) -> Reference | None:
+        """Returns the sums of the weights after the update that it has just met, if the tape has no more of them."""
         return None
 
     def usual_names(self, weights: Leaves) -> dict[str, str]:
@@ -93,10 +119,12 @@ class Recorder(TapeHead):
     def __init__(self, tape: Tape, criteria: Criteria) -> None:
         super().__init__(tape)
         self._is_own_rule = criteria.oracle == "calibrated"  # another tool's rule makes no allowance for a tie
-        free = shutil.disk_usage(tempfile.gettempdir()).free // 4 if tape.folder else limits.EDGE_BYTES
+        self._free = free = shutil.disk_usage(tempfile.gettempdir()).free // 4 if tape.folder else limits.EDGE_BYTES
         self._room, self._room_for_edges = min(limits.TAPE_BYTES, free), min(limits.EDGE_BYTES, free)
         self._narrowest = torch.float64  # among the edges so far
-        self.held_from: int | None = None  # the first step whose weights there was no room for
+        self.folded_from: int | None = None  # the first step whose gradients or weights there was no room for
+        self._folded = 0  # how many backward passes there was no room for
+        self._handed = ""  # the name of the gradients that this step's optimizers have been handed
         self._finiteness = FinitenessCheck()
 
     def end(self) -> None:
@@ -119,17 +147,36 @@ class Recorder(TapeHead):
         return choice.decide()
 
     def meet(self, kind: EventKind, site: int, observed: Observed) -> Reference | None:
-        size = sum(leaf.nbytes for leaf in observed.leaves.values() if isinstance(leaf, torch.Tensor))
+        size = _size_of(observed)
         fits = size <= self._room or (kind == UPDATE and not self.tape.has(UPDATE))
         event = TapeEvent(kind, site, self.step, [], fits, batch=observed.batch)
         self._finiteness.note(event, observed)
         self._room -= size if fits else 0
-        self.tape.add(event, observed if fits or kind != UPDATE else Observed({}))
-        if fits or kind != UPDATE:
-            return None
-        # Every run then goes on with the last weights that were kept, and so stays in step.
-        self.held_from = self.held_from or self.step + 1
-        return self.tape.weights_at(event)
+        if kind == BACKWARD:
+            self.has_own_gradients = not fits
+            self._folded += not fits
+        elif kind == UPDATE:
+            self.has_own_gradients = False
+            event.handed, self._handed = self._handed, ""
+        self.tape.add(event, observed if fits or kind == CALL else self._to_fold(observed, kind == BACKWARD))
+        return self.tape.weights_at(event) if kind == UPDATE and not fits else None
+
+    def hand_over(self, observed: Observed) -> Reference | None:
+        event = TapeEvent(BACKWARD, _AT_THE_OPTIMIZERS, self.step, is_whole=False)
+        self._handed = HANDED.format(len(self.tape.events))
+        self.tape.add(event, self._to_fold(observed, False), self._handed)
+        # It counts as a part of the latest backward pass, and not as one more.
+        event.number = next(each.number for each in reversed(self.tape.events) if each.kind == BACKWARD)
+        return self.tape.reference(event)
+
+    def moves_to(self) -> Reference | None:
+        return None if (event := self.tape.events[-1]).is_whole else self.tape.reference(event)
+
+    def _to_fold(self, observed: Observed, is_backward: bool) -> Observed:
+        """Returns `observed` with its number of folds, which grows so that the sums of any run stay within bounds."""
+        self.folded_from = self.step if self.folded_from is None else self.folded_from
+        folds = max(limits.FOLDS, self._folded**2 // limits.FOLDS) * (1 + 4 * _size_of(observed) // (self._free + 1))
+        return dataclasses.replace(observed, folds=folds if is_backward else 2 * folds)
 
     def before_update(self, observed: Observed) -> Reference | None:
         step = sum(each.kind == UPDATE for each in self.tape.events)
@@ -163,7 +210,6 @@ class Player(TapeHead):
         super().__init__(tape)
         self.criteria, self._next = criteria, 0
         self._has_missed_a_tie = False  # in this step: a close choice was made where it could not be followed
-        self._has_own_gradients = False
         self.is_on_the_tape = True
         self._found: set[int] = set()  # the numbers of the events that it has found
         self._moved: dict[int, int] = {}  # for each of its own sites that the tape lacks, the reference's
@@ -171,6 +217,9 @@ class Player(TapeHead):
 
     def use(self, event: TapeEvent, reference: Reference, observed: Observed) -> None:
         pass
+
+    def use_handed(self, event: TapeEvent, reference: Reference, observed: Observed) -> None:
+        self.use(event, reference, observed)
 
     def deciding(self, event: TapeEvent, reference: Reference, choice: Choice) -> list[torch.Tensor] | None:
         """Returns the values to choose on: the run's own, but the reference's wherever those are within rounding."""
@@ -229,16 +278,29 @@ class Player(TapeHead):
             return None
         self._pass(event)
         reference = self.tape.reference(event)
-        if kind != UPDATE or (event.is_whole and not self._has_own_gradients):
+        if kind != UPDATE or not self.has_own_gradients:
             self.use(event, reference, self.marked(observed, event))
         self._borrowed = self._borrowed if kind == CALL else None
         if not self.is_on_the_tape:
             return None
-        self._has_own_gradients |= kind == BACKWARD and not event.is_whole
+        self.has_own_gradients |= kind == BACKWARD and not event.is_whole
         if kind == UPDATE:
-            self._has_missed_a_tie = self._has_own_gradients = False
+            self._has_missed_a_tie = self.has_own_gradients = False
             return self.tape.weights_at(event)
         return reference if event.is_whole else None
+
+    def hand_over(self, observed: Observed) -> Reference | None:
+        if (event := self._handed()) is None or event.number not in self._found:
+            return None
+        self.use_handed(event, reference := self.tape.reference(event), self.marked(observed, event))
+        if not (self.is_on_the_tape and self.is_led):
+            return None
+        self.has_own_gradients = False
+        return reference
+
+    def moves_to(self) -> Reference | None:
+        event = self.tape.events[self._next - 1] if self._next else None
+        return self.tape.reference(event) if event and event.kind == UPDATE and not event.is_whole else None
 
     def is_at(self, kind: EventKind) -> bool:
         later = (each for each in islice(self.tape.events, self._next, None) if each.kind != CHOICE)
@@ -248,6 +310,10 @@ class Player(TapeHead):
         """Returns `observed`, marked with whether the run has missed a tie by this event, or else by its end."""
         later = [] if event else self.tape.events[self._next :]
         return dataclasses.replace(observed, missed_a_tie=self._has_missed_a_tie or any(e.is_close for e in later))
+
+    def _handed(self) -> TapeEvent | None:
+        """Returns the gradients that the reference's optimizers were handed for its next update, if they were."""
+        return self.tape.named.get(update.handed) if (update := self._find(UPDATE, 0)) else None
 
     def _find(self, kind: EventKind, site: int) -> TapeEvent | None:
         return next((each for each in self._ahead(kind) if kind != CALL or each.site == site), None)
@@ -279,7 +345,7 @@ class Calibrator(Player):
 
     def use(self, event: TapeEvent, reference: Reference, observed: Observed) -> None:
         observed.narrowest = self.narrowest
-        reference.calibrate(observed)
+        self._measure(reference, observed)
         recent = self._recent[event.kind, event.site, *event.shapes]
         most = limits.CHOICES_POOLED if event.kind == CHOICE else limits.STEPS_POOLED
         recent[:] = [*recent[1 - most :], (reference, dict(reference.noise))]
@@ -299,13 +365,19 @@ class Calibrator(Player):
         if (event := self.tape.named.get(edge.name)) is None:
             return {}
         reference = self.tape.reference(event, TraceMode.OWN if self.forces else TraceMode.FREE)
-        reference.calibrate(edge.observed(tensors))
+        self._measure(reference, edge.observed(tensors))
         expected = reference.observed.leaves if self.forces else {}
         shared = (name for name in expected if name in tensors)
         return {name: expected[name] for name in shared if edge.can_force(reference, name, tensors[name])}
 
     def end(self) -> None:
         self.tape.save()
+
+    def _measure(self, reference: Reference, observed: Observed) -> None:
+        if self.is_nudged:
+            reference.calibrate_by_nudge(observed, self.narrowest)
+        else:
+            reference.calibrate(observed)
 
 
 class EdgeCalibrator(Calibrator):
@@ -362,6 +434,7 @@ class Judge(Player):
         self.margin, self.compared = 0.0, 0
         self.conditions: Conditions | None = None  # where a change may alter them by design
         self.goes_on = False  # once it cannot be compared, the run may still fail in another way
+        self.until: int | None = None  # the run is ended after this many steps, and need meet no later event
         self._judged: dict[EventKind, set[int]] = {CALL: set(), BACKWARD: set(), UPDATE: set()}
         self._unshared: TapeEvent | None = None  # a call that gave none of its outputs, with no backward pass since
         self.failure: Verdict | None = None
@@ -369,7 +442,7 @@ class Judge(Player):
 
     def use(self, event: TapeEvent, reference: Reference, observed: Observed) -> None:
         if self.conditions:
-            self.conditions.note(event.kind, reference.observed, observed)
+            self.conditions.note(event.kind, reference.observed, observed, is_split=bool(event.handed))
         usual = reference.observed.placements
         if moved := [name for name, each in observed.placements.items() if usual.get(name, each) != each]:
             detail = f"{moved[0]} is sharded differently in the reference. Use --good to compare two layouts"
@@ -387,6 +460,19 @@ class Judge(Player):
         if self.failure and event.kind != CHOICE:
             self.failure = self._excuse_for(event.kind) or self.failure
             self.part(self.failure)
+
+    def use_handed(self, event: TapeEvent, reference: Reference, observed: Observed) -> None:
+        """Ends a run whose optimizers hold other gradients. That may be right, as where one of them clips by itself."""
+        if self.failure or (verdict := self.verdict_on(event, reference, observed)) is None:
+            return
+        if verdict.status.failed:
+            if self.conditions:
+                self.conditions.give(OTHER_CLIPPING)
+            detail = (
+                "its optimizers get other gradients than the reference's, and the model is too large for its updates "
+                f"to be compared then. Try a smaller one. {verdict.detail}"
+            )
+            self.part(self._excuse_for(UPDATE) or Verdict(Status.INVALID, detail, UNMET))
 
     def criteria_for(self, event: TapeEvent) -> Criteria:
         slack = limits.UPDATE_SLACK if event.kind == UPDATE else limits.EVENT_SLACK
@@ -437,6 +523,8 @@ class Judge(Player):
             return last
         passed = dataclasses.replace(last, margin=max(self.margin, last.margin or 0))
         passed.effect = self.conditions.effect if self.conditions else None
+        if self.until:
+            passed.detail = f"up to step {self.until - 1}, at which the failure shows"
         calls, backwards, updates = map(len, self._judged.values())
         return dataclasses.replace(
             self.failure or self._doubt or self._gap() or passed,
@@ -447,7 +535,8 @@ class Judge(Player):
 
     def _gap(self) -> Verdict | None:
         """Returns why the trial is invalid, if some of the reference's run has not been compared."""
-        unmet = [each for each in self.tape.events if each.kind != CHOICE and each.number not in self._found]
+        due = (each for each in self.tape.events if self.until is None or each.step < self.until)
+        unmet = [each for each in due if each.kind != CHOICE and each.number not in self._found]
         if unmet:
             detail = f"it lacks the reference's {_IN_WORDS[unmet[0].kind]} at step {unmet[0].step}"
         elif self._unshared:
@@ -475,6 +564,10 @@ def is_same_batch(first: dict[str, str], second: dict[str, str]) -> bool:
 def _is_few(reference: Reference) -> bool:
     """Tells whether an operand has few finite values other than zero, as a distribution that has been cut down."""
     return any(int(((leaf != 0) & leaf.isfinite()).sum()) < limits.FEW for leaf in reference.observed.results.values())
+
+
+def _size_of(observed: Observed) -> int:
+    return sum(leaf.nbytes for leaf in tensors_among(observed.leaves).values())
 
 
 def _shapes(choice: Choice) -> list[tuple[int, ...]]:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
@@ -145,6 +145,23 @@ def _mapped(change: Callable[[torch.Tensor], torch.Tensor], done: dict[int, torc
     return leaf
 
 
+def map_plain(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Does what `map_tensors` does in a tenth of the time, for a value that nests only in lists, tuples and dicts."""
+    return _plainly_mapped(change, {}, value)
+
+
+def _plainly_mapped(change: Callable[[torch.Tensor], Any], done: dict[int, Any], value: Any) -> Any:
+    # As a nested function, this would be in a reference cycle, which holds each tensor until the collector runs.
+    if isinstance(value, torch.Tensor):
+        return done[id(value)] if id(value) in done else done.setdefault(id(value), change(value))
+    if isinstance(value, list | tuple):
+        items = [_plainly_mapped(change, done, each) for each in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: _plainly_mapped(change, done, each) for key, each in value.items()}
+    return value
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """Returns this rank's shard of a tensor, in the same memory. One that is not sharded is returned as it is."""
     if type(tensor) is torch.Tensor or not type(tensor).__module__.startswith(quirks.DISTRIBUTED_PACKAGE):
@@ -167,6 +184,10 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
 
 
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
+
+
 def checksum(leaf: Any) -> str:
     """Returns a CRC of the wrapping sums of the bits, by row and by column: cheap for gigabytes, but no proof."""
     if not isinstance(leaf, torch.Tensor):
@@ -174,8 +195,7 @@ def checksum(leaf: Any) -> str:
     if (leaf := local(leaf)).is_meta or not leaf.numel() or type(leaf.data) is not torch.Tensor:
         return f"{leaf.dtype}{tuple(leaf.shape)}"
     leaf = dense(leaf)
-    values = flat(leaf).contiguous()
-    bits = values.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()])
+    bits = as_bits(flat(leaf).contiguous())
     rows = bits[: bits.numel() // _ROW * _ROW].view(-1, _ROW)
     sums = torch.cat([rows.sum(0, dtype=bits.dtype), rows.sum(1, dtype=bits.dtype), bits[rows.numel() :]])
     return f"{leaf.dtype}{tuple(leaf.shape)}{leaf.stride()}:{zlib.crc32(sums.cpu().numpy().tobytes())}"
@@ -199,12 +219,16 @@ class Observed:
     shards: dict[str, Any] = field(default_factory=dict)  # before an update: which part of each weight this rank has
     placements: dict[str, str] = field(default_factory=dict)  # how each sharded tensor is dealt out, in words
     autocast: torch.dtype | None = None  # the type of the autocast region that the run has entered
+    folds: int = 0  # where there is no room for the tensors whole, how many of their elements go into one sum
     may_be_skipped: bool = False  # a loss scaler could discard this backward pass or update
     missed_a_tie: bool = True  # it may have decided a near-tie otherwise than the reference did
 
     @property
     def leaves(self) -> Leaves:
         return self.results | self.gradients
+
+    def leaf(self, name: str) -> Any:
+        return self.gradients[name] if name in self.gradients else self.results[name]
 
     @property
     def outputs(self) -> dict[str, torch.Tensor]:
@@ -229,8 +253,23 @@ def narrowest(*dtypes: torch.dtype) -> torch.dtype:
     return max(computed_in, key=lambda dtype: torch.finfo(dtype).eps)
 
 
+def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32)) if tensor.is_floating_point() else tensor
+
+
 def computable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.element_size() == 1 else tensor
+
+
+def are_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    """Tells whether no tensor holds a NaN or an Inf. Their sums mostly show that, after one wait for each device."""
+    floats = [computable(flat(each) if each.is_complex() else each) for each in tensors if is_inexact(each)]
+    sums: dict[object, list[torch.Tensor]] = {}
+    for each in floats:
+        sums.setdefault((each.device, each.dtype), []).append(each.sum())
+    if all(torch.stack(each).isfinite().all() for each in sums.values()):
+        return True
+    return all(each.isfinite().all() for each in floats)  # finite values may add up to an Inf
 
 
 def generator_states() -> list[torch.Tensor]:

@@ -17,7 +17,16 @@ from kbisect.errors import name_some
 from kbisect.model.ranks import RankWeights, Replica
 from kbisect.model.trial import UNMET, Effect, Status, Verdict
 from kbisect.oracle import limits
-from kbisect.oracle.conditions import NORM, SPREAD, Excuse, Samples, are_same_samples, are_same_weights, count_and_sums
+from kbisect.oracle.conditions import (
+    NORM,
+    OTHER_WEIGHTS,
+    SPREAD,
+    Excuse,
+    Samples,
+    are_same_samples,
+    are_same_weights,
+    count_and_sums,
+)
 from kbisect.oracle.heads import Judge, TapeHead, is_same_batch
 from kbisect.oracle.leaves import GRADIENT, LOSS, UPDATED, Leaves, Observed, flat, map_tensors
 from kbisect.oracle.reference import Reference
@@ -29,7 +38,6 @@ from kbisect.oracle.weights import Print
 
 Sums = tuple[int, float, float]
 _OTHER_SAMPLES = Excuse(Effect.DATA, "its ranks together have other samples in a step")
-_OTHER_WEIGHTS = Excuse(Effect.WEIGHTS, "it changes the initial weights")
 _OTHER_DRAWS = Excuse(Effect.SETTINGS, "its ranks draw other random numbers, as for dropout")
 _SKETCH = 7  # sums. A prime, so that their columns line up with those of few weights
 
@@ -260,7 +268,7 @@ class LayoutJudge(Judge):
             self.part(self._excuse_for(CALL) or Verdict(Status.INVALID, detail, "invalid: other weights"))
             return False
         if not all(are_same_weights(own[name][1:], each[1:]) for name, each in expected.items()):
-            self.conditions.give(_OTHER_WEIGHTS)
+            self.conditions.give(OTHER_WEIGHTS)
         calls = [
             [tape.reference(each).observed.samples for each in self._events(tape, CALL)] for tape in self.layout.tapes
         ]

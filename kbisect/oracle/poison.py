@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from kbisect.oracle.leaves import as_bits
+
 _LIBC = ctypes.CDLL(None)
 _M_PERTURB = -6
 # glibc fills with the complement of the low byte, and 0 would turn it off.
@@ -52,4 +54,4 @@ def _poison_cuda_cache(expected_bytes: int) -> None:
 
 
 def is_poison(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]) == -1
+    return as_bits(tensor) == -1

@@ -11,10 +11,21 @@ import torch
 from kbisect.model.trial import OTHER_DRAWS, Cause, Report, Status, Verdict
 from kbisect.oracle import limits, tolerance
 from kbisect.oracle.compare import Difference, compare
-from kbisect.oracle.leaves import Leaves, Observed, flat, is_inexact, narrowest, tensors_among
+from kbisect.oracle.leaves import (
+    GRADIENT,
+    Leaves,
+    Observed,
+    are_finite,
+    at_least_float32,
+    flat,
+    is_inexact,
+    narrowest,
+    tensors_among,
+)
 from kbisect.oracle.tolerance import Calibrated, Criteria, Noise, Reach, Rule, Tolerance, reach_in
 
 _KINDS_WORST_FIRST = ("structure", "shape", "dtype", "NaN", "Inf", "values", "overwrite")
+_UNPAIRED = 4  # halving a tensor, however often, leaves fewer elements than this over
 _BLOCKS = 64  # a sample is this many stretches, spread over the tensor
 
 
@@ -39,15 +50,23 @@ class Reference:
 
     @staticmethod
     def portable(observed: Observed, most: int | None) -> tuple[Observed, dict[str, tuple[int, ...]]]:
-        """Returns the arguments of a reference to save, in which tensors of over `most` elements are samples."""
+        """Returns the arguments of a reference to save, in which tensors of over `most` elements are samples.
+
+        Where `observed` asks for it, they are folded instead.
+        """
         sizes = {name: leaf.numel() for name, leaf in tensors_among(observed.leaves).items()}
         # A large input that the call left alone is known by its checksum.
         untouched = {name for name in observed.before if sizes.get(name, 0) > limits.LARGE} - set(observed.overwritten)
         large = {name for name, size in sizes.items() if most and size > most} - untouched
 
+        def smaller(name: str, leaf: torch.Tensor) -> torch.Tensor:
+            if observed.folds:
+                return folded(leaf, max(most or 0, sizes[name] // observed.folds + _UNPAIRED))
+            return sample_of(leaf, most or 0)
+
         def kept(leaves: Leaves) -> Leaves:
             names = (name for name in leaves if name not in untouched)
-            return {name: sample_of(leaves[name], most or 0) if name in large else leaves[name] for name in names}
+            return {name: smaller(name, leaves[name]) if name in large else leaves[name] for name in names}
 
         shapes = {name: tuple(leaf.shape) for name, leaf in observed.leaves.items() if name in large}
         return replace(observed, results=kept(observed.results), gradients=kept(observed.gradients)), shapes
@@ -57,7 +76,11 @@ class Reference:
         return narrowest(self.observed.narrowest, self.calibration.narrowest)
 
     def shape_of(self, name: str) -> tuple[int, ...]:
-        return self.sampled.get(name) or tuple(self.observed.leaves[name].shape)
+        return self.sampled.get(name) or tuple(self.observed.leaf(name).shape)
+
+    def has_one_like(self, name: str, tensor: torch.Tensor) -> bool:
+        is_kept = name in self.observed.results or name in self.observed.gradients
+        return is_kept and self.shape_of(name) == tensor.shape
 
     def calibrate(self, truth: Observed, rounded: Observed | None = None) -> list[str]:
         """Measures the reference against a float64 run, and returns the tensors for which that failed.
@@ -80,12 +103,14 @@ class Reference:
         self._calibrated()
         return failed
 
-    def calibrate_by_nudge(self, nudged: Observed) -> None:
-        """Takes the reference's error to be how far it moved in a run whose inputs were nudged by a rounding."""
-        for name in self.calibrate(replace(nudged, narrowest=torch.float64)):
+    def calibrate_by_nudge(self, nudged: Observed, narrowest: torch.dtype = torch.float64) -> None:
+        """Takes the reference's error to be how far it moved in a run whose values were nudged by a rounding."""
+        for name in self.calibrate(replace(nudged, narrowest=narrowest)):
             self.noise[name] = Noise(1.0, limits.PEAK_OVER_RMS)  # rounding alone can make it anything
         sizes = {name: tolerance.typical_size(leaf) for name, leaf in self.observed.gradients.items()}
-        largest = max(sizes.values(), default=0.0)
+        # The gradient of a loss, or of a few scales, says nothing of how large the terms of the others are.
+        many = [size for name, size in sizes.items() if self.observed.gradients[name].numel() >= limits.FEW]
+        largest = max(many or sizes.values(), default=0.0)
         for name in (name for name, size in sizes.items() if size < limits.NEGLIGIBLE * largest):
             room = limits.NEGLIGIBLE_ROOM * largest / tolerance.scale_of(self.observed.gradients[name])
             self.noise[name] = Noise(room, limits.PEAK_OVER_RMS * room)
@@ -104,11 +129,12 @@ class Reference:
 
     def allow_for(self, flipped: Observed) -> None:
         """Learns how far near-ties reach, from a run in which they went the other way."""
+        others = flipped.leaves
         for name, leaf in self.observed.leaves.items():
             if isinstance(leaf, torch.Tensor) and leaf.numel():
                 rule = self.rule(name, leaf, Criteria())
                 allowed = rule.tolerance if isinstance(rule, Calibrated) else None
-                if reach := reach_in(self.alike(name, flipped.leaves.get(name)), leaf, allowed):
+                if reach := reach_in(self.alike(name, others.get(name)), leaf, allowed):
                     self.calibration.reach[name] = reach.joined(self.calibration.reach.get(name, reach))
         self._calibrated()
 
@@ -118,7 +144,7 @@ class Reference:
 
     def noise_of(self, name: str) -> tuple[float, float]:
         """Returns the root mean square of a tensor's own error, and the size that this is relative to."""
-        return (self.noise[name].rms, tolerance.scale_of(self.observed.leaves[name])) if name in self.noise else (0, 0)
+        return (self.noise[name].rms, tolerance.scale_of(self.observed.leaf(name))) if name in self.noise else (0, 0)
 
     @property
     def whole_leaves(self) -> Leaves:
@@ -126,7 +152,7 @@ class Reference:
 
     @property
     def has_finite_gradients(self) -> bool:
-        return all(gradient.isfinite().all() for gradient in self.observed.gradients.values())
+        return are_finite(self.observed.gradients.values())
 
     def essentials_of(self, observed: Observed) -> tuple["Reference", Observed]:
         """Returns both sides, cut to the results that they share, which must agree."""
@@ -155,9 +181,9 @@ class Reference:
             )
             return Verdict(Status.INVALID, reason, OTHER_DRAWS)
         # An input or a buffer that the call left alone shows nothing of it.
-        untouched = reference.before.keys() - reference.overwritten
+        untouched, own = reference.before.keys() - reference.overwritten, observed.leaves
         verdict.compared = sum(
-            name in observed.leaves and name not in untouched and (isinstance(leaf, torch.Tensor) or leaf != "None")
+            name in own and name not in untouched and (isinstance(leaf, torch.Tensor) or leaf != "None")
             for name, leaf in reference.leaves.items()
         )
         return verdict
@@ -215,7 +241,7 @@ class Reference:
             written = {name for name in by_both if name.startswith("input")}
             expected = {name: leaf for name, leaf in expected.items() if name.startswith("output") or name in written}
         # A change may well fuse or rename a weight or a buffer, and then it says which it could not follow.
-        lacking = [name for name in expected if name not in actual and not name.startswith(("gradient of", "buffer"))]
+        lacking = [name for name in expected if name not in actual and not name.startswith((GRADIENT, "buffer"))]
         extra = [name for name in actual if name not in expected and name.startswith("output")]
         shared = [name for name in expected if name in actual]
         return [
@@ -248,7 +274,8 @@ class Reference:
                     "nearly equal values, as top-k does. Run in float32, or use outputs= to judge an earlier tensor."
                 )
                 return Difference(0.0, doubt=doubt)
-        return replace(difference, detail=f"in a sample of {difference.detail}") if name in self.sampled else difference
+        part = "sums over the" if self.observed.folds else "a sample of"
+        return replace(difference, detail=f"in {part} {difference.detail}") if name in self.sampled else difference
 
     def rule(self, name: str, leaf: Any, criteria: Criteria) -> Rule | None:
         if (name, criteria) not in self._rules:
@@ -275,10 +302,18 @@ class Reference:
         return Calibrated(allowance(noise))
 
     def alike(self, name: str, leaf: Any) -> Any:
-        """Returns a leaf, sampled as the reference's own was."""
+        """Returns a leaf, sampled or folded as the reference's own was."""
         if name in self.sampled and tuple(getattr(leaf, "shape", ())) == self.sampled[name]:
-            return sample_of(leaf, self.observed.leaves[name].numel())
+            return (folded if self.observed.folds else sample_of)(leaf, self.observed.leaf(name).numel())
         return leaf
+
+    def nearest(self, name: str, start: torch.Tensor) -> torch.Tensor:
+        """Returns the tensor nearest to `start` that has the values, or the sums, which are kept under this name."""
+        kept: torch.Tensor = self.observed.leaf(name).to(start.device)
+        if name not in self.sampled:
+            return kept
+        sums = at_least_float32(folded(start, len(kept)))
+        return start + unfolded(kept.to(sums.dtype) - sums, start)
 
 
 def _is_same(actual: Any, expected: Any) -> bool:
@@ -298,3 +333,31 @@ def sample_of(tensor: torch.Tensor, size: int) -> torch.Tensor:
     values, length = flat(tensor), size // _BLOCKS
     starts = [block * (values.numel() - length) // (_BLOCKS - 1) for block in range(_BLOCKS)]
     return torch.cat([values[start : start + length] for start in starts])
+
+
+def folded(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """Returns at most `size` scaled sums, in which each element of a tensor has a say, by adding up its halves."""
+    values = sums = flat(tensor)
+    for length, half in _halvings(len(values), size):
+        first = sums[:half].to(torch.promote_types(values.dtype, torch.float32), copy=sums is values)
+        first[: length - half].add_(sums[half:].to(first.dtype)).mul_(math.sqrt(0.5))
+        sums = first
+    return sums.to(values.dtype, copy=True)
+
+
+def unfolded(sums: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Returns the smallest tensor of this shape and type that folds into these sums."""
+    values = sums
+    for length, half in reversed(_halvings(like.numel(), len(sums))):
+        shared = values[: length - half] * math.sqrt(0.5)
+        shared, alone = shared.to(like.dtype if length == like.numel() else shared.dtype), values[length - half :]
+        values = torch.cat([shared, alone.to(shared.dtype), shared])
+    return values.to(like.dtype).view(like.shape)
+
+
+def _halvings(length: int, size: int) -> list[tuple[int, int]]:
+    """Returns the length before and after each halving. A half is odd, so that the columns of a matrix do not meet."""
+    halvings = []
+    while length > size:
+        halvings.append((length, length := length // 2 + 1 | 1))
+    return halvings

@@ -14,6 +14,7 @@ import torch
 
 from kbisect.oracle import limits
 from kbisect.oracle.layouts import exact_copy
+from kbisect.oracle.leaves import at_least_float32
 from kbisect.oracle.tolerance import typical_size
 
 # As shares of the input's size. A half type needs the large steps, and a sharp function the small ones.
@@ -101,7 +102,8 @@ class Slopes:
         residuals = []
         for direction in range(count):
             above, below = self._ends(step, direction)
-            said = (_wide(above) - _wide(below)).nan_to_num_(0.0).mul_(gradient).sum(dtype=torch.float64)
+            moved = at_least_float32(above) - at_least_float32(below)
+            said = moved.nan_to_num_(0.0).mul_(gradient).sum(dtype=torch.float64)
             residuals.append((self._rise(step, direction) - float(said)) / step)
         return residuals
 
@@ -113,7 +115,7 @@ class Slopes:
 
     def _ends(self, step: float, direction: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the point, moved a step along a direction and a step against it."""
-        point = _wide(self._point)
+        point = at_least_float32(self._point)
         generator = torch.Generator(point.device).manual_seed(direction)
         way = torch.randn(point.shape, generator=generator, device=point.device, dtype=point.dtype).clamp_(-3, 3)
         if self._leaning is not None:
@@ -124,10 +126,6 @@ class Slopes:
         way.masked_fill_(~(point.abs() < limits.MASK_SIZE), 0)
         above, below = (exact_copy(self._point).copy_(point + way * by) for by in (step, -step))
         return above, below
-
-
-def _wide(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _rms(values: list[float]) -> float:

@@ -60,8 +60,14 @@ class SplitJudge(Judge):
             reference = None if self._is_split else super().meet(kind, site, observed)
         if self._is_split and kind == BACKWARD:
             gradients = {name: each.clone() for name, each in observed.gradients.items()}
-            self._last = replace(observed, results={}, gradients=gradients)
+            self._last, self.has_own_gradients = replace(observed, results={}, gradients=gradients), True
         return None if self._is_split else reference
+
+    def hand_over(self, observed: Observed) -> Reference | None:
+        if not self._is_split:
+            return super().hand_over(observed)
+        # This update is not judged, but the optimizers' state must be the reference's for the next one.
+        return self.tape.reference(event) if (event := self._handed()) else None
 
     def part(self, verdict: Verdict) -> None:
         if self._is_in_backward and verdict.status.failed:
@@ -118,7 +124,7 @@ class SplitJudge(Judge):
         if not self.is_on_the_tape:
             return None
         self._pass(update)
-        self._has_missed_a_tie = False
+        self._has_missed_a_tie = self.has_own_gradients = False
         return self.tape.weights_at(update)
 
     def _judge_gradients(self, event: TapeEvent, reference: Reference, observed: Observed) -> None:
@@ -140,8 +146,10 @@ def norm_of(gradients: Leaves) -> float:
 
 
 def _norm_at(update: Observed) -> float:
+    """Returns the norm of all the gradients that the optimizers held, from their settings."""
     return math.hypot(*(float(value) for name, value in update.settings.items() if name.endswith(NORM)))
 
 
 def _ratio(first: float, second: float) -> float:
+    """Returns the ratio of two norms, or 1 if either says nothing."""
     return first / second if first and second and math.isfinite(first + second) else 1.0

@@ -9,7 +9,7 @@ import pickle
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from kbisect.oracle.reference import Reference
 
 RESULT = "result"  # the name of a run's last event
 BEFORE_UPDATE = "before update {}"  # the name of the gradients that the optimizers get, where layouts may differ
+HANDED = "handed to the optimizers {}"  # the name of those gradients, where there was no room for a backward pass
 _ALIGNMENT = 64
 _ROOM_TO_SPARE = 8  # weights stay on the GPU only where it has this many times their size free
 
@@ -46,6 +47,7 @@ class TapeEvent:
     is_whole: bool = True  # its tensors are kept whole, and not as samples
     is_close: bool = False  # a choice that rounding could flip
     is_kink: bool = False  # a choice that only moves gradients
+    handed: str = ""  # for an update, the name of the gradients that its optimizers were handed, if they were
     number: int = 0  # how many ordered events came before it
     batch: dict[str, str] = field(default_factory=dict)  # checksums of a call's inputs
     not_finite: str = ""  # which tensor is not finite, unless a loss scaler skips the step
@@ -66,9 +68,10 @@ class TensorFile:
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, each: Any) -> Any:
-                return store(each, may_share) if isinstance(each, torch.Tensor) else None
+                return store(file, each, may_share) if isinstance(each, torch.Tensor) else None
 
-        Pickler(data).dump(value)
+        with self._path.open("ab") as file:
+            Pickler(data).dump(value)
         return data.getvalue()
 
     def load(self, data: bytes) -> Any:
@@ -84,16 +87,18 @@ class TensorFile:
 
         return Unpickler(io.BytesIO(data)).load()
 
-    def _store(self, tensor: torch.Tensor, may_share: bool) -> tuple[int, int, torch.dtype, tuple[int, ...]]:
+    def _store(
+        self, file: BinaryIO, tensor: torch.Tensor, may_share: bool
+    ) -> tuple[int, int, torch.dtype, tuple[int, ...]]:
         values = dense(tensor).as_subclass(torch.Tensor).contiguous().cpu()
         data = values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy()
         start = self._by_checksum.get(digest := checksum(tensor) if may_share else "")
         if start is None or not np.array_equal(data, np.fromfile(self._path, np.uint8, len(data), offset=start)):
-            with self._path.open("ab") as file:
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-                start = file.tell()
-                self.size = start + file.write(data.data)
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            start = file.tell()
+            self.size = start + file.write(data.data)
         if may_share:
+            file.flush()  # for the next one to be compared with
             self._by_checksum[digest] = start
         return start, len(data), values.dtype, tuple(values.shape)
 
@@ -108,6 +113,7 @@ class Tape:
         self.tokens: dict[int, list[list[int]]] = {}  # in a diff of a generation: what each step was fed
         self.modules: dict[str, tuple[int, float, float]] = {}  # in a diff: the sums of each one's initial weights
         self._weights: tuple[TapeEvent, Reference] | None = None
+        self._latest: tuple[TapeEvent, str, Reference] | None = None  # an event is looked at before it is met
         if folder and (folder / "events").exists():  # written by this very run of kbisect, in its private folder
             self.events, self.named, self.tokens, self.modules = pickle.loads((folder / "events").read_bytes())
 
@@ -129,16 +135,19 @@ class Tape:
         """Returns what the reference had at an event. If that is then calibrated, the tape keeps the calibration."""
         if isinstance(event.observed, Reference):
             return event.observed
+        if self._latest and self._latest[0] is event and self._latest[1] == calibration:
+            return self._latest[2]
         tensors = self.tensors
         assert tensors is not None
         reference = Reference(*tensors.load(event.observed))
         if calibration in event.calibrations:
             reference.calibration = tensors.load(event.calibrations[calibration])
         reference.on_calibrated = lambda made: event.calibrations.update({calibration: tensors.dump(made)})
+        self._latest = (event, calibration, reference) if event.kind != NAMED else None
         return reference
 
     def weights_at(self, event: TapeEvent) -> Reference:
-        """Returns the latest weights that were kept whole. A large model is given the same ones after every step."""
+        """Returns the latest weights that were kept whole, which for a large model are those of an earlier step."""
         kept = next(each for each in self.events[event.number :: -1] if each.kind == UPDATE and each.is_whole)
         if self._weights is None or self._weights[0] is not kept:
             self._weights = kept, self.reference(kept)

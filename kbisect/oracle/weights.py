@@ -26,6 +26,10 @@ class _Piece(NamedTuple):
     held_at: torch.Tensor
 
 
+def weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
 def print_of(weight: torch.Tensor) -> Print:
     return tuple(weight.shape), _hashes(weight, False), _hashes(weight, True)
 

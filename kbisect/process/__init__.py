@@ -1,1 +1,1 @@
-"""The parent's side: start, watch, time out and kill workers."""
+"""Workers: their jobs and messages, and starting, timing out and killing them. `child` is their own side."""

@@ -1,4 +1,4 @@
-"""Which GPUs and cores there are, without starting CUDA or ROCm."""
+"""Which GPUs there are, without starting CUDA or ROCm."""
 
 import os
 import subprocess
@@ -6,10 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def gpus_variable() -> str:

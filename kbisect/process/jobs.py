@@ -80,6 +80,8 @@ class Job(ABC, Generic[R]):
     steering: Steering = field(default_factory=Steering)
     focus: Focus | None = None  # of a diff, which has a reference of its own
     replay: Replay | None = None
+    until: int | None = None  # it ends after this many steps, although the workload makes more
+    is_followed: bool = False  # a template imports libraries as this job does, and so is ready when it ends
 
     is_trial: ClassVar[bool] = True  # runs the whole workload, and so gets a number and a log
     is_instrumented: ClassVar[bool] = False
@@ -151,7 +153,7 @@ class RunTrial(Job[Verdict]):
     rounds: int | None = None  # of timing, in the place of as many as it takes
     measures: bool = False  # report the absolute errors
     counts_steps: bool = False
-    keeps_step: bool = False  # with a reference, although the workload has none as a rule
+    keeps_step: bool = False  # it is kept in step with a reference, although the workload has none as a rule
 
     reads_reference = compiles = True
 
@@ -175,7 +177,8 @@ class Calibration:
 
 @dataclass(kw_only=True)
 class Calibrate(Job[Calibration]):
-    whole: bool = False  # make float64 the default type as well
+    whole: bool = False  # widen all weights first, for layers that check types in Python
+    nudges: bool = False  # no run in float64, but one in which each op rounds otherwise
     flip: int = 0  # 1 or -1: no run in float64, but one with the near-ties pushed this way
 
     writes_reference = True
@@ -228,6 +231,9 @@ class Preloaded(ABC):
     def warm_up(self, worker: "Worker") -> bool:
         """Does a template's slow work, once. Returns False to ask for the usual instead: one small compile."""
         return False
+
+    def import_along(self, worker: "Worker") -> None:  # noqa: B027
+        """Does as much of that as a run in progress has shown to be needed. `worker.job.needs` tells of that run."""
 
 
 class LoadedWorkload(Preloaded):

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,18 @@ import psutil
 
 from kbisect.errors import UsageError
 from kbisect.model.places import SCRATCH, cache_folder, python_calling, remove_tree
-from kbisect.process.child.preparations import ImportLibraries, Load, Preparation, Prepared, WarmUp
+from kbisect.process.child.preparations import (
+    ImportAlong,
+    ImportLibraries,
+    ImportModelsLibraries,
+    Load,
+    Preparation,
+    Prepared,
+    WarmUp,
+)
 from kbisect.process.handle import Process
-from kbisect.process.jobs import Order, Spec
+from kbisect.process.headroom import Headroom, Usage
+from kbisect.process.jobs import ComputeReference, Order, RunTrial, Spec
 from kbisect.process.messages import Note, Notice, Output, Preparing
 from kbisect.process.runner import Limit, Runner, Task
 from kbisect.wire import Tagged
@@ -32,6 +42,7 @@ _MOST_TREES = 4
 _LEAST_FREE_MEMORY = 0.5
 # A longer gap between two looks means that kbisect itself was suspended, and the trial may have been waiting for it.
 _LONGEST_TICK = 1.0
+_SECONDS_A_MEASUREMENT = 0.1
 
 
 def _trim_headers(folder: Path) -> None:
@@ -80,6 +91,7 @@ class TemplateTree:
         self.bare = Process(selector, started, scratch / "none", ours, output, notify)
         self.bare.is_template = True
         self.cold = self.bare  # has inherited nothing but imports and the hunt's setup
+        self.early: Process | None = None  # does a part of the warm one's work during a first run or the reference
         self.warm: Process | None = None
         self.compiler: Process | None = None  # where the warm one has only imported a script's libraries
         self.environment, self.has_loaded = environment, False
@@ -117,6 +129,13 @@ class LocalRunner(Runner):
         self._last_tick = time.monotonic()
         self._caches_in_use = False
         self._libraries: list[str] = []  # a model may import its code only as it is built
+        self._headroom = Headroom()
+        self._usage: list[Usage] = []  # from just before the running trial began, if it has been alone since
+        self._began = 0.0
+
+    @property
+    def room(self) -> int:
+        return self._headroom.trials
 
     def start(self, task: Task[Any]) -> None:
         source = self.spec.source.value
@@ -128,10 +147,19 @@ class LocalRunner(Runner):
         template = tree.cold
         gains = task.job.compiles or (source.starts_interpreter and self.spec.traits.value.warms_up)
         if task.job.compiles and not task.job.is_trial and source.starts_interpreter:  # it runs no command
-            template = tree.compiler = tree.compiler or self._warm(tree, task.limit, is_for_a_script=False)
+            template = tree.compiler = tree.compiler or self._warm_compiler(tree, task.limit)
         elif self.warms_up and not task.clean and gains:
-            template = tree.warm = tree.warm or self._warm(tree, task.limit, source.starts_interpreter)
+            warm = self._warm_script if source.starts_interpreter else self._warm_compiler
+            template = tree.warm = tree.warm or warm(tree, task.limit)
+        elif tree.early and task.job.reads_reference and not self.warms_up:
+            tree.early.cancel()
+            tree.early = None
         self._fork(template, task, is_warm=template is not tree.cold)
+        is_first_reference = isinstance(task.job, ComputeReference) and not (tree.warm or tree.early)
+        if task.job.is_followed and not tree.early:
+            tree.early = self._begin(tree, ImportAlong(needs=task.job.leaves), task.limit, tree.cold)
+        elif is_first_reference and self.warms_up and not source.starts_interpreter:
+            tree.early = self._begin(tree, WarmUp(only_compiler=True), task.limit, tree.cold)
 
     def cancel(self, task: Task[Any]) -> None:
         for process in self._running:
@@ -143,10 +171,15 @@ class LocalRunner(Runner):
             key.data()
         now = time.monotonic()
         passed, self._last_tick = min(now - self._last_tick, _LONGEST_TICK), now
+        if self._usage and now - self._began > _SECONDS_A_MEASUREMENT * len(self._usage):
+            self._usage.append(Usage.now(self.scratch))
         for process, shares_cache in list(self._running.items()):
             process.tick(passed, self.spec.options.memory_limit)
             if process.task.ended:
                 del self._running[process]
+                if self._usage and not process.task.cancelled:
+                    self._headroom.note(now - self._began, self._usage[0], [*self._usage, Usage.now(self.scratch)])
+                self._usage = []
                 if process.done:
                     self.warms_up |= process.done.would_gain_from_warm_up  # the workload compiles by itself
                     self._caches_in_use |= process.done.used_caches
@@ -181,8 +214,10 @@ class LocalRunner(Runner):
             variables=task.variables | task.job.environment,
             ambient={name: os.environ.get(name) for name in task.job.environment},
         )
+        is_measured = isinstance(task.job, RunTrial) and task.job.parts is None and not self._running
+        self._usage = [Usage.now(self.scratch)] if is_measured else []
         if not self._running:
-            self._last_tick = time.monotonic()
+            self._began = self._last_tick = time.monotonic()
         process = template.fork(task, order)
         self._running[process] = shares_cache
         return process
@@ -210,13 +245,18 @@ class LocalRunner(Runner):
         self._trees = {key: other for key, other in self._trees.items() if other is not tree}
         tree.close()
 
-    def _prepare(self, tree: TemplateTree, job: Preparation, limit: Limit, doing: str) -> Process:
-        self.notify(Preparing(doing))
+    def _begin(self, tree: TemplateTree, job: Preparation, limit: Limit, template: Process) -> Process:
         job.environment = tree.environment
         task = Task(job, Limit(limit.loading, limit.loading), lambda data: self.notify(Output(None, data)))
-        process = self._fork(tree.cold, task)
-        self.wait_for(task)
+        return self._fork(template, task)
+
+    def _ended(self, process: Process) -> Process:
+        self.wait_for(process.task)
         return process
+
+    def _prepare(self, tree: TemplateTree, job: Preparation, limit: Limit, doing: str) -> Process:
+        self.notify(Preparing(doing))
+        return self._ended(self._begin(tree, job, limit, tree.cold))
 
     def _load(self, tree: TemplateTree, limit: Limit) -> Task[Prepared] | None:
         """Finds the warmest template that can fork. Returns the task that failed if the hunt cannot be loaded."""
@@ -238,13 +278,34 @@ class LocalRunner(Runner):
         self.notify(Note(text))
         return None
 
-    def _warm(self, tree: TemplateTree, limit: Limit, is_for_a_script: bool) -> Process:
-        doing = "Importing the script's libraries" if is_for_a_script else "Warming up the compiler"
-        libraries = [] if is_for_a_script else self._libraries
-        warmed = self._prepare(tree, WarmUp(only_compiler=not is_for_a_script, libraries=libraries), limit, doing)
-        if libraries and not warmed.is_template:  # importing them may draw random numbers, or start threads
-            warmed = self._prepare(tree, WarmUp(only_compiler=True), limit, doing)
-        return warmed if warmed.is_template else tree.cold
+    def _warm_compiler(self, tree: TemplateTree, limit: Limit) -> Process:
+        """Returns a template in which the compiler has run, and which has imported the model's libraries if it may."""
+        self.notify(Preparing("Warming up the compiler"))
+        early = None if self.spec.source.value.starts_interpreter else tree.early
+        warmed = self._ended(early or self._begin(tree, WarmUp(only_compiler=True), limit, tree.cold))
+        tree.early = None if early else tree.early
+        if not warmed.is_template or warmed.is_gone:
+            return tree.cold
+        if not self._libraries:
+            return warmed
+        whole = self._ended(self._begin(tree, ImportModelsLibraries(modules=self._libraries), limit, warmed))
+        return whole if whole.is_template else warmed  # importing them may draw random numbers, or start threads
+
+    def _warm_script(self, tree: TemplateTree, limit: Limit) -> Process:
+        """Returns a template that has imported as many of a script's libraries as can be imported ahead."""
+        self.notify(Preparing("Importing the script's libraries"))
+        job, warmed, tree.early = WarmUp(only_compiler=False), tree.early, None
+        if warmed and self._ended(warmed).is_template and not warmed.is_gone:
+            warmed = self._ended(self._begin(tree, job, limit, warmed))
+        if not (warmed and (warmed.is_template or warmed.task.reply)):
+            warmed = self._ended(self._begin(tree, job, limit, tree.cold))
+        if (prepared := warmed.task.reply) and prepared.unsafe:
+            what = prepared.library or "the script's libraries"
+            cost = "imports that and the later libraries anew" if prepared.library else "starts from scratch"
+            self.notify(Note(f"Importing {what} {prepared.unsafe}, which makes a fork unsafe, so each trial {cost}."))
+            if prepared.library:
+                warmed = self._ended(self._begin(tree, replace(job, stops_before=prepared.library), limit, tree.cold))
+        return warmed if warmed.is_template and not warmed.is_gone else tree.cold
 
 
 def _no_scratch(error: OSError) -> UsageError:

@@ -49,6 +49,11 @@ class Runner(ABC):
         """How many trials run side by side unless the user says."""
         return 1
 
+    @property
+    def room(self) -> int:
+        """How many trials the machine has so far shown room for, without one slowing the others much."""
+        return 1
+
     def run(self, task: Task[R]) -> Task[R]:
         self.start(task)
         self.wait_for(task)

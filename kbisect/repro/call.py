@@ -242,11 +242,10 @@ def _body(
     if call.module is not None and not module:
         lines.append(f"module = {source.of(call.module)}")
         arguments = f"module, {arguments}".removesuffix(", ")
+    is_op = isinstance(call.replacement, TorchOp)
     for name, tensor in inputs.items():
-        is_op = isinstance(call.replacement, TorchOp)
-        if (
-            call.backward and tensor.requires_grad and tensor.is_contiguous() and not is_op
-        ):  # autograd forbids a write to a leaf
+        # A kernel may write to its input, which autograd forbids for a leaf.
+        if call.backward and tensor.requires_grad and tensor.is_contiguous() and not is_op:
             arguments = arguments.replace(f"saved[{name!r}]", f"saved[{name!r}].clone()")
     if reference.observed.draws:
         for owner, state in zip(("torch", "torch.cuda"), call.generators, strict=False):

@@ -8,6 +8,11 @@ PASS = "pass"
 TRIES_WHEN_INVALID = 2
 
 
+def is_mostly_invalid(runs: int, judged: int) -> bool:
+    """Tells whether so few of a set's runs could be judged that it is not worth another."""
+    return runs - judged >= TRIES_WHEN_INVALID + judged
+
+
 class Observation(NamedTuple):
     trial: int
     on: int

@@ -13,7 +13,7 @@ from functools import cached_property
 
 from kbisect.bits import highest, mask_of, members, within
 from kbisect.search.evidence import Case, Evidence, Need, Rate
-from kbisect.search.model import PASS, TRIES_WHEN_INVALID, Discovery, Doubt, Observation, Plan, Request
+from kbisect.search.model import PASS, Discovery, Doubt, Observation, Plan, Request, is_mostly_invalid
 from kbisect.search.narrow import PROOF_TRIALS, most_telling_share
 from kbisect.search.proof import MOST_CONFIDENCE, UnprovableError, change_in, confirm, most_doubt
 from kbisect.search.strategy import ANY_FAILURE
@@ -72,7 +72,7 @@ class OrderedSearch:
             runs = [seen for seen in evidence.at(on) if seen.judged]
             wanted = 1 if self.trusting else patience
             is_open = not is_as_said and (len(runs) < wanted or not (self.trusting or any(seen.clean for seen in runs)))
-            if is_open and len(evidence.at(on)) - len(runs) < TRIES_WHEN_INVALID + len(runs):
+            if is_open and not is_mostly_invalid(len(evidence.at(on)), len(runs)):
                 request = Request(on, purpose, clean=len(runs) >= wanted - 1)
                 guess = (ANY_FAILURE, PASS, 0.9 if on and not runs else 0.1)
                 raise Need(request, f"Trying the {purpose}" + (" again" if runs else ""), guess, expected)

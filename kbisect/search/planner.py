@@ -132,7 +132,9 @@ def look_ahead(
     return [request for request, _ in wanted]
 
 
-class Replay:
+class ExactSets:
+    """The planner of `--only`, which runs the given sets and searches for nothing."""
+
     def __init__(self, sets: Sequence[int]) -> None:
         self._places = {on: place for place, on in enumerate(dict.fromkeys(sets))}
         self._start_over()

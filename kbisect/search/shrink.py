@@ -157,7 +157,7 @@ class _Shrinker:
         return fails
 
 
-def _rule(name: str, seen: dict[int, str], block: int, period: int = 0) -> list[str]:
+def _rule(name: str, seen: dict[int, str], block: int, period: int) -> list[str]:
     """Returns a sentence with the sizes that were tried, and a rule for them if every outcome agrees with one."""
     failed, passed = (sorted(size for size in seen if seen[size] == outcome) for outcome in (FAILS, PASSES))
     larger = [size for size in passed if size > failed[0]]

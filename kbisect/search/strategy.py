@@ -5,7 +5,17 @@ from contextlib import suppress
 from kbisect.bits import singles, within
 from kbisect.search.evidence import Case, Evidence, Need, runs_to_rule_out
 from kbisect.search.isolate import isolate
-from kbisect.search.model import PASS, TRIES_WHEN_INVALID, Discovery, Doubt, Observation, Plan, Problem, Request
+from kbisect.search.model import (
+    PASS,
+    TRIES_WHEN_INVALID,
+    Discovery,
+    Doubt,
+    Observation,
+    Plan,
+    Problem,
+    Request,
+    is_mostly_invalid,
+)
 from kbisect.search.narrow import PROOF_TRIALS
 from kbisect.search.order import Ranking
 from kbisect.search.proof import STEADY_HITS, is_minimal
@@ -171,7 +181,7 @@ class Strategy:
     def _is_blocked(self, on: int, wanted: int, clean: bool) -> bool:
         runs = self.evidence.at(on)
         judged = [seen for seen in runs if seen.judged]
-        if len(runs) - len(judged) >= TRIES_WHEN_INVALID + len(judged):
+        if is_mostly_invalid(len(runs), len(judged)):
             invalid = next(seen for seen in runs if not seen.judged)
             if invalid.outcome in self.blocking:
                 if not any(doubt.trial == invalid.trial for doubt in self.plan.doubts):

@@ -28,7 +28,7 @@ class Baseline:
     def take_in(self, trial: Trial) -> None:
         verdict = trial.verdict
         self.values_are_judged |= verdict.values is not None
-        if trial.on or trial.set_aside or trial.variant:
+        if trial.on or trial.set_aside or trial.variant or trial.until:
             return
         self.steps = verdict.steps or self.steps
         failed_to_compile = verdict.status == Status.COMPILE_ERROR and bool(verdict.compile)

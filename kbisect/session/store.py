@@ -33,12 +33,13 @@ class Store:
         found = [path for path in self.root.glob("*") if not path.name.startswith(".") and is_session(path)]
         return sorted(found, key=last_activity, reverse=True)
 
-    def find(self, reference: str | None) -> Path:
+    def find(self, reference: str | os.PathLike[str] | None) -> Path:
         """Returns the folder of the session with this name or path; with neither, of the latest."""
         if reference is None:
             if folders := self.folders():
                 return folders[0]
             raise UsageError(f"There is no session in {self.root}. Name another folder with --sessions.")
+        reference = os.fspath(reference)
         path = Path(reference).expanduser().absolute()
         named = [self.root / reference] if _is_plain_name(reference) else []
         for folder in (*named, path, *([path.parent] if path.name in (STATE_FILE, JOURNAL_FILE) else [])):

@@ -15,7 +15,7 @@ from textual.screen import Screen
 
 from kbisect import hunts
 from kbisect.engine.events import Halted
-from kbisect.errors import UsageError
+from kbisect.errors import KbisectError, UsageError
 from kbisect.export.text import one_line, printable
 from kbisect.model import secrets
 from kbisect.model.result import Result
@@ -49,7 +49,7 @@ class KbisectApp(App[None]):
         self._came_with_hunt = session is not None
         self.failure: BaseException | None = None
         self._is_frame_due = self._has_news = False
-        self._is_hunting = autostart  # so the hunt that is being opened is to run at once
+        self._is_hunting = autostart  # the hunt that is being opened is to run at once, so no monitor screen covers it
         self._title, self._was_searching, self._alarms = "", False, 0
 
     def on_mount(self) -> None:
@@ -161,7 +161,7 @@ class KbisectApp(App[None]):
         if (
             self.live
             and isinstance(self.live.workload, MonitoredCommand)
-            and not (self._is_hunting or len(self.live.session.history.trials) > 1)  # opening it runs the first
+            and not (self._is_hunting or len(self.live.session.history.trials) > 1)  # opening it runs trial 1
         ):
             self.push_screen(MonitorScreen(self.live))
         self._title = ""
@@ -173,6 +173,7 @@ class KbisectApp(App[None]):
         if heard.live is not self.live:
             return
         self._has_news |= heard.live.hear(heard.news)
+        self._was_searching |= self._is_searching  # a quick search may begin and end between two frames
         match heard.news:
             case Note(text):
                 self.notify(printable(text[:1000]), markup=False)
@@ -192,11 +193,16 @@ class KbisectApp(App[None]):
                 screen.keep_up(has_news)
         self._tell_the_terminal()
 
+    @property
+    def _is_searching(self) -> bool:
+        live = self.live
+        return bool(live and live.is_searching and not live.awaiting and state_of(live) == "RUNNING")
+
     def _tell_the_terminal(self) -> None:
         """Puts the hunt's state in the terminal's title, and rings when it ends, asks a question, or has an alarm."""
         live = self.live
         title = f"kbisect: {live.session.name}, {state_of(live).lower()}" if live else "kbisect"
-        is_searching = bool(live and live.is_searching and not live.awaiting and state_of(live) == "RUNNING")
+        is_searching = self._is_searching
         alarms = len(live.session.history.alarms) if live else 0
         if self._title and (
             (self._was_searching and not is_searching and "paused" not in title) or alarms > self._alarms
@@ -230,5 +236,5 @@ def show(store: Store, session: Session | None, options: dict[str, Any], autosta
     if app.failure:
         raise app.failure
     if app.return_code:
-        raise SystemExit(70)
+        raise SystemExit(KbisectError.exit_code)
     return app.live.result if app.live else None

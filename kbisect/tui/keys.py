@@ -21,7 +21,6 @@ class Key(NamedTuple):
             "question_mark": "?",
             "left_square_bracket": "[",
             "right_square_bracket": "]",
-            "escape": "esc",
         }
         return names.get(self.key, self.key)
 

@@ -14,7 +14,7 @@ from kbisect.export.sources import SourceListing
 from kbisect.export.text import count, duration, one_line, printable, times, with_class
 from kbisect.export.wording import finding_facts, finding_title, location_lines, location_listings
 from kbisect.model.changes import short_flag_name
-from kbisect.model.result import Finding, FindingKind, Result
+from kbisect.model.result import Finding, Result
 from kbisect.model.sections import Location
 from kbisect.model.trial import SIDE_EFFECT, Frame, Mismatch, Status, Trial, Verdict
 from kbisect.session.session import Session
@@ -72,7 +72,7 @@ def result_page(result: Result, palette: Palette) -> Text:
 
 
 def finding_page(finding: Finding, palette: Palette, is_brief: bool = False) -> Text:
-    style = palette.standing("cure" if finding.kind == FindingKind.CURE or finding.now == "fixed" else "culprit")
+    style = palette.finding(finding)
     facts = finding_facts(finding)[: 1 if is_brief else None]
     lines = [Text.assemble((finding_title(finding), "bold"))]
     lines += [

@@ -8,6 +8,7 @@ from rich.style import Style
 from textual.app import App
 from textual.color import Color
 
+from kbisect.model.result import Finding, FindingKind
 from kbisect.model.trial import Status, Trial
 
 ON, OFF, MIXED = "●", "○", "◐"
@@ -46,6 +47,9 @@ class Palette:
             "never ran": self.warning,
         }
         return styles.get(name, self.dim)
+
+    def finding(self, finding: Finding) -> Style:
+        return self.standing("cure" if finding.kind == FindingKind.CURE or finding.now == "fixed" else "culprit")
 
     def status(self, trial: Trial) -> tuple[str, Style]:
         status = trial.verdict.status

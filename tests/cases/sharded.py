@@ -41,6 +41,14 @@ def fast_norm(self, x):
     return (x - x.mean(-1, keepdim=True)) * (variance + self.eps).rsqrt() * self.weight + self.bias
 
 
+class FastNorm(nn.Module):
+    forward = fast_norm
+
+    def __init__(self, width):
+        super().__init__()
+        self.weight, self.bias, self.eps = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width)), 1e-5
+
+
 class Reduce(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
@@ -124,7 +132,9 @@ def clip(weights):
 
 if mode:
     dist.init_process_group("gloo")
-if "KERNEL" in os.environ:
+if os.environ.get("KERNEL") == "class":
+    nn.LayerNorm = FastNorm
+elif "KERNEL" in os.environ:
     nn.LayerNorm.forward = fast_norm
 torch.manual_seed(0)
 dtype = getattr(torch, options.dtype)

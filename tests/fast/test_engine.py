@@ -51,6 +51,44 @@ def test_jobs_overlap_and_a_failure_under_load_is_rechecked_alone(scripted):
     assert result["trials"] == len(scripted.trials())
 
 
+ROOMY = """
+    changes = [ChangeInfo(f"t{{number}}", {kind!r}) for number in range(64)]
+    traits, room, running = Traits(has_reference={has_reference}), 3, []
+    def trial(on):
+        others = [each for each in running if not each.ended]
+        running.append(task)
+        if others:
+            (here / f"beside-{{len(running)}}").touch()
+            if {has_a_fixed_port}: raise OSError("Address already in use")
+        yield from [0.1] * 5
+        return not {{"t5", "t41"}} <= on
+"""
+
+
+def test_idle_cores_run_the_search_ahead_and_nothing_else(scripted):
+    scripted.hunt(ROOMY.format(kind="flag", has_reference=True, has_a_fixed_port=False))
+    assert culprits(scripted.json("run", "hunt.py")) == [["t41", "t5"]]
+    crowded = {int(each.name.partition("-")[2]) for each in scripted.folder.glob("beside-*")}
+    assert {trial.purpose for trial in scripted.trials() if crowded & {trial.number, trial.number + 1}} == {"search"}
+
+
+def test_a_failure_that_only_a_neighbour_causes_counts_for_nothing_and_ends_the_running_ahead(scripted):
+    scripted.hunt(ROOMY.format(kind="flag", has_reference=True, has_a_fixed_port=True))
+    result = scripted.json("run", "hunt.py")
+    assert (culprits(result), result["reason"]) == ([["t41", "t5"]], "")
+    assert 1 <= len(list(scripted.folder.glob("beside-*"))) <= 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "has_reference", "words"),
+    [("flag", False, []), ("toggle", True, []), ("flag", True, ["--jobs=1"]), ("flag", True, ["--max-trials=99"])],
+)
+def test_the_users_own_code_or_a_budget_keeps_trials_one_at_a_time(scripted, kind, has_reference, words):
+    scripted.hunt(ROOMY.format(kind=kind, has_reference=has_reference, has_a_fixed_port=False))
+    assert culprits(scripted.json("run", "hunt.py", *words)) == [["t41", "t5"]]
+    assert not list(scripted.folder.glob("beside-*"))
+
+
 def test_each_job_gets_a_gpu_of_its_own(scripted):
     scripted.hunt("""
         changes = toggles(8)

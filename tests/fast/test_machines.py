@@ -4,8 +4,10 @@ import os
 import re
 import shlex
 
+import pytest
+
 from kbisect.model.failures import gist
-from kbisect.process import gpus
+from kbisect.process import gpus, headroom
 from kbisect.process.child import orphans
 
 
@@ -44,3 +46,34 @@ def test_a_missing_option_is_said_to_be_missing(scripted):
     for words in (["eval"], ["mark", "a"]):
         done = scripted.run(*words)
         assert (done.returncode, "Missing" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("facts", "trials"),
+    [
+        ({}, 4),
+        ({"busy": 5}, 3),
+        ({"busy": 12}, 1),
+        ({"seconds": 1}, 1),
+        ({"memory": 20}, 2),
+        ({"disk": 40}, 1),
+        ({"gpus": True}, 1),
+        ({"files": {"job/cpu.max": "200000 100000", "job/step/cpu.max": "max 100000"}}, 2),
+        ({"files": {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}}, 4),
+        ({"files": {"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}}, 1),
+        ({"files": {"job/memory.max": "10", "job/memory.current": "4"}}, 3),
+    ],
+)
+def test_there_is_room_for_as_many_trials_as_the_scarcest_resource_allows(tmp_path, monkeypatch, facts, trials):
+    facts = {"seconds": 10, "busy": 1, "memory": 1, "disk": 0, "gpus": False, "files": {}} | facts
+    for name, text in {"own": "1:cpu:/docker/a\n0::/job/step\n", **facts["files"]}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(headroom, "CGROUPS", tmp_path)
+    monkeypatch.setattr(headroom, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(headroom, "_cores", lambda: set(range(16)))
+    monkeypatch.setattr(headroom, "_has_gpus", lambda: facts["gpus"])
+    peak = headroom.Usage(0, 100 - facts["memory"], 100 - facts["disk"])
+    end = headroom.Usage((16 - facts["busy"]) * facts["seconds"], 100, 100)
+    (room := headroom.Headroom()).note(facts["seconds"], headroom.Usage(0, 100, 100), [peak, end])
+    assert room.trials == trials

@@ -107,7 +107,7 @@ class Localisation:
         self.location["remarks"].append(text)
 
     def _cache(self) -> Decision | None:
-        """Returns the graph cache at fault, if any. The second holds what the first needs, so it turns off both."""
+        """Returns the graph cache at fault, if any. AOTAutogradCache needs FxGraphCache, and so goes off with it."""
         blamed = None
         for cache in [each for each in self._listed if each.step == Step.CACHE][::-1]:
             if not self._cured_by(cache):

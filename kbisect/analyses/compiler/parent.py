@@ -21,7 +21,7 @@ from kbisect.process.jobs import Job, RunTrial
 from kbisect.repro.script import Script
 from kbisect.search.model import Plan, Request
 
-_BACKENDS = {"dynamo": "eager", "aot": "aot_eager", "inductor": "inductor"}  # the first that takes in each stage
+_BACKENDS = {"dynamo": "eager", "aot": "aot_eager", "inductor": "inductor"}  # the least backend that runs each stage
 _FOLDER = "graph-caches"
 
 

@@ -47,7 +47,7 @@ class _Watch:
 
     def __init__(self, row: CallRow, original: Function) -> None:
         self._row, self._original = row, inspect.unwrap(bare(original))  # a decorator's code is shared
-        self._depth = 0  # within other modules
+        self._depth = 0  # how many calls of modules are in progress within this call
         self._caught = self._home = ""
         self._has_fallen_back = False
 

@@ -61,6 +61,7 @@ class Tracer(Judge):
         self._charged: set[int] = set()  # the events that lie within calls which have ended
         self._is_whole_run = True  # False once the tracer has seen enough and stopped the run
         self._is_skipped = False  # a loss scaler discards the backward pass that it has just met
+        self._has_trained_apart = False  # from a reference that, for want of room, has trained on sums
 
     @contextmanager
     def watching(self, watch: ModuleWatch) -> Iterator[None]:
@@ -108,9 +109,12 @@ class Tracer(Judge):
 
     def meet(self, kind: EventKind, site: int, observed: Observed) -> Reference | None:
         reference = super().meet(kind, site, observed)
+        self._has_trained_apart |= kind == EventKind.UPDATE and not self.is_led and self.moves_to() is not None
         return reference if self.is_led else None
 
     def use(self, event: TapeEvent, reference: Reference, observed: Observed) -> None:
+        if self._has_trained_apart:
+            return
         direction = event.kind.value if event.kind in PASSES else FORWARD
         self._is_skipped = direction == BACKWARD and not (event.not_finite or reference.has_finite_gradients)
         if (verdict := self.verdict_on(event, reference, observed)) is not None:
@@ -176,6 +180,8 @@ class Tracer(Judge):
             trace.remarks.append(
                 "There was no room for all of the reference's tensors, so samples of some were compared."
             )
+        if self._has_trained_apart:
+            trace.remarks.append("The model is too large for the steps after the first wrong one to be compared.")
         if watch.is_over_the_most:
             most = limits.MOST_CALLS_A_STEP
             trace.remarks.append(f"After {most:,} calls in a step, a module's later calls count for its parent.")

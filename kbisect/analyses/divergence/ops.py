@@ -10,14 +10,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kbisect.model.divergence import OpRow
-from kbisect.model.places import is_kbisect_file, real_path
+from kbisect.model.places import is_kbisect_file, real_path, torch_folder
 from kbisect.oracle import limits
 from kbisect.oracle.layouts import is_strided
 from kbisect.oracle.leaves import named_tensors
 from kbisect.oracle.tolerance import roundoff
 
 _MOST_OPS = 2000
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+_TORCH = torch_folder()
 
 
 class OpList(TorchFunctionMode):

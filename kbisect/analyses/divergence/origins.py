@@ -5,7 +5,6 @@ to op, and only that of the tensor which does the harm is reported.
 """
 
 import operator
-import os
 import sys
 from collections.abc import Callable
 from functools import reduce
@@ -17,10 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from kbisect.instrument import internals
 from kbisect.model.divergence import BACKWARD, FORWARD, OUTSIDE, UPDATE, NotFinite
 from kbisect.model.failures import frames_at
+from kbisect.model.places import torch_folder
 from kbisect.oracle.leaves import pytree
 from kbisect.oracle.poison import is_poison
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+_TORCH = torch_folder()
 _UNSEEN = "a kernel that torch does not dispatch"
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
 
+from kbisect.bits import within
 from kbisect.engine.parts import Analysis, Workload
 from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.errors import UsageError
@@ -32,7 +33,7 @@ from kbisect.process.jobs import JobState, RunTrial, Worker
 from kbisect.search.model import PASS, Plan, Request
 
 _RAISES = (Status.EXCEPTION, Status.COMPILE_ERROR, Status.OUT_OF_MEMORY)
-_WRONG = (Status.WRONG_RESULT, Status.WRONG_GRADIENT)
+_JUDGED = (Status.PASS, Status.WRONG_RESULT, Status.WRONG_GRADIENT)
 _GIVEN = "given"
 _ACTIVITIES = {
     TraceMode.FREE: "Comparing each module with the reference's",
@@ -78,7 +79,7 @@ class Look:
     def first(self) -> FirstDivergence | None:
         """The first divergence that these runs show. Within one step and pass, the more exact evidence wins."""
         own, free = (trial.verdict.traces if trial else [] for trial in (self.own, self.free))
-        is_measured = self.own is not None and self.own.verdict.status in (Status.PASS, *_WRONG)
+        is_measured = self.own is not None and self.own.verdict.status in _JUDGED
         found = [trace.first for trace in own]
         if self.is_known_to_fail or self.free.verdict.status.failed:
             endings = _endings(self.free)
@@ -142,7 +143,7 @@ def _remarks(look: Look, first: FirstDivergence | None, own: Trace) -> list[str]
         remarks.append(
             "This is from an eager run, since hooks would alter a compiled graph. The compiled code was not compared."
         )
-    if look.own and look.own.verdict.status not in (Status.PASS, *_WRONG, look.free.verdict.status):
+    if look.own and look.own.verdict.status not in (*_JUDGED, look.free.verdict.status):
         remarks.append(
             f"Some modules could not be judged by themselves. "
             f"The run fails when they are given the reference's inputs: {look.own.verdict.detail}"
@@ -243,7 +244,7 @@ class FirstDivergenceFinder(Analysis):
             return
         on = usual_set(view, next(iter(result.failures), None))
         on = on if self.diff_of is None else view.session.mask(self.diff_of) & view.present
-        is_known_to_fail = any(view.session.mask(each.changes) & ~on == 0 for each in result.findings)
+        is_known_to_fail = any(within(view.session.mask(each.changes), on) for each in result.findings)
         diff = _Diff(view, on, is_known_to_fail)
         try:
             diff.run()

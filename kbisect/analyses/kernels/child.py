@@ -24,6 +24,7 @@ from kbisect.execution.optimizers import UpdateComparison
 from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.trouble import users_failure
 from kbisect.execution.workload import SwapWorkload
+from kbisect.model.changes import kernel_name
 from kbisect.model.sections import ORIGINAL, PROPERTIES, REFERENCE
 from kbisect.model.trial import Cause, Check, SiteRow, Status, Verdict
 from kbisect.oracle import limits
@@ -138,7 +139,7 @@ class KernelJudge:
                 self._overwritten[id(tensor)] = tensor, held, name
 
     def _judge(self, kernel: str, likeness: object, call: Call) -> None:
-        name = kernel.partition("@")[0]
+        name = kernel_name(kernel)
         if {kernel, name} & self._wrong:
             return
         checks = KernelChecks(call, self.criteria, self._enter, sweeps=(name, likeness) not in self._swept)

@@ -7,6 +7,7 @@ from typing import Any
 from kbisect.engine.parts import Analysis
 from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.errors import name_some
+from kbisect.model.changes import kernel_name
 from kbisect.model.result import Finding, FindingKind, Result
 from kbisect.model.trial import SiteRow, Status, Trial, Verdict
 from kbisect.process.jobs import Job, JobState, Worker
@@ -102,7 +103,7 @@ def _confirmed(view: JournalView, first: Trial, bad: list[SiteRow]) -> list[Find
     failed = {row["change"] for row in _bad(again.verdict.sites)}
     by_name: dict[str, list[SiteRow]] = {}
     for row in (row for row in bad if row["change"] in failed):
-        by_name.setdefault(row["change"].partition("@")[0], []).append(row)
+        by_name.setdefault(kernel_name(row["change"]), []).append(row)
     findings = []
     for name, rows in by_name.items():
         sites = sum(row["change"].startswith(f"{name}@") for row in first.verdict.sites)

@@ -1,6 +1,6 @@
 """Running the model once, with each swapped function judged call by call against the original.
 
-Each verdict goes to kbisect as it is reached, so nothing is kept here, and a crash loses none of them.
+Each verdict goes to kbisect as it is reached, so a crash loses none of them.
 """
 
 from collections import defaultdict
@@ -21,8 +21,10 @@ from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.tuning import each_config
 from kbisect.execution.unsharded import is_a_rank
 from kbisect.execution.workload import SwapWorkload
+from kbisect.instrument import internals
 from kbisect.instrument.errors import chain_of
 from kbisect.instrument.patches import patch
+from kbisect.model.changes import kernel_name
 from kbisect.model.failures import verdict_of
 from kbisect.model.trial import SIDE_EFFECT, Cause, ConfigRow, SiteRow, Status, Verdict
 from kbisect.oracle import limits
@@ -31,6 +33,7 @@ from kbisect.oracle.guards import CollectiveError
 from kbisect.oracle.heads import StopRun
 from kbisect.oracle.layouts import layout_in_words
 from kbisect.oracle.leaves import flatten
+from kbisect.oracle.reference import ErrorProfile
 from kbisect.oracle.tolerance import Criteria
 from kbisect.process.jobs import Worker
 from kbisect.process.messages import Progress
@@ -49,8 +52,10 @@ class Shadow:
         self._rows: dict[str, SiteRow] = {}
         self._first_bad: Verdict | None = None
         self._alike: dict[object, int] = defaultdict(int)
+        self._in_forward: set[object] = set()  # the sites that have been called outside a backward pass
         self._swept: set[str] = set()  # the kernels whose autotuning configs have been judged
         self._plain: set[str] = set()  # those whose latest call was plainly right, so that the next is screened
+        self._errors: dict[object, ErrorProfile] = defaultdict(ErrorProfile)  # the original's, by site
         self._calls = 0
         self._is_judging = self._has_begun = False
         self._pending, self._awaited = PendingCalls(), set[object]()
@@ -139,7 +144,7 @@ class Shadow:
             self._first_bad = replace(verdict, detail=f"first bad call, at {change_id}: {verdict.detail}")
         if verdict.cause == Cause.DEVICE_FAULT:
             raise StopRun  # every later call would fail too
-        if _is_settled(row) and (kernel := change_id.partition("@")[0]) not in self._swept:
+        if _is_settled(row) and (kernel := kernel_name(change_id)) not in self._swept:
             self._swept.add(kernel)
             if configs := judge_configs(call, self.criteria):
                 self.report(row | {"configs": configs})
@@ -149,7 +154,7 @@ class Shadow:
             self.reporter.phase(phase)
             self.report(row, is_running=phase == "run")
 
-        kernel, margin, output = row["change"].partition("@")[0], None, None
+        kernel, margin, output = kernel_name(row["change"]), None, None
         if kernel in self._plain:
             try:
                 margin, output = screen(call, self.criteria, lambda: self.report(row, is_running=True))
@@ -157,7 +162,7 @@ class Shadow:
                 return verdict_of(chain_of(error))
         if margin is not None:
             return Verdict(Status.PASS, margin=margin)
-        verdict = call.judge(self.criteria, enter, earlier=output)
+        verdict = call.judge(self.criteria, enter, earlier=output, usual=self._errors[row["change"], call.backward])
         is_clear = verdict.margin is not None and verdict.margin <= limits.PLAIN_MARGIN
         if self.screens and verdict.status == Status.PASS and is_clear:
             self._plain.add(kernel)
@@ -173,10 +178,13 @@ class Shadow:
         """Counts a call, and returns whether it is among the few of its site that are judged."""
         # Calls with a backward pass are counted apart, or an evaluation before the training would use all up.
         site = (change_id, call.backward)
-        if call.module is not None:
-            self._alike[likeness := (site, id(call.module), str(shapes))] += 1
-            if self._alike[likeness] > limits.MOST_ALIKE_CALLS:
-                return False
+        likeness = (site, id(call.module), str(shapes))
+        if self._alike[likeness] and internals.backward_task() >= 0 and site in self._in_forward:
+            return False  # a checkpoint repeats a call that has been met
+        self._in_forward |= {site} if internals.backward_task() < 0 else set()
+        self._alike[likeness] += 1
+        if call.module is not None and self._alike[likeness] > limits.MOST_ALIKE_CALLS:
+            return False
         self._alike[site] += 1
         return self._alike[site] <= limits.MOST_CALLS
 

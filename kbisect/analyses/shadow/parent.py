@@ -6,13 +6,14 @@ from typing import Any
 
 from kbisect.engine.parts import Analysis
 from kbisect.engine.view import JobNeeded, JournalView
+from kbisect.model.changes import kernel_name
 from kbisect.model.options import JUDGING, option
 from kbisect.model.result import Finding, FindingKind, Result
 from kbisect.model.trial import SIDE_EFFECT, SiteRow, Status, Trial, Verdict
 from kbisect.process.jobs import Interposed, Interposition, Job, JobState, Worker
 from kbisect.search.model import PASS, Plan, Request
 
-_SHADOW, _CONFIRM = "shadow", "shadow=hidden"
+_SHADOW, _EARLY, _CONFIRM = "shadow", "shadow=up to the failure", "shadow=hidden"
 _SUSPICIOUS_MARGIN = 0.5
 
 
@@ -42,25 +43,32 @@ class ShadowRun(Analysis):
     shadow: bool = option(True, "Judge each site by itself in one run. Default: on.", panel=JUDGING)
 
     def suspects(self, view: JournalView) -> dict[str, float]:
-        return weights(trial.verdict.sites) if (trial := view.side_trial(_SHADOW)) else {}
+        return weights(trial.verdict.sites) if (trial := _latest(view)) else {}
 
     def explain(self, view: JournalView, plan: Plan, result: Result) -> None:
-        if (trial := view.side_trial(_SHADOW)) is None:
-            if (plan.request or not plan.discoveries) and (on := self._due(view)):
-                job = JudgeSites(has_backward=view.has_backward)
-                activity = "Comparing each site with the original, in one run"
-                raise JobNeeded(Request(on, _SHADOW, variant=_SHADOW), job, activity)
+        """The search needs only the calls up to the failure. The others are judged once it has ended."""
+        if trial := _latest(view):
+            self._report(view, plan, result, trial)
+        elif plan.discoveries and not plan.request:
             return
+        until = view.steps_to_fail if plan.request else None
+        is_lacking = trial is None or (trial.until and not until)
+        if is_lacking and (on := self._due(view)):
+            request = Request(on, _SHADOW, variant=_EARLY if until else _SHADOW)
+            job = JudgeSites(has_backward=view.has_backward, until=until)
+            raise JobNeeded(request, job, "Comparing each site with the original, in one run")
+
+    def _report(self, view: JournalView, plan: Plan, result: Result, trial: Trial) -> None:
         result.sites = list(map(_as_shown, trial.verdict.sites))
         bad = list(filter(is_bad, trial.verdict.sites))
         result.first_bad_call = min(bad, key=lambda row: row["call"], default=None)
-        wrong = [row["change"] for row in bad if row["status"] in (Status.WRONG_RESULT, Status.WRONG_GRADIENT)]
-        result.hidden_sites = _hidden(view, plan, wrong) if wrong and not plan.request else []
+        wrong = [row["change"] for row in bad if Status(row["status"]).is_wrong]
+        result.hidden_sites = _hidden(view, plan, wrong) if wrong and not (plan.request or trial.until) else []
         if result.hidden_sites:
             result.findings += _confirmed(view, trial, result.hidden_sites)
-        swept = {row["change"].partition("@")[0]: row["configs"] for row in bad if row.get("configs")}
+        swept = {kernel_name(row["change"]): row["configs"] for row in bad if row.get("configs")}
         for finding in result.findings:
-            kernels = dict.fromkeys(change.partition("@")[0] for change in finding.changes)
+            kernels = dict.fromkeys(kernel_name(change) for change in finding.changes)
             # A wrong gradient reaches every rank, and the kernel's own calls show where it arises.
             own = {rank for row in bad if row["change"] in finding.changes for rank in row.get("ranks", [])}
             finding.ranks = sorted(own) or finding.ranks
@@ -77,6 +85,10 @@ class ShadowRun(Analysis):
             return 0
         at_base = [seen.outcome == PASS for seen in view.observations if seen.on == view.problem.pinned]
         return view.allowed & view.swaps if any(at_base) and len(at_base) < len(view.observations) else 0
+
+
+def _latest(view: JournalView) -> Trial | None:
+    return view.side_trial(_SHADOW) or view.side_trial(_EARLY)
 
 
 def _hidden(view: JournalView, plan: Plan, wrong: list[str]) -> list[str]:

@@ -22,9 +22,9 @@ from torch.overrides import TorchFunctionMode
 from kbisect.analyses.kernels.child import KernelJudge
 from kbisect.analyses.shadow.child import Shadow, with_outcome
 from kbisect.analyses.shrink.prompt import Prompt
+from kbisect.changes.module_registry import has_weights
 from kbisect.execution.calls import Call, copied_argument
 from kbisect.execution.checks import KernelChecks, judge_call, odd_layout
-from kbisect.execution.lockstep import has_weights
 from kbisect.execution.ops import TorchOp
 from kbisect.execution.unsharded import is_a_rank, stand_as_rank
 from kbisect.execution.workload import SwapWorkload

@@ -11,6 +11,7 @@ from kbisect.analyses.shadow.parent import JudgeSites
 from kbisect.engine.fingerprints import digest
 from kbisect.engine.parts import Analysis, ReproContext, Workload
 from kbisect.engine.view import JobNeeded, JournalView
+from kbisect.model.changes import kernel_name
 from kbisect.model.options import option, require_count
 from kbisect.model.result import Finding, FindingKind, Result
 from kbisect.model.trial import SIDE_EFFECT, SiteRow, Status, Trial, Verdict
@@ -300,8 +301,7 @@ def _unlike(view: JournalView, findings: list[Finding]) -> list[Finding]:
         likeness = (
             finding.signature,
             *sorted(
-                kernels.get(change) or (change.partition("@")[0] if finding.check else change)
-                for change in finding.changes
+                kernels.get(change) or (kernel_name(change) if finding.check else change) for change in finding.changes
             ),
         )
         earlier = first.setdefault(likeness, finding)

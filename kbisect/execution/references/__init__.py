@@ -15,7 +15,7 @@ import torch
 from kbisect.changes.swaps import Function
 from kbisect.errors import OwnTrouble
 from kbisect.execution.references import fla, liger
-from kbisect.oracle.leaves import map_tensors, named_tensors, narrowest
+from kbisect.oracle.leaves import at_least_float32, map_tensors, named_tensors, narrowest
 
 ENTRY_POINTS = "kbisect.references"
 
@@ -46,7 +46,7 @@ class TableReference:
         device = next(iter(tensors)).device.type
         types = [each.dtype for each in tensors if each.is_floating_point()]
         types += [torch.get_autocast_dtype(device)] if torch.is_autocast_enabled(device) else []
-        given = map_tensors(_at_least_float32, self._arguments(args, kwargs))
+        given = map_tensors(at_least_float32, self._arguments(args, kwargs))
         with torch.autocast(device, enabled=False):
             output = self.plain(**given)
         return map_tensors(lambda each: each.to(narrowest(*types)) if each.is_floating_point() else each, output)
@@ -64,7 +64,3 @@ class TableReference:
         if lacking := [name for name, each in named.items() if each.default is each.empty and name not in given]:
             raise NotImplementedError(f"its reference is for a kernel that has the argument {lacking[0]}")
         return {name: each for name, each in given.items() if name in named}
-
-
-def _at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32)) if tensor.is_floating_point() else tensor

@@ -213,6 +213,12 @@ def fused_linear_cross_entropy(
     return functional.cross_entropy(functional.linear(x, weight, bias), target, **options)  # type: ignore[arg-type]
 
 
+def logit_penalty(loss: Tensor, logits: Tensor, l2_penalty_factor: float) -> Tensor:
+    """Returns the loss, with the gradient of a penalty on each token's largest logit."""
+    penalty = l2_penalty_factor / 2 * logits.max(-1).values.square().mean()
+    return loss + (penalty - penalty.detach())
+
+
 _RECURRENCES = dict.fromkeys(("gla", "simple_gla", "delta_rule", "gated_delta_rule", "kda"), linear_attention)
 _OPS: dict[str, Callable[..., Any]] = {
     **_RECURRENCES,
@@ -236,6 +242,8 @@ _MODULES: dict[str, Callable[..., Any]] = {
     "SwiGLULinear": lambda x, y, weight, bias: functional.linear(functional.silu(x) * y, weight, bias),
 }
 _FORMS = ("chunk", "fused_chunk", "fused_recurrent", "parallel")
-REFERENCES = {f"fla.{form}_{name}": plain for name, plain in _OPS.items() for form in _FORMS} | {
-    f"fla.{name}Function": plain for name, plain in _MODULES.items()
+REFERENCES = {
+    **{f"fla.{form}_{name}": plain for name, plain in _OPS.items() for form in _FORMS},
+    **{f"fla.{name}Function": plain for name, plain in _MODULES.items()},
+    "fla.L2Wrap": logit_penalty,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
 import operator
 import os
@@ -73,9 +74,7 @@ class Capture:
             return None
 
     def _settings(self, output: Any) -> dict[str, Any]:
-        torch, backend = self._torch, output.compiler_fn
-        while hasattr(backend, "__wrapped__"):
-            backend = backend.__wrapped__
+        torch, backend = self._torch, inspect.unwrap(output.compiler_fn)
         flags = []
         for name in _CONFIGS:
             config = sys.modules.get(f"torch.{name}.config")

@@ -7,9 +7,10 @@ import os
 import pickle
 import random
 import sys
+import threading
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
@@ -36,6 +37,11 @@ class Prepared:
     unsafe: str = ""  # why this process cannot be a template. Another may then import `modules` under `variables`
     modules: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
+    library: str = ""  # the one whose import made it unsafe, if that is known
+
+
+class _UnsafeImportError(Exception):
+    """Holds the name of a library whose import has made a fork unsafe."""
 
 
 @dataclass(kw_only=True)
@@ -45,9 +51,13 @@ class Preparation(Job[Prepared]):
 
     def perform(self, worker: Worker) -> Prepared:
         fork_safety.safety.impose()
-        self.prepare(worker)
+        library = ""
+        try:
+            self.prepare(worker)
+        except _UnsafeImportError as error:
+            library = str(error)
         if reason := fork_safety.why_fork_is_unsafe():
-            return Prepared(reason, installed_modules(), fork_safety.safety.environment_at_torch_import)
+            return Prepared(reason, installed_modules(), fork_safety.safety.environment_at_torch_import, library)
         return Prepared()
 
 
@@ -67,13 +77,24 @@ class ImportLibraries(Preparation):
 
 
 @dataclass(kw_only=True)
-class WarmUp(Preparation):
-    only_compiler: bool
-    libraries: list[str] = field(default_factory=list)
+class ImportModelsLibraries(Preparation):
+    modules: list[str]
 
     def prepare(self, worker: Worker) -> None:
-        if self.libraries:
-            import_without_drawing(self.libraries)
+        import_without_drawing(self.modules)
+
+
+class ImportAlong(Preparation):
+    def prepare(self, worker: Worker) -> None:
+        worker.load().import_along(worker)
+
+
+@dataclass(kw_only=True)
+class WarmUp(Preparation):
+    only_compiler: bool
+    stops_before: str = ""  # this one of a script's libraries, whose import would make a fork unsafe
+
+    def prepare(self, worker: Worker) -> None:
         if self.only_compiler or not worker.load().warm_up(worker):
             warm_up()
 
@@ -159,6 +180,14 @@ def import_ahead(names: list[str]) -> None:
         for name in names:
             with suppress(Exception):
                 importlib.import_module(name)
+
+
+def import_while_safe(names: Iterable[str]) -> None:
+    """Imports these modules quietly, and ends the preparation at the first that makes a fork unsafe."""
+    for name in names:
+        import_ahead([name])
+        if (fork_safety.cuda_has_started() or threading.active_count() > 1) and fork_safety.why_fork_is_unsafe():
+            raise _UnsafeImportError(name)
 
 
 def installed_modules() -> list[str]:

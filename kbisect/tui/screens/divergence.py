@@ -33,11 +33,8 @@ class ModuleRows(Rows):
 
     def row(self, index: int, width: int, palette: Palette) -> Text:
         row = self.rows[index]
-        is_wrong, site, room = (
-            (row["own"] or 0) > 1,
-            one_line(with_class(row["site"], self.kinds.get(row["site"]))),
-            max(8, width - 33),
-        )
+        is_wrong, room = (row["own"] or 0) > 1, max(8, width - 33)
+        site = one_line(with_class(row["site"], self.kinds.get(row["site"])))
         return Text.assemble(
             ("✗ " if is_wrong or words.is_at(row, self.first) else "  ", palette.bad),
             (f"{row['pass']:<9}", palette.dim),

@@ -51,7 +51,7 @@ class FindingActions(LiveScreen):
         raise NotImplementedError
 
     def chosen_trial(self) -> Trial | None:
-        raise NotImplementedError
+        return None
 
     def steer(self) -> Controls | None:
         """Returns the hunt's controls. If the session is read-only, it says so or asks for control instead."""

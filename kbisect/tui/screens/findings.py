@@ -1,4 +1,4 @@
-"""The screens of what has been found: each finding with its proof, and the descent into the compiler."""
+"""The screens of what has been found: each finding with its proof, its source, and the descent into the compiler."""
 
 from typing import ClassVar
 
@@ -14,7 +14,7 @@ from kbisect.export.sources import listings
 from kbisect.export.text import one_line, printable
 from kbisect.export.wording import part_in_proof
 from kbisect.model.changes import short_flag_name
-from kbisect.model.result import Finding, FindingKind
+from kbisect.model.result import Finding
 from kbisect.model.trial import Trial
 from kbisect.tui import keys, pages
 from kbisect.tui.live import LiveHunt
@@ -29,7 +29,7 @@ class FindingRows(Rows):
 
     def row(self, index: int, width: int, palette: Palette) -> Text:
         finding = self.findings[index]
-        style = palette.standing("cure" if finding.kind == FindingKind.CURE or finding.now == "fixed" else "culprit")
+        style = palette.finding(finding)
         changes = one_line(name_some([short_flag_name(change) for change in finding.changes]))
         return Text.assemble(
             (f"{finding.now or finding.kind:<11}", style), (f"{finding.status.words:<15}", palette.dim), changes
@@ -123,9 +123,6 @@ class LocationScreen(FindingActions):
         located = (each for each in self.live.findings if location and set(each.changes) == set(location["changes"]))
         return next(located, next(iter(self.live.findings), None))
 
-    def chosen_trial(self) -> Trial | None:
-        return None
-
     def take_in(self) -> None:
         result, palette = self.live.result, Palette.of(self.app)
         location = result.location if result else None
@@ -163,9 +160,6 @@ class SourceScreen(FindingActions):
         same = (each for each in self.live.findings if each.changes == self._finding_shown.changes)
         return next(same, self._finding_shown)
 
-    def chosen_trial(self) -> Trial | None:
-        return None
-
     def action_open_editor(self) -> None:
         super().action_open_editor()
         self.take_in()
@@ -175,7 +169,7 @@ class SourceScreen(FindingActions):
         self.verdict.update(Text("\n").join(pages.finding_page(finding, palette, is_brief=True).split()[:3]))
         with self.telling_errors():
             found = listings(self.live.session, finding)
-            for page, (shown) in zip(self.sides, (found[:1], found[1:]), strict=True):
+            for page, shown in zip(self.sides, (found[:1], found[1:]), strict=True):
                 page.display = bool(shown)
                 if shown:
                     page.border_title = Text(one_line(shown[0].title))

@@ -11,7 +11,7 @@ from textual.widgets import Footer
 
 from kbisect.bits import mask_of, members, within
 from kbisect.export.text import one_line, printable
-from kbisect.model.changes import ChangeInfo
+from kbisect.model.changes import ChangeInfo, kernel_name
 from kbisect.model.result import Finding, Outcome
 from kbisect.model.sections import unjudged
 from kbisect.model.trial import Status, Trial
@@ -224,7 +224,7 @@ class HuntScreen(FindingActions):
     @property
     def _first_unjudged(self) -> str:
         coverage = self.live.result and self.live.result.coverage
-        return next((each["id"].partition("@")[0] for each in (unjudged(coverage) if coverage else [])), "")
+        return next((kernel_name(each["id"]) for each in (unjudged(coverage) if coverage else [])), "")
 
     def action_allow_writes(self) -> None:
         def allow(path: str | None) -> None:

@@ -9,7 +9,7 @@ from rich.text import Text
 from textual.binding import Binding, BindingType
 
 from kbisect.export.text import one_line, with_class
-from kbisect.model.changes import ChangeInfo, short_flag_name
+from kbisect.model.changes import DIFFERENCE_KINDS, ChangeInfo, short_flag_name
 from kbisect.model.result import Result
 from kbisect.model.trial import Effect, SiteRow, Status
 from kbisect.tui.pages import site_error
@@ -35,7 +35,6 @@ _HEADINGS = {
     "key": "Keys, good→bad",
     "package": "Packages, good→bad",
 }
-_TWO_SIDED = ("option", "variable", "key", "package")
 
 
 @dataclass
@@ -141,7 +140,7 @@ class ChangesPane(Rows):
             return text.append(arrow + node.label, "bold").append(counts + place, palette.dim)
         change = node.change
         values = f"{change.value}, as it was" if change.default == change.value else f"{change.default}→{change.value}"
-        values = one_line(values if change.kind in ("flag", *_TWO_SIDED) else "", max(12, width // 2))
+        values = one_line(values if change.kind in ("flag", *DIFFERENCE_KINDS) else "", max(12, width // 2))
         error = site_error(self._errors[change.id], palette) if change.id in self._errors else Text()
         if effect := self._effects.get(change.id):
             error = Text(effect, palette.bad if Effect(effect).is_fault else palette.dim)
@@ -189,7 +188,7 @@ def _group(change: ChangeInfo) -> str:
 def _label(change: ChangeInfo) -> str:
     if change.kind == "replace":
         return one_line(with_class(change.target or "the whole model", change.module_class))
-    if change.kind in _TWO_SIDED:
+    if change.kind in DIFFERENCE_KINDS:
         return one_line(change.target.rpartition(":")[2] if change.kind == "key" else change.target)
     if change.kind in ("commit", "base"):
         return one_line(f"{change.id[:7]} {change.value}")

@@ -107,7 +107,7 @@ def _clock(running: tuple[TrialClock, ...], palette: Palette) -> Text:
     task = running[0]
     filled = min(_BAR, round(_BAR * task.seconds / task.limit))
     return Text.assemble(
-        f"#{running[0].number} {task.phase} ",
+        f"#{task.number} {task.phase} ",
         ("━" * filled, palette.warning if filled > _BAR // 2 else palette.accent),
         ("─" * (_BAR - filled), palette.dim),
         f" {duration(task.seconds)}/{duration(task.limit)}",

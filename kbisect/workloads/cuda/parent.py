@@ -19,7 +19,7 @@ from kbisect.model.trial import Status, SuiteRow, Trial
 from kbisect.process.jobs import Job, LoadedWorkload
 from kbisect.process.runner import Limit
 from kbisect.search.model import PASS, Observation, Plan, Request
-from kbisect.search.planner import Replay
+from kbisect.search.planner import ExactSets
 from kbisect.workloads.cuda.jobs import SURPRISE, RunSuites, is_fatal
 
 _LEAST_SECONDS_FOR_A_MUTANT = 2.0
@@ -32,7 +32,7 @@ _MOST_SUITES_TO_TRY_EVERY_CHOICE = 16
 class Mutation:
     def __init__(self, mutants: Mapping[int, int]) -> None:
         """Plans a trial of each kernel, then of the mutants of those that pass. `mutants` is a mask for each kernel."""
-        self._gate = Replay(list(mutants))
+        self._gate = ExactSets(list(mutants))
         # Fixed, so that a batch which is running is still the one that is wanted.
         self._batches = {kernel: _in_batches(singles(its)) for kernel, its in mutants.items()}
 

@@ -54,6 +54,11 @@ class _DeclaredHunt(Workload):
 
         return LoadedHunt(hunt, self.files[0], options)
 
+    def may_run_ahead(self, view: JournalView) -> bool:
+        # Its files are not private, so each trial must run the same code of the user's. A test may measure time, too.
+        present = (each for each in view.session.state.changes if each.present)
+        return view.traits.has_reference and all(each.kind == "flag" for each in present)
+
     def amend(self, view: JournalView, job: Job[Any]) -> None:
         if not isinstance(job, RunTrial) or job.focus:
             return

@@ -17,11 +17,12 @@ from kbisect.model.options import Options, option
 from kbisect.model.result import Result
 from kbisect.model.sections import Scores
 from kbisect.model.trial import Status, Trial
-from kbisect.process.gpus import usable_cores, visible_gpus
+from kbisect.process.gpus import visible_gpus
+from kbisect.process.headroom import usable_cores
 from kbisect.process.jobs import Job, LoadedWorkload, RunTrial
 from kbisect.process.runner import Limit
 from kbisect.search.model import Plan, Request
-from kbisect.search.planner import Replay
+from kbisect.search.planner import ExactSets
 from kbisect.workloads.kernelbench.subjects import IN_FLOAT32, RUN_FILE, in_natural_order, problem_of
 
 _MEASURES = (
@@ -94,8 +95,8 @@ class Solutions(Workload):
         problem, code = self.solutions[changes[0]]
         return Rerun("eval", [f"--problem={problem}", f"--code={code}"], failure_code=2)
 
-    def planner(self, view: JournalView) -> Replay:
-        return Replay(singles(view.allowed))
+    def planner(self, view: JournalView) -> ExactSets:
+        return ExactSets(singles(view.allowed))
 
     def limit(self, view: JournalView, job: Job[Any], usual: Limit) -> Limit:
         return usual if view.session.state.options.timeout else replace(usual, stretch=_SECONDS_A_CALL)

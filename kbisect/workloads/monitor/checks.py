@@ -29,6 +29,7 @@ from kbisect.execution.unsharded import on_own_shards
 from kbisect.instrument import internals
 from kbisect.instrument.internals import untraced
 from kbisect.instrument.patches import patch, wrap
+from kbisect.model.changes import kernel_name
 from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.guards import CollectiveError
@@ -49,6 +50,11 @@ class Budget:
         self._seen: set[int] = set()
         self._checks = Counter[str]()  # by site
         self._fewest, self._passed_over = 0, 0
+
+    def may_claim(self, likeness: object) -> bool:
+        """Tells quickly whether a call has any chance of being checked. Most have none."""
+        has_time = self._spent[False] <= limits.SAMPLED_CALLS_SHARE * (self._clock() - self._began)
+        return has_time or hash(likeness) not in self._seen
 
     def claim(self, site: str, likeness: object) -> bool | None:
         """Returns None if this call is not to be checked, and otherwise whether it is of a new kind."""
@@ -133,7 +139,7 @@ class LiveChecks:
 
         @functools.wraps(apply)  # Dynamo knows it by its name
         def on_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._is_watched(kind.__module__):
+            if torch.compiler.is_compiling() or self._depth or not self._is_watched(kind.__module__):
                 return apply(kind, *args, **kwargs)
             return self._run(kind.__name__, partial(apply, kind), partial(self._function, kind), args, kwargs)
 
@@ -182,13 +188,16 @@ class LiveChecks:
     @untraced
     def _prepared(self, name: str, kernel: Function, against: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """Copies a call that is due to be checked, and returns what checks it once the job's own call has returned."""
-        # A checkpoint's second forward pass and a CUDA graph's capture must run the same ops as they would alone.
-        if self._is_exempt(name) or internals.backward_task() >= 0 or internals.is_transforming() or is_capturing():
-            return None
         given = (*args, *kwargs.values())
         tensors = [each for each in given if type(each) is torch.Tensor and is_strided(each)]
         kinds = [(each.shape, each.stride(), each.dtype) for each in tensors]
-        if (is_new := self.budget.claim(name, (name.partition("@")[0], torch.is_grad_enabled(), *kinds))) is None:
+        likeness = (kernel_name(name), torch.is_grad_enabled(), *kinds)
+        if not self.budget.may_claim(likeness) or self._is_exempt(name):
+            return None
+        # A checkpoint's second forward pass and a CUDA graph's capture must run the same ops as they would alone.
+        if internals.backward_task() >= 0 or internals.is_transforming() or is_capturing():
+            return None
+        if (is_new := self.budget.claim(name, likeness)) is None:
             return None
         with self._guarded(), self.budget.spending(is_new):
             original, devices = against(), {each.device for each in tensors if each.is_cuda}

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from kbisect import wire
+from kbisect.changes.module_registry import has_weights
 from kbisect.changes.swap_watch import SwapWatch
 from kbisect.changes.swaps import Switchboard
 from kbisect.execution.caught import StepLog, as_bytes, save, size_of
@@ -31,6 +32,7 @@ from kbisect.instrument.internals import uncompiled, untraced, without_dispatch_
 from kbisect.instrument.patches import patch, wrap
 from kbisect.instrument.ranks import Rank
 from kbisect.model import quirks
+from kbisect.model.changes import kernel_name
 from kbisect.model.failures import verdict_of
 from kbisect.model.options import Options
 from kbisect.model.places import MONITOR
@@ -39,6 +41,7 @@ from kbisect.model.trial import Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.spikes import SpikeWatch
 from kbisect.oracle.tolerance import Criteria
+from kbisect.oracle.weights import weights_of
 from kbisect.process.jobs import Replay
 from kbisect.workloads.monitor.checks import LiveChecks, is_capturing
 from kbisect.workloads.monitor.news import BATCH_HEADER, RUNNING_BYTES, STOPPED, RankFiles, RankNews, read_news
@@ -46,6 +49,8 @@ from kbisect.workloads.monitor.parent import EXCEPTION, KERNEL, NOT_FINITE, NOTH
 from kbisect.workloads.script.steps import ScriptSteps
 
 _SECONDS_BETWEEN_NEWS, _SECONDS_FOR_PEERS = 1.0, 5.0
+# A scan for swaps takes longer than many a step, and a script makes its swaps before it trains.
+_CALLS_BEFORE_SCANS = {*range(1, 9), *(4**power for power in range(3, 16))}
 _MOST_ALARMS, _MOST_KERNELS = 100, 1000
 _SLOT = struct.Struct("qq")  # of one rank: how many steps it has judged, and how many it had at its latest alarm
 
@@ -55,12 +60,12 @@ class _JobSteps(ScriptSteps):
     """The hooks of a script's steps, without any tape, and so without a wait for the device."""
 
     monitor: "Monitor"
-    has_stepped_within: bool = False  # a backward pass, from its hooks
+    has_stepped_within: bool = False  # an optimizer has stepped within a backward pass, from one of its hooks
 
     @untraced
     def outermost(self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_module = isinstance(called, torch.nn.Module)
-        if not is_module or any(True for _ in called.parameters()):
+        if not is_module or has_weights(called):
             if is_module and (model := uncompiled(called)) not in self._models:
                 self._know(model)
             self.monitor.before_call(called, args, kwargs)
@@ -112,9 +117,8 @@ class Monitor:
         self._running: mmap.mmap | None = None
         self._kernel, self._is_on, self._is_in_step, self._pid = "", False, False, 0
         self._spikes = SpikeWatch(limits.LOSS_SPIKE_OVER_MEDIAN), SpikeWatch(limits.NORM_SPIKE_OVER_MEDIAN)
-        self._wrong: dict[
-            str, tuple[int, str, str]
-        ] = {}  # of each kernel's first wrong call: the step, site and detail
+        # By kernel: the step, the site and the detail of its first wrong call.
+        self._wrong: dict[str, tuple[int, str, str]] = {}
         self._last_cause: dict[str, int] = {}  # the step, by the kind of alarm
         self._weights: Reading | None = None
         self._unwritten: Reading | None = None  # a batch on its way from the device
@@ -145,7 +149,7 @@ class Monitor:
             self.end_step()
         with self._guarded(), self._steps.paused():
             self._calls += 1
-            if self._calls < 8 or self._calls.bit_count() == 1:  # a script makes its swaps before it trains
+            if self._calls in _CALLS_BEFORE_SCANS:
                 self._watch.update()
             self._is_in_step = True
             self._log.note_call(called, args, kwargs)
@@ -172,7 +176,7 @@ class Monitor:
             optimizers = self._steps.optimizers
             read, earlier = self._vitals.measure(optimizers), self._weights
             # This is queued behind the reading, so the device has work while the reading is waited for.
-            weights = (each for own in optimizers for group in own.param_groups for each in group["params"])
+            weights = (each for own in optimizers for each in weights_of(own))
             self._weights = Reading(norms_of(weights))
             loss, norm = read()
             alarm = self._alarm_for(loss, norm, earlier is None or all(map(math.isfinite, earlier.values)))
@@ -264,16 +268,15 @@ class Monitor:
     def _mark(self, kernel: str) -> str:
         outer, self._kernel = self._kernel, kernel
         if self._running and self._is_on:
-            self._running[:] = f"{self._news.steps} {kernel}".encode(errors="replace")[:RUNNING_BYTES].ljust(
-                RUNNING_BYTES
-            )
+            mark = f"{self._news.steps} {kernel}".encode(errors="replace")
+            self._running[:] = mark[:RUNNING_BYTES].ljust(RUNNING_BYTES)
             if self._unwritten and not is_capturing():
                 with self._guarded():
                     self._write_batch()
         return outer
 
     def _is_exempt(self, kernel: str) -> bool:
-        return kernel.partition("@")[0] in self._wrong or self._options.trusts(kernel) or self._pid != os.getpid()
+        return kernel_name(kernel) in self._wrong or self._options.trusts(kernel) or self._pid != os.getpid()
 
     def _tell(self, site: str, verdict: Verdict) -> None:
         kernels = self._news.kernels
@@ -284,7 +287,7 @@ class Monitor:
             if verdict.margin is not None and math.isfinite(verdict.margin):
                 row["margin"] = max(verdict.margin, row["margin"] or 0.0)
         if verdict.status.is_wrong:
-            self._wrong[site.partition("@")[0]] = self._news.steps, site, verdict.detail
+            self._wrong[kernel_name(site)] = self._news.steps, site, verdict.detail
 
     def _alarm_for(self, loss: float | None, norm: float, are_weights_finite: bool) -> Alarm | None:
         step, causes = self._news.steps, list[tuple[str, str]]()

@@ -15,7 +15,7 @@ from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options, option
 from kbisect.model.places import CHECKOUTS, SCRATCH
 from kbisect.model.result import Result
-from kbisect.model.sections import REFERENCE, Coverage, CoveredKernel
+from kbisect.model.sections import Coverage
 from kbisect.process.jobs import Description, Job, Preloaded, RunTrial
 from kbisect.process.messages import Imported, Note
 from kbisect.search.model import Plan
@@ -25,7 +25,7 @@ from kbisect.workloads.hunt_file.parent import HuntFile
 from kbisect.workloads.ordered import repository
 from kbisect.workloads.ordered.checkouts import WORK_TREE, Course
 from kbisect.workloads.script.discovery import CommandTraits
-from kbisect.workloads.script.parent import Command
+from kbisect.workloads.script.parent import Command, against_the_reference
 
 ORDERING = ("commits", "along", "build")  # the options that make a hunt an ordered one
 _SUSPECTS = ("commit", "value")
@@ -210,9 +210,7 @@ class OrderedCommand(Ordered, Command):
 
     def _cover_kernels(self, view: JournalView, coverage: Coverage) -> str:
         """Lists each of the command's kernels as held against the reference, which is the run at the good end."""
-        traits = view.traits_as(CommandTraits)
-        swaps = (*traits.kept, *traits.stuck)
-        coverage["kernels"] = [CoveredKernel(id=each, calls=None, against=REFERENCE) for each in swaps]
+        coverage["kernels"] = against_the_reference(view.traits_as(CommandTraits))
         return ""
 
     def discovery(self, view: JournalView) -> RunTrial | None:

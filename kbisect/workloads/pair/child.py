@@ -37,8 +37,7 @@ class LoadedPair(LoadedCommand):
     def check(self) -> None:
         scripts: list[str] = []
         for words in (self._differences.good, self._differences.bad):
-            argv = [*words.launcher, *(word for each in words.settings.values() for word in each)]
-            (command := LoadedCommand(argv, [], self.options, None, None, None, None, None)).check()
+            (command := LoadedCommand(words.argv, [], self.options, None, None, None, None, None)).check()
             scripts += command.scripts
         self.scripts = list(dict.fromkeys([*scripts, *self._differences.files]))
 
@@ -102,7 +101,7 @@ class LoadedPair(LoadedCommand):
     def _command(self, worker: Worker) -> tuple[list[str], dict[str, str]]:
         if worker.job.leaves.startswith(DISCOVERY):
             words = self._differences.bad if worker.job.leaves.endswith(_OF_THE_BAD) else self._differences.good
-            return [*words.launcher, *(word for each in words.settings.values() for word in each)], words.variables
+            return words.argv, words.variables
         return self._differences.mixed(set(worker.job.on), worker.traits_as(PairTraits).packages, worker.folder)
 
 

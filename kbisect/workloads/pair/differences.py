@@ -24,9 +24,8 @@ class Differences:
         self.good, self.bad = Words.of(good, bad), Words.of(bad, good)
         self._variables: dict[str, str] = {}  # names, by the change's id
         self._settings: dict[str, str] = {}  # keys, likewise
-        self._files: dict[
-            tuple[str, int], tuple[ConfigPair, dict[str, Key]]
-        ] = {}  # by a setting's key and value's place
+        # By a setting's key and the place of one of its values: the two files, and their keys by the change's id.
+        self._files: dict[tuple[str, int], tuple[ConfigPair, dict[str, Key]]] = {}
         self._changes: list[ChangeInfo] = []
         self.remarks: list[str] = []
         self._compare_variables()

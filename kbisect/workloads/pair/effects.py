@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from kbisect.bits import members
+from kbisect.bits import singles
 from kbisect.model.trial import BY_DESIGN_EFFECTS, REJECTED, Effect, Status, Verdict
 from kbisect.search.evidence import Need
 from kbisect.search.model import PASS, Observation, Plan, Problem, Request
@@ -23,11 +23,12 @@ class Effects:
         problem: Problem,
         observations: Sequence[Observation],
         verdict_of: Callable[[int], Verdict],
-        launcher: int = 0,
+        launcher: int,
     ) -> None:
-        """`launcher` is the bit of the change that alters the number of ranks, if there is one."""
+        """`launcher` is the bit of the change that alters the number of ranks, or 0 if there is none."""
         self._base, self._verdict_of, self._launcher = problem.pinned, verdict_of, launcher
-        self._first = {seen.on: seen for seen in reversed(observations) if seen.trial > 0}  # the others are guesses
+        # An observation with a negative number is a guess, made in planning ahead.
+        self._first = {seen.on: seen for seen in reversed(observations) if seen.trial > 0}
         baselines = [seen for seen in observations if seen.on == self._base and seen.outcome == PASS]
         self._noise = max((seen.margin or 0.0 for seen in baselines), default=0.0)
         self.of: dict[int, Effect | None] = {}  # by the change's bit. None where no trial could say
@@ -72,7 +73,7 @@ class Effects:
         return Effect.FORWARD if verdict.status.is_wrong else Effect.FAILS
 
     def _sort(self, group: int) -> None:
-        bits = [1 << place for place in members(group)]
+        bits = singles(group)
         if (effect := self._effect(group)) == Effect.NONE or len(bits) == 1:
             self.of |= dict.fromkeys(bits, effect)
             return
@@ -84,7 +85,7 @@ class Effects:
         """Judges a difference that the script rejects by itself in the company that it may need."""
         rejected = sum(bit for bit in self.of if self.of[bit] is None and self._verdict(bit).signature == REJECTED)
         harmless, by_design = self._with(Effect.NONE, Effect.ROUNDING), self._with(*BY_DESIGN_EFFECTS)
-        for bit in (1 << place for place in members(rejected)):
+        for bit in singles(rejected):
             for others in (harmless, harmless | rejected, harmless | rejected | by_design):
                 if self._verdict(bit | others).signature != REJECTED:
                     effect = self._effect(bit | others)
@@ -94,7 +95,7 @@ class Effects:
 
     def _find_splits(self) -> None:
         """Finds the pairs that only split a step's samples another way, as a batch size and an accumulation do."""
-        data = [1 << place for place in members(self._with(Effect.DATA))]
+        data = singles(self._with(Effect.DATA))
         pairs = list(map(sum, itertools.combinations(data, 2)))
         # More ranks may be wrong by themselves, and right with the option that tells the script how to use them.
         if self.fails(self._launcher):
@@ -105,13 +106,13 @@ class Effects:
                 continue
             if effect and effect not in BY_DESIGN_EFFECTS and not any(pair & each for each in self.splits):
                 self.splits.append(pair)
-                self.of |= {1 << place: effect for place in members(pair)}
+                self.of |= dict.fromkeys(singles(pair), effect)
 
 
 class PairSearch:
     """The planner of a good and a bad command: the baseline, then each difference's effect, and then the search."""
 
-    def __init__(self, problem: Problem, verdict_of: Callable[[int], Verdict], launcher: int = 0) -> None:
+    def __init__(self, problem: Problem, verdict_of: Callable[[int], Verdict], launcher: int) -> None:
         self._problem, self._verdict_of, self._launcher = problem, verdict_of, launcher
 
     def plan(self, observations: Sequence[Observation]) -> Plan:

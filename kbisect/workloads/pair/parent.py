@@ -14,7 +14,7 @@ from kbisect.errors import UsageError, name_some
 from kbisect.model.changes import ChangeInfo
 from kbisect.model.options import Options
 from kbisect.model.result import Result
-from kbisect.model.sections import REFERENCE, Coverage, CoveredKernel, RunDifference
+from kbisect.model.sections import Coverage, RunDifference
 from kbisect.model.trial import BY_DESIGN, Effect
 from kbisect.process.jobs import Preloaded, RunTrial
 from kbisect.process.messages import Imported, Note
@@ -25,7 +25,7 @@ from kbisect.workloads.pair.effects import Effects, PairSearch
 from kbisect.workloads.pair.traits import PairTraits
 from kbisect.workloads.pair.words import Words
 from kbisect.workloads.script.discovery import DISCOVERY
-from kbisect.workloads.script.parent import Command
+from kbisect.workloads.script.parent import Command, against_the_reference
 
 
 def paired(workload: Workload, good: str | list[str] | None) -> Workload:
@@ -73,7 +73,7 @@ class CommandPair(Command):
     def heard(self, imported: Imported) -> list[Imported | Note]:
         """Leaves the packages out if trials differ in them. `settings` stands for those."""
         has_one_environment = Words.of(self.good).launcher[0] == Words.of(self.argv).launcher[0]
-        return [imported if has_one_environment else Imported(imported.files, [], None)]
+        return [imported if has_one_environment else Imported(imported.files)]
 
     def rerun(self, changes: list[str]) -> Rerun:
         return Rerun("run", [*only(changes), f"--good={shlex.join(self.good)}", "--", *self.argv])
@@ -145,9 +145,7 @@ class CommandPair(Command):
     def _cover_kernels(self, view: JournalView, coverage: Coverage) -> str:
         """Lists the swaps of both commands as held against the reference, which is the good command."""
         traits = view.traits_as(PairTraits)
-        coverage["kernels"] = [
-            CoveredKernel(id=each, calls=None, against=REFERENCE) for each in (*traits.kept, *traits.stuck)
-        ]
+        coverage["kernels"] = against_the_reference(traits)
         verdicts = [view.verdict_of(seen.trial) for seen in view.observations if seen.on]
         if traits.bad_ranks and all(each.processes != traits.bad_ranks for each in verdicts):
             excuses = (each.detail.partition(", so ")[0] for each in verdicts if each.signature == BY_DESIGN)

@@ -18,6 +18,11 @@ class Words:
     launcher: list[str]  # all that comes before the script, beginning with the program
     settings: Settings  # the script and its arguments, in their order
 
+    @property
+    def argv(self) -> list[str]:
+        """The command without its variables."""
+        return [*self.launcher, *(word for each in self.settings.values() for word in each)]
+
     @classmethod
     def of(cls, argv: list[str], other: Sequence[str] = ()) -> "Words":
         """Splits a command. An option that it or the `other` one gives again and again takes one override each time."""

@@ -6,8 +6,10 @@ checked one by one in an eager run.
 
 import functools
 import inspect
+import itertools
 import pkgutil
 import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -216,18 +218,21 @@ class Alternatives:
 
 def _is_called_by_a_kernel() -> bool:
     """Tells whether the hook that asks was reached through a `Kernel`, which must get the real thing."""
-    callers = sys._getframe(3), sys._getframe(4)
-    return any(each.f_globals is vars(sys.modules[Kernel.__module__]) for each in callers)
+    callers = itertools.islice(traceback.walk_stack(sys._getframe()), 3, 5)
+    return any(each.f_globals is vars(sys.modules[Kernel.__module__]) for each, _ in callers)
+
+
+def _script_name() -> str | None:
+    """Returns the name by which the running script would be imported."""
+    return inspect.getmodulename(getattr(sys.modules["__main__"], "__file__", None) or "")
 
 
 def _already_imported(dotted: str) -> Any:
     """Returns what a dotted name stands for, or None if it would take an import to tell."""
     parts = dotted.replace(":", ".").split(".")
-    main = sys.modules["__main__"]
     for length in range(len(parts) - 1, 0, -1):
         name = ".".join(parts[:length])
-        is_script = name == inspect.getmodulename(getattr(main, "__file__", None) or "")
-        if home := main if is_script else sys.modules.get(name):
+        if home := sys.modules.get("__main__" if name == _script_name() else name):
             with suppress(AttributeError):
                 return functools.reduce(getattr, parts[length:], home)
     return None
@@ -235,10 +240,9 @@ def _already_imported(dotted: str) -> Any:
 
 def _imported(dotted: str) -> Any:
     """Returns a reference. One in the script itself is taken from there, since importing that would run it again."""
-    script = inspect.getmodulename(getattr(sys.modules["__main__"], "__file__", None) or "")
     try:
         found = _already_imported(dotted)
-        if found is None and dotted.replace(":", ".").partition(".")[0] != script:
+        if found is None and dotted.replace(":", ".").partition(".")[0] != _script_name():
             found = pkgutil.resolve_name(dotted)
     except Exception as error:
         raise OwnTrouble(f"The reference {dotted} cannot be imported: {error!r}.") from None

@@ -19,13 +19,14 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from kbisect.changes.module_registry import MODULE_CALL, modules_round
+from kbisect.changes.module_registry import MODULE_CALL, is_in_a_module
 from kbisect.changes.swap_watch import SwapWatch
 from kbisect.changes.swaps import Swap, Switchboard, watched
 from kbisect.changes.wrappers import OWN_PACKAGES, bare, home_of, inside
 from kbisect.execution.kernels import AutogradFunction, CustomOp, Kernel
 from kbisect.execution.lockstep import Scope
 from kbisect.execution.ops import ATTENTION, TorchOp, checked_ops
+from kbisect.execution.optimizers import Delegation
 from kbisect.execution.references import TableReference, reference_table
 from kbisect.instrument import internals
 from kbisect.instrument.patches import after_import, around_imports, patch, wrap
@@ -74,6 +75,7 @@ class _Running:
     original: CodeType | None = None  # of a swap, for as long as it may be doing no more than to call that
     handed_on: FrameType | None = None
     result: tuple[Any, int] | None = None  # what the original returned to it, and that tensor's version
+    delegation: Delegation | None = None  # of an optimizer's step
 
     @property
     def is_swap(self) -> bool:
@@ -96,7 +98,8 @@ class Census:
         self._watch, self._references, self._judge, self._outer_aside = watch, references, judge, aside
         self._board, self._rows, self._running = board, dict[str, KernelUse](), list[_Running]()
         self._leaving: dict[FrameType, Leave | None] = {}
-        self._launchers: set[FrameType] = set()  # the functions among those that have launched a kernel
+        self._delegating: dict[FrameType, _Running] = {}  # the outer optimizer's step, by the frame of an inner one's
+        self._launchers: set[FrameType] = set()  # the keys of `_leaving` whose functions have launched a kernel
         self._compiled_ops: list[FrameType] = []  # custom ops in progress, in which no Python of theirs has run yet
         self._backwards, self._is_paused = 0, True
         self._tabled: set[str] = set()  # the names of functions that have a reference
@@ -110,7 +113,7 @@ class Census:
             torch.optim.Optimizer.profile_hook_step(len).__code__: self._on_step,
         }
         if judge:
-            judge.aside = self._aside
+            judge.aside = functools.partial(self.unwatched, aside)
             _TorchCalls(self._run_torch).__enter__()  # now, so that it lies beneath any mode of the script's
 
     @property
@@ -141,8 +144,9 @@ class Census:
                 self._on_call.setdefault(code, functools.partial(self._on_method, swap.kernel, swap.what))
 
     @contextmanager
-    def _aside(self) -> Iterator[None]:
-        with _profiled(None), patch(self, "_is_paused", True), self._outer_aside():
+    def unwatched(self, scope: Scope) -> Iterator[None]:
+        """Holds a scope for kbisect's own work, which has no kernel to count and is far quicker without the hook."""
+        with _profiled(None), patch(self, "_is_paused", True), scope():
             yield
 
     def _profile(self, frame: FrameType, event: str, value: Any) -> None:
@@ -172,7 +176,7 @@ class Census:
 
     def _on_c_call(self, frame: FrameType, function: Any) -> None:
         if function.__name__ == "run_backward":
-            self._backwards += not any(modules_round(frame))
+            self._backwards += not is_in_a_module(frame)
             for launcher in self._launchers:  # it is a whole step of training, and must not be run again
                 self._leaving[launcher] = None
         elif function.__name__ in _WAYS_OUT_OF_TORCH and _package_of(frame) not in _STOCK_PACKAGES:
@@ -197,9 +201,17 @@ class Census:
                 row["is_relay"] &= result is not None and result[0] is value and result[1] == _version(value)
             elif row["kind"] == _FUNCTION and _is_passed_through(value, frame.f_locals.get("args", ())):
                 row["calls"] -= 1  # it computes nothing, and is how a framework hooks into the backward pass
-                return
+                leave = None
+            elif running.delegation and running.delegation.has_delegated:
+                with self._outer_aside():
+                    has_worked = not running.delegation.is_whole
+                row["calls"], leave = row["calls"] + has_worked, leave if has_worked else None
         if leave:
             leave(value)
+        if (outer := self._delegating.pop(frame, None)) and outer.delegation:
+            self._running.append(outer)
+            with self._outer_aside():
+                outer.delegation.take_back()
 
     def _run_torch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs a function of torch's, and has it judged if it is one of the ops that are."""
@@ -314,17 +326,25 @@ class Census:
         is_foreign = home_of(inside(frame.f_locals["func"]))[0] not in _STOCK_PACKAGES
         if f"{name}@{OPTIMIZER}" in self._board.seen:
             return
+        if self._running and (outer := self._running[-1]).delegation:  # which does not cover another optimizer
+            self._delegating[frame] = self._running.pop()
+            cast(KernelUse, outer.row)["calls"] -= not outer.delegation.has_delegated  # until it is seen to do more
+            with self._outer_aside():
+                outer.delegation.hand_on()
         is_fused = not is_foreign and any(each.get("fused") for each in optimizer.param_groups)
         if self._judge and (is_foreign or is_fused) and not self._is_covered:
             self._leaving[frame] = self._judge.meet_step(f"{name}@{OPTIMIZER}", optimizer, has_closure, is_fused)
-        if is_foreign:  # a closure runs the model, whose kernels the optimizer does not cover
-            (self._count if has_closure else self._enter)(name, "an optimizer", frame, site=OPTIMIZER)
+        if is_foreign and has_closure:  # a closure runs the model, whose kernels the optimizer does not cover
+            self._count(name, "an optimizer", frame, site=OPTIMIZER)
+        elif is_foreign and self._enter(name, "an optimizer", frame, site=OPTIMIZER):
+            with self._outer_aside():
+                self._running[-1].delegation = Delegation(optimizer)
 
     def _on_module(self, frame: FrameType) -> None:
         module, own = frame.f_locals["self"], frame.f_locals
         if self._running and self._running[-1].row is None:
             self._running.pop()  # a backward pass that calls a module is a checkpoint's
-        if self._judge and not any(modules_round(cast(FrameType, frame.f_back))):
+        if self._judge and not is_in_a_module(cast(FrameType, frame.f_back)):
             self._leaving[frame] = self._judge.meet_model(module, own["args"], own["kwargs"])
         for weight in (*module._parameters.values(), *module._buffers.values()):
             if (kind := cast(Any, type(weight))) is not torch.nn.Parameter and weight is not None and _computes(kind):
@@ -347,7 +367,7 @@ class Census:
 
     @property
     def _is_covered(self) -> bool:
-        return not all(each.is_swap for each in self._running)
+        return bool(self._running) and not all(each.is_swap for each in self._running)
 
     def _mark_opaque(self) -> None:
         for each in self._running:
@@ -405,8 +425,8 @@ def _function_in(frame: FrameType) -> Any:
 
 def _call_in(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Returns the arguments that give a frame's parameters the values that they now have."""
-    names, _, keywords, own = inspect.getargvalues(frame)
-    count, rest = frame.f_code.co_argcount, own.get(inspect.getargs(frame.f_code).varargs or "", ())
+    names, varargs, keywords, own = inspect.getargvalues(frame)
+    count, rest = frame.f_code.co_argcount, own.get(varargs or "", ())
     kwargs = {name: own.get(name) for name in names[count:]} | own.get(keywords or "", {})
     return (*map(own.get, names[:count]), *rest), kwargs
 
@@ -437,15 +457,19 @@ def _version(value: Any) -> int:
 
 
 def _is_passed_through(result: Any, arguments: tuple[Any, ...]) -> bool:
-    """Whether an autograd function has returned its inputs as they were, of which autograd then makes views."""
+    """Whether an autograd function has returned its inputs as they were, of which autograd then makes views.
+
+    One that keeps back an input with a gradient has to compute that gradient.
+    """
     outputs = [each for each in (result if isinstance(result, tuple) else [result]) if isinstance(each, torch.Tensor)]
     inputs = [each for each in arguments if type(each) in (torch.Tensor, torch.nn.Parameter)]
-    return bool(outputs) and all(
-        type(each) is torch.Tensor
-        and internals.view_test_of(each)()
-        and any(each is not own and each.device == own.device and each.is_set_to(own) for own in inputs)
-        for each in outputs
-    )
+
+    def shows(output: torch.Tensor, own: torch.Tensor) -> bool:
+        is_view = type(output) is torch.Tensor and internals.view_test_of(output)() and output is not own
+        return is_view and output.device == own.device and output.is_set_to(own)
+
+    is_kept_back = any(own.requires_grad and not any(shows(each, own) for each in outputs) for own in inputs)
+    return bool(outputs) and not is_kept_back and all(any(shows(each, own) for own in inputs) for each in outputs)
 
 
 @functools.cache

@@ -1,9 +1,11 @@
 """Any command as the workload. The trial's process starts it, relays its output, and judges how it ended."""
 
 import ast
+import itertools
 import json
 import math
 import os
+import random
 import shlex
 import shutil
 import socket
@@ -12,7 +14,7 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from kbisect import wire
 from kbisect.changes import inventory
@@ -38,7 +40,7 @@ from kbisect.model.places import (
 from kbisect.model.ranks import drift
 from kbisect.model.trial import CompileStats, Status, Verdict, WrittenFile
 from kbisect.oracle import limits
-from kbisect.process.child.preparations import import_ahead
+from kbisect.process.child.preparations import WarmUp, import_while_safe
 from kbisect.process.jobs import Calibrate, Calibration, Description, Interposed, RunTrial, Worker
 from kbisect.process.messages import Imported, Note, Progress, Wrote
 from kbisect.wire import Tagged
@@ -52,13 +54,16 @@ from kbisect.workloads.script.discovery import (
     FlagPlan,
     ProbeOrder,
     discovered_flags,
+    imports_as_they_come,
     learn,
+    wants_comparing,
 )
 from kbisect.workloads.script.events import FlagArrived, Probed, Summary, Trouble, Uncaught, Unprobed, read_events
 
 if TYPE_CHECKING:
     from kbisect.oracle.tolerance import Criteria
 
+_PORTS = range(20000, 29000)
 _SCRIPTS = (".py", ".sh")
 # How much of what a trial wrote is kept to be looked at, and how much if a person judges by it.
 _KEPT_BYTES, _KEPT_BYTES_FOR_A_PERSON = 4 << 20, 48 << 20
@@ -106,7 +111,7 @@ class LoadedCommand(SwapWorkload):
 
     @property
     def _may_compare(self) -> bool:
-        return self.metric is None and self.fail_regex is None if self.compare is None else self.compare
+        return wants_comparing(self.compare, self.metric, self.fail_regex)
 
     @property
     def _keeps_swaps(self) -> bool:
@@ -132,6 +137,7 @@ class LoadedCommand(SwapWorkload):
         traits.calibrates = traits.has_reference and self.options.oracle == "calibrated"
         traits.discovery_counts_as = self._purpose_of_discovery(traits)
         traits.warms_up &= script_words(self.argv) is not None and not (self.options.reference or traits.classes)
+        traits.can_end_early = traits.warms_up and traits.has_reference  # one process, and nothing comes after it
         infos = swaps + [info for info, _ in found] + inventory.describe(gathered.changes, None, Path.cwd())
         infos += [ChangeInfo(words, "arg", value=words) for words in dict.fromkeys(self.args)]
         if unprobed := next((each for each in events if isinstance(each, Unprobed)), None):
@@ -148,15 +154,26 @@ class LoadedCommand(SwapWorkload):
             return "baseline" if is_baseline and self._has_given_changes and not self.options.only else ""
         return "discovery" if traits.has_reference or traits.given or self._has_given_changes else "all"
 
+    def import_along(self, worker: Worker) -> None:
+        libraries = imports_as_they_come(worker.scratch / worker.job.needs)
+        if script_words(self.argv) and next(libraries, None):  # the first is torch
+            from kbisect.workloads.script.probe import Probe
+
+            Probe.watch_in_a_template(None)
+            import_while_safe(libraries)
+
     def warm_up(self, worker: Worker) -> bool:
-        from kbisect.workloads.script.probe import warm_up
+        from kbisect.workloads.script.probe import Probe
 
         self._is_warm, traits = True, worker.traits_as(CommandTraits)
+        stop = cast(WarmUp, worker.job).stops_before
+        libraries = list(itertools.takewhile(lambda name: name != stop, traits.libraries))
+        if Probe.watch and not (traits.is_probed and set(Probe.watch.libraries) <= set(libraries)):
+            raise RuntimeError("This template has followed the first run further than a trial may begin.")
         if traits.is_probed:
-            warm_up(traits)
-        else:  # with no swaps to watch for, the compiler can be warmed up too
-            import_ahead(traits.libraries)
-        return traits.is_probed
+            Probe.watch_in_a_template(traits.watched)
+        import_while_safe([*libraries, "torch.fx.experimental.symbolic_shapes"])
+        return traits.is_probed  # with no swaps to watch for, the compiler can be warmed up too
 
     def trial(self, job: RunTrial, worker: Worker) -> Verdict:
         return self._run(worker)[0]
@@ -218,7 +235,7 @@ class LoadedCommand(SwapWorkload):
         is_judged = isinstance(job, RunTrial) and is_compared and not (is_first or job.focus)
         tapes = {each.parent.name for each in worker.reference.glob("*/events")} if is_judged else set()
         verdict = replace(
-            judge(run, folder / "dump", tapes),
+            judge(run, tapes),
             idle=sorted({*plan["idle"], *astray, *(unrun if isinstance(job, RunTrial) else ())}),
             compile=_sum_of([summary.compile for summary in summaries]),
             wrote=wrote,
@@ -295,7 +312,9 @@ class LoadedCommand(SwapWorkload):
     def _probe_plan(self, worker: Worker, is_first: bool, is_compared: bool) -> dict[str, Any]:
         job, traits, timeout = worker.job, worker.traits_as(CommandTraits), self.options.timeout
         steps = (self.steps if is_first else traits.steps) or (STEPS_BY_DEFAULT if is_compared else None)
-        is_whole = isinstance(job, RunTrial) and job.parts is None and not (job.focus or is_first or job.replay)
+        is_whole = (
+            isinstance(job, RunTrial) and job.parts is None and not (job.focus or is_first or job.replay or job.until)
+        )
         steps = job.replay.step + 1 if job.replay else steps
         given = ProbeOrder(
             worker.order,
@@ -359,9 +378,12 @@ def _trial_plan(changes: list[str], flags: dict[str, FlagPlan]) -> dict[str, Any
 
 
 def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """Returns a free port, below those that the system may give to any connection before the command has bound it."""
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OwnTrouble(f"No port from {_PORTS.start} to {_PORTS.stop} seems to be free.")
 
 
 def _sum_of(stats: list[CompileStats]) -> CompileStats:

@@ -139,7 +139,7 @@ class CommandRun:
         self._events_path, self._reset_path, self._reporter = events, folder / "reset-status", reporter
         self.fail_regex = re.compile(fail_regex) if fail_regex is not None else None
         self.metric = re.compile(metric) if metric is not None else None
-        self._folder, self._read_upto = folder, 0
+        self.folder, self._read_upto = folder, 0
         self._peers = _Peers(folder)
         # The stack that matters at a timeout is the command's, not this process's.
         reporter.sampling = False
@@ -223,7 +223,7 @@ class CommandRun:
         for event in events:
             self._peers.note(event)
             if isinstance(event, OwnOutput):
-                pipe = os.open(self._folder / event.name, os.O_RDONLY | os.O_NONBLOCK)
+                pipe = os.open(self.folder / event.name, os.O_RDONLY | os.O_NONBLOCK)
                 self._streams[pipe] = _Stream(PREFIX.format(event.rank).encode())
             elif isinstance(event, PhaseEntered):
                 self._reporter.phase(event.phase)
@@ -326,9 +326,9 @@ def _run(words: list[str]) -> None:
     exec(code, vars(main))
 
 
-def judge(run: CommandRun, dump: Path, tapes: set[str]) -> Verdict:
+def judge(run: CommandRun, tapes: set[str]) -> Verdict:
     """Judges a run by what its probes made of its tensors, and by how it ended. Each of `tapes` must be followed."""
-    ended, probed = _by_its_end(run, dump), [each for each in run.events if isinstance(each, Probed)]
+    ended, probed = _by_its_end(run), [each for each in run.events if isinstance(each, Probed)]
     verdicts = [each.verdict for each in sorted(probed, key=lambda each: each.rank or "")]
     # A rank that is ended at a wrong step takes the others with it.
     if wrong := next((each for each in verdicts if each.status.failed), None):
@@ -358,17 +358,17 @@ def judge(run: CommandRun, dump: Path, tapes: set[str]) -> Verdict:
     )
 
 
-def _by_its_end(run: CommandRun, dump: Path) -> Verdict:
+def _by_its_end(run: CommandRun) -> Verdict:
     if run.reset_status:
         return Verdict(Status.INVALID, f"--reset exited with status {run.reset_status}", "invalid: reset")
     if run.status == _CANNOT_BE_JUDGED:
         return Verdict(Status.INVALID, "the command exited with status 125", "invalid: exit 125")
     if run.matched_line is not None:
-        verdict = _failure(run, dump) if run.status else Verdict(Status.WRONG_RESULT)
+        verdict = _failure(run) if run.status else Verdict(Status.WRONG_RESULT)
         # The pattern says what the failure is, however else the runs differ.
         return replace(verdict, detail=run.matched_line[:500], signature="matches --fail-regex", family="")
     if run.status:
-        verdict = _failure(run, dump)
+        verdict = _failure(run)
         if run.fail_regex:
             verdict.status = Status.INVALID
             verdict.detail = f"it failed, but not as --fail-regex says: {verdict.detail}"
@@ -389,11 +389,11 @@ def _is_echo(error: Uncaught) -> bool:
     return bool(re.search(quirks.ECHOES, error.chain[-1]["name"] + error.chain[-1]["message"][:500]))
 
 
-def _failure(run: CommandRun, dump: Path) -> Verdict:
+def _failure(run: CommandRun) -> Verdict:
     """Returns the verdict on the first thing that went wrong, in whichever process."""
     errors = [event for event in run.events if isinstance(event, Uncaught) and not _is_echo(event)]
     first = min(errors, key=lambda event: event.time, default=None)
-    if (crashes := _crashes(dump.parent)) and (first is None or crashes[0][0] < first.time):
+    if (crashes := _crashes(run.folder)) and (first is None or crashes[0][0] < first.time):
         _, fatal, text, _ = crashes[0]
         ranks = sorted(rank for _, each, _, rank in crashes if each == fatal and rank is not None)
         return replace(failures.died(-fatal, frames_from_dump(text), killed_for_memory=False), ranks=ranks)

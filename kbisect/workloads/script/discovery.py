@@ -1,8 +1,10 @@
 """What a command's first run has shown: its flags, its swaps, and how its trials are to be run."""
 
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from kbisect.model.changes import ChangeInfo
@@ -12,6 +14,7 @@ from kbisect.process.jobs import Job, JobState, Order, Replay, Worker
 from kbisect.workloads.script.events import (
     FlagSet,
     FoundSwap,
+    Importable,
     Probed,
     ProcessEvent,
     RunEnded,
@@ -20,12 +23,14 @@ from kbisect.workloads.script.events import (
     SwapRan,
     Unprobed,
     VariableSet,
+    read_events,
 )
 
 DISCOVERY = "discovery"  # the file of the first run's events
 OWN_HASH_SEED = "KBISECT_SET_HASH_SEED"
 STEPS_BY_DEFAULT = 10
 CHECKS = "kernels"  # the side trial in which kernels with no original are checked
+_SECONDS_A_LOOK = 0.02
 
 
 @dataclass
@@ -84,6 +89,11 @@ class ProbeOrder:
     seeds: bool
     grace_until: float  # the time after which the first run does not go on past its last step, or 0 if it never does
     runs_on: bool  # once its steps have been compared, it goes on to its end
+
+
+def wants_comparing(compare: bool | None, metric: str | None, fail_regex: str | None) -> bool:
+    """Whether the options ask for tensors to be compared. By default they do, unless they give another rule."""
+    return (metric is None and fail_regex is None) if compare is None else compare
 
 
 def discovered_flags(events: list[ProcessEvent]) -> list[tuple[ChangeInfo, FlagPlan]]:
@@ -175,6 +185,20 @@ def learn(
         for name, swap in swaps.items()
         if name in traits.swaps
     ]
+
+
+def imports_as_they_come(path: Path) -> Iterator[str]:
+    """Yields each library as the first run imports it, until that run sets a variable or ends."""
+    start, script = 0, None
+    while True:
+        events, start = read_events(path, start)
+        for event in events:
+            script = script or event.pid
+            if isinstance(event, VariableSet | Probed | Summary | RunEnded):
+                return
+            if isinstance(event, Importable) and event.pid == script:
+                yield event.name
+        time.sleep(_SECONDS_A_LOOK)
 
 
 def next_step_to_report(step: int) -> int:

@@ -81,6 +81,15 @@ class VariableSet(ProcessEvent, tag="variable"):
     imported: list[str]
 
 
+class Importable(ProcessEvent, tag="importable"):
+    """A library that a template may import now: torch once the first run begins to, and any other once it has done so.
+
+    Such a library may build or fetch something at its first import, which two processes must not do at once.
+    """
+
+    name: str
+
+
 class Said(ProcessEvent, tag="said"):
     """A worker's message, from a process that has no channel of its own."""
 
@@ -132,7 +141,8 @@ class Probed(ProcessEvent, tag="probed"):
     loss: float | None = None  # of a step that is replayed
     gradient_norm: float | None = None
     weights: RankWeights | None = None  # in the run of the checks
-    idle: list[FoundSwap] = []  # the patches that never ran. Of the first run, like all that follows
+    # Only the first run fills in the rest.
+    idle: list[FoundSwap] = []  # the patches that never ran
     watched: list[str] = []  # the libraries' modules in which a class that is no module has been rebound
     libraries: list[str] = []
     is_library_aliased: bool = False  # a library imports what has been rebound, so no template may import it
@@ -161,6 +171,7 @@ AnyEvent = (
     | Trouble
     | RunEnded
     | VariableSet
+    | Importable
     | Said
     | SwapRan
     | StepReached

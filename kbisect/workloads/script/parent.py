@@ -11,14 +11,21 @@ from pathlib import Path
 from kbisect.engine.parts import Rerun, Workload, only
 from kbisect.engine.view import JobNeeded, JournalView
 from kbisect.errors import UsageError, name_some
-from kbisect.model.changes import ChangeInfo
+from kbisect.model.changes import ChangeInfo, kernel_name
 from kbisect.model.options import CHANGES, Options, option, require_count
 from kbisect.model.result import Result
 from kbisect.model.sections import ORIGINAL, REFERENCE, Coverage, CoveredKernel
 from kbisect.model.trial import Check, KernelUse, Status, Verdict
 from kbisect.process.jobs import Preloaded, Replay, RunTrial
 from kbisect.search.model import Plan, Request
-from kbisect.workloads.script.discovery import CHECKS, DISCOVERY, OWN_HASH_SEED, CommandTraits, TakeCensus
+from kbisect.workloads.script.discovery import (
+    CHECKS,
+    DISCOVERY,
+    OWN_HASH_SEED,
+    CommandTraits,
+    TakeCensus,
+    wants_comparing,
+)
 
 _ONLY_FOR = "a command, as in `kbisect run {} ... -- python train.py`"
 _own = functools.partial(option, panel="For a command", in_repro=True, at_start=True, only_for=_ONLY_FOR)
@@ -95,10 +102,14 @@ class Command(Workload):
 
     def discovery(self, view: JournalView) -> RunTrial | None:
         options = view.session.state.options
-        is_compared = self.metric is None and self.fail_regex is None if self.compare is None else self.compare
+        is_compared = wants_comparing(self.compare, self.metric, self.fail_regex)
         if (options.flags or options.env or options.cure or self.args) and not is_compared:
             return None
-        return RunTrial(leaves=DISCOVERY, replay=self.replay(view))
+        return RunTrial(leaves=DISCOVERY, replay=self.replay(view), is_followed=not options.reference)
+
+    def may_run_ahead(self, view: JournalView) -> bool:
+        has_private_files = not (self.reset or view.session.state.options.allow_writes)
+        return has_private_files and view.traits.has_reference and not (self.metric or self.fail_regex)
 
     def replay(self, view: JournalView) -> Replay | None:
         """Returns the caught step that all its jobs run, if they do not run the script from its beginning."""
@@ -152,7 +163,7 @@ class Command(Workload):
             return f"{name_some(traits.idle)} never ran, so nothing was judged. Use inputs that reach it, or --steps."
         if reason := _why_ranks_drift(view):
             return reason
-        names = {_name(each["id"]) for each in coverage["kernels"]}
+        names = {kernel_name(each["id"]) for each in coverage["kernels"]}
         options = view.session.state.options
         # A project's references are for all of its scripts, and any one of those may lack the kernel.
         asked = [each.partition("=")[0] for each in options.reference if each not in options.project_references]
@@ -209,11 +220,11 @@ def covered_kernels(view: JournalView, used: list[KernelUse], on: int) -> list[C
     why = {row["id"]: f"{row['kind']}, which runs in the reference too" for row in shared} | kept
     # A compiled swap is seen here only as the eager code that it was made from.
     relays = [] if traits.compiles else [name for name, row in swaps.items() if row["is_relay"] and name not in why]
-    working = {_name(each) for each in swaps.keys() - relays}
-    why |= {each: _SAME_CODE for each in relays if _name(each) not in working}
+    working = {kernel_name(each) for each in swaps.keys() - relays}
+    why |= {each: _SAME_CODE for each in relays if kernel_name(each) not in working}
     for row in shared:
         own = (each for each in row["within"] if each and each not in kept and _is_its_own(each, row["id"]))
-        why |= dict.fromkeys(own, f"{_SAME_CODE}, {_name(row['id'])}")
+        why |= dict.fromkeys(own, f"{_SAME_CODE}, {kernel_name(row['id'])}")
     rows = [*swaps.values(), *(row for row in others if row in shared or "" in row["within"])]
     calls: dict[str, int | None] = dict.fromkeys([*view.session.ids(on & view.session.mask(traits.swaps)), *kept])
     calls |= {row["id"]: row["calls"] for row in rows}
@@ -223,6 +234,11 @@ def covered_kernels(view: JournalView, used: list[KernelUse], on: int) -> list[C
         else CoveredKernel(id=name, calls=count, against=REFERENCE if name in traits.referenced else ORIGINAL)
         for name, count in calls.items()
     ]
+
+
+def against_the_reference(traits: CommandTraits) -> list[CoveredKernel]:
+    """Returns the swaps that stay on as covered, for a hunt whose reference runs other code than its trials."""
+    return [CoveredKernel(id=each, calls=None, against=REFERENCE) for each in (*traits.kept, *traits.stuck)]
 
 
 def with_checks(view: JournalView, kernels: list[CoveredKernel]) -> list[CoveredKernel]:
@@ -245,15 +261,11 @@ def _in_the_reference(kernels: list[KernelUse], reference: list[KernelUse]) -> l
     """Returns the kernels that run in the reference too."""
     # A swap may call a kernel at another site than its original does, and then the name must do.
     ids = {row["id"] for row in reference}
-    moved = {_name(each) for each in ids} - {_name(row["id"]) for row in kernels if row["id"] in ids}
-    return [row for row in kernels if row["id"] in ids or _name(row["id"]) in moved]
+    moved = {kernel_name(each) for each in ids} - {kernel_name(row["id"]) for row in kernels if row["id"] in ids}
+    return [row for row in kernels if row["id"] in ids or kernel_name(row["id"]) in moved]
 
 
 def _is_its_own(swap: str, kernel: str) -> bool:
     """Whether a kernel ran in a swap's own code, and not in a module that this called."""
     site, place = kernel.partition("@")[2], swap.partition("@")[2]
     return site == place or not (place == "model" or site.startswith(f"{place}."))
-
-
-def _name(kernel: str) -> str:
-    return kernel.partition("@")[0]

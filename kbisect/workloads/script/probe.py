@@ -24,7 +24,7 @@ from kbisect import wire
 from kbisect.changes.swap_watch import SwapWatch, keep_out
 from kbisect.changes.swaps import Switchboard, on_first_run
 from kbisect.errors import OwnTrouble
-from kbisect.execution.calls import RandomSwaps
+from kbisect.execution.calls import RandomSwaps, outside_checkpoints
 from kbisect.execution.caught import StepLog, StepReplay, save, size_of
 from kbisect.execution.driver import Driver, draw_as_eager_does
 from kbisect.execution.trouble import own_work
@@ -43,7 +43,6 @@ from kbisect.oracle.parallel import Layout, LayoutJudge, ReplicaWatch
 from kbisect.oracle.splits import SplitJudge
 from kbisect.oracle.tape import BACKWARD, BEFORE_UPDATE, Tape
 from kbisect.oracle.tolerance import Criteria
-from kbisect.process.child.preparations import import_ahead
 from kbisect.process.jobs import Calibrate, ComputeReference, Interposed, Interposition, Replay, RunTrial, Worker
 from kbisect.process.messages import Message, Reporter
 from kbisect.workloads.script.alternatives import Alternatives, GivenReferences
@@ -87,6 +86,7 @@ class Probe:
         self._found: dict[str, FoundSwap] = {}
         if given.is_first:
             self.board.on_found = lambda swap: self._found.update({swap.id: listed(swap)})
+            watch.on_import = lambda name: report("importable", name=name)
             on_first_run.append(self._own_work()(self._report_swap))
         watch.own_work = self._own_work
         self._is_eager = not self.traits.compiles or getattr(self.job, "parts", None) == []
@@ -120,6 +120,14 @@ class Probe:
     @classmethod
     def of(cls, path: str, report: Callable[..., None], summarise: Callable[[], None]) -> Self:
         return cls(wire.unpack(Path(path).read_bytes(), ProbeOrder), report, summarise)
+
+    @classmethod
+    def watch_in_a_template(cls, only: list[str] | None) -> None:
+        """Starts to watch for swaps before the script's libraries are imported, or narrows the watch to these."""
+        if cls.watch and only is not None:
+            cls.watch.narrow(only)
+        else:
+            cls.watch = SwapWatch(only)
 
     def install(self, unseeded: dict[str, str]) -> None:
         seed = self.worker.order.spec.options.seed or 0
@@ -183,7 +191,7 @@ class Probe:
     @contextmanager
     def _aside(self) -> Iterator[None]:
         """Lets kbisect run the user's code in the midst of a step, without that counting as the script's doing."""
-        with self._guarded(), own_work(), self.steps.paused(), without_dispatch_modes():
+        with self._guarded(), own_work(), self.steps.paused(), without_dispatch_modes(), outside_checkpoints():
             yield
 
     def _begin(self) -> None:
@@ -198,6 +206,7 @@ class Probe:
             steps.held.enter_context(interposition.running(self.board.lifted, self._aside))
         elif self._census:
             steps.held.enter_context(self._census.running())
+            steps.aside = functools.partial(self._census.unwatched, steps.aside)
             if this_rank().size > 1 and job.is_trial:
                 steps.head, steps.wrappers = ReplicaWatch(), self._watch.registry.wrappers
         elif self._is_compared and not (self.given.is_first or isinstance(job, CatchStep)):
@@ -207,6 +216,7 @@ class Probe:
             steps.wrappers = self._watch.registry.wrappers if self.traits.spans_layouts else None
             if isinstance(job, Calibrate):
                 steps.head = driver.calibrator(tape, criteria, job.flip)
+                steps.head.is_nudged = job.nudges
             else:
                 steps.head = (Recorder if isinstance(job, ComputeReference) else self._judge)(tape, criteria)
             steps.held.enter_context(driver.running(steps))
@@ -223,7 +233,7 @@ class Probe:
             cast(LayoutJudge, judge).layout = layout
         else:
             judge = self.driver.judge(tape, criteria, kind=SplitJudge if on.intersection(traits.given) else Judge)
-        judge.goes_on = self.given.runs_on
+        judge.goes_on, judge.until = self.given.runs_on, self.job.until
         if on.intersection(traits.given):
             judge.conditions = Conditions(allows_precision=bool(criteria.precision))
         if self._is_eager:
@@ -274,6 +284,8 @@ class Probe:
             self._report_step()
         if self._has_ended or given.steps is None or quirks.running_test():
             return
+        if self.job.until and self.steps.head.step >= self.job.until:
+            self._leave(was_cut=True)
         if done < given.steps:
             self._limit_met = 0.0  # it was met by an evaluation, and training has since begun
             return
@@ -374,12 +386,6 @@ class Probe:
             probed.is_library_aliased = self._watch.is_library_aliased
         fields = wire.to_builtins(probed)
         self._report("probed", **{name: fields[name] for name in fields.keys() - {"type", "pid", "time", "rank"}})
-
-
-def warm_up(traits: CommandTraits) -> None:
-    """Starts to watch for swaps in a template, and imports the script's libraries there."""
-    Probe.watch = SwapWatch(traits.watched)
-    import_ahead(["torch.fx.experimental.symbolic_shapes", *traits.libraries])
 
 
 def claim_tape(worker: Worker) -> str:

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
-from kbisect.changes.module_registry import is_wrapper
+from kbisect.changes.module_registry import has_weights, is_wrapper
 from kbisect.execution.caught import StepLog, StepReplay
 from kbisect.execution.lockstep import Lockstep
 from kbisect.execution.vitals import Vitals
 from kbisect.instrument import internals
 from kbisect.instrument.internals import uncompiled, untraced
 from kbisect.instrument.patches import patch, wrap
+from kbisect.model.places import torch_folder
 from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
 from kbisect.oracle.finiteness import first_not_finite
 from kbisect.oracle.heads import Judge, Player, Recorder
@@ -26,7 +27,7 @@ from kbisect.oracle.leaves import Leaves, Observed, checksum, dense, generator_h
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.tape import BACKWARD, CALL, EventKind
 
-_DATA_LOADING = os.path.join(os.path.dirname(torch.__file__), "utils", "data")
+_DATA_LOADING = os.path.join(torch_folder(), "utils", "data")
 _MOST_BACKWARDS_A_STEP, _MOST_CALLS_A_STEP = 256, 1024
 
 
@@ -95,7 +96,7 @@ class ScriptSteps(Lockstep):
             # DDP's own work round the model stays as it is. A transform of the data is no part of the model.
             if is_wrapper(called) and uncompiled(called) is called:
                 return False
-            if not any(True for _ in called.parameters()) and is_loading_data():
+            if not has_weights(called) and is_loading_data():
                 return False
         if not self.has_begun:
             self.has_begun, self._owner = True, (os.getpid(), threading.get_ident())
@@ -107,7 +108,7 @@ class ScriptSteps(Lockstep):
     def outermost(self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.guarded():
             is_module = isinstance(called, torch.nn.Module)
-            if counts := not is_module or any(True for _ in called.parameters()):
+            if counts := not is_module or has_weights(called):
                 self.after_step(self.steps_done)
             with self.aside(), self.paused():
                 self.before_call()

@@ -21,10 +21,11 @@ def listed(swap: Swap) -> FoundSwap:
     function = getattr(kernel, "forward", kernel)
     written = inspect.unwrap(function, stop=lambda each: not is_users(vars(each).get("__wrapped__")))
     code = getattr(written, "__code__", None)
+    original = getattr(bare(swap.original), "__qualname__", "") if swap.original else ""
     return FoundSwap(
         swap.kernel,
         swap.what,
-        getattr(bare(swap.original), "__qualname__", "") if swap.original else "",
+        original,
         name_of(kernel),
         [name for name in swap.watched if name],
         swap.is_single_call and not swap.why_stuck,
@@ -34,7 +35,7 @@ def listed(swap: Swap) -> FoundSwap:
         is_users(kernel),
         is_reference=swap.is_reference,
         is_stock=swap.is_stock,
-        is_site=swap.is_site and getattr(bare(swap.original), "__name__", "") == "forward",
+        is_site=swap.is_site and original.endswith(".forward") and not original.endswith("<locals>.forward"),
         class_name=dotted_name(swap.replacement) if isinstance(swap.replacement, type) else "",
     )
 
