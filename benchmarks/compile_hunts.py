@@ -5,6 +5,7 @@ python -m benchmarks.compile_hunts [CASE ...] [--jobs N]
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from benchmarks import compile_cases
 from benchmarks.compile_cases import CASES, among_others
+from kbisect.session.session import Session
 
 HUNT = """
 import kbisect
@@ -41,7 +43,9 @@ def hunt(name, way, jobs):
         done = subprocess.run(
             [*command, *["--cure"] * is_cure, *([path] if way == "hunt file" else script)], capture_output=True
         )
-    result = json.loads(done.stdout)
+        result = json.loads(done.stdout)
+        trials = Session(Path(folder, result["session"])).history.trials.values()
+        a_trial = statistics.median(each.seconds for each in trials)
     found = [sorted(finding["changes"]) for finding in result.get("findings", [])]
     is_right = found == [sorted(f"torch._inductor.config.{key}={value}" for key, value in truth.items())]
     if is_cure and len(found) == 1:  # a narrower cure than the known one is as good, if plain PyTorch agrees
@@ -55,7 +59,8 @@ def hunt(name, way, jobs):
         else f"NOT AS EXPECTED: {found} {result.get('reason') or result.get('error')}"
     )
     print(
-        f"{name:<21}{way:<11}{result.get('trials', 0):>4} trials {time.perf_counter() - start:>5.0f} s  {verdict}",
+        f"{name:<21}{way:<11}{result.get('trials', 0):>4} trials {time.perf_counter() - start:>5.0f} s"
+        f"{a_trial:>6.1f} s a trial  {verdict}",
         flush=True,
     )
     return is_right

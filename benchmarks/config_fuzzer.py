@@ -82,8 +82,8 @@ def compare(case, seed, jobs, caches, primed):
         shutil.rmtree(caches)
         shutil.copytree(primed, caches)
         (hunt := caches / "hunt.py").write_text(HUNT.format(case=case, flags=dict(flags)))
-        command = [sys.executable, "-m", "kbisect", "run", hunt, "--json", "--sessions", caches, f"--jobs={count}"]
-        seconds, result = timed(command, caches)
+        command = [sys.executable, "-m", "kbisect", "run", hunt, "--json", "--sessions", caches]
+        seconds, result = timed(command + ([] if count == "default" else [f"--jobs={count}"]), caches)
         changes = [change for finding in result["findings"] for change in finding["changes"]]
         names = [change.partition("=")[0].removeprefix("torch._inductor.config.") for change in changes]
         is_exact = sorted(names) == sorted(truth)
@@ -98,8 +98,8 @@ def compare(case, seed, jobs, caches, primed):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--jobs", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--jobs", nargs="+", default=["default"])
     parser.add_argument("--case", default="silent-pair")
     parser.add_argument("--cold", action="store_true")
     parser.add_argument("--reduce", help=argparse.SUPPRESS)

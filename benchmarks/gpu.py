@@ -40,11 +40,13 @@ def training(folder):
         start = time.perf_counter()
         subprocess.run([*script, "--steps=10"], stdout=subprocess.DEVNULL, check=True)
         alone = time.perf_counter() - start
-    start = time.perf_counter()
-    result = kbisect(folder, "run", "--shrink=0", "--", *script)
-    seconds, found = time.perf_counter() - start, [finding["changes"] for finding in result["findings"]]
-    print(f"a 1B script: {found} in {result['trials']} trials and {seconds:.0f} s", flush=True)
-    print(f"that is {seconds / alone:.1f} times the {alone:.0f} s of its first ten steps", flush=True)
+    print(f"a 1B script, whose first ten steps take {alone:.1f} s. Each line begins with its time over that:")
+    command, start = [sys.executable, "-m", "kbisect", "run", "--sessions", folder, "--shrink=0"], time.perf_counter()
+    with subprocess.Popen(
+        [*command, "--", *script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as hunt:
+        for line in hunt.stdout:
+            print(f"{(time.perf_counter() - start) / alone:5.1f}  {line.rstrip()}", flush=True)
 
 
 def softmax(folder):

@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from benchmarks.gpu import kbisect
-from kbisect.process.gpus import usable_cores
+from kbisect.process.headroom import usable_cores
 
 
 def ours(checkout, run):

@@ -1,6 +1,8 @@
 """What `kbisect monitor` costs, whether it is quiet on right runs, and how long a late fault takes to hunt.
 
-python -m benchmarks.monitor [quiet] [cost] [memory] [late]
+python -m benchmarks.monitor [quiet] [cost] [memory] [late] [llama]
+
+`llama` needs an NVIDIA GPU and Liger, and runs only if it is named.
 """
 
 import json
@@ -56,7 +58,37 @@ for step in range(steps):
     last = loss.item()
     seconds.append(time.perf_counter() - began)
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+peak += torch.cuda.max_memory_allocated() / 2**20 if device == "cuda" else 0
 json.dump({"step": statistics.mean(seconds[steps // 10 :]), "loss": last, "peak": peak}, open("measured.json", "w"))
+"""
+# A Llama of 1.2B weights with Liger's kernels. Its layers may be compiled one by one, as torchtitan does it.
+LLAMA = """
+import json, statistics, sys, time
+import torch
+from liger_kernel.transformers import apply_liger_kernel_to_llama
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+apply_liger_kernel_to_llama()
+torch.manual_seed(0)
+sizes = dict(hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_key_value_heads=8)
+with torch.device("cuda"):
+    config = LlamaConfig(vocab_size=128256, tie_word_embeddings=True, **sizes)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+for layer in model.model.layers if sys.argv[1] == "compiled" else ():
+    layer.compile()
+optimizer, seconds = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
+for step in range(210):
+    began = time.perf_counter()
+    tokens = torch.randint(128256, (4, 1024), device="cuda")
+    loss = model(tokens, labels=tokens, use_cache=False).loss
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    last = loss.item()
+    seconds.append(time.perf_counter() - began)
+measured = {"step": statistics.mean(seconds[10:]), "median": statistics.median(seconds), "loss": last}
+json.dump(measured, open("measured.json", "w"))
 """
 
 
@@ -65,9 +97,9 @@ def kbisect(folder, command, *words):
     return json.loads(subprocess.run(words, cwd=folder, capture_output=True).stdout)
 
 
-def train(folder, *arguments, is_watched=True):
+def train(folder, *arguments, is_watched=True, job=JOB):
     """Runs the job, and returns what it measured of itself, with kbisect's result if it was watched."""
-    (folder / "job.py").write_text(JOB)
+    (folder / "job.py").write_text(job)
     words = [sys.executable, "job.py", *map(str, arguments)]
     if is_watched:
         result = kbisect(folder, "monitor", "--", *words)
@@ -95,6 +127,15 @@ def cost(folder):
         print(f"A step of {step * 1e3:.1f} ms takes", *(f"{each:.3f}" for each in ratios), "times as long when watched")
 
 
+def llama(folder):
+    for mode in ("eager", "compiled"):
+        alone, watched = (train(folder, mode, is_watched=each, job=LLAMA) for each in (False, True))
+        step, ratio, checked = alone["step"], watched["step"] / alone["step"], len(watched["monitored"]["kernels"])
+        print(f"A 1B Llama, {mode}: a step of {step * 1e3:.0f} ms takes {ratio:.3f} times as long when watched")
+        print(f"  the median step: {watched['median'] / alone['median']:.3f}; {checked} sites checked")
+        print(f"  alarms: {watched['alarms']}; last losses:", alone["loss"], watched["loss"], flush=True)
+
+
 def memory(folder):
     short, long = (train(folder, "float32", 0, steps, 32)["peak"] for steps in (1000, 10_000))
     print(f"The job's peak memory: {short:.0f} MiB over 1,000 steps, and {long:.0f} MiB over 10,000")
@@ -113,7 +154,7 @@ def late(folder):
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (quiet, cost, memory, late)}
-    for name in sys.argv[1:] or parts:
+    parts = {each.__name__: each for each in (quiet, cost, memory, late, llama)}
+    for name in sys.argv[1:] or [each for each in parts if each != "llama"]:
         with tempfile.TemporaryDirectory() as scratch:
             parts[name](Path(scratch))
