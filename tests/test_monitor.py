@@ -13,7 +13,6 @@ import torch
 from driver import driving
 from support import ROOT, culprits, variants, wait_until
 
-from kbisect.analyses.late_step import fewest_that_fail
 from kbisect.execution.vitals import Vitals
 from kbisect.oracle import limits
 from kbisect.oracle.spikes import SpikeWatch
@@ -60,12 +59,6 @@ def test_checks_keep_to_their_share_of_the_time_and_reach_every_site():
     assert [step for step, _, is_new in checked if is_new] == [0, 15_000]
     assert {site for _, site, _ in checked} == set(range(5))
     assert len(checked) * 0.05 == pytest.approx(limits.SAMPLED_CALLS_SHARE * now[0], rel=0.05)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_the_fewest_samples_are_those_that_matter(seed):
-    needed = set(random.Random(seed).sample(range(13), 1 + seed % 3))
-    assert set(fewest_that_fail(list(range(13)), lambda samples: needed <= set(samples))) == needed
 
 
 def test_a_watched_job_writes_the_same_weights_bit_for_bit(job):

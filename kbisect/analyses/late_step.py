@@ -1,6 +1,5 @@
 """Hunting one late step alone, from the state in which it was caught, and finding the samples that matter in it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +12,7 @@ from kbisect.model.trial import Trial
 from kbisect.oracle import limits
 from kbisect.process.jobs import Job, Replay, RunTrial
 from kbisect.search.model import Plan, Request
+from kbisect.search.shrink import reduce
 from kbisect.workloads.script.discovery import CatchStep, CommandTraits
 from kbisect.workloads.script.parent import Command
 
@@ -106,22 +106,6 @@ class SampleShrinker(Analysis):
             return verdict.signature == finding.signature if finding else bool(verdict.not_finite)
 
         everything = list(range(about["batch"] or 0))
-        if (fewest := fewest_that_fail(everything, fails)) != everything:
+        if (fewest := reduce(everything, fails)) != everything:
             about["samples"] = fewest
             about["others_fail"] = fails([each for each in everything if each not in fewest])
-
-
-def fewest_that_fail(samples: list[int], fails: Callable[[list[int]], bool]) -> list[int]:
-    """Returns some of the samples that still fail together, of which no part can be left out."""
-    parts = 2
-    while len(samples) > 1:
-        size = -(-len(samples) // parts)
-        chunks = [samples[start : start + size] for start in range(0, len(samples), size)]
-        rests = [[each for each in samples if each not in chunk] for chunk in chunks] if len(chunks) > 2 else []
-        if smaller := next(filter(fails, chunks + rests), None):
-            samples, parts = smaller, 2
-        elif size == 1:
-            break
-        else:
-            parts *= 2
-    return samples

@@ -440,7 +440,7 @@ class Screened(NamedTuple):
 def screen(call: Call, criteria: Criteria, before_the_replacement: Callable[[], object]) -> Screened:
     """Compares a small, plain call cheaply, without calibration. It raises what the replacement raises."""
     tensors = [each for each in (*call.args, *call.kwargs.values()) if not isinstance(each, _CONSTANTS)]
-    if call.backward or call.picks or call.rank or not all(map(_is_plain, tensors)):
+    if call.backward or call.picks or call.rank or not all(map(_is_screenable, tensors)):
         return Screened()
     if len({each.untyped_storage().data_ptr() for each in tensors}) < len(tensors):
         return Screened()
@@ -450,13 +450,13 @@ def screen(call: Call, criteria: Criteria, before_the_replacement: Callable[[], 
         expected, state = _run_plainly(call, call.original)
     except Exception:
         return Screened()
-    if not _is_plain(expected) or _has_drawn(call):
+    if not _is_screenable(expected) or _has_drawn(call):
         return Screened()
     before_the_replacement()
     with poisoned_allocations(sum(each.nbytes for each in tensors)):
         actual, own_state = _run_plainly(call, call.replacement)
     is_alike = len(state) == len(own_state) and all(map(_is_equal, state, own_state))
-    if _has_drawn(call) or not (is_alike and _is_plain(actual) and sums == list(map(checksum, weights))):
+    if _has_drawn(call) or not (is_alike and _is_screenable(actual) and sums == list(map(checksum, weights))):
         return Screened()
     least = replace(criteria, at_its_least=True, explains=False)
     difference = Reference(Observed({})).difference("output", actual, expected, least, missed_a_tie=False)
@@ -499,7 +499,7 @@ def _copied(argument: Any) -> Any:
     return copied_argument(argument) if isinstance(argument, torch.Tensor) else argument
 
 
-def _is_plain(value: Any) -> bool:
+def _is_screenable(value: Any) -> bool:
     return is_strided(value) and not value.is_quantized and 0 < value.numel() <= _MOST_ELEMENTS
 
 

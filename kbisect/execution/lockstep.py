@@ -48,7 +48,7 @@ from kbisect.oracle.leaves import (
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.shards import own_parts, placements_of, shards_of, share_out, summed
 from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, EventKind, Tape
-from kbisect.oracle.weights import Matching, Weights, print_of, weights_of
+from kbisect.oracle.weights import Matching, Weights, loss_scale_of, print_of, weights_of
 
 T = TypeVar("T")
 Scope = Callable[[], AbstractContextManager[Any]]
@@ -474,7 +474,7 @@ class Lockstep:
         """Meets the gradients that the optimizers hold, and gives them what the reference's optimizers were given."""
         totals = {name: summed(each) for name, each in terms.items()}
         own = own_parts(weights, totals)
-        if not all(map(_is_plain, own.values())):
+        if not all(map(_is_foldable, own.values())):
             return
         shown = self.matching.gathered(own) if self.matching.has_moved else own
         observed = Observed({}, _named(GRADIENT, shown))
@@ -492,7 +492,7 @@ class Lockstep:
         """Moves the weights from the last ones that were kept whole to the nearest that have the reference's sums."""
         shown = self.matching.gathered(weights) if self.matching.has_moved else weights
         for name, weight in _named(UPDATED, shown).items():
-            if _is_plain(weight) and sums.has_one_like(name, weight):
+            if _is_foldable(weight) and sums.has_one_like(name, weight):
                 moved = sums.nearest(name, weight)
                 if name in sums.sampled:  # a sum is spread over its elements, but zeros among others may be a mask
                     moved = moved.where(moved.isfinite() & ((weight != 0) | ~weight.any()), weight)
@@ -647,7 +647,7 @@ def at_the_bottom(run: Callable[[], T]) -> T:
 @contextmanager
 def _unscaled(optimizers: list[torch.optim.Optimizer]) -> Iterator[None]:
     """Takes the loss scale out of the gradients for a while, where a fused optimizer is about to do that itself."""
-    scales = [(each, scale) for each in optimizers if (scale := getattr(each, "grad_scale", None)) is not None]
+    scales = [(each, scale) for each in optimizers if (scale := loss_scale_of(each)) is not None]
     scaled = [(local(each.grad), scale) for own, scale in scales for each in weights_of(own) if each.grad is not None]
     for gradient, scale in scaled:
         gradient.div_(scale.to(gradient.device))
@@ -656,7 +656,7 @@ def _unscaled(optimizers: list[torch.optim.Optimizer]) -> Iterator[None]:
         gradient.mul_(scale.to(gradient.device))
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def _is_foldable(tensor: torch.Tensor) -> bool:
     return is_strided(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
 
 

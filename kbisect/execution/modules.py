@@ -150,7 +150,7 @@ class ModuleWatch:
             if (type(each) is torch.Tensor or is_sharded(each))
             and each.requires_grad
             and torch.is_grad_enabled()
-            and _is_plain(local(each))
+            and _is_comparable(local(each))
         }
         for name, tensor in inputs.items():
             if id(tensor) in views:
@@ -170,7 +170,7 @@ class ModuleWatch:
     @untraced
     def _meet_backward(self, edges: list[Edge], gradient: torch.Tensor | None) -> torch.Tensor | None:
         self._waiting.clear()
-        if gradient is None or not _is_plain(gradient) or torch.is_grad_enabled():
+        if gradient is None or not _is_comparable(gradient) or torch.is_grad_enabled():
             return None
         with self.lockstep.oracle():
             for edge in edges:
@@ -233,10 +233,10 @@ class ModuleWatch:
 
 
 def _tensors(value: Any, root: str) -> Leaves:
-    return {name: leaf for name, leaf in named_tensors(value, root).items() if _is_plain(leaf)}
+    return {name: leaf for name, leaf in named_tensors(value, root).items() if _is_comparable(leaf)}
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def _is_comparable(tensor: torch.Tensor) -> bool:
     """Tells whether a tensor, or this rank's shard of it, can be compared. One term of a sum over ranks cannot."""
     if any(each.is_partial() for each in getattr(tensor, "placements", ())):
         return False

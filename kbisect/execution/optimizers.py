@@ -13,7 +13,7 @@ from kbisect.oracle import limits
 from kbisect.oracle.layouts import is_strided
 from kbisect.oracle.leaves import checksum, local
 from kbisect.oracle.tolerance import roundoff
-from kbisect.oracle.weights import weights_of
+from kbisect.oracle.weights import loss_scale_of, weights_of
 
 Group = dict[str, Any]
 _KINDS = ("AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Adamax", "NAdam", "RAdam", "Adadelta", "Adafactor", "Muon")
@@ -51,7 +51,7 @@ class Twin:
                 )
         if _has_overflowed(optimizer):
             return None
-        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+        if (scale := loss_scale_of(optimizer)) is not None:
             for gradient in (each.grad for each in weights_of(optimizer) if each.grad is not None):
                 gradient.div_(scale)
         return self.step(optimizer.param_groups, *args, **kwargs)
@@ -134,7 +134,7 @@ class UpdateComparison:
                 del self._twins[kind]
 
     def _gradients_of(self, optimizer: Optimizer) -> list[torch.Tensor | None]:
-        scale = getattr(optimizer, "grad_scale", None)
+        scale = loss_scale_of(optimizer)
         gradients = (weight.grad for each in self._weights for weight in each)
         return [None if each is None else local(each).detach() / (1 if scale is None else scale) for each in gradients]
 

@@ -11,7 +11,7 @@ from kbisect.instrument.internals import scale_of, untraced, version_of
 from kbisect.instrument.patches import wrap
 from kbisect.oracle.layouts import is_strided
 from kbisect.oracle.leaves import local, map_plain
-from kbisect.oracle.weights import weights_of
+from kbisect.oracle.weights import loss_scale_of, weights_of
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -100,8 +100,7 @@ class Vitals:
         weights = {id(each): each for own in optimizers for each in weights_of(own)}
         is_known = self._unclipped is not None and _states_of_gradients(weights.values()) <= self._clipped
         norms = [] if is_known else norms_of(each.grad for each in weights.values())
-        # A fused optimizer is handed its gradients with the scale still in them.
-        scale = next((own for each in optimizers if (own := getattr(each, "grad_scale", None)) is not None), None)
+        scale = next((own for each in optimizers if (own := loss_scale_of(each)) is not None), None)
         norms = [each if scale is None else each / scale.to(each.device) for each in norms]
         count, unclipped = len(self._losses), [] if self._unclipped is None else [self._unclipped]
         reading = Reading([*self._losses, *unclipped, *norms])

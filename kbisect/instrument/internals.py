@@ -116,6 +116,14 @@ class MovedError(RuntimeError):
     """This torch lacks a private name that kbisect needs."""
 
 
+class WithoutDynamo:
+    """A base for a dispatch mode under which nothing is compiled. torch would import Dynamo for it, taking seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 def _find(name: str) -> Any:
     module, path = _PLACES[name]
     return functools.reduce(getattr, filter(None, path.split(".")), importlib.import_module(module))

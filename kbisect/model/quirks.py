@@ -13,8 +13,8 @@ VOCABULARY_SIZES = ("vocab_size", "n_vocab")
 WRAPPER_PACKAGES = ("torch._dynamo", "torch.nn.parallel", "torch.distributed")
 # torch: code of these packages moves tensors between ranks, and the last does so round each module that it has sharded.
 DISTRIBUTED_PACKAGE, FSDP_PACKAGE = "torch.distributed", "torch.distributed.fsdp"
-# GradScaler: it sets this on a fused optimizer, which then skips the step by itself.
-SCALER_MARK = "found_inf"
+# GradScaler: it sets these on a fused optimizer, which then skips the step, or unscales its gradients, by itself.
+SCALER_MARK, SCALE_MARK = "found_inf", "grad_scale"
 # torchrun and gloo: what a launcher says of its ranks, and what a rank says when another has died.
 ECHOES = (
     r"ChildFailedError|SignalException|Connection (?:closed|reset) by peer|remote process exited|pair\.cc.*Broken pipe"

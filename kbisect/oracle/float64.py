@@ -47,15 +47,11 @@ def dithered(tensor: torch.Tensor) -> torch.Tensor:
     return widen(tensor).add_(nudges.mul_(tensor).masked_fill_(is_round, 0).nan_to_num_(0, 0, 0))
 
 
-class Float64Mode(internals.DispatchMode):  # type: ignore[misc]
+class Float64Mode(internals.WithoutDynamo, internals.DispatchMode):  # type: ignore[misc]
     def __init__(self, drawn_in: torch.dtype) -> None:
         super().__init__()
         self.drawn_in = drawn_in
         self.narrowest = drawn_in  # of the types that the model itself would have used
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled here, and the guard would import Dynamo, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})

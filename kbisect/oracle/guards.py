@@ -29,7 +29,7 @@ def call_backend(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     return op.redispatch(internals.DispatchKeySet(getattr(internals.DispatchKey, device.upper())), *args, **kwargs)
 
 
-class GuardedMemory(internals.DispatchMode):  # type: ignore[misc]
+class GuardedMemory(internals.WithoutDynamo, internals.DispatchMode):  # type: ignore[misc]
     """A mode that fills and guards new tensors, also those that compiled code makes through torch."""
 
     def __init__(self, byte: int) -> None:
@@ -37,10 +37,6 @@ class GuardedMemory(internals.DispatchMode):  # type: ignore[misc]
         self.narrowest = torch.float64  # of the types that it has seen
         self._byte, self._room = byte, limits.HELD_BYTES
         self._guarded: list[tuple[torch.Tensor, torch.Tensor, int]] = []  # a tensor, its memory and its guard's byte
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled here, and the guard would import Dynamo, which takes seconds
 
     @property
     def overrun(self) -> torch.Tensor | None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from kbisect.model import quirks
 from kbisect.oracle.leaves import dense
 
 Weights = dict[str, torch.Tensor]
@@ -28,6 +29,11 @@ class _Piece(NamedTuple):
 
 def weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def loss_scale_of(optimizer: torch.optim.Optimizer) -> torch.Tensor | None:
+    """Returns the scale that is still in the gradients of a fused optimizer, which takes it out itself."""
+    return getattr(optimizer, quirks.SCALE_MARK, None)
 
 
 def print_of(weight: torch.Tensor) -> Print:

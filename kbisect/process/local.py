@@ -91,7 +91,8 @@ class TemplateTree:
         self.bare = Process(selector, started, scratch / "none", ours, output, notify)
         self.bare.is_template = True
         self.cold = self.bare  # has inherited nothing but imports and the hunt's setup
-        self.early: Process | None = None  # does a part of the warm one's work during a first run or the reference
+        self.importing: Process | None = None  # a script's libraries, beside its first run
+        self.compiling: Process | None = None  # the compiler's warm-up, beside a hunt file's reference
         self.warm: Process | None = None
         self.compiler: Process | None = None  # where the warm one has only imported a script's libraries
         self.environment, self.has_loaded = environment, False
@@ -151,15 +152,15 @@ class LocalRunner(Runner):
         elif self.warms_up and not task.clean and gains:
             warm = self._warm_script if source.starts_interpreter else self._warm_compiler
             template = tree.warm = tree.warm or warm(tree, task.limit)
-        elif tree.early and task.job.reads_reference and not self.warms_up:
-            tree.early.cancel()
-            tree.early = None
+        elif tree.importing and task.job.reads_reference and not self.warms_up:
+            tree.importing.cancel()
+            tree.importing = None
         self._fork(template, task, is_warm=template is not tree.cold)
-        is_first_reference = isinstance(task.job, ComputeReference) and not (tree.warm or tree.early)
-        if task.job.is_followed and not tree.early:
-            tree.early = self._begin(tree, ImportAlong(needs=task.job.leaves), task.limit, tree.cold)
+        is_first_reference = isinstance(task.job, ComputeReference) and not (tree.warm or tree.compiling)
+        if task.job.is_followed and not tree.importing:
+            tree.importing = self._begin(tree, ImportAlong(needs=task.job.leaves), task.limit, tree.cold)
         elif is_first_reference and self.warms_up and not source.starts_interpreter:
-            tree.early = self._begin(tree, WarmUp(only_compiler=True), task.limit, tree.cold)
+            tree.compiling = self._begin(tree, WarmUp(only_compiler=True), task.limit, tree.cold)
 
     def cancel(self, task: Task[Any]) -> None:
         for process in self._running:
@@ -281,9 +282,8 @@ class LocalRunner(Runner):
     def _warm_compiler(self, tree: TemplateTree, limit: Limit) -> Process:
         """Returns a template in which the compiler has run, and which has imported the model's libraries if it may."""
         self.notify(Preparing("Warming up the compiler"))
-        early = None if self.spec.source.value.starts_interpreter else tree.early
-        warmed = self._ended(early or self._begin(tree, WarmUp(only_compiler=True), limit, tree.cold))
-        tree.early = None if early else tree.early
+        warmed = self._ended(tree.compiling or self._begin(tree, WarmUp(only_compiler=True), limit, tree.cold))
+        tree.compiling = None
         if not warmed.is_template or warmed.is_gone:
             return tree.cold
         if not self._libraries:
@@ -294,7 +294,7 @@ class LocalRunner(Runner):
     def _warm_script(self, tree: TemplateTree, limit: Limit) -> Process:
         """Returns a template that has imported as many of a script's libraries as can be imported ahead."""
         self.notify(Preparing("Importing the script's libraries"))
-        job, warmed, tree.early = WarmUp(only_compiler=False), tree.early, None
+        job, warmed, tree.importing = WarmUp(only_compiler=False), tree.importing, None
         if warmed and self._ended(warmed).is_template and not warmed.is_gone:
             warmed = self._ended(self._begin(tree, job, limit, warmed))
         if not (warmed and (warmed.is_template or warmed.task.reply)):

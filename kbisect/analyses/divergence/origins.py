@@ -50,16 +50,12 @@ def kind_in(tensor: Any) -> str:
     return "" if values.isfinite().all() else "NaN" if values.isnan().any() else "Inf"
 
 
-class Origins(internals.DispatchMode):  # type: ignore[misc]
+class Origins(internals.WithoutDynamo, internals.DispatchMode):  # type: ignore[misc]
     def __init__(self, is_due: Callable[[], bool], step: Callable[[], int], site: Callable[[], str]) -> None:
         super().__init__()
         self._is_due, self._step, self._site = is_due, step, site
         self._origins = WeakIdKeyDictionary()  # by storage
         self._places: dict[int, OpPlace] = {}  # by autograd's number, for the backward pass
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
