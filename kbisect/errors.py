@@ -25,6 +25,10 @@ class UnjudgeableError(UsageError):
     """Raised in a worker when a trial shows nothing. Its verdict is `invalid`."""
 
 
+class UncoveredCallError(NotImplementedError):
+    """A kernel's reference is not meant for this call. The message says why, as a clause about the kernel."""
+
+
 class OwnTrouble(BaseException):
     """A failure of kbisect's own work in a worker. It gets past the workload's `except Exception`, and is no verdict.
 

@@ -172,7 +172,7 @@ def test_an_entry_of_the_table_gets_its_arguments_by_name_and_refuses_others(dty
     assert against(liger, 1.0)[1].status == "pass" and against(liger, 1.0)[0] == "reference"
     assert against(lambda *given: liger(*given, wrong=0.25))[1].status == "wrong_result"
     held, verdict, _ = against(liger, 0.0, "llama", True, "something new")
-    assert (held, "does not cover the argument novelty" in verdict.detail) == ("properties", True)
+    assert (held, verdict.detail) == ("properties", "its reference does not cover the argument novelty")
 
 
 def test_a_reference_for_a_kernel_of_the_same_name_and_other_arguments_judges_nothing():
@@ -216,6 +216,17 @@ def test_the_recurrence_is_attention_with_a_decaying_mask_and_keeps_sequences_ap
     torch.testing.assert_close(fla.linear_attention(q, k, v, g)[0], expected, atol=1e-3, rtol=1e-3)
     packed = fla.linear_attention(q, k, v, g, cu_seqlens=torch.tensor([0, 100, 300]))[0]
     torch.testing.assert_close(packed[:, 100:], fla.linear_attention(*(each[:, 100:] for each in (q, k, v, g)))[0])
+
+
+def test_softmax_attention_forgets_by_its_gate_and_its_window_and_keeps_sequences_apart():
+    q, v, g = torch.zeros(1, 5, 1, 4), torch.eye(5)[None, :, None], torch.full((1, 5, 1), 0.5).log()
+
+    def last_weights(**options):
+        return fla.softmax_attention(q, q, v, None, **options)[0, -1, 0].tolist()
+
+    assert last_weights(g=g) == pytest.approx([each / 31 for each in (1, 2, 4, 8, 16)])
+    assert last_weights(window_size=2) == pytest.approx([0, 0, 0, 1 / 2, 1 / 2])
+    assert last_weights(g=g, cu_seqlens=torch.tensor([0, 3, 5])) == pytest.approx([0, 0, 0, 1 / 3, 2 / 3])
 
 
 def test_the_rotary_reference_leaves_left_padding_zero():

@@ -14,6 +14,7 @@ import torch
 
 from kbisect.changes.swaps import Function
 from kbisect.changes.wrappers import OWN_PACKAGES, home_of
+from kbisect.errors import UncoveredCallError
 from kbisect.execution.driver import Driver
 from kbisect.execution.instance import ModelInstance, autocast_of, seed_everything
 from kbisect.execution.lockstep import Lockstep
@@ -203,7 +204,7 @@ class Call:
         enter("reference")
         try:
             recording = self.expected(criteria)
-        except CollectiveError as error:
+        except (CollectiveError, UncoveredCallError) as error:
             return not_judged(str(error))
         except Exception as error:
             return not_judged(f"the original fails on a copy of its arguments: {verdict_of(chain_of(error)).detail}")

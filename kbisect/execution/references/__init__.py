@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from kbisect.changes.swaps import Function
-from kbisect.errors import OwnTrouble
+from kbisect.errors import OwnTrouble, UncoveredCallError
 from kbisect.execution.references import fla, liger
 from kbisect.oracle.leaves import at_least_float32, map_tensors, named_tensors, narrowest
 
@@ -60,7 +60,7 @@ class TableReference:
         for name in given.keys() - named.keys():
             default = parameters[name].default if name in parameters else None
             if isinstance(given[name], torch.Tensor) or given[name] != default:
-                raise NotImplementedError(f"its reference does not cover the argument {name}")
+                raise UncoveredCallError(f"its reference does not cover the argument {name}")
         if lacking := [name for name, each in named.items() if each.default is each.empty and name not in given]:
-            raise NotImplementedError(f"its reference is for a kernel that has the argument {lacking[0]}")
+            raise UncoveredCallError(f"its reference is for a kernel that has the argument {lacking[0]}")
         return {name: each for name, each in given.items() if name in named}

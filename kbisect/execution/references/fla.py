@@ -121,10 +121,32 @@ def normalised_attention(
     return (output / (scores + 1e-10) if normalize else output,)
 
 
-def softmax_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-    output = functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-    return output.transpose(1, 2)
+def softmax_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    g: Tensor | None = None,
+    window_size: int | None = None,
+    cu_seqlens: Tensor | None = None,
+    chunk_indices: Any = None,
+) -> Tensor:
+    """Causal attention within each sequence. `g` is the logarithm of each token's decay of all earlier ones."""
+
+    def attended(start: int, end: int) -> Tensor:
+        bias = None
+        if g is not None or window_size is not None:
+            places = torch.arange(end - start, device=q.device)
+            age = places[:, None] - places
+            decay = q.new_zeros(len(places)) if g is None else g[:, start:end].mT.cumsum(-1)
+            is_seen = (age >= 0) & (age < (window_size or len(places)))
+            bias = (decay[..., None] - decay[..., None, :]).where(is_seen, -torch.inf)
+        query, key, value = (each[:, start:end].transpose(1, 2) for each in (q, k, v))
+        return functional.scaled_dot_product_attention(
+            query, key, value, bias, is_causal=bias is None, scale=scale, enable_gqa=True
+        ).transpose(1, 2)
+
+    return torch.cat([attended(*span) for span in _spans(cu_seqlens, q.shape[1])], 1)
 
 
 def gated_recurrence(
