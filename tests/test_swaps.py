@@ -260,3 +260,52 @@ def test_the_watch_breaks_no_graph_of_a_model_that_sets_attributes(project):
     )
     result = project.json("run", "--repeat=1", "--shrink=0", "--", "python", "run.py")
     assert [(each["changes"], each["status"]) for each in result["findings"]] == [(["fast@own"], "wrong_result")]
+
+
+@pytest.mark.slow
+def test_a_trial_and_a_monitored_job_compile_the_graphs_that_the_script_compiles_alone(project):
+    project.write(
+        "run.py",
+        """
+        import torch, torch._dynamo
+        from torch import nn
+
+        class Mixin:
+            def __new__(kind, *args): return super().__new__(kind)
+
+        class Scale(nn.Module, Mixin):
+            def __init__(self, factor):
+                super().__init__()
+                self.factor = factor
+            def forward(self, x): return self.factor * x
+
+        class Net(nn.Sequential):
+            def forward(self, x, then): return then(self[0](x)).sum()
+
+        layers = nn.Sequential(nn.Tanh(), nn.ReLU())
+        idioms = {
+            "slice": lambda x: layers[:1](x),
+            "keywords": lambda x: nn.Softmax(dim=-1)(x),
+            "mixin": lambda x: Scale(2)(x),
+            "compile": lambda x: torch.compile(torch.sin)(x),
+            "grad": lambda x: torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0],
+        }
+        model, sizes = Net(nn.Linear(4, 4)), {}
+        for name, idiom in idioms.items():
+            torch.compiler.reset()
+            graphs = sizes[name] = []
+            torch.compile(model, backend=lambda graph, _: graphs.append(len(graph.graph.nodes)) or graph)(
+                torch.ones(2, 4), idiom
+            )
+        print("graphs:", sizes)
+        """,
+    )
+
+    def graphs_in(done):
+        return [line for line in done.stdout.splitlines() if line.startswith("graphs:")]
+
+    [alone] = graphs_in(project.run_alone("run.py"))
+    result = project.json("run", "--repeat=1", "--no-shadow", "--", "python", "run.py")
+    assert result["outcome"] == "no_failure"
+    first_run, warm_trial = (graphs_in(project.run("show", "--trial", number)) for number in (1, 2))
+    assert first_run == warm_trial == graphs_in(project.run("monitor", "--", "python", "run.py")) == [alone]

@@ -130,9 +130,11 @@ class ModuleRegistry:
 
         @untraced
         def new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-            # A mixin that comes after nn.Module may have a `__new__`, and only `object`'s takes no arguments.
-            following = super(nn.Module, kind).__new__  # type: ignore[misc]
-            module = following(kind) if following is object.__new__ else following(kind, *args, **kwargs)
+            # Dynamo traces this where compiled code builds a module, as a slice of a ModuleList does.
+            if _has_later_new(kind):
+                module = super(nn.Module, kind).__new__(kind, *args, **kwargs)  # type: ignore[misc]
+            else:
+                module = object.__new__(kind)
             if isinstance(module, nn.Module) and not torch.compiler.is_compiling() and not self._is_paused:
                 record = self.of(module)
                 if kind not in self._classes:
@@ -169,6 +171,12 @@ class ModuleRegistry:
         patch(nn.Module, "__setattr__", assigned)
         patch(copy, "_reconstruct", untraced(copied))
         register_module_module_registration_hook(registered)
+
+
+@internals.constant_to_dynamo
+def _has_later_new(kind: type) -> bool:
+    """Returns whether a mixin that comes after nn.Module has a `__new__`. Dynamo would get this comparison wrong."""
+    return super(nn.Module, kind).__new__ is not object.__new__  # type: ignore[misc]
 
 
 def _holds_weights(arguments: list[Any]) -> bool:

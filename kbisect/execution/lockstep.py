@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from kbisect.changes.module_registry import has_weights, own_class
 from kbisect.execution.trouble import own_work
 from kbisect.instrument import internals
-from kbisect.instrument.internals import uncompiled, uncompiled_name, untraced, without_dispatch_modes
+from kbisect.instrument.internals import patch_traced, uncompiled, uncompiled_name, untraced, without_dispatch_modes
 from kbisect.instrument.patches import patch
 from kbisect.model import quirks
 from kbisect.model.places import DEMOS, PACKAGE, torch_folder
@@ -178,9 +178,9 @@ class Lockstep:
             return self.outermost(module, args, kwargs)
 
         with ExitStack() as stack:
-            stack.enter_context(patch(torch.autograd, "backward", untraced(on_backward)))
+            stack.enter_context(patch_traced(torch.autograd, "backward", untraced(on_backward)))
             stack.enter_context(patch(torch.optim.Optimizer, "add_param_group", untraced(on_group)))
-            stack.enter_context(patch(torch.autograd, "grad", untraced(on_grad, with_callees=False)))
+            stack.enter_context(patch_traced(torch.autograd, "grad", untraced(on_grad, with_callees=False)))
             stack.enter_context(patch(torch.autocast, "__enter__", untraced(on_autocast)))
             stack.enter_context(register_optimizer_step_pre_hook(untraced(before_step)))
             stack.enter_context(register_optimizer_step_post_hook(untraced(after_step)))

@@ -11,10 +11,10 @@ import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar
 
-from .patches import after_import, wrap
+from .patches import after_import, patch, wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -65,6 +65,8 @@ _BY_FEATURE = {
         "set_stance": "_dynamo.eval_frame:_set_stance",
         "Stance": "_dynamo.eval_frame:DynamoStance",
         "counters": "_dynamo.utils:counters",
+        "tracing_rules": "_dynamo.trace_rules:get_torch_obj_rule_map",
+        "tracing_handlers": "_dynamo.variables.torch:TorchInGraphFunctionVariable._get_handlers",
         "compile_starts": "_dynamo:callback_handler.run_start_callbacks",
         "compile_ends": "_dynamo:callback_handler.run_end_callbacks",
         "dynamo_warns": "_dynamo.convert_frame:log.warning",
@@ -183,6 +185,20 @@ def constant_to_dynamo(function: F) -> F:
     """Has Dynamo call this function while it traces, and keep it out of the graph."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def patch_traced(owner: Any, name: str, replacement: Callable[..., Any]) -> ExitStack:
+    """Patches one of torch's functions so that Dynamo traces a call of it as it would have traced the original's.
+
+    Dynamo knows those functions by identity, in tables that it builds once. A table built later finds the replacement.
+    """
+    undo, original = ExitStack(), getattr(owner, name)
+    for kind in ("tracing_rules", "tracing_handlers") if "torch._dynamo" in sys.modules else ():
+        if _is_there(kind) and original in (table := _find(kind)()):
+            table[replacement] = table[original]
+            undo.callback(table.pop, replacement)
+    undo.enter_context(patch(owner, name, replacement))
+    return undo
 
 
 def run_eagerly() -> None:

@@ -17,7 +17,7 @@ from kbisect.execution.caught import StepLog, StepReplay
 from kbisect.execution.lockstep import Lockstep
 from kbisect.execution.vitals import Vitals
 from kbisect.instrument import internals
-from kbisect.instrument.internals import uncompiled, untraced
+from kbisect.instrument.internals import patch_traced, uncompiled, untraced
 from kbisect.instrument.patches import patch, wrap
 from kbisect.model.places import torch_folder
 from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
@@ -62,7 +62,7 @@ class ScriptSteps(Lockstep):
             is_torchs_own = str(sys._getframe(1).f_globals.get("__name__")).startswith("torch.")
             return compiled if isinstance(model, torch.nn.Module | type) or is_torchs_own else self._as_a_step(compiled)
 
-        patch(torch, "compile", compile_as_a_step)
+        patch_traced(torch, "compile", compile_as_a_step)
         if self.replay or self.log:
             wrap(torch.amp.GradScaler, "scale", untraced(lambda usual, scaler, loss: self._scale(usual, scaler, loss)))
 
