@@ -134,7 +134,7 @@ class ModuleRegistry:
             if _has_later_new(kind):
                 module = super(nn.Module, kind).__new__(kind, *args, **kwargs)  # type: ignore[misc]
             else:
-                module = object.__new__(kind)
+                module = object.__new__(kind)  # unlike a mixin's, it refuses the constructor's arguments
             if isinstance(module, nn.Module) and not torch.compiler.is_compiling() and not self._is_paused:
                 record = self.of(module)
                 if kind not in self._classes:
