@@ -1,7 +1,6 @@
 """The prompt at the failing call, the source behind a finding, and a project's defaults."""
 
 import pytest
-from support import wait_until
 from test_terminal import Terminal
 
 from kbisect.errors import UsageError
@@ -46,29 +45,29 @@ def test_from_a_broken_script_to_fixed_by_keyboard(project):
     editor.chmod(0o755)
     terminal = Terminal(project, "tui", EDITOR=str(editor))
 
-    def answer(keys, words):
+    def answer(keys, *texts):
         terminal.seen = ""
         terminal.type(keys)
-        terminal.expect(words)
+        terminal.expect(*texts)
 
+    back_in_the_app = ("\x1b[?1049h", "Its backward pass")  # the alternate screen, and what is drawn on it
     terminal.expect("your script")
     answer("c", "The command")
     answer("python train.py\r", "\x1b]2;kbisect: train-1, found")
     assert "\a" in terminal.read()
     answer("C", "Its backward pass, train.py:11")
     answer("I", "(Pdb)")
-    answer("n\r", "s = x.sigmoid()")
+    # Each key waits for its prompt, because a terminal drops a Ctrl+D that comes before readline is reading.
+    answer("n\r", "s = x.sigmoid()", "(Pdb)")
     answer("q\r", ">>> ")
-    answer("list(x.shape), list(actual_gradients)\r", "([1, 1], ['x'])")
-    answer("check(lambda self, x: x * x.tanh())\r", "Wrong result")
-    answer("check(lambda self, x: x * x.sigmoid())\r", "Right on this call")
-    answer("\x04", "Its backward pass")
-    answer("\x04", "float32 [4, 8]")  # ctrl+d, in the app
-    terminal.expect(">>> ")
-    answer("\x04", "Its backward pass")
-    terminal.type("o")
-    wait_until(lambda: terminal.read() and "(1 - s)" in (project.folder / "train.py").read_text())
-    terminal.expect("Its backward pass")
+    answer("list(x.shape), list(actual_gradients)\r", "([1, 1], ['x'])", ">>> ")
+    answer("check(lambda self, x: x * x.tanh())\r", "Wrong result", ">>> ")
+    answer("check(lambda self, x: x * x.sigmoid())\r", "Right on this call", ">>> ")
+    answer("\x04", *back_in_the_app)
+    answer("\x04", "float32 [4, 8]", ">>> ")  # ctrl+d, in the app
+    answer("\x04", *back_in_the_app)
+    answer("o", *back_in_the_app)
+    assert "(1 - s)" in (project.folder / "train.py").read_text()
     assert (project.folder / "opened").read_text().split() == ["+11", str(project.folder / "train.py")]
     answer("R", "1 fixed")
     terminal.type("q")

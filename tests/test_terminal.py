@@ -37,8 +37,9 @@ class Terminal:
                 self.seen += data.decode(errors="replace")
         return self.seen
 
-    def expect(self, words):
-        wait_until(lambda: words in self.read())
+    def expect(self, *texts):
+        """Waits until the terminal has shown these texts, in this order."""
+        wait_until(lambda: re.search(".*".join(map(re.escape, texts)), self.read(), re.DOTALL))
 
     def type(self, keys):
         os.write(self.master, keys.encode())
