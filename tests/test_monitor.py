@@ -198,6 +198,106 @@ def test_the_watch_leaves_a_scripts_own_state_alone(project):
     assert [(each["id"], each["status"]) for each in result["monitored"]["kernels"]] == [("Fast@0", "pass")]
 
 
+CHECKPOINTED = """
+    import sys, torch
+    from functools import partial
+    from torch import nn
+    from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, slope):
+            context.save_for_backward(x)
+            context.slope = slope
+            return x * x
+        @staticmethod
+        def backward(context, gradient): return context.slope * context.saved_tensors[0] * gradient, None
+
+    def reentrant(layer, x): return checkpoint(layer, x, use_reentrant=True)
+    def hooked(layer, x, **options): return checkpoint(layer, x, use_reentrant=False, **options)
+    def nested(layer, x): return reentrant(partial(hooked, layer), x)
+    def selective(layer, x):
+        kept = [torch.ops.aten.clone.default, torch.ops.aten.mul.Tensor]
+        return hooked(layer, x, context_fn=partial(create_selective_checkpoint_contexts, kept))
+
+    class Block(nn.Sequential):
+        def __init__(self, way, kind, slope):
+            super().__init__(nn.Linear(4, 4), nn.Dropout())
+            self.way, self.kernel, self.slope = way, type(f"{kind}_{way.__name__}", (Square,), {}), slope
+        def layer(self, x): return self.kernel.apply(super().forward(x.tanh()), self.slope)
+        def forward(self, x): return x + self.way(self.layer, x)
+
+    torch.manual_seed(0)
+    ways, kinds, device = (reentrant, nested, selective, hooked), {"right": 2, "wrong": 3}, sys.argv[1]
+    model = nn.Sequential(*(Block(way, *kind) for way in ways for kind in kinds.items())).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for last in (False, False, True):
+        loss = model(x := torch.randn(8, 4, device=device, requires_grad=True)).mean()
+        if last:
+            torch.save(model.state_dict(), "weights.pt")
+            x.register_hook(lambda _: 1 / 0)
+        loss.backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_gradients_are_checked_under_each_kind_of_checkpoint_and_the_job_is_unchanged(project, device):
+    project.write("job.py", CHECKPOINTED)
+    subprocess.run([sys.executable, "job.py", device], cwd=project.folder, check=False)
+    alone = torch.load(project.folder / "weights.pt")
+    (project.folder / "weights.pt").unlink()
+    result = project.json("monitor", "--", "python", "job.py", device)
+    worst_last = reversed(result["monitored"]["kernels"])
+    assert {each["id"].partition("@")[0]: each["status"] for each in worst_last} == {
+        f"{kind}_{way}": status
+        for kind, status in (("right", "pass"), ("wrong", "wrong_gradient"))
+        for way in ("reentrant", "nested", "selective", "hooked")
+    }
+    torch.testing.assert_close(torch.load(project.folder / "weights.pt"), alone, rtol=0, atol=0)
+    wrong, raised = result["alarms"]
+    assert (wrong["step"], wrong["kind"]) == (0, "kernel")
+    assert (raised["step"], raised["kind"], raised["site"]) == (2, "exception", None)
+
+
+@pytest.mark.slow
+def test_a_check_leaves_the_compiled_functions_of_a_kernel_compiled(project):
+    project.write(
+        "job.py",
+        """
+        import torch
+        from torch import nn
+
+        def backend(graph, _): return lambda *args: [each + 1 for each in graph(*args)]
+
+        @torch.compile(backend=backend, fullgraph=True)
+        def sine(x): return torch.func.grad(lambda x: -x.cos().sum())(x)
+
+        class Sine(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x):
+                context.save_for_backward(x)
+                return sine(x)
+            backward = staticmethod(lambda context, gradient: 2 * gradient * context.saved_tensors[0].cos())
+
+        @torch.compiler.disable
+        def kernel(x): return Sine.apply(x)
+
+        class Net(nn.Linear):
+            def forward(self, x): return (kernel(x := super().forward(x)) - x.sin()).mean()
+
+        model = torch.compile(Net(4, 4), backend="eager")
+        for _ in range(3):
+            (loss := model(torch.randn(8, 4))).backward()
+            assert abs(loss - 1) < 1e-5  # only the compiled code adds 1
+        """,
+    )
+    result = project.json("monitor", "--", "python", "job.py")
+    assert [(each["step"], each["kind"]) for each in result["alarms"]] == [(0, "kernel")], result["stderr"]
+    assert result["monitored"]["steps"] == 3
+    assert result["monitored"]["remarks"][0].startswith("Compiled code is not checked")
+
+
 @pytest.mark.slow
 def test_each_rank_catches_the_step_of_one_ranks_alarm(project):
     text = (ROOT / "tests/cases/sharded.py").read_text()

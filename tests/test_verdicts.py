@@ -159,6 +159,27 @@ def test_of_two_dropouts_with_their_own_masks_the_wrong_one_is_found(project, co
     assert "the share of elements that are dropped is 0." in result["findings"][0]["detail"]
 
 
+def test_under_a_selective_checkpoint_only_the_wrong_kernel_is_blamed(project):
+    result = hunt(
+        project,
+        """
+        from functools import partial
+        from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+        keeping = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mul.Tensor])
+        class Twice(nn.Module):
+            def forward(self, x): return x * 2
+        class Net(nn.Sequential):
+            def forward(self, x): return checkpoint(super().forward, x, use_reentrant=False, context_fn=keeping)
+        def right(module, x): return 2 * x
+        def wrong(module, x): return 1.1 * x.tanh()
+        hunt = kbisect.Hunt(lambda: Net(nn.Linear(8, 8), Twice(), nn.Dropout(), nn.Linear(8, 8), nn.Tanh()),
+                            lambda: torch.randn(4, 8), [kbisect.Replace(Twice, right), kbisect.Replace(nn.Tanh, wrong)],
+                            train=True, backward=True)
+        """,
+    )
+    assert culprits(result) == [["wrong@4"]]
+
+
 def test_a_write_that_nothing_reads_is_right_and_one_to_a_shared_gradient_is_not(project):
     result = hunt(
         project,

@@ -4,7 +4,7 @@ import inspect
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from kbisect.execution.trouble import may_fail, users_failure
 from kbisect.execution.unsharded import is_a_rank, on_own_shards
 from kbisect.instrument import internals
 from kbisect.instrument.errors import chain_of
-from kbisect.instrument.patches import patch, wrap
+from kbisect.instrument.patches import patch
 from kbisect.instrument.ranks import refusing_collectives
 from kbisect.model.declaration import Hunt
 from kbisect.model.failures import verdict_of
@@ -54,7 +54,6 @@ from kbisect.oracle.tape import Recording
 from kbisect.oracle.tolerance import Criteria, is_rounding, roundoff
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
-_PLAIN_SAVING = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
 _MOST_ELEMENTS = 1 << 20  # past this, the arithmetic costs more than the oracle's bookkeeping
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
@@ -343,8 +342,6 @@ class Call:
             for module in modules:
                 stack.enter_context(left_as_it_was(module))
             stack.enter_context(torch.autocast(instance.device_type, enabled=False))
-            if self.backward:
-                stack.enter_context(_saving_plainly())
             yield instance
 
     def _subject(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _CallInstance:
@@ -474,26 +471,17 @@ def _run_plainly(call: Call, function: Callable[..., Any]) -> tuple[Any, list[to
     return output, [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)] + buffers
 
 
-def outside_checkpoints() -> AbstractContextManager[None]:
-    """Keeps what autograd saves within from a checkpoint round the caller, which would expect it to be saved again."""
-    return _saving_plainly() if internals.saving_hooks(True) else nullcontext()
+def outside_checkpoints() -> ExitStack:
+    """Hides what runs within from a checkpoint round the caller, which would expect it all to be repeated.
 
-
-@contextmanager
-def _saving_plainly() -> Iterator[None]:
-    with _PLAIN_SAVING, wrap(torch.autograd.graph, "disable_saved_tensors_hooks", _without_own_hooks):
-        yield
-
-
-@contextmanager
-def _without_own_hooks(disable: Callable[[str], Any], message: str) -> Iterator[None]:
-    """Takes kbisect's hooks off while `torch.func` runs, since that refuses to run under any."""
-    with ExitStack() as stack:
-        while (hooks := internals.saving_hooks(True)) and hooks[0] is _PLAIN_SAVING.pack_hook:
-            _PLAIN_SAVING.__exit__()
-            stack.callback(_PLAIN_SAVING.__enter__)
-        with disable(message):
-            yield
+    A checkpoint counts what autograd saves, and a selective one counts the ops too.
+    """
+    undo = ExitStack()
+    undo.enter_context(internals.without_dispatch_modes())
+    while pair := internals.saving_hooks(True):
+        (hooks := torch.autograd.graph.saved_tensors_hooks(*pair)).__exit__()
+        undo.callback(hooks.__enter__)
+    return undo
 
 
 def _copied(argument: Any) -> Any:
@@ -537,7 +525,7 @@ class RandomSwaps:
             self._calls[likeness] += 1
             # The test takes eighty runs, so it is repeated ever more seldom.
             if self._draws_otherwise.get(likeness, True) and self._calls[likeness].bit_count() == 1:
-                with patch(self, "_is_judging", True), lockstep.paused(), lockstep.aside():
+                with patch(self, "_is_judging", True), lockstep.paused(), lockstep.aside(), outside_checkpoints():
                     call = Call.met(original, replacement, args, kwargs, self.has_backward)
                     self._draws_otherwise[likeness] = self._judge(change_id, call, lockstep.head)
             # With the original's result, the rest of the run can still be held against the reference.

@@ -1,4 +1,4 @@
-"""Calls that wait for the run's own backward pass, which shows how their incoming gradients lie in memory."""
+"""Calls that are judged after the run's own backward pass, which shows how their incoming gradients lie in memory."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,6 +23,14 @@ class PendingCalls:
     def is_due(self) -> bool:
         """Whether a backward pass has come and gone since the first of them was made."""
         return self._has_gradient and internals.backward_task() < 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._waiting
+
+    @property
+    def is_full(self) -> bool:
+        return self._room <= 0
 
     def has_room_for(self, call: Call) -> bool:
         return _size(call) <= self._room

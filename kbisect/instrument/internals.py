@@ -42,6 +42,7 @@ _BY_FEATURE = {
         "dispatch_keys_after": "_C:_dispatch_keyset_full_after",
         "backward_task": "_C:_current_graph_task_id",
         "saving_hooks": "_C:_autograd._top_saved_tensors_default_hooks",
+        "EnoughRecomputed": "utils.checkpoint:_StopRecomputationError",
         "backward_node": "_C:_current_autograd_node",
         "next_node_number": "_C:_autograd._get_sequence_nr",
         "is_transforming": "_C:_are_functorch_transforms_active",
@@ -203,7 +204,19 @@ def patch_traced(owner: Any, name: str, replacement: Callable[..., Any]) -> Exit
 
 def run_eagerly() -> None:
     """Turns torch.compile off in this process."""
-    after_import("torch._dynamo", lambda _: __getattr__("set_stance")(__getattr__("Stance")("force_eager")))
+    after_import("torch._dynamo", lambda _: eagerly())
+
+
+def eagerly() -> ExitStack:
+    """Turns torch.compile off until the result is closed, and leaves what Dynamo has compiled as it is."""
+    undo, own = ExitStack(), sys.modules[__name__]
+    if "torch._dynamo" in sys.modules:
+        undo.callback(own.set_stance, own.set_stance(own.Stance("force_eager")))
+    return undo
+
+
+def has_compiled() -> bool:
+    return "torch._dynamo" in sys.modules and bool(sys.modules[__name__].counters["stats"]["unique_graphs"])
 
 
 def without_dispatch_modes() -> AbstractContextManager[Any]:

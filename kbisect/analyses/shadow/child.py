@@ -14,7 +14,7 @@ import torch
 
 from kbisect.changes.swaps import Function
 from kbisect.changes.wrappers import place_of
-from kbisect.execution.calls import Call, not_judged, screen
+from kbisect.execution.calls import Call, not_judged, outside_checkpoints, screen
 from kbisect.execution.checks import odd_layout
 from kbisect.execution.lockstep import Scope
 from kbisect.execution.pending import PendingCalls, copy_of
@@ -97,7 +97,7 @@ class Shadow:
 
     @contextmanager
     def _judging(self) -> Iterator[None]:
-        with patch(self, "_is_judging", True), self._aside():
+        with patch(self, "_is_judging", True), self._aside(), outside_checkpoints():
             yield
 
     def _meet(self, change_id: str, call: Call) -> Call | None:

@@ -216,7 +216,7 @@ class HuntTrial:
         is_followed = job.keeps_step and worker.reference.exists()
         verdict = finish(*(self._follow_test if is_followed else self._try_test)(changes))
         is_passing_baseline = not job.on and verdict.status == Status.PASS
-        if hunt.compiles and is_passing_baseline and not internals.counters["stats"]["unique_graphs"]:
+        if hunt.compiles and is_passing_baseline and not internals.has_compiled():
             reporter.send(Note("Dynamo made no graph of the test, so nothing that Inductor does is being tried."))
         if verdict.values and job.sizes:
             verdict = spread.not_finite(verdict) or Verdict(Status.INVALID, "there is no baseline at these sizes")

@@ -23,7 +23,7 @@ from kbisect.execution.calls import Call, not_judged
 from kbisect.execution.checks import KernelChecks
 from kbisect.execution.kernels import AutogradFunction, CustomOp, Kernel
 from kbisect.execution.lockstep import Scope
-from kbisect.execution.pending import copy_of
+from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.references import TableReference, reference_table
 from kbisect.execution.unsharded import on_own_shards
 from kbisect.instrument import internals
@@ -54,14 +54,17 @@ class Budget:
     def may_claim(self, likeness: object) -> bool:
         """Tells quickly whether a call has any chance of being checked. Most have none."""
         has_time = self._spent[False] <= limits.SAMPLED_CALLS_SHARE * (self._clock() - self._began)
-        return has_time or hash(likeness) not in self._seen
+        return has_time or self.is_new(likeness)
+
+    def is_new(self, likeness: object) -> bool:
+        return hash(likeness) not in self._seen
 
     def claim(self, site: str, likeness: object) -> bool | None:
         """Returns None if this call is not to be checked, and otherwise whether it is of a new kind."""
-        elapsed, key = self._clock() - self._began, hash(likeness)
-        if key not in self._seen and len(self._seen) < _MOST_LIKENESSES:
+        elapsed = self._clock() - self._began
+        if self.is_new(likeness) and len(self._seen) < _MOST_LIKENESSES:
             if self._spent[True] <= limits.FIRST_CHECKS_SECONDS + limits.NEW_CALLS_SHARE * elapsed:
-                self._seen.add(key)
+                self._seen.add(hash(likeness))
                 return True
             self.has_run_out = True
         self._checks[site] += 0
@@ -92,7 +95,8 @@ def is_capturing() -> bool:
 class _Generators:
     """The states of all the generators that a call might draw from."""
 
-    def __init__(self, devices: set[torch.device]) -> None:
+    def __init__(self, call: Call) -> None:
+        devices = {each.device for each in call.tensors.values() if each.is_cuda}
         self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
         self._cards = {each: torch.cuda.get_rng_state(each) for each in devices}
 
@@ -133,6 +137,7 @@ class LiveChecks:
         self._criteria = replace(criteria, slack=limits.SITE_SLACK)
         self._registry, self._aside, self._mark, self._tell, self._is_exempt = registry, aside, mark, tell, is_exempt
         self._is_judging, self._depth = False, 0
+        self._pending: PendingCalls | None = None  # there only during the job's backward pass
 
     def install(self) -> None:
         apply = vars(torch.autograd.Function)["apply"].__func__
@@ -154,7 +159,7 @@ class LiveChecks:
 
     def interpose(self, change_id: str, original: Function, replacement: Function) -> Function:
         def site(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._is_own_thread():
+            if torch.compiler.is_compiling() or not self._is_in_step():
                 return replacement(*args, **kwargs)
             if self._is_judging:
                 return original(*args, **kwargs)
@@ -162,14 +167,29 @@ class LiveChecks:
 
         return untraced(site, with_callees=False)
 
+    @contextmanager
+    def backward_pass(self) -> Iterator[None]:
+        """Checks, once the job's backward pass has ended, the calls that checkpoints repeated in it.
+
+        Under a reentrant checkpoint, no other call has gradients. A check in the midst of the pass could lose a
+        gradient that another thread accumulates.
+        """
+        with patch(self, "_pending", pending := PendingCalls()):
+            yield
+        with self._guarded():
+            pending.flush()
+
     @untraced
     def _is_watched(self, home: str) -> bool:
         """Tells whether a kernel with no original is to be checked. One inside another is covered by that."""
-        return self._is_own_thread() and not (self._is_judging or self._depth or home.partition(".")[0] in _STOCK)
+        return self._is_in_step() and not (self._is_judging or self._depth or home.partition(".")[0] in _STOCK)
 
     @untraced
-    def _is_own_thread(self) -> bool:
-        return self.thread == threading.get_ident()
+    def _is_in_step(self) -> bool:
+        """Tells whether the running code is the job's step. A GPU's backward pass has a thread of its own."""
+        if self.thread is None or self._pending is None:
+            return self.thread == threading.get_ident()
+        return bool(internals.backward_task() >= 0)
 
     @partial(untraced, with_callees=False)
     def _run(self, name: str, kernel: Function, against: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -178,6 +198,9 @@ class LiveChecks:
         self._depth += 1
         try:
             output = kernel(*args, **kwargs)
+        except internals.EnoughRecomputed:  # this is how a checkpoint ends its second forward pass, and no failure
+            self._mark(outer)
+            raise
         finally:
             self._depth -= 1
         if check:
@@ -194,13 +217,15 @@ class LiveChecks:
         likeness = (kernel_name(name), torch.is_grad_enabled(), *kinds)
         if not self.budget.may_claim(likeness) or self._is_exempt(name):
             return None
-        # A checkpoint's second forward pass and a CUDA graph's capture must run the same ops as they would alone.
-        if internals.backward_task() >= 0 or internals.is_transforming() or is_capturing():
+        # A CUDA graph's capture must run the same ops as it would alone.
+        if internals.is_transforming() or is_capturing():
+            return None
+        if internals.backward_task() >= 0 and not self._can_wait(likeness):
             return None
         if (is_new := self.budget.claim(name, likeness)) is None:
             return None
         with self._guarded(), self.budget.spending(is_new):
-            original, devices = against(), {each.device for each in tensors if each.is_cuda}
+            original = against()
             site = name if "@" in name else f"{name}@{self._registry.site_of(sys._getframe())}"
             if any(inspect.isroutine(each) or isinstance(each, partial) for each in given):
                 self._tell(site, not_judged("it is given a function, which may reach the job's real weights"))
@@ -211,21 +236,38 @@ class LiveChecks:
             except (CollectiveError, torch.OutOfMemoryError) as error:
                 self._tell(site, not_judged(str(error)))
                 return None
-            return partial(self._check, site, replace(call, generators=[]), is_new, devices, _Generators(devices))
+            return partial(self._after_call, site, replace(call, generators=[]), is_new, _Generators(call))
         return None
 
+    def _can_wait(self, likeness: object) -> bool:
+        """Tells whether a call within a backward pass is one to copy, and to check after that pass."""
+        if self._pending is None or not torch.is_grad_enabled():
+            return False
+        # The budget learns what a check costs only once it has run, so just one call is sampled at a time.
+        return self._pending.is_empty or (self.budget.is_new(likeness) and not self._pending.is_full)
+
     @untraced
-    def _check(self, site: str, call: Call, is_new: bool, devices: set[torch.device], before: "_Generators") -> None:
+    def _after_call(self, site: str, call: Call, is_new: bool, before: _Generators) -> None:
         with self._guarded(), self.budget.spending(is_new):
             # Setting a generator would also rewind whatever another thread, such as a data loader's, draws meanwhile.
-            if (now := _Generators(devices)).states != before.states:
+            if (now := _Generators(call)).states != before.states:
                 self._tell(site, not_judged("random numbers were drawn while it ran"))
-                return
-            with patch(self, "_is_judging", True), self._aside(), torch.autograd.set_multithreading_enabled(False):
-                verdict = self._judge(call)
-            if threading.active_count() == 1:
-                now.restore()
-            self._tell(site, verdict)
+            elif self._pending is None:
+                self._check(site, call, now)
+            else:
+                self._pending.add(call, None, partial(self._after_backward_pass, site, is_new))
+
+    def _after_backward_pass(self, site: str, is_new: bool, call: Call) -> None:
+        if not self._is_exempt(site):  # an earlier call of that pass may have been wrong
+            with self.budget.spending(is_new):
+                self._check(site, call, _Generators(call))
+
+    def _check(self, site: str, call: Call, generators: _Generators) -> None:
+        with patch(self, "_is_judging", True), self._aside(), torch.autograd.set_multithreading_enabled(False):
+            verdict = self._judge(call)
+        if threading.active_count() == 1:
+            generators.restore()
+        self._tell(site, verdict)
 
     def _function(self, kind: type) -> Kernel:
         kernel = AutogradFunction(kind)

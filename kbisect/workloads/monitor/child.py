@@ -24,11 +24,12 @@ from kbisect import wire
 from kbisect.changes.module_registry import has_weights
 from kbisect.changes.swap_watch import SwapWatch
 from kbisect.changes.swaps import Switchboard
+from kbisect.execution.calls import outside_checkpoints
 from kbisect.execution.caught import StepLog, as_bytes, save, size_of
 from kbisect.execution.vitals import Reading, Vitals, norms_of
 from kbisect.instrument import internals
 from kbisect.instrument.errors import chain_of
-from kbisect.instrument.internals import uncompiled, untraced, without_dispatch_modes
+from kbisect.instrument.internals import uncompiled, untraced
 from kbisect.instrument.patches import patch, wrap
 from kbisect.instrument.ranks import Rank
 from kbisect.model import quirks
@@ -73,8 +74,7 @@ class _JobSteps(ScriptSteps):
             return called(*args, **kwargs)
 
     def _backward(self, backward: Any, roots: Any, args: Any, kwargs: Any) -> None:
-        self.monitor.before_backward(roots)
-        with patch(self, "_is_paused", True):
+        with self.monitor.backward_pass(roots), patch(self, "_is_paused", True):
             backward(roots, *args, **kwargs)
         self.counts["backwards"] += 1
         if self.has_stepped_within or not self.optimizers:
@@ -154,17 +154,18 @@ class Monitor:
             self._is_in_step = True
             self._log.note_call(called, args, kwargs)
             self._mark("")
-            if uncompiled(called) is not called or not isinstance(called, torch.nn.Module):
-                self._remark("Kernels inside compiled code are not checked call by call.")
             if torch.is_grad_enabled() or not self._steps.trains:
                 self._keep_batch()
 
-    def before_backward(self, roots: Any) -> None:
+    @contextmanager
+    def backward_pass(self, roots: Any) -> Iterator[None]:
         with self._guarded():
             if self._is_on and not is_capturing():
                 self._is_in_step = True
                 self._vitals.note_backward(roots)
                 self._write_batch()
+        with self._checks.backward_pass():
+            yield
 
     @untraced
     def end_step(self) -> None:
@@ -190,6 +191,8 @@ class Monitor:
                     self._news.add_point(curve, self._news.steps, value)
             self._news.steps += 1
             self._log.clear()
+            if internals.has_compiled():
+                self._remark("Compiled code is not checked: no kernel inside it, and only eagerly one that calls it.")
             if self._checks.budget.has_run_out:
                 self._remark("There were more new shapes than could be checked in the time allowed.")
             if time.monotonic() >= self._next_news:
@@ -235,9 +238,10 @@ class Monitor:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """Lets the job go on unwatched, whatever goes wrong in kbisect's own work."""
+        """Hides kbisect's own work from the job's checkpoints, and lets the job go on unwatched if that work fails."""
         try:
-            yield
+            with outside_checkpoints():
+                yield
         except Exception as error:
             if any(word in str(error) for word in quirks.DEVICE_WORDS) and not isinstance(
                 error, torch.OutOfMemoryError
@@ -255,7 +259,8 @@ class Monitor:
     @contextmanager
     def _aside(self) -> Iterator[None]:
         """Runs a check. A kernel may reach real weights by itself, so their gradients are put aside meanwhile."""
-        with self._steps.paused(), without_dispatch_modes(), ExitStack() as stack:
+        # Under a check's modes, Dynamo would give up on a function that the job has compiled, and never try it again.
+        with self._steps.paused(), internals.eagerly(), ExitStack() as stack:
             for weight in (each for model in self._steps.known_models for each in model.parameters()):
                 if weight.requires_grad and weight.is_leaf and not internals.is_flattened(weight):
                     stack.callback(setattr, weight, "grad", weight.grad)

@@ -31,7 +31,6 @@ from kbisect.execution.trouble import own_work
 from kbisect.execution.vitals import Vitals
 from kbisect.execution.workload import SwapWorkload
 from kbisect.instrument import internals
-from kbisect.instrument.internals import without_dispatch_modes
 from kbisect.instrument.patches import after_import, patch
 from kbisect.instrument.ranks import this_rank
 from kbisect.model import quirks
@@ -191,7 +190,7 @@ class Probe:
     @contextmanager
     def _aside(self) -> Iterator[None]:
         """Lets kbisect run the user's code in the midst of a step, without that counting as the script's doing."""
-        with self._guarded(), own_work(), self.steps.paused(), without_dispatch_modes(), outside_checkpoints():
+        with self._guarded(), own_work(), self.steps.paused(), outside_checkpoints():
             yield
 
     def _begin(self) -> None:
