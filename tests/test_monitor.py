@@ -261,6 +261,26 @@ def test_gradients_are_checked_under_each_kind_of_checkpoint_and_the_job_is_unch
 
 
 @pytest.mark.slow
+def test_a_kernel_whose_gradient_cannot_be_judged_is_not_called_right(project):
+    project.write(
+        "job.py",
+        """
+        import torch
+
+        class Round(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: x.round())
+            backward = staticmethod(lambda context, gradient: gradient)
+
+        class Net(torch.nn.Linear):
+            def forward(self, x): return Round.apply(super().forward(x)).sum()
+
+        Net(4, 4)(torch.randn(8, 4)).backward()
+        """,
+    )
+    assert "Round, checked on 1 call: NOT JUDGED" in project.run("monitor", "--", "python", "job.py").stdout
+
+
+@pytest.mark.slow
 def test_a_check_leaves_the_compiled_functions_of_a_kernel_compiled(project):
     project.write(
         "job.py",

@@ -73,6 +73,7 @@ class KernelChecks:
     sweeps: bool = True  # the configs of its autotuners are tried
     against: str = PROPERTIES
     why: str = _NO_REFERENCE  # it was held against no more than that
+    undecided: Check | None = None  # the last of the reference and the gradient that could not be judged
     configs: list[ConfigRow] = field(default_factory=list)
     cures: list[TorchOp] = field(default_factory=list)
     proof: "SlopeProof | None" = None  # of a gradient that differences alone show to be wrong
@@ -97,7 +98,7 @@ class KernelChecks:
             if verdict.status.is_wrong or verdict.cause == Cause.DEVICE_FAULT or is_fatal:
                 return verdict
             if verdict.status == Status.INVALID and check in (Check.REFERENCE, Check.GRADIENT):
-                self.why = verdict.detail
+                self.why, self.undecided = verdict.detail, check
         return Verdict(Status.PASS, self.why if self.against == PROPERTIES else "")
 
     def run(self, check: Check) -> Verdict:

@@ -30,7 +30,7 @@ from kbisect.instrument import internals
 from kbisect.instrument.internals import untraced
 from kbisect.instrument.patches import patch, wrap
 from kbisect.model.changes import kernel_name
-from kbisect.model.trial import SIDE_EFFECT, Status, Verdict
+from kbisect.model.trial import SIDE_EFFECT, Check, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.guards import CollectiveError
 from kbisect.oracle.layouts import is_strided
@@ -282,7 +282,9 @@ class LiveChecks:
 
     def _judge(self, call: Call) -> Verdict:
         if isinstance(call.replacement, Kernel):
-            verdict = KernelChecks(call, self._criteria, sweeps=False).run_all()
+            verdict = (checks := KernelChecks(call, self._criteria, sweeps=False)).run_all()
+            if verdict.status == Status.PASS and checks.undecided == Check.GRADIENT:
+                return not_judged(checks.why)
         else:
             verdict = call.judge(self._criteria)
         if verdict.signature == SIDE_EFFECT:
