@@ -9,7 +9,7 @@ import hashlib
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, cast
@@ -199,10 +199,11 @@ class Interposition(Protocol):
         self, change_id: str, original: Callable[..., Any], replacement: Callable[..., Any]
     ) -> Callable[..., Any]: ...
 
-    def running(self, lifted: _Scope, aside: _Scope = nullcontext) -> AbstractContextManager[Any]:
+    def running(self, lifted: _Scope, aside: _Scope) -> AbstractContextManager[Any]:
         """Returns the context that is held round the workload.
 
-        Within `lifted`, no function is swapped. What runs within `aside` is no step of the workload's.
+        Within `lifted`, no function is swapped. What runs within `aside` is no step of the workload's, and no
+        checkpoint sees it.
         """
 
 

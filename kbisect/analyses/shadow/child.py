@@ -14,7 +14,7 @@ import torch
 
 from kbisect.changes.swaps import Function
 from kbisect.changes.wrappers import place_of
-from kbisect.execution.calls import Call, not_judged, outside_checkpoints, screen
+from kbisect.execution.calls import Call, not_judged, screen
 from kbisect.execution.checks import odd_layout
 from kbisect.execution.lockstep import Scope
 from kbisect.execution.pending import PendingCalls, copy_of
@@ -69,7 +69,7 @@ class Shadow:
         return self._first_bad or Verdict(Status.PASS, f"no site is wrong by itself, of {judged} judged")
 
     @contextmanager
-    def running(self, lifted: Scope, aside: Scope = nullcontext) -> Iterator[None]:
+    def running(self, lifted: Scope, aside: Scope) -> Iterator[None]:
         self.lifted, self._aside, self._has_begun = lifted, aside, True
         with intercepting(), suppress(StopRun):
             yield
@@ -97,7 +97,7 @@ class Shadow:
 
     @contextmanager
     def _judging(self) -> Iterator[None]:
-        with patch(self, "_is_judging", True), self._aside(), outside_checkpoints():
+        with patch(self, "_is_judging", True), self._aside():
             yield
 
     def _meet(self, change_id: str, call: Call) -> Call | None:

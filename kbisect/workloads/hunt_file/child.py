@@ -15,6 +15,7 @@ from kbisect.changes import inventory
 from kbisect.changes.declared import DeclaredChanges
 from kbisect.changes.flags import resolve
 from kbisect.errors import UsageError, name_some
+from kbisect.execution.calls import outside_checkpoints
 from kbisect.execution.instance import as_dtype, autocast_of, build_model, device_in_words, seed_everything
 from kbisect.execution.observation import plain_call, run_program
 from kbisect.execution.runner import SuiteRunner
@@ -146,7 +147,7 @@ class LoadedHunt(Timeable, SwapWorkload):
             changes.apply_to(instance.model)
         interposition.model, autocast = instance.model, partial(autocast_of, hunt, instance.device_type)
         worker.reporter.phase("run")
-        with changes.board.applied(), interposition.running(changes.board.lifted):
+        with changes.board.applied(), interposition.running(changes.board.lifted, outside_checkpoints):
             instance.seed_call()
             if hunt.is_one_call:
                 with torch.set_grad_enabled(hunt.judges_gradients), autocast():

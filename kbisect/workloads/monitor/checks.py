@@ -159,7 +159,7 @@ class LiveChecks:
 
     def interpose(self, change_id: str, original: Function, replacement: Function) -> Function:
         def site(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._is_in_step():
+            if torch.compiler.is_compiling() or not self._is_in_workload():
                 return replacement(*args, **kwargs)
             if self._is_judging:
                 return original(*args, **kwargs)
@@ -182,10 +182,10 @@ class LiveChecks:
     @untraced
     def _is_watched(self, home: str) -> bool:
         """Tells whether a kernel with no original is to be checked. One inside another is covered by that."""
-        return self._is_in_step() and not (self._is_judging or self._depth or home.partition(".")[0] in _STOCK)
+        return self._is_in_workload() and not (self._is_judging or self._depth or home.partition(".")[0] in _STOCK)
 
     @untraced
-    def _is_in_step(self) -> bool:
+    def _is_in_workload(self) -> bool:
         """Tells whether the running code is the job's step. A GPU's backward pass has a thread of its own."""
         if self.thread is None or self._pending is None:
             return self.thread == threading.get_ident()
