@@ -271,13 +271,23 @@ def test_a_kernel_whose_gradient_cannot_be_judged_is_not_called_right(project):
             forward = staticmethod(lambda context, x: x.round())
             backward = staticmethod(lambda context, gradient: gradient)
 
-        class Net(torch.nn.Linear):
-            def forward(self, x): return Round.apply(super().forward(x)).sum()
+        class Layer(torch.nn.Linear):
+            def forward(self, x): return Round.apply(super().forward(x))
 
-        Net(4, 4)(torch.randn(8, 4)).backward()
+        model = torch.nn.Sequential(Layer(4, 4).requires_grad_(False), Layer(4, 5))
+        for size, is_training in ((7, False), (8, True), (9, False)):
+            with torch.set_grad_enabled(is_training):
+                loss = model(torch.randn(size, 4)).sum()
+            if is_training:
+                loss.backward()
         """,
     )
-    assert "Round, checked on 1 call: NOT JUDGED" in project.run("monitor", "--", "python", "job.py").stdout
+    result = project.json("monitor", "--", "python", "job.py")
+    assert {each["id"]: each["status"] for each in result["monitored"]["kernels"]} == {
+        "Round@0": "pass",
+        "Round@1": "invalid",
+    }
+    assert "calls: NOT JUDGED at 1 of its 2 sites" in project.run("monitor", "--", "python", "job.py").stdout
 
 
 @pytest.mark.slow

@@ -193,6 +193,8 @@ def monitor_lines(result: Result) -> list[str]:
     for name in list(dict.fromkeys(kernel_name(each["id"]) for each in about["kernels"]))[:_MOST_KERNELS]:
         own = [each for each in about["kernels"] if each["id"].startswith(f"{name}@")]
         fate = {"pass": "right", "invalid": "NOT JUDGED"}.get(own[0]["status"], "wrong")
+        if fate == "right" and (unjudged := sum(each["status"] == "invalid" for each in own)):
+            fate = f"NOT JUDGED at {unjudged} of its {len(own)} sites"
         lines.append(f"  {name}, checked on {count(sum(each['calls'] for each in own), 'call')}: {fate}")
     return lines + about["remarks"]
 

@@ -128,10 +128,13 @@ class LiveChecks:
         guarded: Scope,
         aside: Scope,
         mark: Callable[[str], str],
-        tell: Callable[[str, Verdict], None],
+        tell: Callable[[str, Verdict, bool], None],
         is_exempt: Callable[[str], bool],
     ) -> None:
-        """`mark` is given the kernel that is running, and returns the one that was. `tell` is given each verdict."""
+        """`mark` is given the kernel that is running, and returns the one that was.
+
+        `tell` is given a site, a verdict on one of its calls, and whether that call has gradients.
+        """
         self.budget, self._guarded = Budget(), guarded
         self.thread: int | None = None  # the one whose calls are checked
         self._criteria = replace(criteria, slack=limits.SITE_SLACK)
@@ -228,13 +231,14 @@ class LiveChecks:
             original = against()
             site = name if "@" in name else f"{name}@{self._registry.site_of(sys._getframe())}"
             if any(inspect.isroutine(each) or isinstance(each, partial) for each in given):
-                self._tell(site, not_judged("it is given a function, which may reach the job's real weights"))
+                why = "it is given a function, which may reach the job's real weights"
+                self._tell(site, not_judged(why), torch.is_grad_enabled())
                 return None
             try:
                 own = original if isinstance(original, Kernel) else kernel
                 call = copy_of(Call.met(original, own, *on_own_shards(args, kwargs), has_backward=True))
             except (CollectiveError, torch.OutOfMemoryError) as error:
-                self._tell(site, not_judged(str(error)))
+                self._tell(site, not_judged(str(error)), torch.is_grad_enabled())
                 return None
             return partial(self._after_call, site, replace(call, generators=[]), is_new, _Generators(call))
         return None
@@ -251,7 +255,7 @@ class LiveChecks:
         with self._guarded(), self.budget.spending(is_new):
             # Setting a generator would also rewind whatever another thread, such as a data loader's, draws meanwhile.
             if (now := _Generators(call)).states != before.states:
-                self._tell(site, not_judged("random numbers were drawn while it ran"))
+                self._tell(site, not_judged("random numbers were drawn while it ran"), call.backward)
             elif self._pending is None:
                 self._check(site, call, now)
             else:
@@ -267,7 +271,7 @@ class LiveChecks:
             verdict = self._judge(call)
         if threading.active_count() == 1:
             generators.restore()
-        self._tell(site, verdict)
+        self._tell(site, verdict, call.backward)
 
     def _function(self, kind: type) -> Kernel:
         kernel = AutogradFunction(kind)

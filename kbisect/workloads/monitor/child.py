@@ -119,6 +119,7 @@ class Monitor:
         self._spikes = SpikeWatch(limits.LOSS_SPIKE_OVER_MEDIAN), SpikeWatch(limits.NORM_SPIKE_OVER_MEDIAN)
         # By kernel: the step, the site and the detail of its first wrong call.
         self._wrong: dict[str, tuple[int, str, str]] = {}
+        self._with_gradients: set[str] = set()  # the sites that have had a call with gradients
         self._last_cause: dict[str, int] = {}  # the step, by the kind of alarm
         self._weights: Reading | None = None
         self._unwritten: Reading | None = None  # a batch on its way from the device
@@ -283,12 +284,18 @@ class Monitor:
     def _is_exempt(self, kernel: str) -> bool:
         return kernel_name(kernel) in self._wrong or self._options.trusts(kernel) or self._pid != os.getpid()
 
-    def _tell(self, site: str, verdict: Verdict) -> None:
+    def _tell(self, site: str, verdict: Verdict, has_gradients: bool) -> None:
         kernels = self._news.kernels
         if site in kernels or len(kernels) < _MOST_KERNELS:
             row = kernels.setdefault(site, WatchedKernel(id=site, calls=0, margin=None, status=Status.INVALID))
             row["calls"] += 1
-            row["status"] = row["status"] if verdict.status == Status.INVALID else verdict.status.value
+            # A site that is trained passes only by a call with gradients, however right its evaluation is.
+            if has_gradients and site not in self._with_gradients:
+                self._with_gradients.add(site)
+                row["status"] = Status.INVALID
+            may_pass = has_gradients or site not in self._with_gradients
+            if verdict.status.is_wrong or (verdict.status == Status.PASS and may_pass):
+                row["status"] = verdict.status.value
             if verdict.margin is not None and math.isfinite(verdict.margin):
                 row["margin"] = max(verdict.margin, row["margin"] or 0.0)
         if verdict.status.is_wrong:
