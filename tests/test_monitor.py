@@ -291,6 +291,32 @@ def test_a_kernel_whose_gradient_cannot_be_judged_is_not_called_right(project):
 
 
 @pytest.mark.slow
+def test_a_trained_kernel_is_not_called_right_when_only_its_evaluation_was_checked(project):
+    project.write(
+        "job.py",
+        """
+        import torch
+        from kbisect.oracle import limits
+
+        class Twice(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: 2 * x)
+            backward = staticmethod(lambda context, gradient: gradient)
+
+        class Layer(torch.nn.Linear):
+            def forward(self, x): return Twice.apply(super().forward(x))
+
+        model = Layer(4, 4)
+        with torch.no_grad():
+            model(torch.randn(8, 4))
+        limits.FIRST_CHECKS_SECONDS = limits.NEW_CALLS_SHARE = limits.SAMPLED_CALLS_SHARE = -1
+        model(torch.randn(8, 4)).sum().backward()
+        """,
+    )
+    (row,) = project.json("monitor", "--", "python", "job.py")["monitored"]["kernels"]
+    assert (row["calls"], row["status"]) == (1, "invalid")
+
+
+@pytest.mark.slow
 def test_a_check_leaves_the_compiled_functions_of_a_kernel_compiled(project):
     project.write(
         "job.py",

@@ -137,6 +137,7 @@ class LiveChecks:
         """
         self.budget, self._guarded = Budget(), guarded
         self.thread: int | None = None  # the one whose calls are checked
+        self._trained: set[str] = set()  # what has been called with gradients enabled, whether checked or not
         self._criteria = replace(criteria, slack=limits.SITE_SLACK)
         self._registry, self._aside, self._mark, self._tell, self._is_exempt = registry, aside, mark, tell, is_exempt
         self._is_judging, self._depth = False, 0
@@ -182,6 +183,10 @@ class LiveChecks:
         with self._guarded():
             pending.flush()
 
+    def may_be_trained(self, site: str) -> bool:
+        """Tells whether gradients were ever enabled at a swap's site, or at any site of another kernel."""
+        return site in self._trained or kernel_name(site) in self._trained
+
     @untraced
     def _is_watched(self, home: str) -> bool:
         """Tells whether a kernel with no original is to be checked. One inside another is covered by that."""
@@ -214,6 +219,8 @@ class LiveChecks:
     @untraced
     def _prepared(self, name: str, kernel: Function, against: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """Copies a call that is due to be checked, and returns what checks it once the job's own call has returned."""
+        if torch.is_grad_enabled():
+            self._trained.add(name)
         given = (*args, *kwargs.values())
         tensors = [each for each in given if type(each) is torch.Tensor and is_strided(each)]
         kinds = [(each.shape, each.stride(), each.dtype) for each in tensors]

@@ -120,6 +120,7 @@ class Monitor:
         # By kernel: the step, the site and the detail of its first wrong call.
         self._wrong: dict[str, tuple[int, str, str]] = {}
         self._with_gradients: set[str] = set()  # the sites that have had a call with gradients
+        self._passed_in_training: set[str] = set()  # those at which a call passed with gradients enabled
         self._last_cause: dict[str, int] = {}  # the step, by the kind of alarm
         self._weights: Reading | None = None
         self._unwritten: Reading | None = None  # a batch on its way from the device
@@ -296,6 +297,8 @@ class Monitor:
             may_pass = has_gradients or site not in self._with_gradients
             if verdict.status.is_wrong or (verdict.status == Status.PASS and may_pass):
                 row["status"] = verdict.status.value
+            if verdict.status == Status.PASS and (has_gradients or torch.is_grad_enabled()):
+                self._passed_in_training.add(site)
             if verdict.margin is not None and math.isfinite(verdict.margin):
                 row["margin"] = max(verdict.margin, row["margin"] or 0.0)
         if verdict.status.is_wrong:
@@ -417,6 +420,14 @@ class Monitor:
 
     def _write_news(self) -> None:
         self._next_news = time.monotonic() + _SECONDS_BETWEEN_NEWS
+        for site, row in self._news.kernels.items():
+            # The budget may have had no time for any of its calls in training.
+            if (
+                row["status"] == Status.PASS
+                and site not in self._passed_in_training
+                and self._checks.may_be_trained(site)
+            ):
+                row["status"] = Status.INVALID
         if self._files:
             self._files.write(self._news)
 
