@@ -76,19 +76,19 @@ with torch.device("cuda"):
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 for layer in model.model.layers if sys.argv[1] == "compiled" else ():
     layer.compile()
-optimizer, seconds = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
-for step in range(210):
+optimizer, seconds = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), {4096: [], 16384: []}
+for count in [4096] * 160 + [16384] * 50:
     began = time.perf_counter()
-    tokens = torch.randint(128256, (4, 1024), device="cuda")
+    tokens = torch.randint(128256, (count // 1024, 1024), device="cuda")
     loss = model(tokens, labels=tokens, use_cache=False).loss
     loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
     last = loss.item()
-    seconds.append(time.perf_counter() - began)
-measured = {"step": statistics.mean(seconds[10:]), "median": statistics.median(seconds), "loss": last}
-json.dump(measured, open("measured.json", "w"))
+    seconds[count].append(time.perf_counter() - began)
+steps = {count: (statistics.mean(own[10:]), statistics.median(own)) for count, own in seconds.items()}
+json.dump({"steps": steps, "loss": last}, open("measured.json", "w"))
 """
 
 
@@ -130,9 +130,10 @@ def cost(folder):
 def llama(folder):
     for mode in ("eager", "compiled"):
         alone, watched = (train(folder, mode, is_watched=each, job=LLAMA) for each in (False, True))
-        step, ratio, checked = alone["step"], watched["step"] / alone["step"], len(watched["monitored"]["kernels"])
-        print(f"A 1B Llama, {mode}: a step of {step * 1e3:.0f} ms takes {ratio:.3f} times as long when watched")
-        print(f"  the median step: {watched['median'] / alone['median']:.3f}; {checked} sites checked")
+        print(f"A 1B Llama, {mode}, with {len(watched['monitored']['kernels'])} sites checked:")
+        for tokens, usual in alone["steps"].items():
+            mean, median = (own / each for own, each in zip(watched["steps"][tokens], usual, strict=True))
+            print(f"  {tokens} tokens in {usual[0] * 1e3:.0f} ms: {mean:.3f} times as long, the median {median:.3f}")
         print(f"  alarms: {watched['alarms']}; last losses:", alone["loss"], watched["loss"], flush=True)
 
 

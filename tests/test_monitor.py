@@ -261,6 +261,31 @@ def test_gradients_are_checked_under_each_kind_of_checkpoint_and_the_job_is_unch
 
 
 @pytest.mark.slow
+def test_a_spoiled_weight_that_no_loss_shows_is_noticed_and_so_is_an_error_past_the_jobs_own_hook(project):
+    project.write(
+        "job.py",
+        """
+        import sys, torch
+
+        model = torch.nn.Sequential(torch.nn.Embedding(3, 2), *(torch.nn.Linear(2, 2) for _ in range(100)))
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(20):
+            if step == 1:
+                model[0].weight.data[2] = torch.nan  # of a token that never comes
+                sys.excepthook = lambda *error: print("the job's own hook")
+            model(torch.tensor([0, 1])).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        raise KeyError("late")
+        """,
+    )
+    spoiled, raised = project.json("monitor", "--", "python", "job.py")["alarms"]
+    assert spoiled["reason"] == "a weight is not finite"
+    assert 1 < spoiled["step"] <= 1 + limits.MOST_WEIGHT_TURNS
+    assert (raised["kind"], raised["reason"]) == ("exception", "KeyError: 'late'")
+
+
+@pytest.mark.slow
 def test_a_kernel_whose_gradient_cannot_be_judged_is_not_called_right(project):
     project.write(
         "job.py",

@@ -98,6 +98,7 @@ QUIET_STEPS = 100  # An alarm of one kind is not repeated until this many steps 
 FIRST_CHECKS_SECONDS = 20.0  # Calls of new shapes may be checked for this long, before the next limit holds.
 NEW_CALLS_SHARE = 0.02  # Checks of new shapes, strides and types take at most this share of the job's time.
 SAMPLED_CALLS_SHARE = 0.01  # Checks of the other calls take at most this share.
+MOST_WEIGHT_TURNS = 8  # A model's weights are read in turns, so that each is read at least once in this many steps.
 MOST_CAUGHT_STEPS = 3  # So many alarms have their step kept.
 CAUGHT_BYTES = 64 << 30  # Those of one rank take no more than this together, nor over half of the free disk.
 STEP_BATCH_BYTES = 256 << 20  # The batches of one step are held up to this, and the first of them whatever its size.

@@ -136,8 +136,8 @@ class LiveChecks:
         `tell` is given a site, a verdict on one of its calls, and whether that call has gradients.
         """
         self.budget, self._guarded = Budget(), guarded
+        self.trained: set[str] = set()  # each swap's site, or other kernel's name, that ran with gradients enabled
         self.thread: int | None = None  # the one whose calls are checked
-        self._trained: set[str] = set()  # what has been called with gradients enabled, whether checked or not
         self._criteria = replace(criteria, slack=limits.SITE_SLACK)
         self._registry, self._aside, self._mark, self._tell, self._is_exempt = registry, aside, mark, tell, is_exempt
         self._is_judging, self._depth = False, 0
@@ -183,10 +183,6 @@ class LiveChecks:
         with self._guarded():
             pending.flush()
 
-    def may_be_trained(self, site: str) -> bool:
-        """Tells whether gradients were ever enabled at a swap's site, or at any site of another kernel."""
-        return site in self._trained or kernel_name(site) in self._trained
-
     @untraced
     def _is_watched(self, home: str) -> bool:
         """Tells whether a kernel with no original is to be checked. One inside another is covered by that."""
@@ -219,12 +215,13 @@ class LiveChecks:
     @untraced
     def _prepared(self, name: str, kernel: Function, against: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """Copies a call that is due to be checked, and returns what checks it once the job's own call has returned."""
-        if torch.is_grad_enabled():
-            self._trained.add(name)
+        if has_gradients := torch.is_grad_enabled():
+            self.trained.add(name)
         given = (*args, *kwargs.values())
-        tensors = [each for each in given if type(each) is torch.Tensor and is_strided(each)]
-        kinds = [(each.shape, each.stride(), each.dtype) for each in tensors]
-        likeness = (kernel_name(name), torch.is_grad_enabled(), *kinds)
+        likeness: tuple[Any, ...] = kernel_name(name), has_gradients
+        for each in given:
+            if type(each) is torch.Tensor and is_strided(each):
+                likeness += each.shape, each.stride(), each.dtype
         if not self.budget.may_claim(likeness) or self._is_exempt(name):
             return None
         # A CUDA graph's capture must run the same ops as it would alone.
@@ -239,13 +236,13 @@ class LiveChecks:
             site = name if "@" in name else f"{name}@{self._registry.site_of(sys._getframe())}"
             if any(inspect.isroutine(each) or isinstance(each, partial) for each in given):
                 why = "it is given a function, which may reach the job's real weights"
-                self._tell(site, not_judged(why), torch.is_grad_enabled())
+                self._tell(site, not_judged(why), has_gradients)
                 return None
             try:
                 own = original if isinstance(original, Kernel) else kernel
                 call = copy_of(Call.met(original, own, *on_own_shards(args, kwargs), has_backward=True))
             except (CollectiveError, torch.OutOfMemoryError) as error:
-                self._tell(site, not_judged(str(error)), torch.is_grad_enabled())
+                self._tell(site, not_judged(str(error)), has_gradients)
                 return None
             return partial(self._after_call, site, replace(call, generators=[]), is_new, _Generators(call))
         return None

@@ -3,6 +3,7 @@
 import atexit
 import faulthandler
 import fcntl
+import functools
 import math
 import mmap
 import os
@@ -52,7 +53,9 @@ from kbisect.workloads.script.steps import ScriptSteps
 _SECONDS_BETWEEN_NEWS, _SECONDS_FOR_PEERS = 1.0, 5.0
 # A scan for swaps takes longer than many a step, and a script makes its swaps before it trains.
 _CALLS_BEFORE_SCANS = {*range(1, 9), *(4**power for power in range(3, 16))}
-_MOST_ALARMS, _MOST_KERNELS = 100, 1000
+_MOST_ALARMS, _MOST_KERNELS, _WEIGHTS_A_TURN = 100, 1000, 16
+_STEP_BYTES = 20  # of the file that says what is running. The kernel's name has the rest
+_HOOK_MARK = "tells_kbisect"
 _SLOT = struct.Struct("qq")  # of one rank: how many steps it has judged, and how many it had at its latest alarm
 
 
@@ -120,12 +123,13 @@ class Monitor:
         # By kernel: the step, the site and the detail of its first wrong call.
         self._wrong: dict[str, tuple[int, str, str]] = {}
         self._with_gradients: set[str] = set()  # the sites that have had a call with gradients
-        self._passed_in_training: set[str] = set()  # those at which a call passed with gradients enabled
+        self._passed_in_training: set[str] = set()  # the sites and kernels that passed with gradients enabled
         self._last_cause: dict[str, int] = {}  # the step, by the kind of alarm
         self._weights: Reading | None = None
         self._unwritten: Reading | None = None  # a batch on its way from the device
         self._latest_alarm = self._calls = self._skips = self._caught_steps = self._caught_bytes = 0
         self._next_news, self._waits_for_peers = 0.0, True
+        self._error: Exception | None = None  # the last that was not caught
 
     def install(self) -> None:
         def step_or_skip(usual: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -137,12 +141,15 @@ class Monitor:
         self._vitals.install()
         self._checks.install()
         wrap(torch.amp.GradScaler, "step", untraced(step_or_skip, with_callees=False))
-        sys.addaudithook(self._audit)
 
     @untraced
     def before_call(self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._is_on:
             return
+        # A library may put its own hook in at any time. An audit hook would outlast that, but slows every `id()` down.
+        if not hasattr(sys.excepthook, _HOOK_MARK):
+            wrap(sys, "excepthook", self._on_exception)
+            setattr(sys.excepthook, _HOOK_MARK, True)
         if is_capturing():
             self._remark("Steps that a CUDA graph replays are not seen.")
             self._news.is_whole = False
@@ -155,7 +162,7 @@ class Monitor:
                 self._watch.update()
             self._is_in_step = True
             self._log.note_call(called, args, kwargs)
-            self._mark("")
+            self._mark_step()
             if torch.is_grad_enabled() or not self._steps.trains:
                 self._keep_batch()
 
@@ -179,8 +186,9 @@ class Monitor:
             optimizers = self._steps.optimizers
             read, earlier = self._vitals.measure(optimizers), self._weights
             # This is queued behind the reading, so the device has work while the reading is waited for.
-            weights = (each for own in optimizers for each in weights_of(own))
-            self._weights = Reading(norms_of(weights))
+            weights = [each for own in optimizers for each in weights_of(own)]
+            turns = min(limits.MOST_WEIGHT_TURNS, 1 + len(weights) // _WEIGHTS_A_TURN)
+            self._weights = Reading(norms_of(weights[self._news.steps % turns :: turns]))
             loss, norm = read()
             alarm = self._alarm_for(loss, norm, earlier is None or all(map(math.isfinite, earlier.values)))
             if self._any_rank_has(alarm is not None):
@@ -222,6 +230,7 @@ class Monitor:
             self._flags = os.open(self._session / MONITOR / "flags", os.O_RDWR | os.O_CREAT, 0o600)
             self._batch = os.open(files.batch, os.O_WRONLY | os.O_CREAT, 0o600)
             self._is_on, self._checks.thread = True, threading.get_ident()
+            self._mark_step()
             self._write_news()
             atexit.register(self._end)
 
@@ -271,12 +280,16 @@ class Monitor:
                 stack.callback(internals.remover_of(self._rank.meet_collectives(torch)))
             yield
 
+    def _mark_step(self) -> None:
+        if self._running:
+            self._running[:_STEP_BYTES] = f"{self._news.steps} ".encode().rjust(_STEP_BYTES)
+        self._mark("")
+
     @untraced
     def _mark(self, kernel: str) -> str:
         outer, self._kernel = self._kernel, kernel
         if self._running and self._is_on:
-            mark = f"{self._news.steps} {kernel}".encode(errors="replace")
-            self._running[:] = mark[:RUNNING_BYTES].ljust(RUNNING_BYTES)
+            self._running[_STEP_BYTES:] = _padded(kernel)
             if self._unwritten and not is_capturing():
                 with self._guarded():
                     self._write_batch()
@@ -298,7 +311,7 @@ class Monitor:
             if verdict.status.is_wrong or (verdict.status == Status.PASS and may_pass):
                 row["status"] = verdict.status.value
             if verdict.status == Status.PASS and (has_gradients or torch.is_grad_enabled()):
-                self._passed_in_training.add(site)
+                self._passed_in_training |= {site, kernel_name(site)}
             if verdict.margin is not None and math.isfinite(verdict.margin):
                 row["margin"] = max(verdict.margin, row["margin"] or 0.0)
         if verdict.status.is_wrong:
@@ -404,9 +417,13 @@ class Monitor:
             data = as_bytes({"calls": calls}) if calls else b""
             os.pwrite(self._batch, BATCH_HEADER.pack(self._news.steps, len(data)) + data, 0)
 
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "sys.excepthook" or not (self._is_on and isinstance(error := arguments[2], Exception)):
-            return
+    def _on_exception(self, usual: Callable[..., None], kind: type, error: BaseException, traceback: Any) -> None:
+        if self._is_on and isinstance(error, Exception) and error is not self._error:
+            self._error = error  # a library's hook may lead to an earlier one of kbisect's
+            self._raise_for(error)
+        usual(kind, error, traceback)
+
+    def _raise_for(self, error: Exception) -> None:
         with suppress(Exception), self._steps.paused():
             verdict, caught = verdict_of(chain_of(error)), NOTHING
             with suppress(Exception):  # after a fault on the device, only what had been written down is left
@@ -420,16 +437,17 @@ class Monitor:
 
     def _write_news(self) -> None:
         self._next_news = time.monotonic() + _SECONDS_BETWEEN_NEWS
+        unproven = self._checks.trained - self._passed_in_training  # the budget may have had no time for those calls
         for site, row in self._news.kernels.items():
-            # The budget may have had no time for any of its calls in training.
-            if (
-                row["status"] == Status.PASS
-                and site not in self._passed_in_training
-                and self._checks.may_be_trained(site)
-            ):
+            if row["status"] == Status.PASS and {site, kernel_name(site)} & unproven:
                 row["status"] = Status.INVALID
         if self._files:
             self._files.write(self._news)
+
+
+@functools.cache
+def _padded(kernel: str) -> bytes:
+    return kernel.encode(errors="replace").ljust(RUNNING_BYTES)[: RUNNING_BYTES - _STEP_BYTES]
 
 
 def start(session: str, stops: bool) -> None:
