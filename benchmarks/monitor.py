@@ -6,11 +6,15 @@ python -m benchmarks.monitor [quiet] [cost] [memory] [late] [llama]
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 LATE = Path(__file__).resolve().parent.parent / "tests/cases/late.py"
@@ -62,8 +66,14 @@ peak += torch.cuda.max_memory_allocated() / 2**20 if device == "cuda" else 0
 json.dump({"step": statistics.mean(seconds[steps // 10 :]), "loss": last, "peak": peak}, open("measured.json", "w"))
 """
 # A Llama of 1.2B weights with Liger's kernels. Its layers may be compiled one by one, as torchtitan does it.
+# Two of these take turns on the GPU, since a shared machine's speed drifts by more than watching costs.
 LLAMA = """
 import json, statistics, sys, time
+
+mode, is_first, *counts = sys.argv[1], *map(int, sys.argv[2:])
+pipes = [open(f"../{name}", way, 0) for name, way in zip("ab", ("wb", "rb") if is_first else ("rb", "wb"))]
+to_other, from_other = pipes if is_first else pipes[::-1]
+
 import torch
 from liger_kernel.transformers import apply_liger_kernel_to_llama
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -74,10 +84,11 @@ sizes = dict(hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num
 with torch.device("cuda"):
     config = LlamaConfig(vocab_size=128256, tie_word_embeddings=True, **sizes)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-for layer in model.model.layers if sys.argv[1] == "compiled" else ():
+for layer in model.model.layers if mode == "compiled" else ():
     layer.compile()
-optimizer, seconds = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), {4096: [], 16384: []}
-for count in [4096] * 160 + [16384] * 50:
+optimizer, steps = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), {}
+
+def timed_step(count):
     began = time.perf_counter()
     tokens = torch.randint(128256, (count // 1024, 1024), device="cuda")
     loss = model(tokens, labels=tokens, use_cache=False).loss
@@ -85,10 +96,22 @@ for count in [4096] * 160 + [16384] * 50:
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
-    last = loss.item()
-    seconds[count].append(time.perf_counter() - began)
-steps = {count: (statistics.mean(own[10:]), statistics.median(own)) for count, own in seconds.items()}
-json.dump({"steps": steps, "loss": last}, open("measured.json", "w"))
+    loss.item()
+    return time.perf_counter() - began
+
+for count in counts:
+    seconds, turns = [], 65536 // count
+    for turn in range(1 + turns):
+        if not is_first:
+            from_other.read(1)
+        seconds += [timed_step(count) for _ in range(10)]
+        if turn == turns:
+            torch.cuda.empty_cache()
+        to_other.write(b".")
+        if is_first:
+            from_other.read(1)
+    steps[count] = statistics.mean(seconds[10:]), statistics.median(seconds)
+json.dump({"steps": steps}, open("measured.json", "w"))
 """
 
 
@@ -128,13 +151,20 @@ def cost(folder):
 
 
 def llama(folder):
-    for mode in ("eager", "compiled"):
-        alone, watched = (train(folder, mode, is_watched=each, job=LLAMA) for each in (False, True))
-        print(f"A 1B Llama, {mode}, with {len(watched['monitored']['kernels'])} sites checked:")
+    def train_by_turns(mode, counts, is_watched):
+        (own := folder / f"{mode}-{is_watched}").mkdir()
+        return train(own, mode, int(not is_watched), *counts, is_watched=is_watched, job=LLAMA)
+
+    for name in "ab":
+        os.mkfifo(folder / name)
+    for mode, counts in (("eager", (4096, 16384)), ("compiled", (4096,))):
+        with ThreadPoolExecutor(2) as pool:
+            alone, watched = pool.map(partial(train_by_turns, mode, counts), (False, True))
+        statuses = Counter(each["status"] for each in watched["monitored"]["kernels"])
+        print(f"A 1B Llama, {mode}. Sites: {dict(statuses)}. Alarms: {watched['alarms']}")
         for tokens, usual in alone["steps"].items():
             mean, median = (own / each for own, each in zip(watched["steps"][tokens], usual, strict=True))
             print(f"  {tokens} tokens in {usual[0] * 1e3:.0f} ms: {mean:.3f} times as long, the median {median:.3f}")
-        print(f"  alarms: {watched['alarms']}; last losses:", alone["loss"], watched["loss"], flush=True)
 
 
 def memory(folder):

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from kbisect.execution.optimizers import Delegation, Twin, UpdateComparison
 from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.references import TableReference, fla, reference_table
 from kbisect.oracle import limits
+from kbisect.oracle.float64 import Float64Mode, NudgingMode
 from kbisect.oracle.reference import ErrorProfile
 from kbisect.oracle.tolerance import Criteria
 from kbisect.search.shrink import FAILS, PASSES, shrink
@@ -275,6 +277,37 @@ def op_checked(name, *args, kind=TorchOp, **kwargs):
     op = kind(name, is_opaque=False)
     call = op.made_fit(Call.met(op, op, args, kwargs, has_backward=True), op(*args, **kwargs))
     return (checks := KernelChecks(call, CRITERIA)).run_all(), checks
+
+
+@pytest.mark.parametrize(
+    ("too_large", "statuses"),
+    [
+        ((), ["pass", "wrong_gradient", "wrong_gradient"]),
+        ((Float64Mode,), ["pass", "wrong_gradient", "wrong_gradient"]),
+        ((Float64Mode, NudgingMode), ["invalid", "invalid", "wrong_gradient"]),
+    ],
+)
+def test_rounding_beside_a_massive_activation_is_not_blamed_when_float64_does_not_fit(too_large, statuses, monkeypatch):
+    def run(mode, *args, usual=Float64Mode.__torch_dispatch__):
+        if type(mode) in too_large:
+            raise torch.OutOfMemoryError
+        return usual(mode, *args)
+
+    def original(weight):
+        return (hidden @ weight @ head).float().logsumexp(-1).mean()
+
+    def fused(weight, scale):
+        weight = scale * weight.float() + (1 - scale) * weight.detach().float()
+        return ((hidden @ weight.bfloat16()).float() @ head.float()).logsumexp(-1).mean()
+
+    monkeypatch.setattr(Float64Mode, "__torch_dispatch__", run)
+    torch.manual_seed(0)
+    shapes = (32, 4096), (512, 64), (4096, 512)
+    hidden, head, weight = (torch.randn(shape, dtype=torch.bfloat16) for shape in shapes)
+    hidden[::2, 7], hidden[1::2, 7], weight[7] = 100, -100, 0
+    args = ((weight / 1024).requires_grad_(),)
+    calls = (Call.met(original, partial(fused, scale=each), args, {}, has_backward=True) for each in (1, 1.5, 100))
+    assert [call.judge(CRITERIA).status for call in calls] == statuses
 
 
 def test_an_op_is_not_blamed_for_the_overflow_of_huge_inputs():

@@ -1,6 +1,7 @@
 """One call of a swapped function, and the oracle's verdict on the replacement for that call alone."""
 
 import inspect
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -32,7 +33,7 @@ from kbisect.model.trial import SIDE_EFFECT, Check, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.draws import Draw, judge_draws
 from kbisect.oracle.finiteness import first_not_finite
-from kbisect.oracle.float64 import InFloat64, nudged
+from kbisect.oracle.float64 import InFloat64, NudgingMode, nudged
 from kbisect.oracle.guards import CollectiveError
 from kbisect.oracle.heads import Judge, Player, TapeHead
 from kbisect.oracle.layouts import deep_copy, exact_copy, is_strided, map_aliased
@@ -245,6 +246,8 @@ class Call:
         if usual:
             vars(usual).update(vars(recording.result.calibration))
         verdict = _essentials_first(recording.result, observed, criteria)
+        if verdict.status.is_wrong and criteria.is_calibrated and not (self.check or recording.result.is_calibrated):
+            verdict = self._without_float64(recording, observed, criteria, verdict)
         del observed
         if verdict.status.failed:
             repeated = self._follow(self.original, recording, criteria)
@@ -254,6 +257,20 @@ class Call:
         if verdict.status.is_wrong and is_in_doubt and not self.check and self._agrees_with_float64(criteria, enter):
             return Verdict(Status.PASS, "it differs from the original, and float64 shows that the original is wrong")
         return verdict
+
+    def _without_float64(self, recording: Recording, observed: Observed, criteria: Criteria, rough: Verdict) -> Verdict:
+        """Judges again a call that is wrong by the limits of its type alone, since float64 did not run or did not fit.
+
+        A trained model's massive activations magnify rounding past those limits.
+        """
+        with may_fail(), self.copy() as instance:
+            mode, player = NudgingMode(instance.float_types[0]), Player(recording.tape, Criteria())
+            moved = observe(instance, self.bound(self.original), scope=mode, lockstep=Lockstep(player))
+            recording.result.calibrate(replace(moved, narrowest=mode.narrowest))
+        if recording.result.is_calibrated:
+            return _essentials_first(recording.result, observed, criteria)
+        is_gross = (rough.margin or math.inf) > limits.UNMEASURED_MARGIN
+        return rough if is_gross else not_judged("it differs, and the original's own rounding could not be measured")
 
     def _agrees_with_float64(self, criteria: Criteria, enter: Enter) -> bool:
         """Tells whether the replacement gives what the original does in float64, and the original itself does not."""

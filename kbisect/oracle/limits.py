@@ -60,6 +60,7 @@ SAME_DRAWS = 0.1  # Two results this much closer than two draws are, by squared 
 
 PLAIN_MARGIN = 0.5  # A call within this share of the least limits is right whatever a calibration would say.
 CLEAR_MARGIN = 4.0  # A smaller call must fail by this margin, or it may be rounding that a mended kernel shows too.
+UNMEASURED_MARGIN = 16.0  # Where no run can measure the original's rounding, a call is wrong only past this margin.
 GROSS_ERROR = 0.03  # From here on, a tensor in a diff may hold something else, such as another layout.
 SAME_SKETCH = 2.0  # Two ops gave the same if their sums are within this many times a rounding to the power of 3/4.
 MOST_ALIKE_CALLS = 4  # A module is judged on this many calls of each shape, since it is mostly called in a loop.

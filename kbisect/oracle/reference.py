@@ -120,6 +120,10 @@ class Reference:
     def noise(self) -> dict[str, Noise]:
         return self.calibration.noise
 
+    @property
+    def is_calibrated(self) -> bool:
+        return bool(self.noise or self.calibration.failed)
+
     def pool(self, others: list[dict[str, Noise]]) -> None:
         """Raises each tensor's noise to the largest among these like events."""
         for name, own in self.noise.items():
