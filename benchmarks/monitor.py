@@ -126,7 +126,7 @@ def train(folder, *arguments, is_watched=True, job=JOB):
     words = [sys.executable, "job.py", *map(str, arguments)]
     if is_watched:
         result = kbisect(folder, "monitor", "--", *words)
-        assert result["monitored"]["kernels"], "no kernel was checked"
+        assert result["monitored"]["kernels"] and not result["monitored"]["status"], result
     else:
         subprocess.run(words, cwd=folder, check=True)
         result = {}
@@ -159,7 +159,7 @@ def llama(folder):
         os.mkfifo(folder / name)
     for mode, counts in (("eager", (4096, 16384)), ("compiled", (4096,))):
         with ThreadPoolExecutor(2) as pool:
-            alone, watched = pool.map(partial(train_by_turns, mode, counts), (False, True))
+            watched, alone = pool.map(partial(train_by_turns, mode, counts), (True, False))
         statuses = Counter(each["status"] for each in watched["monitored"]["kernels"])
         print(f"A 1B Llama, {mode}. Sites: {dict(statuses)}. Alarms: {watched['alarms']}")
         for tokens, usual in alone["steps"].items():

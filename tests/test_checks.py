@@ -1,7 +1,9 @@
 """The checks of one call of a kernel that has no original, in process."""
 
+import gc
 import inspect
 import itertools
+import weakref
 from functools import partial
 
 import pytest
@@ -17,6 +19,7 @@ from kbisect.execution.ops import TorchOp
 from kbisect.execution.optimizers import Delegation, Twin, UpdateComparison
 from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.references import TableReference, fla, reference_table
+from kbisect.execution.trouble import may_fail
 from kbisect.oracle import limits
 from kbisect.oracle.float64 import Float64Mode, NudgingMode
 from kbisect.oracle.reference import ErrorProfile
@@ -302,12 +305,27 @@ def test_rounding_beside_a_massive_activation_is_not_blamed_when_float64_does_no
 
     monkeypatch.setattr(Float64Mode, "__torch_dispatch__", run)
     torch.manual_seed(0)
-    shapes = (32, 4096), (512, 64), (4096, 512)
+    shapes = (64, 8192), (512, 64), (8192, 512)
     hidden, head, weight = (torch.randn(shape, dtype=torch.bfloat16) for shape in shapes)
-    hidden[::2, 7], hidden[1::2, 7], weight[7] = 100, -100, 0
-    args = ((weight / 1024).requires_grad_(),)
+    hidden[::2, 7], hidden[1::2, 7], weight[7] = 300, -300, 0
+    args = ((weight / 512).requires_grad_(),)
     calls = (Call.met(original, partial(fused, scale=each), args, {}, has_backward=True) for each in (1, 1.5, 100))
     assert [call.judge(CRITERIA).status for call in calls] == statuses
+
+
+def test_a_run_that_may_fail_keeps_none_of_its_tensors():
+    def run():
+        held.append(weakref.ref(activations := torch.ones(3)))
+        raise torch.OutOfMemoryError(activations.shape)
+
+    held = []
+    gc.disable()
+    try:
+        with may_fail():
+            run()
+        assert held[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_an_op_is_not_blamed_for_the_overflow_of_huge_inputs():

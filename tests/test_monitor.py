@@ -286,6 +286,29 @@ def test_a_spoiled_weight_that_no_loss_shows_is_noticed_and_so_is_an_error_past_
 
 
 @pytest.mark.slow
+def test_a_check_without_memory_costs_only_that_check(project):
+    project.write(
+        "job.py",
+        """
+        import torch
+        from kbisect.oracle.reference import Reference
+
+        def judge(reference, observed, criteria, usual=Reference.judge):
+            if len(observed.results["output"]) > 2:
+                raise torch.AcceleratorError("CUDA error: out of memory")
+            return usual(reference, observed, criteria)
+
+        Reference.judge, torch.nn.ReLU.forward = judge, lambda self, x: x.abs()
+        model = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.ReLU())
+        for size in (9, 2):
+            model(torch.randn(size, 4)).sum().backward()
+        """,
+    )
+    result = project.json("monitor", "--", "python", "job.py")
+    assert ([each["step"] for each in result["alarms"]], result["monitored"]["status"]) == ([1], 0), result
+
+
+@pytest.mark.slow
 def test_a_kernel_whose_gradient_cannot_be_judged_is_not_called_right(project):
     project.write(
         "job.py",

@@ -47,3 +47,12 @@ def may_fail() -> Iterator[None]:
         yield
     except Exception as error:
         users_failure(error)
+        release_frames(error)
+
+
+def release_frames(error: BaseException) -> None:
+    """Lets go of the tensors of a failed run, whose exception a generator's `with` block is about to swallow.
+
+    From Python 3.12 on, that exception is in a reference cycle. A run that filled the GPU would leave it full.
+    """
+    error.__traceback__ = None

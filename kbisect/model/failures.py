@@ -155,7 +155,8 @@ def without_tracker(package: str, failure: Verdict) -> Verdict:
 def _status(chain: Chain, frames: list[Frame]) -> Status:
     if any(link["name"] in ("OutOfMemoryError", "MemoryError") for link in chain):
         return Status.OUT_OF_MEMORY
-    if chain[-1]["name"] == "RuntimeError" and any(word in chain[-1]["message"][:500] for word in quirks.MEMORY_WORDS):
+    is_torchs = chain[-1]["name"] in ("RuntimeError", "AcceleratorError")
+    if is_torchs and any(word in chain[-1]["message"][:500] for word in quirks.MEMORY_WORDS):
         return Status.OUT_OF_MEMORY
     if any(link["module"].startswith((*quirks.COMPILER_MODULES, "kbisect.workloads.cuda.compiler")) for link in chain):
         return Status.COMPILE_ERROR

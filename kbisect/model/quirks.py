@@ -27,7 +27,7 @@ TRITON_WRAPPERS = ((TRITON_AUTOTUNER, "Autotuner"), (TRITON_AUTOTUNER, "Heuristi
 COMPILER_MODULES = ("torch._dynamo", "torch._inductor", "triton.compiler", "triton.runtime.errors")
 COMPILER_FILES = ("/torch/_dynamo/convert_frame.py", "/torch/utils/cpp_extension.py", "/triton/compiler/")
 # Allocators and GPU drivers say what has happened only in words.
-MEMORY_WORDS = ("out of memory", "can't allocate memory", "not enough memory", "std::bad_alloc")
+MEMORY_WORDS = ("out of memory", "can't allocate memory", "not enough memory", "std::bad_alloc", "_ALLOC_FAILED")
 DEVICE_WORDS = ("CUDA error", "HIP error", "Triton Error [CUDA]", "CUDA_ERROR_", "CUBLAS_STATUS_", "CUDNN_STATUS_")
 # Inductor and tokenizers start pools of threads unless told not to. jemalloc's thread survives a fork.
 NO_THREAD_POOLS = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}

@@ -27,9 +27,11 @@ from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.references import TableReference, reference_table
 from kbisect.execution.unsharded import on_own_shards
 from kbisect.instrument import internals
+from kbisect.instrument.errors import chain_of
 from kbisect.instrument.internals import untraced
 from kbisect.instrument.patches import patch, wrap
 from kbisect.model.changes import kernel_name
+from kbisect.model.failures import verdict_of
 from kbisect.model.trial import SIDE_EFFECT, Check, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.guards import CollectiveError
@@ -272,7 +274,14 @@ class LiveChecks:
 
     def _check(self, site: str, call: Call, generators: _Generators) -> None:
         with patch(self, "_is_judging", True), self._aside(), torch.autograd.set_multithreading_enabled(False):
-            verdict = self._judge(call)
+            try:
+                verdict = self._judge(call)
+            except Exception as error:
+                if verdict_of(chain_of(error)).status != Status.OUT_OF_MEMORY:
+                    raise
+                verdict = not_judged("there was no memory to check it")
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()  # NCCL, cuBLAS and Triton cannot take memory from torch's cache
         if threading.active_count() == 1:
             generators.restore()
         self._tell(site, verdict, call.backward)

@@ -27,6 +27,7 @@ from kbisect.changes.swap_watch import SwapWatch
 from kbisect.changes.swaps import Switchboard
 from kbisect.execution.calls import outside_checkpoints
 from kbisect.execution.caught import StepLog, as_bytes, save, size_of
+from kbisect.execution.trouble import release_frames
 from kbisect.execution.vitals import Reading, Vitals, norms_of
 from kbisect.instrument import internals
 from kbisect.instrument.errors import chain_of
@@ -39,7 +40,7 @@ from kbisect.model.failures import verdict_of
 from kbisect.model.options import Options
 from kbisect.model.places import MONITOR
 from kbisect.model.sections import Alarm, WatchedKernel
-from kbisect.model.trial import Status, Verdict
+from kbisect.model.trial import Cause, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.spikes import SpikeWatch
 from kbisect.oracle.tolerance import Criteria
@@ -254,10 +255,9 @@ class Monitor:
             with outside_checkpoints():
                 yield
         except Exception as error:
-            if any(word in str(error) for word in quirks.DEVICE_WORDS) and not isinstance(
-                error, torch.OutOfMemoryError
-            ):
+            if verdict_of(chain_of(error)).cause == Cause.DEVICE_FAULT:
                 raise  # a fault on the device is the job's, which merely came to light here
+            release_frames(error)
             self._stop(STOPPED)  # which takes no room on the disk
             words = f"The watching stopped at step {self._news.steps}, and the job went on: {error!r}"
             with suppress(Exception):
