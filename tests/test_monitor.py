@@ -286,6 +286,28 @@ def test_a_spoiled_weight_that_no_loss_shows_is_noticed_and_so_is_an_error_past_
 
 
 @pytest.mark.slow
+def test_checks_leave_no_tensor_for_the_collector(project):
+    project.write(
+        "job.py",
+        """
+        import gc, torch
+
+        torch.nn.Linear.forward = lambda self, x: x @ self.weight.T + self.bias
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+        for size in range(1, 6):
+            model(torch.randn(size, 4)).sum().backward()
+            if size == 1:
+                gc.collect()
+                gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        assert not [each for each in gc.garbage if issubclass(type(each), torch.Tensor)]
+        """,
+    )
+    result = project.json("monitor", "--", "python", "job.py")
+    assert (result["alarms"], {each["status"] for each in result["monitored"]["kernels"]}) == ([], {"pass"})
+
+
+@pytest.mark.slow
 def test_a_check_without_memory_costs_only_that_check(project):
     project.write(
         "job.py",

@@ -22,7 +22,7 @@ from kbisect.execution.lockstep import Lockstep
 from kbisect.execution.observation import Enter, cotangents_for, observe, roots_among, wait_for_device
 from kbisect.execution.runner import ModelRunner
 from kbisect.execution.trouble import may_fail, users_failure
-from kbisect.execution.unsharded import is_a_rank, on_own_shards
+from kbisect.execution.unsharded import Lease, is_a_rank, on_own_shards
 from kbisect.instrument import internals
 from kbisect.instrument.errors import chain_of
 from kbisect.instrument.patches import patch
@@ -96,6 +96,7 @@ class Call:
     left_out: frozenset[str] = frozenset()  # outputs that only one side gives, such as the logits beside a fused loss
     incoming: Leaves = field(default_factory=dict)  # by output: where its real gradient is not zero, laid out as that
     rank: tuple[int, int] | None = None  # in a distributed job: the rank that made it, and how many there are
+    lease: Lease | None = None  # of its modules, where those are copies
     # Of a kernel with no original, for which each check makes one up
     check: Check | None = None
     rounding: float = 0.0  # the unit of a type that the kernel may compute in, if that is coarser than its inputs'
@@ -122,9 +123,9 @@ class Call:
         """Returns the call as this rank can make it without the others, or raises `CollectiveError`."""
         if self.rank or not is_a_rank():
             return self
-        (module, *args), kwargs = on_own_shards((self.module, *self.args), self.kwargs)
+        (module, *args), kwargs = on_own_shards((self.module, *self.args), self.kwargs, lease := Lease())
         rank = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        return replace(self, module=module, args=tuple(args), kwargs=kwargs, rank=rank)
+        return replace(self, module=module, args=tuple(args), kwargs=kwargs, rank=rank, lease=lease)
 
     @property
     def tensors(self) -> Leaves:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import weakref
 from types import MethodType
 from typing import Any
 
@@ -20,7 +21,16 @@ def is_a_rank() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def on_own_shards(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+class Lease:
+    """Copies of modules keep their own methods for as long as this object lives.
+
+    A module that holds one of its methods is in a reference cycle, so its weights would stay until a full collection.
+    """
+
+
+def on_own_shards(
+    args: tuple[Any, ...], kwargs: dict[str, Any], lease: Lease
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Returns the arguments with plain modules and tensors, which neither FSDP nor DDP knows of."""
     modules = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.nn.Module)]
     given = list(named_tensors((args, kwargs), "").values())
@@ -29,6 +39,7 @@ def on_own_shards(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[
     if is_cut and any(not is_inexact(each) and each.dtype != torch.bool for each in given):
         raise CollectiveError("its indices may point into another rank's shard")
     copies: dict[int, Any] = {}
+    weakref.finalize(lease, _drop_methods, copies)
     args, kwargs = map_tensors(local, (args, kwargs))
 
     def plain(value: Any) -> Any:
@@ -66,6 +77,12 @@ def _plain_module(module: torch.nn.Module, copies: dict[int, Any], is_part: bool
         name: each if each is None else _plain_module(each, copies, True) for name, each in module._modules.items()
     }
     return copy  # type: ignore[no-any-return]
+
+
+def _drop_methods(copies: dict[int, Any]) -> None:
+    for own in (vars(each) for each in copies.values() if isinstance(each, torch.nn.Module)):
+        for name in [name for name, value in own.items() if isinstance(value, MethodType)]:
+            del own[name]
 
 
 def _plain_weight(weight: torch.Tensor | None, copies: dict[int, Any]) -> Any:

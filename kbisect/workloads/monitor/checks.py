@@ -25,7 +25,7 @@ from kbisect.execution.kernels import AutogradFunction, CustomOp, Kernel
 from kbisect.execution.lockstep import Scope
 from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.references import TableReference, reference_table
-from kbisect.execution.unsharded import on_own_shards
+from kbisect.execution.unsharded import Lease, on_own_shards
 from kbisect.instrument import internals
 from kbisect.instrument.errors import chain_of
 from kbisect.instrument.internals import untraced
@@ -242,11 +242,13 @@ class LiveChecks:
                 return None
             try:
                 own = original if isinstance(original, Kernel) else kernel
-                call = copy_of(Call.met(original, own, *on_own_shards(args, kwargs), has_backward=True))
+                call = copy_of(
+                    Call.met(original, own, *on_own_shards(args, kwargs, lease := Lease()), has_backward=True)
+                )
             except (CollectiveError, torch.OutOfMemoryError) as error:
                 self._tell(site, not_judged(str(error)), has_gradients)
                 return None
-            return partial(self._after_call, site, replace(call, generators=[]), is_new, _Generators(call))
+            return partial(self._after_call, site, replace(call, generators=[], lease=lease), is_new, _Generators(call))
         return None
 
     def _can_wait(self, likeness: object) -> bool:
