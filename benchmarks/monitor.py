@@ -111,7 +111,7 @@ for count in counts:
         if is_first:
             from_other.read(1)
     steps[count] = statistics.mean(seconds[10:]), statistics.median(seconds)
-json.dump({"steps": steps}, open("measured.json", "w"))
+json.dump({"steps": steps, "held": torch.cuda.memory_allocated() / 2**20}, open("measured.json", "w"))
 """
 
 
@@ -162,6 +162,7 @@ def llama(folder):
             watched, alone = pool.map(partial(train_by_turns, mode, counts), (True, False))
         statuses = Counter(each["status"] for each in watched["monitored"]["kernels"])
         print(f"A 1B Llama, {mode}. Sites: {dict(statuses)}. Alarms: {watched['alarms']}")
+        print(f"  At its end it holds {watched['held']:.0f} MiB, and {alone['held']:.0f} MiB when not watched")
         for tokens, usual in alone["steps"].items():
             mean, median = (own / each for own, each in zip(watched["steps"][tokens], usual, strict=True))
             print(f"  {tokens} tokens in {usual[0] * 1e3:.0f} ms: {mean:.3f} times as long, the median {median:.3f}")

@@ -292,8 +292,14 @@ def test_checks_leave_no_tensor_for_the_collector(project):
         """
         import gc, torch
 
+        class Twice(torch.autograd.Function):
+            forward = backward = staticmethod(lambda context, x: 2 * x)
+
+        class Layer(torch.nn.Bilinear):
+            def forward(self, x): return Twice.apply(super().forward(x, x))
+
         torch.nn.Linear.forward = lambda self, x: x @ self.weight.T + self.bias
-        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), Layer(4, 4, 4))
         for size in range(1, 6):
             model(torch.randn(size, 4)).sum().backward()
             if size == 1:

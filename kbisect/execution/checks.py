@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -398,23 +398,26 @@ class GradientSlopes:
         return {name: self.call.tensors[name] for name in named.values() if name.startswith("input")}
 
     def _of(self, name: str, leans: bool = False) -> Slopes:
-        given = self._inputs[name]
+        # A function that held `self` would make a reference cycle, in which the call's tensors would stay.
+        given, usual, enter = self._inputs[name], self.call, self._enter
+        terms = partial(_terms, self._cotangents, self._finite)
 
         def loss_of(moved: torch.Tensor) -> float:
-            self._enter("run")
-            call = self.call.with_tensors(lambda each: moved.requires_grad_() if each is given else each)
-            return sum(float(each.sum()) for each in self._terms(call.outputs(call.replacement)))
+            enter("run")
+            call = usual.with_tensors(lambda each: moved.requires_grad_() if each is given else each)
+            return sum(float(each.sum()) for each in terms(call.outputs(call.replacement)))
 
         if (name, leans) not in self._slopes:
             unit = max(roundoff(self._wide.outputs[each].dtype) for each in self._cotangents)
-            rounding = unit * math.hypot(*(float(each.norm()) for each in self._terms(self._wide.outputs)))
+            rounding = unit * math.hypot(*(float(each.norm()) for each in terms(self._wide.outputs)))
             point = given.contiguous() if layout_in_words(given) == "broadcast" else given
             leaning = self._wide.gradients[GRADIENT + name] if leans else None
             self._slopes[name, leans] = Slopes(loss_of, point, rounding, leaning)
         return self._slopes[name, leans]
 
-    def _terms(self, outputs: Leaves) -> list[torch.Tensor]:
-        return [outputs[name].double().where(self._finite[name], 0) * each for name, each in self._cotangents.items()]
+
+def _terms(cotangents: Leaves, finite: Leaves, outputs: Leaves) -> list[torch.Tensor]:
+    return [outputs[name].double().where(finite[name], 0) * each for name, each in cotangents.items()]
 
 
 def odd_layout(call: Call) -> str:
