@@ -227,6 +227,34 @@ def test_a_fused_loss_may_give_empty_logits(project):
 
 
 @pytest.mark.slow
+def test_a_script_whose_float64_run_does_not_fit_is_calibrated_by_nudges(project):
+    project.write(
+        "train.py",
+        """
+        import sys, torch
+        from torch import nn
+
+        class Head(nn.Linear):
+            def forward(self, x):
+                if x.dtype == torch.float64:
+                    raise torch.OutOfMemoryError("CUDA out of memory")
+                return super().forward(x).float().logsumexp(-1).mean()
+
+        def fused(self, x): return (x.float() @ self.weight.float().T).logsumexp(-1).mean() * float(sys.argv[1])
+
+        Head.forward = fused
+        model = nn.Sequential(nn.Linear(8192, 512, bias=False), Head(512, 64, bias=False)).bfloat16()
+        x = 4 * torch.randn(64, 8192).bfloat16()
+        x[::2, 7], x[1::2, 7], model[0].weight.data[:, 7] = 3000, -3000, 0  # a massive activation
+        model(x).backward()
+        """,
+    )
+    for scale, outcome in ((1, "no_failure"), (1.2, "found")):
+        result = project.json("run", "--repeat=1", "--shrink=0", "--", "python", "train.py", scale)
+        assert (result["outcome"], result["notes"]) == (outcome, []), result
+
+
+@pytest.mark.slow
 def test_a_script_with_no_kernel_has_its_ops_held_against_float64(project):
     result = hunted(project, "torch.jit.trace(nn.Linear(4, 4), x := torch.randn(8, 4))(x)")
     kernels = {each["id"].partition("@")[0]: each["against"] for each in result["coverage"]["kernels"]}

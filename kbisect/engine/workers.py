@@ -316,21 +316,22 @@ def _compute(workers: Workers, job: Job[Any], is_optional: bool, is_crowded: boo
     return None
 
 
-def _in_float64(workers: Workers, job: Calibrate) -> Steps[Task[Calibration]]:
+def _in_float64(workers: Workers, job: Calibrate, is_crowded: bool = False) -> Steps[Task[Calibration]]:
     workers.status("" if job.is_shrunk or job.subject else "Calibrating against float64")
     limit = timeouts.preparation_limit(workers.timeouts.chosen, in_float64=True)
     task = yield from workers.attempts(job, limit)
-    # Only a script's reference may hold kernels, such as Triton's, that take no float64 at all.
-    others = [replace(job, whole=True), replace(job, nudges=True)][: 1 + workers.workload.starts_interpreter]
-    for other in others:
-        if task.verdict and task.verdict.status == Status.EXCEPTION:
-            task = yield from workers.attempts(other, limit)
+    if task.verdict and task.verdict.status == Status.EXCEPTION:
+        task = yield from workers.attempts(replace(job, whole=True), limit)
+    # A script's reference may hold kernels, such as Triton's, that take no float64 at all, and may fill its GPU.
+    is_refused = task.verdict and task.verdict.status == Status.EXCEPTION
+    if workers.workload.starts_interpreter and (is_refused or (_ran_out_of_memory(task) and not is_crowded)):
+        task = yield from workers.attempts(replace(job, nudges=True), limit)
     return task
 
 
 def _calibrate(workers: Workers, job: Calibrate, is_crowded: bool) -> Steps[Task[Any] | None]:
     """Calibrates. Returns the task if it lacked memory that others held, as limits must not depend on neighbours."""
-    task = yield from _in_float64(workers, job)
+    task = yield from _in_float64(workers, job, is_crowded)
     if is_crowded and _ran_out_of_memory(task):
         return task
     for sign in (1, -1) if task.reply and task.reply.has_ties else ():
