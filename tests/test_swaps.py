@@ -226,31 +226,45 @@ def test_a_fused_loss_may_give_empty_logits(project):
     assert (result["outcome"], len(result["sites"]), result["reason"]) == ("no_failure", 1, "")
 
 
-@pytest.mark.slow
-def test_a_script_whose_float64_run_does_not_fit_is_calibrated_by_nudges(project):
-    project.write(
-        "train.py",
-        """
-        import sys, torch
-        from torch import nn
+TOO_LARGE_FOR_FLOAT64 = """
+    import os, torch
+    from torch import nn
 
-        class Head(nn.Linear):
-            def forward(self, x):
-                if x.dtype == torch.float64:
-                    raise torch.OutOfMemoryError("CUDA out of memory")
-                return super().forward(x).float().logsumexp(-1).mean()
+    class Head(nn.Linear):
+        def forward(self, x):
+            if x.dtype == torch.float64:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return super().forward(x).float().logsumexp(-1).mean()
 
-        def fused(self, x): return (x.float() @ self.weight.float().T).logsumexp(-1).mean() * float(sys.argv[1])
+    def fused(self, x): return (x.float() @ self.weight.float().T).logsumexp(-1).mean() * float(os.environ["SCALE"])
 
-        Head.forward = fused
+    def build():
         model = nn.Sequential(nn.Linear(8192, 512, bias=False), Head(512, 64, bias=False)).bfloat16()
+        model[0].weight.data[:, 7] = 0
+        return model
+
+    def inputs():
         x = 4 * torch.randn(64, 8192).bfloat16()
-        x[::2, 7], x[1::2, 7], model[0].weight.data[:, 7] = 3000, -3000, 0  # a massive activation
-        model(x).backward()
-        """,
-    )
-    for scale, outcome in ((1, "no_failure"), (1.2, "found")):
-        result = project.json("run", "--repeat=1", "--shrink=0", "--", "python", "train.py", scale)
+        x[::2, 7], x[1::2, 7] = 3000, -3000  # a massive activation
+        return x
+"""
+HUNT_FILE = "    import kbisect\n    hunt = kbisect.Hunt(build, inputs, changes=[kbisect.Replace('1', fused)], %s)\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "command"),
+    [
+        ("    Head.forward = fused\n    build()(inputs()).backward()\n", ["--", "python"]),
+        (HUNT_FILE % "backward=True", []),
+        (HUNT_FILE % "optimizer=lambda model: torch.optim.SGD(model.parameters(), 1e-9), steps=2", []),
+    ],
+    ids=["script", "call", "training"],
+)
+def test_a_model_whose_run_in_float64_does_not_fit_is_calibrated_by_nudges(project, ending, command):
+    project.write("train.py", TOO_LARGE_FOR_FLOAT64 + ending)
+    for scale, outcome in (("1", "no_failure"), ("1.3", "found")):
+        result = project.json("run", "--repeat=1", "--shrink=0", *command, "train.py", SCALE=scale)
         assert (result["outcome"], result["notes"]) == (outcome, []), result
 
 

@@ -322,9 +322,9 @@ def _in_float64(workers: Workers, job: Calibrate, is_crowded: bool = False) -> S
     task = yield from workers.attempts(job, limit)
     if task.verdict and task.verdict.status == Status.EXCEPTION:
         task = yield from workers.attempts(replace(job, whole=True), limit)
-    # A script's reference may hold kernels, such as Triton's, that take no float64 at all, and may fill its GPU.
-    is_refused = task.verdict and task.verdict.status == Status.EXCEPTION
-    if workers.workload.starts_interpreter and (is_refused or (_ran_out_of_memory(task) and not is_crowded)):
+    # Only a script's reference may hold kernels, such as Triton's, that take no float64 at all.
+    is_refused = task.verdict and task.verdict.status == Status.EXCEPTION and workers.workload.starts_interpreter
+    if is_refused or (_ran_out_of_memory(task) and not is_crowded):
         task = yield from workers.attempts(replace(job, nudges=True), limit)
     return task
 

@@ -33,7 +33,7 @@ from kbisect.model.trial import SIDE_EFFECT, Check, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.draws import Draw, judge_draws
 from kbisect.oracle.finiteness import first_not_finite
-from kbisect.oracle.float64 import InFloat64, NudgingMode, nudged
+from kbisect.oracle.float64 import InFloat64, nudged
 from kbisect.oracle.guards import CollectiveError
 from kbisect.oracle.heads import Judge, Player, TapeHead
 from kbisect.oracle.layouts import deep_copy, exact_copy, is_strided, map_aliased
@@ -265,9 +265,7 @@ class Call:
         A trained model's massive activations magnify rounding past those limits.
         """
         with may_fail(), self.copy() as instance:
-            mode, player = NudgingMode(instance.float_types[0]), Player(recording.tape, Criteria())
-            moved = observe(instance, self.bound(self.original), scope=mode, lockstep=Lockstep(player))
-            recording.result.calibrate(replace(moved, narrowest=mode.narrowest))
+            ModelRunner(instance, self.bound(self.original), Criteria()).calibrate(recording, False, nudges=True)
         if recording.result.is_calibrated:
             return _essentials_first(recording.result, observed, criteria)
         is_gross = (rough.margin or math.inf) > limits.UNMEASURED_MARGIN

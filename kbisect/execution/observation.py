@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -13,7 +14,7 @@ from kbisect.errors import UsageError
 from kbisect.execution.instance import ModelInstance, autocast_of
 from kbisect.execution.lockstep import Lockstep, Scope, at_the_bottom
 from kbisect.execution.trouble import own_work
-from kbisect.oracle.float64 import Float64Mode, dithered, widen
+from kbisect.oracle.float64 import Float64Mode, NudgingMode, dithered, widen
 from kbisect.oracle.layouts import Writable, changed_in_memory, laid_like, map_aliased
 from kbisect.oracle.leaves import (
     GRADIENT,
@@ -133,7 +134,7 @@ def plain_call(instance: ModelInstance, call: Function) -> Callable[[], object]:
 def observe_in_float64(
     instance: ModelInstance, whole: bool, call: Function, lockstep: Lockstep | None = None
 ) -> Observed:
-    """Runs the model once in float64. A single call leaves no trace on it.
+    """Runs the model once in float64, where a single call leaves no trace on it, or nudged if the head asks for that.
 
     `whole` widens all weights first, for layers that check types in Python.
     """
@@ -141,6 +142,10 @@ def observe_in_float64(
     if lockstep.head.tape.has(CALL):  # only the model's calls are wide: the rest must run as the reference's did
         lockstep.whole = whole
         return observe(instance, call, lockstep=lockstep)
+    if lockstep.head.is_nudged:
+        nudging = NudgingMode(drawn_in=instance.float_types[0])
+        observed = observe(instance, call, scope=nudging, lockstep=lockstep)
+        return replace(observed, narrowest=narrowest(observed.narrowest, nudging.narrowest))
     mode = Float64Mode(drawn_in=instance.float_types[0])
     given = instance.args, instance.kwargs
     # A convolution checks the type of its bias before it dispatches, and biases are small.

@@ -58,9 +58,10 @@ class ModelRunner:
             observed.prints = {name: print_of(weight) for name, weight in weights if weight.grad is not None}
         return Recording(recorder.tape, Reference(observed))
 
-    def calibrate(self, recording: Recording, whole: bool, flip: int = 0) -> list[str]:
-        """Runs in float64, or with the near-ties flipped. Returns the tensors that float64 says nothing about."""
+    def calibrate(self, recording: Recording, whole: bool, flip: int = 0, nudges: bool = False) -> list[str]:
+        """Runs in float64, nudged or with the near-ties flipped. Returns the tensors that this says nothing about."""
         head = self.driver.calibrator(recording.tape, self.criteria, flip, self.suite)
+        head.is_nudged = nudges
         try:
             if not flip:
                 return recording.result.calibrate(*self._in_float64(Lockstep(head), whole))
@@ -76,7 +77,8 @@ class ModelRunner:
         tensors, given = instance.input_tensors, (instance.args, instance.kwargs)
         size = sum(tensor.nbytes for tensor in tensors)
         batch = max(tensors, key=lambda tensor: tensor.nbytes).shape[:1] if tensors else ()
-        if size > limits.WIDENED_BYTES and batch and batch[0] >= 4 and instance.hunt.is_one_call:
+        is_large = size > limits.WIDENED_BYTES and not lockstep.head.is_nudged
+        if is_large and batch and batch[0] >= 4 and instance.hunt.is_one_call:
             rows = max(2, batch[0] * limits.WIDENED_BYTES // size)
             # The batch may be the first input's alone, as in a matrix product, or that of each input of its length.
             for cut in ({id(tensor) for tensor in tensors if tensor.shape[:1] == batch}, {id(tensors[0])}):
@@ -223,9 +225,9 @@ class SuiteRunner:
             except Exception as error:
                 self._drop(suite, verdict_of(chain_of(error)).detail.removeprefix("ValueError: "))
 
-    def calibrate(self, instance: ModelInstance, whole: bool, flip: int = 0) -> Calibration:
+    def calibrate(self, instance: ModelInstance, whole: bool, flip: int = 0, nudges: bool = False) -> Calibration:
         self._prepare(instance)
-        failed = self._runner(instance, instance.model, self.criteria).calibrate(self.given, whole, flip)
+        failed = self._runner(instance, instance.model, self.criteria).calibrate(self.given, whole, flip, nudges)
         given = self.given.result
         result = Calibration(failed, self.given.tape.has_ties)
         most_noise = max(
@@ -236,7 +238,8 @@ class SuiteRunner:
             if self._is_calibrated_as_given(suite, recording):
                 continue
             instance.load(suite)
-            failed = self._runner(instance, instance.model, self.criteria, suite).calibrate(recording, whole, flip)
+            runner = self._runner(instance, instance.model, self.criteria, suite)
+            failed = runner.calibrate(recording, whole, flip, nudges)
             if not flip and (set(failed) - set(result.failed) or recording.result.noisiest > most_noise):
                 self._drop(suite, "the reference is unstable on it")
             elif suite.name == SECOND_CALL.name and not flip:

@@ -129,7 +129,8 @@ class LoadedHunt(Timeable, SwapWorkload):
     def calibrate(self, job: Calibrate, worker: Worker) -> Calibration:
         with suppress(StopRun):  # a diff has seen enough
             build = self._build
-            return build.suites(worker).calibrate(build.untouched_instance(worker.reporter), job.whole, job.flip)
+            instance = build.untouched_instance(worker.reporter)
+            return build.suites(worker).calibrate(instance, job.whole, job.flip, job.nudges)
         return Calibration()
 
     def trial(self, job: RunTrial, worker: Worker) -> Verdict:

@@ -123,7 +123,7 @@ class LoadedSolutions(LoadedWorkload):
         return self.device
 
     def calibrate(self, job: Calibrate, worker: Worker) -> Calibration:
-        return self._judge(worker).calibrate(self._reference(worker), job.whole, job.flip)
+        return self._judge(worker).calibrate(self._reference(worker), job.whole, job.flip, job.nudges)
 
     def trial(self, job: RunTrial, worker: Worker) -> Verdict:
         report: Report = {"compile_success": False, "notes": []}
