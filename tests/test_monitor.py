@@ -286,6 +286,24 @@ def test_a_spoiled_weight_that_no_loss_shows_is_noticed_and_so_is_an_error_past_
 
 
 @pytest.mark.slow
+def test_a_weight_that_the_last_update_spoils_is_noticed(project):
+    project.write(
+        "job.py",
+        """
+        import torch
+
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.Adam(model.parameters(), eps=0)
+        model(torch.zeros(2)).sum().backward()
+        optimizer.step()
+        model.bias.untyped_storage().resize_(0)
+        """,
+    )
+    (alarm,) = project.json("monitor", "--", "python", "job.py")["alarms"]
+    assert (alarm["step"], alarm["reason"]) == (1, "a weight is not finite")
+
+
+@pytest.mark.slow
 def test_checks_leave_no_tensor_for_the_collector(project):
     project.write(
         "job.py",

@@ -42,6 +42,8 @@ from kbisect.model.places import MONITOR
 from kbisect.model.sections import Alarm, WatchedKernel
 from kbisect.model.trial import Cause, Status, Verdict
 from kbisect.oracle import limits
+from kbisect.oracle.layouts import is_strided
+from kbisect.oracle.leaves import local
 from kbisect.oracle.spikes import SpikeWatch
 from kbisect.oracle.tolerance import Criteria
 from kbisect.oracle.weights import weights_of
@@ -56,7 +58,7 @@ _SECONDS_BETWEEN_NEWS, _SECONDS_FOR_PEERS = 1.0, 5.0
 _CALLS_BEFORE_SCANS = {*range(1, 9), *(4**power for power in range(3, 16))}
 _MOST_ALARMS, _MOST_KERNELS, _WEIGHTS_A_TURN = 100, 1000, 16
 _STEP_BYTES = 20  # of the file that says what is running. The kernel's name has the rest
-_HOOK_MARK = "tells_kbisect"
+_HOOK_MARK, _SPOILED_WEIGHT = "tells_kbisect", "a weight is not finite"
 _SLOT = struct.Struct("qq")  # of one rank: how many steps it has judged, and how many it had at its latest alarm
 
 
@@ -239,8 +241,17 @@ class Monitor:
         if self._pid == os.getpid() and self._is_on:
             with self._guarded():
                 self._news.steps += self._is_in_step and not self._steps.trains
+                if not (self._news.alarms or self._has_finite_weights):  # no later step will notice
+                    self._raise(self._alarm(NOT_FINITE, _SPOILED_WEIGHT, None))
                 self._write_news()
             self._stop()
+
+    @property
+    def _has_finite_weights(self) -> bool:
+        weights = (local(each) for own in self._steps.optimizers for each in weights_of(own))
+        # A job that has ended may have freed a weight's memory.
+        held = (each for each in weights if is_strided(each) and each.untyped_storage().data_ptr())
+        return all(map(math.isfinite, norms_of(held)))
 
     def _stop(self, mark: bytes = b"") -> None:
         self._is_on, self._checks.thread = False, None
@@ -323,7 +334,7 @@ class Monitor:
         floors: dict[str, float] = {}
         self._skips = 0 if math.isfinite(norm) else self._skips + 1
         if not are_weights_finite:
-            causes.append((NOT_FINITE, "a weight is not finite"))
+            causes.append((NOT_FINITE, _SPOILED_WEIGHT))
         elif loss is not None and not math.isfinite(loss):
             causes.append((NOT_FINITE, f"the loss is {loss}"))
         elif self._skips > (limits.MOST_SKIPS_IN_A_ROW if self._vitals.has_scaler else 0):
