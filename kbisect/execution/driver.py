@@ -39,12 +39,15 @@ class Driver:
     def of(cls, worker: Worker, process: str = "") -> "Driver":
         return cls(worker.reporter, worker.job.focus, worker.job.tracer(worker, process))
 
-    def calibrator(self, tape: Tape, criteria: Criteria, flip: int = 0, suite: str = GIVEN.name) -> TapeHead:
+    def calibrator(self, tape: Tape, criteria: Criteria, flip: int, nudges: bool, suite: str = GIVEN.name) -> TapeHead:
         if flip:
             return TieFlipper(tape, criteria, flip)
         if self.focus and (self.focus.suite, self.focus.mode) == (suite, TraceMode.OWN):
-            return EdgeCalibrator(tape, criteria, self.focus.steps)
-        return Calibrator(tape, criteria)
+            head: Calibrator = EdgeCalibrator(tape, criteria, self.focus.steps)
+        else:
+            head = Calibrator(tape, criteria)
+        head.is_nudged = nudges
+        return head
 
     def judge(self, tape: Tape, criteria: Criteria, suite: str = GIVEN.name, kind: type[Judge] = Judge) -> Judge:
         is_traced = self.focus and self.focus.suite == suite

@@ -60,8 +60,7 @@ class ModelRunner:
 
     def calibrate(self, recording: Recording, whole: bool, flip: int = 0, nudges: bool = False) -> list[str]:
         """Runs in float64, nudged or with the near-ties flipped. Returns the tensors that this says nothing about."""
-        head = self.driver.calibrator(recording.tape, self.criteria, flip, self.suite)
-        head.is_nudged = nudges
+        head = self.driver.calibrator(recording.tape, self.criteria, flip, nudges, self.suite)
         try:
             if not flip:
                 return recording.result.calibrate(*self._in_float64(Lockstep(head), whole))

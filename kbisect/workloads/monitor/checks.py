@@ -217,10 +217,10 @@ class LiveChecks:
     @untraced
     def _prepared(self, name: str, kernel: Function, against: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """Copies a call that is due to be checked, and returns what checks it once the job's own call has returned."""
-        if has_gradients := torch.is_grad_enabled():
+        if is_grad_enabled := torch.is_grad_enabled():
             self.trained.add(name)
         given = (*args, *kwargs.values())
-        likeness: tuple[Any, ...] = kernel_name(name), has_gradients
+        likeness: tuple[Any, ...] = kernel_name(name), is_grad_enabled
         for each in given:
             if type(each) is torch.Tensor and is_strided(each):
                 likeness += each.shape, each.stride(), each.dtype
@@ -238,7 +238,7 @@ class LiveChecks:
             site = name if "@" in name else f"{name}@{self._registry.site_of(sys._getframe())}"
             if any(inspect.isroutine(each) or isinstance(each, partial) for each in given):
                 why = "it is given a function, which may reach the job's real weights"
-                self._tell(site, not_judged(why), has_gradients)
+                self._tell(site, not_judged(why), is_grad_enabled)
                 return None
             try:
                 own = original if isinstance(original, Kernel) else kernel
@@ -246,7 +246,7 @@ class LiveChecks:
                     Call.met(original, own, *on_own_shards(args, kwargs, lease := Lease()), has_backward=True)
                 )
             except (CollectiveError, torch.OutOfMemoryError) as error:
-                self._tell(site, not_judged(str(error)), has_gradients)
+                self._tell(site, not_judged(str(error)), is_grad_enabled)
                 return None
             return partial(self._after_call, site, replace(call, generators=[], lease=lease), is_new, _Generators(call))
         return None

@@ -214,8 +214,7 @@ class Probe:
             tape, criteria = Tape(self.worker.reference / self._process), loaded.criteria
             steps.wrappers = self._watch.registry.wrappers if self.traits.spans_layouts else None
             if isinstance(job, Calibrate):
-                steps.head = driver.calibrator(tape, criteria, job.flip)
-                steps.head.is_nudged = job.nudges
+                steps.head = driver.calibrator(tape, criteria, job.flip, job.nudges)
             else:
                 steps.head = (Recorder if isinstance(job, ComputeReference) else self._judge)(tape, criteria)
             steps.held.enter_context(driver.running(steps))
