@@ -117,7 +117,7 @@ json.dump({"steps": steps, "held": torch.cuda.memory_allocated() / 2**20}, open(
 
 def kbisect(folder, command, *words):
     words = [sys.executable, "-m", "kbisect", command, "--json", *map(str, words)]
-    return json.loads(subprocess.run(words, cwd=folder, capture_output=True).stdout)
+    return json.loads(subprocess.run(words, cwd=folder, stdout=subprocess.PIPE).stdout)
 
 
 def train(folder, *arguments, is_watched=True, job=JOB):

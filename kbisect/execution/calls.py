@@ -21,7 +21,7 @@ from kbisect.execution.instance import ModelInstance, autocast_of, seed_everythi
 from kbisect.execution.lockstep import Lockstep
 from kbisect.execution.observation import Enter, cotangents_for, observe, roots_among, wait_for_device
 from kbisect.execution.runner import ModelRunner
-from kbisect.execution.trouble import may_fail, users_failure
+from kbisect.execution.trouble import may_fail, release_frames, users_failure
 from kbisect.execution.unsharded import Lease, is_a_rank, on_own_shards
 from kbisect.instrument import internals
 from kbisect.instrument.errors import chain_of
@@ -181,11 +181,14 @@ class Call:
             return
         for whole in (False, True):
             with may_fail():
-                for flip in (0, 1, -1):
-                    if not flip or recording.tape.has_ties:
-                        with self.copy() as instance:
-                            runner = ModelRunner(instance, self.bound(self.original), Criteria())
-                            runner.calibrate(recording, whole, flip)
+                try:
+                    for flip in (0, 1, -1):
+                        if not flip or recording.tape.has_ties:
+                            with self.copy() as instance:
+                                runner = ModelRunner(instance, self.bound(self.original), Criteria())
+                                runner.calibrate(recording, whole, flip)
+                except torch.OutOfMemoryError as error:
+                    release_frames(error)  # the run with all weights widened at once would take more still
                 return
 
     def judge(
@@ -244,11 +247,11 @@ class Call:
             return plain
         if needs_calibration:
             self.calibrate(recording)
-        if usual:
-            vars(usual).update(vars(recording.result.calibration))
         verdict = _essentials_first(recording.result, observed, criteria)
         if verdict.status.is_wrong and criteria.is_calibrated and not (self.check or recording.result.is_calibrated):
             verdict = self._without_float64(recording, observed, criteria, verdict)
+        if usual:
+            vars(usual).update(vars(recording.result.calibration))
         del observed
         if verdict.status.failed:
             repeated = self._follow(self.original, recording, criteria)

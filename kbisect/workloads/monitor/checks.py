@@ -89,6 +89,26 @@ class Budget:
             self._spent[is_new] += self._clock() - began
 
 
+class Coverage:
+    """Tells whether a site has passed a call as demanding as any that it had, however right its evaluation is.
+
+    A call demands 0 with gradients disabled, 1 with them enabled, and 2 once it is known to have some. A kernel with no
+    original goes by its name alone until a call of it is checked, since finding its site takes time.
+    """
+
+    def __init__(self) -> None:
+        self._met, self._passed = Counter[str](), Counter[str]()
+
+    def meet(self, name: str, demand: int) -> None:
+        self._met[name] = max(self._met[name], demand)
+
+    def note_pass(self, site: str, demand: int) -> None:
+        self._passed |= Counter({site: demand, kernel_name(site): demand})
+
+    def is_whole(self, site: str) -> bool:
+        return all(self._passed[name] >= self._met[name] for name in (site, kernel_name(site)))
+
+
 def is_capturing() -> bool:
     """Tells whether a CUDA graph is being captured, during which nothing may be read from the device."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
@@ -130,15 +150,14 @@ class LiveChecks:
         guarded: Scope,
         aside: Scope,
         mark: Callable[[str], str],
-        tell: Callable[[str, Verdict, bool], None],
+        tell: Callable[[str, Verdict], None],
         is_exempt: Callable[[str], bool],
     ) -> None:
         """`mark` is given the kernel that is running, and returns the one that was.
 
-        `tell` is given a site, a verdict on one of its calls, and whether that call has gradients.
+        `tell` is given a site, and a verdict on one of its calls.
         """
-        self.budget, self._guarded = Budget(), guarded
-        self.trained: set[str] = set()  # each swap's site, or other kernel's name, that ran with gradients enabled
+        self.budget, self.coverage, self._guarded = Budget(), Coverage(), guarded
         self.thread: int | None = None  # the one whose calls are checked
         self._criteria = replace(criteria, slack=limits.SITE_SLACK)
         self._registry, self._aside, self._mark, self._tell, self._is_exempt = registry, aside, mark, tell, is_exempt
@@ -217,8 +236,7 @@ class LiveChecks:
     @untraced
     def _prepared(self, name: str, kernel: Function, against: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """Copies a call that is due to be checked, and returns what checks it once the job's own call has returned."""
-        if is_grad_enabled := torch.is_grad_enabled():
-            self.trained.add(name)
+        self.coverage.meet(name, is_grad_enabled := torch.is_grad_enabled())
         given = (*args, *kwargs.values())
         likeness: tuple[Any, ...] = kernel_name(name), is_grad_enabled
         for each in given:
@@ -236,9 +254,10 @@ class LiveChecks:
         with self._guarded(), self.budget.spending(is_new):
             original = against()
             site = name if "@" in name else f"{name}@{self._registry.site_of(sys._getframe())}"
+            self.coverage.meet(site, is_grad_enabled)
             if any(inspect.isroutine(each) or isinstance(each, partial) for each in given):
                 why = "it is given a function, which may reach the job's real weights"
-                self._tell(site, not_judged(why), is_grad_enabled)
+                self._tell(site, not_judged(why))
                 return None
             try:
                 own = original if isinstance(original, Kernel) else kernel
@@ -246,8 +265,9 @@ class LiveChecks:
                     Call.met(original, own, *on_own_shards(args, kwargs, lease := Lease()), has_backward=True)
                 )
             except (CollectiveError, torch.OutOfMemoryError) as error:
-                self._tell(site, not_judged(str(error)), is_grad_enabled)
+                self._tell(site, not_judged(str(error)))
                 return None
+            self.coverage.meet(site, is_grad_enabled + call.backward)
             return partial(self._after_call, site, replace(call, generators=[], lease=lease), is_new, _Generators(call))
         return None
 
@@ -263,7 +283,7 @@ class LiveChecks:
         with self._guarded(), self.budget.spending(is_new):
             # Setting a generator would also rewind whatever another thread, such as a data loader's, draws meanwhile.
             if (now := _Generators(call)).states != before.states:
-                self._tell(site, not_judged("random numbers were drawn while it ran"), call.backward)
+                self._tell(site, not_judged("random numbers were drawn while it ran"))
             elif self._pending is None:
                 self._check(site, call, now)
             else:
@@ -286,7 +306,9 @@ class LiveChecks:
             torch.cuda.empty_cache()  # NCCL, cuBLAS and Triton cannot take memory from torch's cache
         if threading.active_count() == 1:
             generators.restore()
-        self._tell(site, verdict, call.backward)
+        if verdict.status == Status.PASS:
+            self.coverage.note_pass(site, 2 if call.backward else torch.is_grad_enabled())
+        self._tell(site, verdict)
 
     def _function(self, kind: type) -> Kernel:
         kernel = AutogradFunction(kind)

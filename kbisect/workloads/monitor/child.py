@@ -125,8 +125,6 @@ class Monitor:
         self._spikes = SpikeWatch(limits.LOSS_SPIKE_OVER_MEDIAN), SpikeWatch(limits.NORM_SPIKE_OVER_MEDIAN)
         # By kernel: the step, the site and the detail of its first wrong call.
         self._wrong: dict[str, tuple[int, str, str]] = {}
-        self._with_gradients: set[str] = set()  # the sites that have had a call with gradients
-        self._passed_in_training: set[str] = set()  # the sites and kernels that passed with gradients enabled
         self._last_cause: dict[str, int] = {}  # the step, by the kind of alarm
         self._weights: Reading | None = None
         self._unwritten: Reading | None = None  # a batch on its way from the device
@@ -309,20 +307,13 @@ class Monitor:
     def _is_exempt(self, kernel: str) -> bool:
         return kernel_name(kernel) in self._wrong or self._options.trusts(kernel) or self._pid != os.getpid()
 
-    def _tell(self, site: str, verdict: Verdict, has_gradients: bool) -> None:
+    def _tell(self, site: str, verdict: Verdict) -> None:
         kernels = self._news.kernels
         if site in kernels or len(kernels) < _MOST_KERNELS:
             row = kernels.setdefault(site, WatchedKernel(id=site, calls=0, margin=None, status=Status.INVALID))
             row["calls"] += 1
-            # A site that is trained passes only by a call with gradients, however right its evaluation is.
-            if has_gradients and site not in self._with_gradients:
-                self._with_gradients.add(site)
-                row["status"] = Status.INVALID
-            may_pass = has_gradients or site not in self._with_gradients
-            if verdict.status.is_wrong or (verdict.status == Status.PASS and may_pass):
+            if verdict.status.is_wrong or verdict.status == Status.PASS:
                 row["status"] = verdict.status.value
-            if verdict.status == Status.PASS and (has_gradients or torch.is_grad_enabled()):
-                self._passed_in_training |= {site, kernel_name(site)}
             if verdict.margin is not None and math.isfinite(verdict.margin):
                 row["margin"] = max(verdict.margin, row["margin"] or 0.0)
         if verdict.status.is_wrong:
@@ -448,9 +439,8 @@ class Monitor:
 
     def _write_news(self) -> None:
         self._next_news = time.monotonic() + _SECONDS_BETWEEN_NEWS
-        unproven = self._checks.trained - self._passed_in_training  # the budget may have had no time for those calls
         for site, row in self._news.kernels.items():
-            if row["status"] == Status.PASS and {site, kernel_name(site)} & unproven:
+            if row["status"] == Status.PASS and not self._checks.coverage.is_whole(site):
                 row["status"] = Status.INVALID
         if self._files:
             self._files.write(self._news)
