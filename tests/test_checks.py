@@ -4,6 +4,7 @@ import gc
 import inspect
 import itertools
 import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -19,8 +20,8 @@ from kbisect.execution.ops import TorchOp
 from kbisect.execution.optimizers import Delegation, Twin, UpdateComparison
 from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.references import TableReference, fla, reference_table
-from kbisect.execution.trouble import may_fail
-from kbisect.oracle import limits
+from kbisect.execution.trouble import may_fail, own_work
+from kbisect.oracle import float64, limits
 from kbisect.oracle.float64 import Float64Mode, NudgingMode
 from kbisect.oracle.reference import ErrorProfile
 from kbisect.oracle.tolerance import Criteria
@@ -313,7 +314,15 @@ def test_rounding_beside_a_massive_activation_is_not_blamed_when_float64_does_no
     assert [call.judge(CRITERIA).status for call in calls] == statuses
 
 
-def test_a_run_that_may_fail_keeps_none_of_its_tensors():
+def test_a_large_tensor_is_nudged_piece_by_piece(monkeypatch):
+    monkeypatch.setattr(float64, "CHUNK", 100)
+    given = torch.rand(30, 41).add_(0.5).t()
+    shares = (float64.nudged(given, 2**-8) / given - 1).abs()
+    assert shares.max() <= 2.01 * 2**-8 and shares.count_nonzero() > 0.99 * given.numel()
+
+
+@pytest.mark.parametrize("scope", [nullcontext, partial(own_work, is_for_the_user=False)])
+def test_a_run_that_may_fail_keeps_none_of_its_tensors(scope):
     def run():
         held.append(weakref.ref(activations := torch.ones(3)))
         raise torch.OutOfMemoryError(activations.shape)
@@ -321,7 +330,7 @@ def test_a_run_that_may_fail_keeps_none_of_its_tensors():
     held = []
     gc.disable()
     try:
-        with may_fail():
+        with may_fail(), scope():
             run()
         assert held[0]() is None
     finally:

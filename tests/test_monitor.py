@@ -355,6 +355,27 @@ def test_a_check_without_memory_costs_only_that_check(project):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("place", ["oracle.float64.widen", "execution.observation.checksum"])
+@pytest.mark.parametrize(("method", "goes_on_watching"), [("'new_empty', 1 << 55", True), ("'no_such_method'", False)])
+def test_the_job_outlives_a_failure_in_a_checks_own_code(project, place, method, goes_on_watching):
+    project.write(
+        "job.py",
+        f"""
+        import operator, torch, kbisect
+
+        kbisect.{place} = operator.methodcaller({method})
+        torch.nn.ReLU.forward = lambda self, x: x.abs()
+        model = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.ReLU())
+        for _ in range(2):
+            model(torch.randn(8, 4)).sum().backward()
+        """,
+    )
+    result = project.json("monitor", "--", "python", "job.py")
+    assert (result["monitored"]["status"], result["monitored"]["steps"] == 2) == (0, goes_on_watching), result
+    assert ("watching stopped" in result["stderr"]) != goes_on_watching
+
+
+@pytest.mark.slow
 def test_a_kernel_whose_gradient_cannot_be_judged_is_not_called_right(project):
     project.write(
         "job.py",

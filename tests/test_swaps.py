@@ -227,14 +227,14 @@ def test_a_fused_loss_may_give_empty_logits(project):
 
 
 TOO_LARGE_FOR_FLOAT64 = """
-    import os, torch
+    import operator, os, torch
     from torch import nn
+    from kbisect.oracle import float64
+
+    float64.widen = operator.methodcaller("new_empty", 1 << 55)  # memory runs out in kbisect's own code
 
     class Head(nn.Linear):
-        def forward(self, x):
-            if x.dtype == torch.float64:
-                raise torch.OutOfMemoryError("CUDA out of memory")
-            return super().forward(x).float().logsumexp(-1).mean()
+        def forward(self, x): return super().forward(x).float().logsumexp(-1).mean()
 
     def fused(self, x): return (x.float() @ self.weight.float().T).logsumexp(-1).mean() * float(os.environ["SCALE"])
 

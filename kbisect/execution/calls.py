@@ -228,6 +228,7 @@ class Call:
         enter("reference")
         wanted, given = _filled(recording.result.observed), _filled(observed)
         if self.backward and (unshared := frozenset(wanted ^ given)) - self.left_out and wanted & given:
+            del recording, observed
             return replace(self, left_out=self.left_out | unshared).judge(criteria, enter, must_be_finite, usual=usual)
         if earlier is not None and not recording.tape.events and "output" in observed.results:
             observed.results["output"] = earlier

@@ -35,19 +35,28 @@ def own_work(is_for_the_user: bool = True) -> Iterator[None]:
 
 def users_failure(error: Exception) -> Verdict:
     """Returns the verdict on an exception in code that is on trial. One that kbisect's own code made is raised."""
-    if is_own_fault(error):
+    if is_own_fault(error) and not lacks_memory(error):
         raise OwnTrouble(own_fault(chain_of(error)), is_fault=True) from error
     return verdict_of(chain_of(error))
 
 
 @contextmanager
 def may_fail() -> Iterator[None]:
-    """Swallows a failure of the user's code, but no fault of kbisect's."""
+    """Swallows a failure of the user's code or a lack of memory, but no fault of kbisect's."""
     try:
         yield
     except Exception as error:
         users_failure(error)
         release_frames(error)
+    except OwnTrouble as trouble:
+        if not lacks_memory(trouble):
+            raise
+        release_frames(trouble)
+
+
+def lacks_memory(error: BaseException) -> bool:
+    """Tells whether memory ran out. That is no bug of whichever code happened to ask for it last."""
+    return verdict_of(chain_of(error)).status == Status.OUT_OF_MEMORY
 
 
 def release_frames(error: BaseException) -> None:
@@ -55,4 +64,6 @@ def release_frames(error: BaseException) -> None:
 
     From Python 3.12 on, that exception is in a reference cycle. A run that filled the GPU would leave it full.
     """
-    error.__traceback__ = None
+    link: BaseException | None = error
+    while link and link.__traceback__:
+        link.__traceback__, link = None, link.__cause__

@@ -17,8 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kbisect.instrument import internals
 from kbisect.model import quirks
-from kbisect.oracle.layouts import changed_in_memory
-from kbisect.oracle.leaves import at_least_float32, map_plain, map_tensors, named_tensors, narrowest, pytree
+from kbisect.oracle.layouts import changed_in_memory, is_strided
+from kbisect.oracle.leaves import CHUNK, at_least_float32, map_plain, map_tensors, named_tensors, narrowest, pytree
 from kbisect.oracle.tolerance import PRECISIONS, roundoff
 
 aten = torch.ops.aten
@@ -212,16 +212,24 @@ def nudged(tensor: torch.Tensor, unit: float, roundings: int = 2) -> torch.Tenso
     for code that cannot run in that.
     """
 
-    def nudge(values: torch.Tensor) -> torch.Tensor:
-        generator = torch.Generator(values.device).manual_seed(values.numel())
+    def nudge(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         wide = at_least_float32(values)
         shares = torch.rand(values.shape, generator=generator, device=values.device, dtype=wide.dtype).sub_(0.5)
         moved = wide.addcmul(wide, shares, value=2 * roundings * max(unit, roundoff(values.dtype))).to(values.dtype)
         return torch.where((wide == wide.round()) | ~moved.isfinite(), values, moved)  # masks and counts stay exact
 
+    def in_pieces(memory: torch.Tensor) -> torch.Tensor:
+        generator = torch.Generator(memory.device).manual_seed(memory.numel())
+        if memory.numel() <= CHUNK or not is_strided(memory):
+            return nudge(memory, generator)
+        moved = memory.clone()
+        for piece in moved.split(CHUNK):  # a nudge takes several times the room of its values
+            piece.copy_(nudge(piece, generator))
+        return moved
+
     if not tensor.is_floating_point() or tensor.element_size() == 1:
         return tensor
-    return changed_in_memory(tensor, nudge).requires_grad_(tensor.requires_grad)
+    return changed_in_memory(tensor, in_pieces).requires_grad_(tensor.requires_grad)
 
 
 @dataclass

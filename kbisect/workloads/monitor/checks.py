@@ -19,19 +19,19 @@ import torch
 from kbisect.changes.module_registry import ModuleRegistry
 from kbisect.changes.swaps import Function
 from kbisect.changes.wrappers import OWN_PACKAGES, home_of
+from kbisect.errors import OwnTrouble
 from kbisect.execution.calls import Call, not_judged
 from kbisect.execution.checks import KernelChecks
 from kbisect.execution.kernels import AutogradFunction, CustomOp, Kernel
 from kbisect.execution.lockstep import Scope
 from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.references import TableReference, reference_table
+from kbisect.execution.trouble import lacks_memory, release_frames
 from kbisect.execution.unsharded import Lease, on_own_shards
 from kbisect.instrument import internals
-from kbisect.instrument.errors import chain_of
 from kbisect.instrument.internals import untraced
 from kbisect.instrument.patches import patch, wrap
 from kbisect.model.changes import kernel_name
-from kbisect.model.failures import verdict_of
 from kbisect.model.trial import SIDE_EFFECT, Check, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.guards import CollectiveError
@@ -298,9 +298,10 @@ class LiveChecks:
         with patch(self, "_is_judging", True), self._aside(), torch.autograd.set_multithreading_enabled(False):
             try:
                 verdict = self._judge(call)
-            except Exception as error:
-                if verdict_of(chain_of(error)).status != Status.OUT_OF_MEMORY:
+            except (Exception, OwnTrouble) as error:
+                if not lacks_memory(error):
                     raise
+                release_frames(error)
                 verdict = not_judged("there was no memory to check it")
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()  # NCCL, cuBLAS and Triton cannot take memory from torch's cache

@@ -25,6 +25,7 @@ from kbisect import wire
 from kbisect.changes.module_registry import has_weights
 from kbisect.changes.swap_watch import SwapWatch
 from kbisect.changes.swaps import Switchboard
+from kbisect.errors import OwnTrouble
 from kbisect.execution.calls import outside_checkpoints
 from kbisect.execution.caught import StepLog, as_bytes, save, size_of
 from kbisect.execution.trouble import release_frames
@@ -263,12 +264,12 @@ class Monitor:
         try:
             with outside_checkpoints():
                 yield
-        except Exception as error:
-            if verdict_of(chain_of(error)).cause == Cause.DEVICE_FAULT:
+        except (Exception, OwnTrouble) as error:
+            if (verdict := verdict_of(chain_of(error))).cause == Cause.DEVICE_FAULT:
                 raise  # a fault on the device is the job's, which merely came to light here
             release_frames(error)
             self._stop(STOPPED)  # which takes no room on the disk
-            words = f"The watching stopped at step {self._news.steps}, and the job went on: {error!r}"
+            words = f"The watching stopped at step {self._news.steps}, and the job went on: {verdict.detail}"
             with suppress(Exception):
                 print(f"kbisect: {words}", file=sys.stderr)
             with suppress(Exception):
@@ -428,7 +429,8 @@ class Monitor:
     def _raise_for(self, error: Exception) -> None:
         with suppress(Exception), self._steps.paused():
             verdict, caught = verdict_of(chain_of(error)), NOTHING
-            with suppress(Exception):  # after a fault on the device, only what had been written down is left
+            # After a fault on the device, only what had been written down is left.
+            with suppress(Exception, OwnTrouble):
                 caught = self._catch() if self._is_in_step else NOTHING
             if not re.search(quirks.ECHOES, verdict.detail):
                 self._raise(self._alarm(EXCEPTION, verdict.detail, self._kernel or None) | {"caught": caught})

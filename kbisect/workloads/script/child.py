@@ -25,7 +25,7 @@ from kbisect.files.view import Access, View, caches
 from kbisect.instrument.process import PLAN_VARIABLE
 from kbisect.model import quirks
 from kbisect.model.changes import ChangeInfo, Flag
-from kbisect.model.failures import own_fault
+from kbisect.model.failures import own_fault, verdict_of
 from kbisect.model.options import Options
 from kbisect.model.places import (
     CHECKOUTS,
@@ -337,7 +337,7 @@ def _raise_own_trouble(run: CommandRun) -> None:
     for event in run.events:
         if isinstance(event, Trouble):
             raise OwnTrouble(event.why, event.is_fault)
-        if isinstance(event, Uncaught) and event.is_own:
+        if isinstance(event, Uncaught) and event.is_own and verdict_of(event.chain).status != Status.OUT_OF_MEMORY:
             raise OwnTrouble(own_fault(event.chain), is_fault=True)
 
 
