@@ -314,6 +314,24 @@ def test_rounding_beside_a_massive_activation_is_not_blamed_when_float64_does_no
     assert [call.judge(CRITERIA).status for call in calls] == statuses
 
 
+def test_rounding_that_adds_up_over_a_batch_is_not_blamed_when_float64_does_not_fit(monkeypatch):
+    def original(scale):
+        return (alike * scale).float().mean(0) - baseline
+
+    def fused(scale, fault):
+        return (alike.float() * scale.float()).mean(0) * fault - baseline
+
+    def refuse(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Float64Mode, "_run", refuse)
+    torch.manual_seed(0)
+    alike, scale = (1 + torch.rand(256)).bfloat16().expand(4096, 256), (1 + torch.rand(256)).bfloat16()
+    baseline = 0.99 * alike[0].float() * scale.float()
+    calls = (Call.met(original, partial(fused, fault=each), (scale,), {}, has_backward=False) for each in (1, 1.05))
+    assert [call.judge(CRITERIA).status for call in calls] == ["pass", "wrong_result"]
+
+
 def test_a_large_tensor_is_nudged_piece_by_piece(monkeypatch):
     monkeypatch.setattr(float64, "CHUNK", 100)
     given = torch.rand(30, 41).add_(0.5).t()

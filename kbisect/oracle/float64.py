@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -137,19 +138,60 @@ class Float64Mode(internals.WithoutDynamo, internals.DispatchMode):  # type: ign
 
 
 class NudgingMode(Float64Mode):
-    """Takes float64's place for a model with a kernel that has no such form. Each op that adds up rounds otherwise."""
+    """Takes float64's place where a kernel has no such form, or memory is short. Each op rounds otherwise.
+
+    An op is computed in a wider type and rounded at random, which has no bias. Rounding to the nearest has one where
+    many values are alike, and that adds up over a batch, while the errors of blind nudges would cancel.
+    """
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         kind = _MAY_BE_COARSE.get(func.overloadpacket)
-        result = func(
-            *(_as_coarse_as_allowed(args, kind) if kind and self.narrowest == torch.float32 else args), **kwargs
-        )
+        args = _as_coarse_as_allowed(args, kind) if kind and self.narrowest == torch.float32 else args
+        result = func(*args, **kwargs)
         adds_up = kind or func.overloadpacket in _SUMS or "attention" in func.__name__
-        if adds_up and not internals.schema_of(func).is_mutable:
-            for each in pytree.tree_leaves(result):
-                if type(each) is torch.Tensor and each.layout == torch.strided and each.dim():
-                    each.copy_(nudged(each, 0.0, roundings=1))
+        is_cast = func is aten._to_copy.default and result.device == args[0].device  # a transfer may not have ended
+        if not (adds_up or is_cast or torch.Tag.pointwise in func.tags) or internals.schema_of(func).is_mutable:
+            return result
+        outputs = {place: each for place, each in enumerate(pytree.tree_leaves(result)) if _is_array(each)}
+        narrow = [place for place, each in outputs.items() if each.dtype == self.narrowest]
+        exact = self._widely(func, args, kwargs) if narrow else []
+        for place, each in outputs.items():
+            if exact and place in narrow:
+                each.copy_(_in_pieces(exact[place], partial(_rounded_at_random, dtype=each.dtype)))
+            elif adds_up:
+                each.copy_(nudged(each, 0.0, roundings=1))
         return result
+
+    def _widely(self, func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        """Returns an op's results with the next wider type in the narrowest one's place, or none if it has none."""
+        wider = torch.float32 if self.narrowest.itemsize < 4 else torch.float64
+
+        def widened(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return value.to(wider) if value.dtype == self.narrowest else value
+            return wider if value is self.narrowest else value
+
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            return []
+        wide_args, wide_kwargs = pytree.tree_map(widened, (args, kwargs))
+        try:
+            return list(pytree.tree_leaves(func(*wide_args, **wide_kwargs)))
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError):
+            return []
+
+
+def _is_array(value: Any) -> bool:
+    return type(value) is torch.Tensor and is_strided(value) and value.dim() > 0
+
+
+def _rounded_at_random(values: torch.Tensor, shares: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Rounds each value to one of its two neighbours in a narrower type, so that it is right on average."""
+    kind, nearest = torch.finfo(dtype), values.to(dtype)
+    gaps = values.abs().clamp_(min=kind.tiny).log2_().floor_().exp2_().mul_(kind.eps)
+    moved = values.addcmul(gaps, shares).to(dtype)
+    return torch.where((nearest == values) | ~moved.isfinite(), nearest, moved)
 
 
 def _is_asked_by_fsdp() -> bool:
@@ -212,24 +254,28 @@ def nudged(tensor: torch.Tensor, unit: float, roundings: int = 2) -> torch.Tenso
     for code that cannot run in that.
     """
 
-    def nudge(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    def nudge(values: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         wide = at_least_float32(values)
-        shares = torch.rand(values.shape, generator=generator, device=values.device, dtype=wide.dtype).sub_(0.5)
         moved = wide.addcmul(wide, shares, value=2 * roundings * max(unit, roundoff(values.dtype))).to(values.dtype)
         return torch.where((wide == wide.round()) | ~moved.isfinite(), values, moved)  # masks and counts stay exact
 
-    def in_pieces(memory: torch.Tensor) -> torch.Tensor:
-        generator = torch.Generator(memory.device).manual_seed(memory.numel())
-        if memory.numel() <= CHUNK or not is_strided(memory):
-            return nudge(memory, generator)
-        moved = memory.clone()
-        for piece in moved.split(CHUNK):  # a nudge takes several times the room of its values
-            piece.copy_(nudge(piece, generator))
-        return moved
-
     if not tensor.is_floating_point() or tensor.element_size() == 1:
         return tensor
-    return changed_in_memory(tensor, in_pieces).requires_grad_(tensor.requires_grad)
+    return _in_pieces(tensor, nudge).requires_grad_(tensor.requires_grad)
+
+
+def _in_pieces(tensor: torch.Tensor, change: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """Returns a copy under a change that takes values, and a random number from -0.5 to 0.5 for each of them."""
+
+    def changed(memory: torch.Tensor) -> torch.Tensor:
+        generator, moved = torch.Generator(memory.device).manual_seed(memory.numel()), memory.clone()
+        dtype = torch.promote_types(memory.dtype, torch.float32)
+        for piece in moved.split(CHUNK) if is_strided(moved) else [moved]:  # a change takes several times their room
+            shares = torch.rand(piece.shape, generator=generator, device=piece.device, dtype=dtype).sub_(0.5)
+            piece.copy_(change(piece, shares))
+        return moved
+
+    return changed_in_memory(tensor, changed)
 
 
 @dataclass
