@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -151,17 +150,17 @@ def cost(folder):
 
 
 def llama(folder):
-    def train_by_turns(mode, counts, is_watched):
+    def train_by_turns(mode, is_watched):
         (own := folder / f"{mode}-{is_watched}").mkdir()
-        return train(own, mode, int(not is_watched), *counts, is_watched=is_watched, job=LLAMA)
+        return train(own, mode, int(not is_watched), 4096, 16384, is_watched=is_watched, job=LLAMA)
 
     for name in "ab":
         os.mkfifo(folder / name)
-    for mode, counts in (("eager", (4096, 16384)), ("compiled", (4096,))):
+    for mode in ("eager", "compiled"):
         with ThreadPoolExecutor(2) as pool:
-            watched, alone = pool.map(partial(train_by_turns, mode, counts), (True, False))
-        statuses = Counter(each["status"] for each in watched["monitored"]["kernels"])
-        print(f"A 1B Llama, {mode}. Sites: {dict(statuses)}. Alarms: {watched['alarms']}")
+            watched, alone = pool.map(partial(train_by_turns, mode), (True, False))
+        sites = [list(each.values()) for each in watched["monitored"]["kernels"]]
+        print(f"A 1B Llama, {mode}. Alarms: {watched['alarms']}. Sites, with checks and margin:", *sites, sep="\n  ")
         print(f"  At its end it holds {watched['held']:.0f} MiB, and {alone['held']:.0f} MiB when not watched")
         for tokens, usual in alone["steps"].items():
             mean, median = (own / each for own, each in zip(watched["steps"][tokens], usual, strict=True))
