@@ -2,8 +2,9 @@
 
 python -m benchmarks.kernelbench CHECKOUT RUN LEVEL ARCH PROBLEM...
 
-CHECKOUT is a clone of KernelBench, with its needs installed. RUN is a folder of solutions, and ARCH is KernelBench's
-name for the card's family, such as Hopper. KernelBench gets its fastest setting: it first builds on all cores.
+CHECKOUT is a clone of github.com/yenhao-huang/KernelBench, with its needs installed: the original's script ignores a
+choice of problems. RUN is a folder of solutions, and ARCH is KernelBench's name for the card's family, such as Hopper.
+KernelBench gets its fastest setting: it first builds on all cores.
 """
 
 import json

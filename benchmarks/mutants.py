@@ -19,11 +19,11 @@ HELD_OUT = ("sigmoid", "matmul_ta", "rmsnorm")  # suites and rules may be tuned 
 def kbisect(folder, name, *arguments):
     start = time.perf_counter()
     command = [sys.executable, "-m", "kbisect", *map(str, arguments), "--json", "--sessions", f"{folder}/sessions"]
-    done = subprocess.run(command, env=os.environ | {"XDG_CACHE_HOME": folder}, capture_output=True, text=True)
+    done = subprocess.run(command, env=os.environ | {"XDG_CACHE_HOME": folder}, stdout=subprocess.PIPE, text=True)
     if given.save:
         (given.save / f"{name}.json").write_text(done.stdout)
     if "error" in (result := json.loads(done.stdout)):
-        sys.exit(done.stderr[-3000:])
+        sys.exit(result["error"])
     return result, time.perf_counter() - start
 
 
