@@ -141,6 +141,37 @@ def test_signals_are_passed_on_and_the_status_is_the_jobs(project):
     assert process.returncode == 7
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["monitor", "run"])
+def test_a_script_may_name_the_arguments_of_what_is_hooked(project, command):
+    project.write(
+        "job.py",
+        """
+        import torch
+
+        class Twice(torch.autograd.Function):
+            forward = staticmethod(lambda x, kind=None: 2 * x)
+            setup_context = staticmethod(lambda ctx, inputs, output: None)
+            backward = staticmethod(lambda context, gradient: (2 * gradient, None))
+
+        class Layer(torch.nn.Linear):
+            def forward(self, x): return Twice.apply(super().forward(x), kind="plain")
+
+        (library := torch.library.Library("ours", "DEF")).define("same(Tensor x) -> Tensor")
+        library.impl(op_name="same", fn=torch.clone, dispatch_key="CPU")
+        model, scaler = Layer(4, 4), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD(params=[model.weight], lr=0.1)
+        optimizer.add_param_group(param_group={"params": [model.bias]})
+        torch.autograd.backward(tensors=scaler.scale(outputs=model(x=torch.randn(8, 4)).sum()))
+        scaler.unscale_(optimizer=optimizer)
+        torch.nn.utils.clip_grad_norm_(parameters=model.parameters(), max_norm=1.0)
+        scaler.step(optimizer=optimizer)
+        """,
+    )
+    result = project.json(command, "--", "python", "job.py")
+    assert (result["exit"], result["outcome"]) == (0, "no_failure"), result
+
+
 def test_the_job_goes_on_if_the_watch_cannot_write(job):
     full = "import shutil; shutil.rmtree('sessions/late-1/caught', True); open('sessions/late-1/caught', 'w')\n"
     job.write("late.py", full + (job.folder / "late.py").read_text())

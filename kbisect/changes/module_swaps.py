@@ -283,7 +283,7 @@ def forward_of(plain: nn.Module, module: nn.Module, by_value: bool) -> Callable[
             for table, tensors in ((part._parameters, weights), (part._buffers, buffers)):
                 table.update({key: tensors[name] for key in table if (name := f"{path}.{key}".lstrip(".")) in tensors})
 
-    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if matching.has_moved or offsets or not torch.compiler.is_compiling():
             lend(module)
         if torch.compiler.is_compiling() or (own := real()) is None or own is module:

@@ -83,14 +83,14 @@ class SwapWatch:
     def connect(self, board: Switchboard) -> None:
         """Has this board switch the swaps. A kernel over one of torch's own ops is off if it is never registered."""
 
-        def impl(register: Function, library: Any, op: Any, function: Function, *args: Any, **kwargs: Any) -> Any:
-            if library.ns == "aten" and home_of(function)[0] != "torch":
-                name = (op if isinstance(op, str) else op.name()).removeprefix("aten::")
-                swap = Swap(name_of(function), f"torch.ops.aten.{name}", None, function, lambda _: None, name)
+        def impl(register: Function, library: Any, op_name: Any, fn: Function, *args: Any, **kwargs: Any) -> Any:
+            if library.ns == "aten" and home_of(fn)[0] != "torch":
+                name = (op_name if isinstance(op_name, str) else op_name.name()).removeprefix("aten::")
+                swap = Swap(name_of(fn), f"torch.ops.aten.{name}", None, fn, lambda _: None, name)
                 swap.is_single_call = False
                 self._rebound_names.append(swap)
-                function = board.add(swap)
-            return register(library, op, function, *args, **kwargs) if function is not None else None
+                fn = board.add(swap)
+            return register(library, op_name, fn, *args, **kwargs) if fn is not None else None
 
         self._board = board
         wrap(torch.library.Library, "impl", impl)

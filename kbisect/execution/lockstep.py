@@ -157,8 +157,8 @@ class Lockstep:
                 self.note_autocast(region.fast_dtype)
             return enter_autocast(region)
 
-        def on_group(optimizer: Any, group: dict[str, Any]) -> None:
-            add_group(optimizer, group)
+        def on_group(optimizer: Any, param_group: dict[str, Any]) -> None:
+            add_group(optimizer, param_group)
             if not (self._is_paused or any(each() is optimizer for each in self._optimizers[-1:])):
                 self._optimizers.append(weakref.ref(optimizer))
 

@@ -68,8 +68,8 @@ class Vitals:
     def install(self) -> None:
         """Hooks what would hide the true numbers: a loss scaler, and clipping."""
 
-        def scale(usual: Callable[..., Any], scaler: Any, loss: Any) -> Any:
-            scaled = usual(scaler, loss)
+        def scale(usual: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+            scaled = usual(scaler, outputs)
             if scaler.is_enabled() and not torch.compiler.is_compiling():
                 self.has_scaler, self._scale = True, scale_of(scaler).clone()
             return scaled

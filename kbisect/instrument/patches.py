@@ -27,7 +27,10 @@ def patch(owner: Any, name: str, value: Any) -> ExitStack:
 
 
 def wrap(owner: Any, name: str, hook: Callable[..., Any]) -> ExitStack:
-    """Patches a function with a hook, which is given the function that was there and then the arguments."""
+    """Patches a function with a hook, which is given the function that was there and then the arguments.
+
+    Callers may name those, so the hook's parameters must have the function's names.
+    """
     original = getattr(owner, name)
 
     @functools.wraps(original)

@@ -168,7 +168,7 @@ class LiveChecks:
         apply = vars(torch.autograd.Function)["apply"].__func__
 
         @functools.wraps(apply)  # Dynamo knows it by its name
-        def on_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        def on_apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or self._depth or not self._is_watched(kind.__module__):
                 return apply(kind, *args, **kwargs)
             return self._run(kind.__name__, partial(apply, kind), partial(self._function, kind), args, kwargs)

@@ -167,7 +167,7 @@ class Alternatives:
             return self._switch(name, site, kernel)(*args, **kwargs)
 
         @functools.wraps(apply)  # Dynamo knows it by its name
-        def on_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        def on_apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
             with self._own_work():
                 reference = self._references.get(kind.__name__, dotted_name(kind))
             if reference is None:

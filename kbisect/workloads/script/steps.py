@@ -64,12 +64,12 @@ class ScriptSteps(Lockstep):
 
         patch_traced(torch, "compile", compile_as_a_step)
         if self.replay or self.log:
-            wrap(torch.amp.GradScaler, "scale", untraced(lambda usual, scaler, loss: self._scale(usual, scaler, loss)))
+            wrap(torch.amp.GradScaler, "scale", untraced(self._scale))
 
-    def _scale(self, usual: Callable[..., Any], scaler: Any, loss: Any) -> Any:
+    def _scale(self, usual: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         if self.replay:
             self.replay.load_scale(scaler)
-        scaled = usual(scaler, loss)
+        scaled = usual(scaler, outputs)
         if self.log and scaler.is_enabled():
             self.log.scale = internals.scale_of(scaler).clone()
         return scaled
