@@ -3,6 +3,7 @@
 import gc
 import inspect
 import itertools
+import operator
 import weakref
 from contextlib import nullcontext
 from functools import partial
@@ -20,6 +21,7 @@ from kbisect.execution.ops import TorchOp
 from kbisect.execution.optimizers import Delegation, Twin, UpdateComparison
 from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.references import TableReference, fla, reference_table
+from kbisect.execution.runner import ModelRunner
 from kbisect.execution.trouble import may_fail, own_work
 from kbisect.oracle import float64, limits
 from kbisect.oracle.float64 import Float64Mode, NudgingMode
@@ -330,6 +332,46 @@ def test_rounding_that_adds_up_over_a_batch_is_not_blamed_when_float64_does_not_
     baseline = 0.99 * alike[0].float() * scale.float()
     calls = (Call.met(original, partial(fused, fault=each), (scale,), {}, has_backward=False) for each in (1, 1.05))
     assert [call.judge(CRITERIA).status for call in calls] == ["pass", "wrong_result"]
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_rounding_at_random_measures_about_what_float64_does_in_a_model_that_makes_choices(dtype):
+    def model(x, weight):
+        for _ in range(4):
+            x = torch.relu(x @ weight) + (4 * x).round() / 16
+        return x
+
+    def noises(nudges):
+        recording = call.expected()
+        with call.copy() as instance:
+            ModelRunner(instance, model, Criteria()).calibrate(recording, False, nudges=nudges)
+        return torch.tensor([recording.result.noise[name].rms for name in recording.result.observed.gradients])
+
+    torch.manual_seed(0)
+    args = tuple(each.to(dtype).requires_grad_() for each in (torch.randn(256, 64), torch.randn(64, 64) / 8))
+    call = Call.met(model, model, args, {}, has_backward=True)
+    assert all(0.7 < ratio < 4 for ratio in noises(True) / noises(False))
+
+
+def test_rounding_at_random_updates_a_batch_norm_once():
+    norms, x = [torch.nn.BatchNorm1d(4) for _ in range(2)], torch.randn(8, 4).bfloat16()
+    norms[0](x)
+    with NudgingMode(torch.bfloat16):
+        norms[1](x)
+    assert torch.equal(norms[0].running_mean, norms[1].running_mean)
+
+
+def test_a_gradient_that_is_all_rounding_is_not_blamed_when_float64_does_not_fit(monkeypatch):
+    def original(x, bias):
+        return (x + bias[:, None]).softmax(-1)
+
+    def other(x, bias):
+        return (x + bias[:, None]).log_softmax(-1).exp()
+
+    monkeypatch.setattr(float64, "widen", operator.methodcaller("new_empty", 1 << 55))
+    torch.manual_seed(0)
+    args = tuple(torch.randn(shape, requires_grad=True) for shape in ((256, 64), (256,)))
+    assert Call.met(original, other, args, {}, has_backward=True).judge(CRITERIA).status == "pass"
 
 
 def test_a_large_tensor_is_nudged_piece_by_piece(monkeypatch):

@@ -63,8 +63,11 @@ class ModelRunner:
         head = self.driver.calibrator(recording.tape, self.criteria, flip, nudges, self.suite)
         try:
             if not flip:
-                return recording.result.calibrate(*self._in_float64(Lockstep(head), whole))
-            if recording.tape.has_ties:
+                truth, rounded = self._in_float64(Lockstep(head), whole)
+                if not nudges:
+                    return recording.result.calibrate(truth, rounded)
+                recording.result.calibrate_by_nudge(truth, truth.narrowest)
+            elif recording.tape.has_ties:
                 recording.result.allow_for(self._observe(Lockstep(head)))
             return []
         finally:

@@ -31,6 +31,7 @@ _OPS: dict[Kind, list[str]] = {
     "kink": [f"{name}{in_place}" for name in _KINKS for in_place in ("", "_")],
     "pooling": ["max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d"],
 }
+_NAMES = {name.partition(".")[0] for names in _OPS.values() for name in names}
 _BELOW = internals.dispatch_keys_after(internals.DispatchKey.BackendSelect)
 
 
@@ -115,6 +116,10 @@ class Choice:
     def _given(self) -> dict[str, Any]:
         defaults = {each.name: each.default_value for each in internals.schema_of(self.op).arguments}
         return defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs
+
+
+def may_choose(op: Any) -> bool:
+    return _base_name(op) in _NAMES
 
 
 Listener = Callable[[Choice], Any]

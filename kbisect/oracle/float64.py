@@ -18,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kbisect.instrument import internals
 from kbisect.model import quirks
+from kbisect.oracle.choices import listening, may_choose
 from kbisect.oracle.layouts import changed_in_memory, is_strided
 from kbisect.oracle.leaves import CHUNK, at_least_float32, map_plain, map_tensors, named_tensors, narrowest, pytree
 from kbisect.oracle.tolerance import PRECISIONS, roundoff
@@ -148,19 +149,23 @@ class NudgingMode(Float64Mode):
         kind = _MAY_BE_COARSE.get(func.overloadpacket)
         args = _as_coarse_as_allowed(args, kind) if kind and self.narrowest == torch.float32 else args
         result = func(*args, **kwargs)
-        adds_up = kind or func.overloadpacket in _SUMS or "attention" in func.__name__
+        adds_up = bool(kind) or func.overloadpacket in _SUMS or "attention" in func.__name__
         is_cast = func is aten._to_copy.default and result.device == args[0].device  # a transfer may not have ended
-        if not (adds_up or is_cast or torch.Tag.pointwise in func.tags) or internals.schema_of(func).is_mutable:
-            return result
+        rounds = adds_up or is_cast or (torch.Tag.pointwise in func.tags and not may_choose(func))
+        if rounds and not internals.schema_of(func).is_mutable:
+            with listening(None):  # the ops that do this are none of the model's choices
+                self._round_otherwise(result, partial(self._widely, func, args, kwargs), adds_up)
+        return result
+
+    def _round_otherwise(self, result: Any, widely: Callable[[], list[Any]], adds_up: bool) -> None:
         outputs = {place: each for place, each in enumerate(pytree.tree_leaves(result)) if _is_array(each)}
         narrow = [place for place, each in outputs.items() if each.dtype == self.narrowest]
-        exact = self._widely(func, args, kwargs) if narrow else []
+        exact = widely() if narrow else []
         for place, each in outputs.items():
             if exact and place in narrow:
                 each.copy_(_in_pieces(exact[place], partial(_rounded_at_random, dtype=each.dtype)))
             elif adds_up:
                 each.copy_(nudged(each, 0.0, roundings=1))
-        return result
 
     def _widely(self, func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         """Returns an op's results with the next wider type in the narrowest one's place, or none if it has none."""
@@ -168,7 +173,8 @@ class NudgingMode(Float64Mode):
 
         def widened(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
-                return value.to(wider) if value.dtype == self.narrowest else value
+                # A batch norm updates its statistics, although its schema does not say so.
+                return value.to(wider if value.dtype == self.narrowest else value.dtype, copy=value.dim() == 1)
             return wider if value is self.narrowest else value
 
         if torch.Tag.nondeterministic_seeded in func.tags:
