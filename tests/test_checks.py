@@ -361,6 +361,14 @@ def test_rounding_at_random_updates_a_batch_norm_once():
     assert torch.equal(norms[0].running_mean, norms[1].running_mean)
 
 
+def test_what_is_updated_in_place_is_rounded_at_random_too():
+    sums, means, variances = torch.full((3, 4096), 256, dtype=torch.bfloat16)
+    with NudgingMode(torch.bfloat16):
+        sums.add_(0.5)
+        functional.batch_norm(torch.full((2, 4096), 264.0).bfloat16(), means, variances, None, None, True, 1 / 16)
+    assert [float(each.float().mean()) for each in (sums, means)] == pytest.approx([256.5, 256.5], abs=0.1)
+
+
 def test_a_gradient_that_is_all_rounding_is_not_blamed_when_float64_does_not_fit(monkeypatch):
     def original(x, bias):
         return (x + bias[:, None]).softmax(-1)

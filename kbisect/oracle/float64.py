@@ -148,44 +148,50 @@ class NudgingMode(Float64Mode):
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         kind = _MAY_BE_COARSE.get(func.overloadpacket)
         args = _as_coarse_as_allowed(args, kind) if kind and self.narrowest == torch.float32 else args
+        adds_up = kind or func.overloadpacket in _SUMS or "attention" in func.__name__
+        is_cast = func is aten._to_copy.default and kwargs.get("dtype") == self.narrowest
+        if not (adds_up or is_cast or torch.Tag.pointwise in func.tags) or may_choose(func):
+            return func(*args, **kwargs)
+        with listening(None):  # the ops that do this are none of the model's choices
+            exact, wide_args = self._widely(func, args, kwargs)
+            # A batch norm updates its statistics, although its schema does not say so.
+            vectors = [pair for pair in zip(args, wide_args, strict=False) if _is_array(pair[0]) and pair[0].dim() == 1]
+            updated = [(own, wide) for own, wide in vectors if adds_up and not torch.equal(own.to(wide), wide)]
         result = func(*args, **kwargs)
-        adds_up = bool(kind) or func.overloadpacket in _SUMS or "attention" in func.__name__
-        is_cast = func is aten._to_copy.default and result.device == args[0].device  # a transfer may not have ended
-        rounds = adds_up or is_cast or (torch.Tag.pointwise in func.tags and not may_choose(func))
-        if rounds and not internals.schema_of(func).is_mutable:
-            with listening(None):  # the ops that do this are none of the model's choices
-                self._round_otherwise(result, partial(self._widely, func, args, kwargs), adds_up)
+        with listening(None):
+            for own, wide in [*itertools.zip_longest(pytree.tree_leaves(result), exact), *updated]:
+                if _is_array(own) and own.dtype == self.narrowest and wide is not None:
+                    own.copy_(_in_pieces(wide, partial(_rounded_at_random, dtype=own.dtype)))
+                elif _is_array(own) and adds_up:
+                    own.copy_(nudged(own, 0.0, roundings=1))
         return result
 
-    def _round_otherwise(self, result: Any, widely: Callable[[], list[Any]], adds_up: bool) -> None:
-        outputs = {place: each for place, each in enumerate(pytree.tree_leaves(result)) if _is_array(each)}
-        narrow = [place for place, each in outputs.items() if each.dtype == self.narrowest]
-        exact = widely() if narrow else []
-        for place, each in outputs.items():
-            if exact and place in narrow:
-                each.copy_(_in_pieces(exact[place], partial(_rounded_at_random, dtype=each.dtype)))
-            elif adds_up:
-                each.copy_(nudged(each, 0.0, roundings=1))
+    def _widely(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], tuple[Any, ...]]:
+        """Runs an op on copies, with a wider type in the narrowest one's place. Returns its results and those copies.
 
-    def _widely(self, func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-        """Returns an op's results with the next wider type in the narrowest one's place, or none if it has none."""
+        Both are empty for an op that has nothing to widen, or no such form.
+        """
         wider = torch.float32 if self.narrowest.itemsize < 4 else torch.float64
 
         def widened(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
-                # A batch norm updates its statistics, although its schema does not say so.
-                return value.to(wider if value.dtype == self.narrowest else value.dtype, copy=value.dim() == 1)
+                may_be_written = value.dim() == 1 or internals.schema_of(func).is_mutable
+                return value.to(wider if value.dtype == self.narrowest else value.dtype, copy=may_be_written)
             return wider if value is self.narrowest else value
 
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            return []
+        given = pytree.tree_leaves((args, kwargs))
+        is_narrow = any(getattr(each, "dtype", each) is self.narrowest for each in given)
+        is_plain = all(is_strided(each) for each in given if isinstance(each, torch.Tensor))
+        # A transfer may not have ended when its op returns.
+        if not (is_narrow and is_plain) or kwargs.get("non_blocking") or torch.Tag.nondeterministic_seeded in func.tags:
+            return [], ()
         wide_args, wide_kwargs = pytree.tree_map(widened, (args, kwargs))
         try:
-            return list(pytree.tree_leaves(func(*wide_args, **wide_kwargs)))
+            return pytree.tree_leaves(func(*wide_args, **wide_kwargs)), wide_args
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError):
-            return []
+            return [], ()
 
 
 def _is_array(value: Any) -> bool:
