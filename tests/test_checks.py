@@ -23,8 +23,9 @@ from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.references import TableReference, fla, reference_table
 from kbisect.execution.runner import ModelRunner
 from kbisect.execution.trouble import may_fail, own_work
-from kbisect.oracle import float64, limits
-from kbisect.oracle.float64 import Float64Mode, NudgingMode
+from kbisect.oracle import float64, limits, nudges
+from kbisect.oracle.float64 import Float64Mode
+from kbisect.oracle.nudges import NudgingMode
 from kbisect.oracle.reference import ErrorProfile
 from kbisect.oracle.tolerance import Criteria
 from kbisect.search.shrink import FAILS, PASSES, shrink
@@ -341,10 +342,10 @@ def test_rounding_at_random_measures_about_what_float64_does_in_a_model_that_mak
             x = torch.relu(x @ weight) + (4 * x).round() / 16
         return x
 
-    def noises(nudges):
+    def noises(is_nudged):
         recording = call.expected()
         with call.copy() as instance:
-            ModelRunner(instance, model, Criteria()).calibrate(recording, False, nudges=nudges)
+            ModelRunner(instance, model, Criteria()).calibrate(recording, False, nudges=is_nudged)
         return torch.tensor([recording.result.noise[name].rms for name in recording.result.observed.gradients])
 
     torch.manual_seed(0)
@@ -383,9 +384,9 @@ def test_a_gradient_that_is_all_rounding_is_not_blamed_when_float64_does_not_fit
 
 
 def test_a_large_tensor_is_nudged_piece_by_piece(monkeypatch):
-    monkeypatch.setattr(float64, "CHUNK", 100)
+    monkeypatch.setattr(nudges, "CHUNK", 100)
     given = torch.rand(30, 41).add_(0.5).t()
-    shares = (float64.nudged(given, 2**-8) / given - 1).abs()
+    shares = (nudges.nudged(given, 2**-8) / given - 1).abs()
     assert shares.max() <= 2.01 * 2**-8 and shares.count_nonzero() > 0.99 * given.numel()
 
 

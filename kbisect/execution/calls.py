@@ -33,7 +33,7 @@ from kbisect.model.trial import SIDE_EFFECT, Check, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.draws import Draw, judge_draws
 from kbisect.oracle.finiteness import first_not_finite
-from kbisect.oracle.float64 import InFloat64, nudged
+from kbisect.oracle.float64 import InFloat64
 from kbisect.oracle.guards import CollectiveError
 from kbisect.oracle.heads import Judge, Player, TapeHead
 from kbisect.oracle.layouts import deep_copy, exact_copy, is_strided, map_aliased
@@ -49,6 +49,7 @@ from kbisect.oracle.leaves import (
     named_tensors,
     tensors_among,
 )
+from kbisect.oracle.nudges import nudged
 from kbisect.oracle.poison import poisoned_allocations
 from kbisect.oracle.reference import ErrorProfile, Reference
 from kbisect.oracle.tape import Recording

@@ -27,7 +27,7 @@ from kbisect.model.places import DEMOS, PACKAGE, torch_folder
 from kbisect.model.trial import Steps
 from kbisect.oracle.choices import Choice, intercepting, listening
 from kbisect.oracle.conditions import Settings, optimizer_settings, precision_settings, samples_in, weight_sums
-from kbisect.oracle.float64 import Float64Mode, NudgingMode, widen, widened_for_a_call
+from kbisect.oracle.float64 import Float64Mode, widen, widened_for_a_call
 from kbisect.oracle.heads import Calibrator, TapeHead
 from kbisect.oracle.layouts import is_strided
 from kbisect.oracle.leaves import (
@@ -45,6 +45,7 @@ from kbisect.oracle.leaves import (
     named_tensors,
     narrowest,
 )
+from kbisect.oracle.nudges import NudgingMode
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.shards import own_parts, placements_of, shards_of, share_out, summed
 from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, EventKind, Tape

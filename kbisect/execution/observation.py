@@ -14,7 +14,7 @@ from kbisect.errors import UsageError
 from kbisect.execution.instance import ModelInstance, autocast_of
 from kbisect.execution.lockstep import Lockstep, Scope, at_the_bottom
 from kbisect.execution.trouble import own_work
-from kbisect.oracle.float64 import Float64Mode, NudgingMode, dithered, widen
+from kbisect.oracle.float64 import Float64Mode, dithered, widen
 from kbisect.oracle.layouts import Writable, changed_in_memory, laid_like, map_aliased
 from kbisect.oracle.leaves import (
     GRADIENT,
@@ -28,6 +28,7 @@ from kbisect.oracle.leaves import (
     narrowest,
     tensors_among,
 )
+from kbisect.oracle.nudges import NudgingMode
 from kbisect.oracle.poison import poisoned_allocations
 from kbisect.oracle.suites import GIVEN
 from kbisect.oracle.tape import CALL
