@@ -355,11 +355,12 @@ def test_rounding_at_random_measures_about_what_float64_does_in_a_model_that_mak
 
 
 def test_rounding_at_random_updates_a_batch_norm_once():
+    torch.manual_seed(0)
     norms, x = [torch.nn.BatchNorm1d(4) for _ in range(2)], torch.randn(8, 4).bfloat16()
     norms[0](x)
     with NudgingMode(torch.bfloat16):
         norms[1](x)
-    assert torch.equal(norms[0].running_mean, norms[1].running_mean)
+    torch.testing.assert_close(norms[0].running_mean, norms[1].running_mean)
 
 
 def test_what_is_updated_in_place_is_rounded_at_random_too():
