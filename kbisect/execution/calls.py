@@ -183,14 +183,17 @@ class Call:
         for whole in (False, True):
             with may_fail():
                 try:
-                    for flip in (0, 1, -1):
-                        if not flip or recording.tape.has_ties:
-                            with self.copy() as instance:
-                                runner = ModelRunner(instance, self.bound(self.original), Criteria())
-                                runner.calibrate(recording, whole, flip)
+                    self._calibrate_once(recording, whole)
+                    for flip in (1, -1):
+                        if recording.tape.has_ties:
+                            self._calibrate_once(recording, whole, flip)
                 except torch.OutOfMemoryError as error:
                     release_frames(error)  # the run with all weights widened at once would take more still
                 return
+
+    def _calibrate_once(self, recording: Recording, whole: bool = False, flip: int = 0, nudges: bool = False) -> None:
+        with self.copy() as instance:
+            ModelRunner(instance, self.bound(self.original), Criteria()).calibrate(recording, whole, flip, nudges)
 
     def judge(
         self,
@@ -269,8 +272,8 @@ class Call:
 
         A trained model's massive activations magnify rounding past those limits.
         """
-        with may_fail(), self.copy() as instance:
-            ModelRunner(instance, self.bound(self.original), Criteria()).calibrate(recording, False, nudges=True)
+        with may_fail():
+            self._calibrate_once(recording, nudges=True)
         if recording.result.is_calibrated:
             return _essentials_first(recording.result, observed, criteria)
         is_gross = (rough.margin or math.inf) > limits.UNMEASURED_MARGIN

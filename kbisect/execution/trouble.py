@@ -35,9 +35,10 @@ def own_work(is_for_the_user: bool = True) -> Iterator[None]:
 
 def users_failure(error: Exception) -> Verdict:
     """Returns the verdict on an exception in code that is on trial. One that kbisect's own code made is raised."""
-    if is_own_fault(error) and not lacks_memory(error):
-        raise OwnTrouble(own_fault(chain_of(error)), is_fault=True) from error
-    return verdict_of(chain_of(error))
+    verdict = verdict_of(chain := chain_of(error))
+    if is_own_fault(error) and verdict.status != Status.OUT_OF_MEMORY:
+        raise OwnTrouble(own_fault(chain), is_fault=True) from error
+    return verdict
 
 
 @contextmanager

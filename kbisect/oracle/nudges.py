@@ -35,8 +35,11 @@ class NudgingMode(Float64Mode):
         with listening(None):  # the ops that do this are none of the model's choices
             exact, wide_args = self._widely(func, args, kwargs)
             # A batch norm updates its statistics, although its schema does not say so.
-            vectors = [pair for pair in zip(args, wide_args, strict=False) if _is_array(pair[0]) and pair[0].dim() == 1]
-            updated = [(own, wide) for own, wide in vectors if adds_up and not torch.equal(own.to(wide), wide)]
+            updated = [
+                (own, wide)
+                for own, wide in zip(args, wide_args, strict=False)
+                if adds_up and _is_array(own) and own.dim() == 1 and not torch.equal(own.to(wide), wide)
+            ]
         result = func(*args, **kwargs)
         with listening(None):
             for own, wide in [*itertools.zip_longest(pytree.tree_leaves(result), exact), *updated]:
