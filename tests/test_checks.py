@@ -384,6 +384,31 @@ def test_a_gradient_that_is_all_rounding_is_not_blamed_when_float64_does_not_fit
     assert Call.met(original, other, args, {}, has_backward=True).judge(CRITERIA).status == "pass"
 
 
+def test_an_output_that_any_rounding_scrambles_passes_only_where_it_agrees(monkeypatch):
+    def original(x):
+        return (1e9 * x.exp()).sin()
+
+    monkeypatch.setattr(float64, "widen", operator.methodcaller("new_empty", 1 << 55))
+    torch.manual_seed(0)
+    args = (torch.rand(4096),)
+
+    def status(factor):
+        return Call.met(original, lambda x: factor * original(x), args, {}, has_backward=False).judge(CRITERIA).status
+
+    assert [status(factor) for factor in (1 + 1e-5, 1.5, 100)] == ["pass", "invalid", "wrong_result"]
+
+
+@pytest.mark.parametrize("mode", [Float64Mode, NudgingMode])
+def test_an_op_that_runs_out_of_the_hosts_memory_is_not_taken_for_one_that_has_no_wider_form(mode):
+    @torch.library.custom_op(f"hungry::{mode.__name__}", mutates_args=(), tags=torch.Tag.pointwise)
+    def hungry(x: torch.Tensor) -> torch.Tensor:
+        return x.new_empty(1 << 55) if x.dtype == torch.float64 else x + 1
+
+    x = torch.rand(4)
+    with pytest.raises(RuntimeError, match="allocate"), mode(torch.float32):
+        hungry(x)
+
+
 def test_a_large_tensor_is_nudged_piece_by_piece(monkeypatch):
     monkeypatch.setattr(nudges, "CHUNK", 100)
     given = torch.rand(30, 41).add_(0.5).t()

@@ -28,7 +28,7 @@ from kbisect.instrument.errors import chain_of
 from kbisect.instrument.patches import patch
 from kbisect.instrument.ranks import refusing_collectives
 from kbisect.model.declaration import Hunt
-from kbisect.model.failures import verdict_of
+from kbisect.model.failures import lacks_memory, verdict_of
 from kbisect.model.trial import SIDE_EFFECT, Check, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.draws import Draw, judge_draws
@@ -187,7 +187,9 @@ class Call:
                     for flip in (1, -1):
                         if recording.tape.has_ties:
                             self._calibrate_once(recording, whole, flip)
-                except torch.OutOfMemoryError as error:
+                except Exception as error:
+                    if not lacks_memory(chain_of(error)):
+                        raise
                     release_frames(error)  # the run with all weights widened at once would take more still
                 return
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from kbisect.errors import OwnTrouble, UsageError, could_not_compare
 from kbisect.instrument import internals
 from kbisect.instrument.errors import chain_of, is_own_fault
-from kbisect.model.failures import own_fault, verdict_of
+from kbisect.model.failures import lacks_memory, own_fault, verdict_of
 from kbisect.model.trial import Cause, Status, Verdict
 
 
@@ -50,14 +50,9 @@ def may_fail() -> Iterator[None]:
         users_failure(error)
         release_frames(error)
     except OwnTrouble as trouble:
-        if not lacks_memory(trouble):
+        if not lacks_memory(chain_of(trouble)):
             raise
         release_frames(trouble)
-
-
-def lacks_memory(error: BaseException) -> bool:
-    """Tells whether memory ran out. That is no bug of whichever code happened to ask for it last."""
-    return verdict_of(chain_of(error)).status == Status.OUT_OF_MEMORY
 
 
 def release_frames(error: BaseException) -> None:

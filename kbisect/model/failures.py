@@ -152,11 +152,16 @@ def without_tracker(package: str, failure: Verdict) -> Verdict:
     return Verdict(Status.INVALID, detail, "invalid: tracker off", traceback=failure.traceback, frames=failure.frames)
 
 
-def _status(chain: Chain, frames: list[Frame]) -> Status:
+def lacks_memory(chain: Chain) -> bool:
+    """Tells whether memory ran out, on a device or on the host. That is no bug of the code that asked for it last."""
     if any(link["name"] in ("OutOfMemoryError", "MemoryError") for link in chain):
-        return Status.OUT_OF_MEMORY
+        return True
     is_torchs = chain[-1]["name"] in ("RuntimeError", "AcceleratorError")
-    if is_torchs and any(word in chain[-1]["message"][:500] for word in quirks.MEMORY_WORDS):
+    return is_torchs and any(word in chain[-1]["message"][:500] for word in quirks.MEMORY_WORDS)
+
+
+def _status(chain: Chain, frames: list[Frame]) -> Status:
+    if lacks_memory(chain):
         return Status.OUT_OF_MEMORY
     if any(link["module"].startswith((*quirks.COMPILER_MODULES, "kbisect.workloads.cuda.compiler")) for link in chain):
         return Status.COMPILE_ERROR

@@ -16,7 +16,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kbisect.instrument import internals
+from kbisect.instrument.errors import chain_of
 from kbisect.model import quirks
+from kbisect.model.failures import lacks_memory
 from kbisect.oracle.leaves import map_plain, map_tensors, named_tensors, narrowest, pytree
 from kbisect.oracle.tolerance import PRECISIONS
 
@@ -78,9 +80,9 @@ class Float64Mode(internals.WithoutDynamo, internals.DispatchMode):  # type: ign
             wide_args = as_coarse_as_allowed(wide_args, MAY_BE_COARSE[func.overloadpacket])
         try:
             result = func(*wide_args, **wide_kwargs)
-        except torch.OutOfMemoryError:
-            raise
         except (RuntimeError, TypeError, ValueError, AssertionError, KeyError) as error:
+            if lacks_memory(chain_of(error)):
+                raise
             result, wide_args, wide_kwargs = self._narrowly(func, args, kwargs, error)
         if not internals.schema_of(func).is_mutable:
             return map_plain(widen, result)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from kbisect.instrument import internals
+from kbisect.instrument.errors import chain_of
+from kbisect.model.failures import lacks_memory
 from kbisect.oracle.choices import listening, may_choose
 from kbisect.oracle.float64 import MAY_BE_COARSE, Float64Mode, as_coarse_as_allowed
 from kbisect.oracle.layouts import changed_in_memory, is_strided
@@ -71,9 +73,9 @@ class NudgingMode(Float64Mode):
         wide_args, wide_kwargs = pytree.tree_map(widened, (args, kwargs))
         try:
             return pytree.tree_leaves(func(*wide_args, **wide_kwargs)), wide_args
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, TypeError):
+        except (RuntimeError, TypeError) as error:
+            if lacks_memory(chain_of(error)):
+                raise
             return [], ()
 
 

@@ -211,7 +211,7 @@ class Reference:
                     detail += f" (and {others} more {'tensors' if others > 1 else 'tensor'})"
                 return Verdict(status, detail, f"{status}: {worst.kind}", margin=margin, mismatch=worst.facts)
         if doubt := next((each.doubt for each in results + gradients if each.doubt), ""):
-            return Verdict(Status.INVALID, doubt, "invalid: near-ties")
+            return Verdict(Status.INVALID, doubt, "invalid: rounding")
         return Verdict(Status.PASS, margin=margin)
 
     def _must_stay(self, name: str, observed: Observed) -> bool:
@@ -278,8 +278,20 @@ class Reference:
                     "nearly equal values, as top-k does. Run in float32, or use outputs= to judge an earlier tensor."
                 )
                 return Difference(0.0, doubt=doubt)
+        if not difference.kind and self._passes_only_as_noise(name, actual, expected, criteria):
+            doubt = f"{name} differs, but a change of rounding moves the reference as far, so it cannot be judged."
+            return Difference(0.0, doubt=doubt)
         part = "sums over the" if self.observed.folds else "a sample of"
         return replace(difference, detail=f"in {part} {difference.detail}") if name in self.sampled else difference
+
+    def _passes_only_as_noise(self, name: str, actual: Any, expected: Any, criteria: Criteria) -> bool:
+        """Tells whether an output differs by more than its type explains, and passes because nudges scramble it."""
+        is_scrambled = name.startswith("output") and name in self.noise and self.noise[name].rms > limits.MOST_NOISE
+        # A sum whose terms cancel is nothing but rounding, and a fault in it would stand far out of that.
+        if not (is_scrambled and criteria.is_calibrated and expected.numel() >= limits.FEW):
+            return False
+        by_type = tolerance.allowance(expected, None, self.narrowest, criteria.precision, criteria.slack)
+        return Calibrated(by_type).margin(actual, expected) > 1
 
     def rule(self, name: str, leaf: Any, criteria: Criteria) -> Rule | None:
         if (name, criteria) not in self._rules:

@@ -26,12 +26,14 @@ from kbisect.execution.kernels import AutogradFunction, CustomOp, Kernel
 from kbisect.execution.lockstep import Scope
 from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.references import TableReference, reference_table
-from kbisect.execution.trouble import lacks_memory, release_frames
+from kbisect.execution.trouble import release_frames
 from kbisect.execution.unsharded import Lease, on_own_shards
 from kbisect.instrument import internals
+from kbisect.instrument.errors import chain_of
 from kbisect.instrument.internals import untraced
 from kbisect.instrument.patches import patch, wrap
 from kbisect.model.changes import kernel_name
+from kbisect.model.failures import lacks_memory
 from kbisect.model.trial import SIDE_EFFECT, Check, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.guards import CollectiveError
@@ -264,7 +266,9 @@ class LiveChecks:
                 call = copy_of(
                     Call.met(original, own, *on_own_shards(args, kwargs, lease := Lease()), has_backward=True)
                 )
-            except (CollectiveError, torch.OutOfMemoryError) as error:
+            except Exception as error:
+                if not (isinstance(error, CollectiveError) or lacks_memory(chain_of(error))):
+                    raise
                 self._tell(site, not_judged(str(error)))
                 return None
             self.coverage.meet(site, is_grad_enabled + call.backward)
@@ -299,7 +303,7 @@ class LiveChecks:
             try:
                 verdict = self._judge(call)
             except (Exception, OwnTrouble) as error:
-                if not lacks_memory(error):
+                if not lacks_memory(chain_of(error)):
                     raise
                 release_frames(error)
                 verdict = not_judged("there was no memory to check it")
