@@ -187,6 +187,7 @@ def try_kernel(case):
         is_as_hoped = outcome.startswith("found") == (what in FAULTS)
         if not is_as_hoped or (what == "with its reference" and outcome != "reference"):
             print(f"{short}, {dtype}, {what}: {outcome}: {detail[:300]}", flush=True)
+    print(f"{short}, {dtype}: done", file=sys.stderr, flush=True)
     return {what: outcome.startswith("found") for what, (outcome, _) in rows.items()}
 
 
@@ -195,8 +196,7 @@ def kernels(*names):
     cases = [(name, dtype) for name in chosen for dtype in (torch.float32, torch.bfloat16)]
     with multiprocessing.get_context("spawn").Pool(min(8, multiprocessing.cpu_count())) as pool:
         found = Counter()
-        for done, rows in enumerate(pool.imap_unordered(try_kernel, cases[::-1]), 1):
-            print(f"{done} of {len(cases)}", file=sys.stderr, flush=True)
+        for rows in pool.imap_unordered(try_kernel, cases[::-1]):
             found.update({what: int(is_found) for what, is_found in rows.items()})
     alarms, total = found["as it is"] + found["with its reference"], len(cases) * len(FAULTS)
     print(f"{len(chosen)} kernels in two types: {alarms} alarms as they are, with and without their references")
