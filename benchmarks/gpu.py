@@ -1,6 +1,6 @@
-"""Every benchmark that needs an NVIDIA GPU: hunts over two Llamas, a 6.4 GB input, and the mutants.
+"""Every benchmark that needs an NVIDIA GPU: hunts over three Llamas, a 6.4 GB input, and the mutants.
 
-python -m benchmarks.gpu [llama] [training] [softmax] [mutants]
+python -m benchmarks.gpu [llama] [training] [trainer] [softmax] [mutants]
 """
 
 import json
@@ -16,6 +16,24 @@ SOFTMAX = """
 class Model(nn.Module):
     def forward(self, x): return x.softmax(1)
 def get_inputs(): return [torch.rand(4096, 393216)]
+"""
+TRAINER = """
+import sys, tempfile
+import torch, transformers
+
+def collate(rows):
+    ids = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], batch_first=True)
+    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+
+sizes = dict(hidden_size=512, intermediate_size=1408, num_attention_heads=8, num_key_value_heads=4, num_hidden_layers=4)
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8192, pad_token_id=0, **sizes))
+data = [{"input_ids": torch.randint(3, 8192, (int(torch.randint(40, 300, ())),))} for _ in range(256)]
+arguments = transformers.TrainingArguments(
+    tempfile.mkdtemp(), per_device_train_batch_size=4, gradient_accumulation_steps=2, learning_rate=3e-4, bf16=True,
+    gradient_checkpointing=True, use_liger_kernel=True, dataloader_num_workers=2, report_to="none", save_strategy="no",
+    max_steps=10 if "--steps=10" in sys.argv else 20,
+)
+transformers.Trainer(model, arguments, collate, data).train()
 """
 
 
@@ -35,12 +53,21 @@ def llama(folder):
 
 
 def training(folder):
-    script = [sys.executable, EXAMPLES / "train_liger_1b.py"]
+    timed_hunt(folder, "a 1B script", EXAMPLES / "train_liger_1b.py")
+
+
+def trainer(folder):
+    (path := Path(folder, "trainer.py")).write_text(TRAINER)
+    timed_hunt(folder, "a 20M Llama under Trainer", path)
+
+
+def timed_hunt(folder, name, path):
+    script = [sys.executable, path]
     for _ in range(2):  # the first leaves the bytecode and the kernels that a user's own run would have
         start = time.perf_counter()
         subprocess.run([*script, "--steps=10"], stdout=subprocess.DEVNULL, check=True)
         alone = time.perf_counter() - start
-    print(f"a 1B script, whose first ten steps take {alone:.1f} s. Each line begins with its time over that:")
+    print(f"{name}, whose first ten steps take {alone:.1f} s. Each line begins with its time over that:")
     command, start = [sys.executable, "-m", "kbisect", "run", "--sessions", folder, "--shrink=0"], time.perf_counter()
     with subprocess.Popen(
         [*command, "--", *script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -63,6 +90,6 @@ def mutants(_):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for benchmark in (llama, training, softmax, mutants):
+        for benchmark in (llama, training, trainer, softmax, mutants):
             if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 benchmark(scratch)
