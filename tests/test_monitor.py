@@ -172,6 +172,34 @@ def test_a_script_may_name_the_arguments_of_what_is_hooked(project, command):
     assert (result["exit"], result["outcome"]) == (0, "no_failure"), result
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["monitor", "run"])
+@pytest.mark.parametrize("factor", variants([1.0, 1.1], [1.1]))
+def test_a_model_may_give_an_optimizers_groups_as_its_parameters(project, command, factor):
+    project.write(
+        "job.py",
+        f"""
+        import torch
+
+        class Norm(torch.nn.LayerNorm):
+            def parameters(self): return [dict(params=[self.weight, self.bias], weight_decay=0.0)]
+
+        class Net(torch.nn.Sequential):
+            def parameters(self): return [dict(params=list(self[0].parameters())), *self[1].parameters()]
+
+        Norm.forward = lambda self, x: {factor} * torch.nn.functional.layer_norm(x, [16], self.weight, self.bias)
+        model = Net(torch.nn.Linear(4, 16), Norm(16))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            model(torch.randn(8, 4)).relu().mean().backward()
+            optimizer.step()
+        """,
+    )
+    result = project.json(command, "--", "python", "job.py")
+    blamed = [[each["site"]] for each in result["alarms"]] if command == "monitor" else culprits(result)
+    assert (result["exit"], blamed) == ((0, []) if factor == 1 else (1, [["lambda@1"]])), result
+
+
 def test_the_job_goes_on_if_the_watch_cannot_write(job):
     full = "import shutil; shutil.rmtree('sessions/late-1/caught', True); open('sessions/late-1/caught', 'w')\n"
     job.write("late.py", full + (job.folder / "late.py").read_text())
@@ -404,6 +432,37 @@ def test_the_job_outlives_a_failure_in_a_checks_own_code(project, place, method,
     result = project.json("monitor", "--", "python", "job.py")
     assert (result["monitored"]["status"], result["monitored"]["steps"] == 2) == (0, goes_on_watching), result
     assert ("watching stopped" in result["stderr"]) != goes_on_watching
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "place",
+    [
+        "changes.module_registry._holds_weights",
+        "workloads.script.steps.is_wrapper",
+        "workloads.monitor.child.uncompiled",
+        "workloads.monitor.checks.kernel_name",
+        "execution.vitals._states_of_gradients",
+    ],
+)
+def test_the_job_outlives_a_failure_in_a_hook_and_hears_of_it_once(project, place):
+    project.write(
+        "job.py",
+        f"""
+        import torch, kbisect
+
+        kbisect.{place} = None
+        torch.nn.ReLU.forward = lambda self, x: x.clamp(min=0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.ReLU())
+        for _ in range(3):
+            model(torch.randn(8, 4)).sum().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        open("finished", "w")
+        """,
+    )
+    result = project.json("monitor", "--", "python", "job.py")
+    assert (project.folder / "finished").exists(), result
+    assert (result["outcome"], result["stderr"].count("kbisect: The watching stopped")) == ("inconclusive", 1), result
 
 
 @pytest.mark.slow

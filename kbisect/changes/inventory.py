@@ -149,9 +149,10 @@ def _pieces(patcher: Patcher, model: Any) -> list[tuple[str, Any, bool]]:
     # Imported late, since a command's changes are listed without torch.
     from kbisect.changes.patchers import pieces_of, takes_model
     from kbisect.oracle.leaves import checksum
+    from kbisect.oracle.weights import parameters_of
 
     def weights() -> list[str]:
-        return [checksum(weight) for weight in model.parameters()] if hasattr(model, "parameters") else []
+        return list(map(checksum, parameters_of(model))) if hasattr(model, "named_parameters") else []
 
     before = weights()
     pieces = pieces_of(patcher, model if takes_model(patcher) else None)

@@ -24,6 +24,7 @@ from kbisect.instrument.internals import untraced
 from kbisect.instrument.patches import patch
 from kbisect.model import quirks
 from kbisect.model.divergence import OUTSIDE
+from kbisect.oracle.weights import parameters_of
 
 _OLDEST_GENERATION = 2
 MODULE_CALL = internals.module_call.__code__
@@ -53,15 +54,20 @@ class ModuleRecord:
 
 
 class ModuleRegistry:
-    def __init__(self, on_new_class: Callable[[], None], is_a_swap: Callable[[type], bool]) -> None:
+    def __init__(
+        self,
+        on_new_class: Callable[[], None],
+        is_a_swap: Callable[[type], bool],
+        own_work: Callable[[], AbstractContextManager[Any]],
+    ) -> None:
         """Starts to note each module that is built.
 
         `on_new_class` is called before the first module of each class is built. `is_a_swap` says whether a class has
-        taken another's place, which will be built from the same arguments.
+        taken another's place, which will be built from the same arguments. `own_work` is held round the noting.
         """
         # By id. torch's weak dictionaries call a key's `__getattr__`, which fails in a wrapper that is half built.
         self._by_id: dict[int, ModuleRecord] = {}
-        self._is_paused = False
+        self._is_paused, self._own_work = False, own_work
         self._sites = weakref.WeakKeyDictionary[nn.Module, str]()
         self._on_new_class, self._is_a_swap, self._classes = on_new_class, is_a_swap, weakref.WeakSet[type]()
         self._watch()
@@ -110,6 +116,22 @@ class ModuleRegistry:
         self._by_id[key] = ModuleRecord(weakref.ref(module, lambda _: self._by_id.pop(key)), type(module))
         return self._by_id[key]
 
+    def _note_building(self, module: nn.Module, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        record = self.of(module)
+        if kind not in self._classes:
+            self._classes.add(kind)
+            self._on_new_class()
+        is_kept = self._is_a_swap(kind) or not _holds_weights([*args, *kwargs.values()])
+        record.arguments = (args, kwargs) if is_kept else None
+
+    def _note_copy(self, source: nn.Module, made: nn.Module, memo: dict[int, Any] | None) -> None:
+        first, record = self._by_id[id(source)], self._by_id[id(made)]
+        record.kind, record.arguments = first.kind, first.arguments
+        parts = {name: part for name, part in first.children.items() if name in source._modules}
+        held = (parts, dict(first.functions))
+        with suppress(Exception):  # the module may have left out of its state what cannot be copied
+            record.children, record.functions = held if memo is None else copy.deepcopy(held, memo)
+
     @untraced
     def _around_collection(self, phase: str, about: dict[str, int]) -> None:
         """Lets the collector free a module to which its own record leads back, as a bound method does.
@@ -136,12 +158,8 @@ class ModuleRegistry:
             else:
                 module = object.__new__(kind)  # unlike a mixin's, it refuses the constructor's arguments
             if isinstance(module, nn.Module) and not torch.compiler.is_compiling() and not self._is_paused:
-                record = self.of(module)
-                if kind not in self._classes:
-                    self._classes.add(kind)
-                    self._on_new_class()
-                is_kept = self._is_a_swap(kind) or not _holds_weights([*args, *kwargs.values()])
-                record.arguments = (args, kwargs) if is_kept else None
+                with self._own_work():
+                    self._note_building(module, kind, args, kwargs)
             return module
 
         @untraced
@@ -155,12 +173,8 @@ class ModuleRegistry:
             """Copies an object, and gives a module's copy its source's record, since it goes through no constructor."""
             made = reconstruct(source, memo, *args, **kwargs)
             if not torch.compiler.is_compiling() and id(source) in self._by_id and id(made) in self._by_id:
-                first, record = self._by_id[id(source)], self._by_id[id(made)]
-                record.kind, record.arguments = first.kind, first.arguments
-                parts = {name: part for name, part in first.children.items() if name in source._modules}
-                held = (parts, dict(first.functions))
-                with suppress(Exception):  # the module may have left out of its state what cannot be copied
-                    record.children, record.functions = held if memo is None else copy.deepcopy(held, memo)
+                with self._own_work():
+                    self._note_copy(source, made, memo)
             return made
 
         def registered(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -186,7 +200,7 @@ def _holds_weights(arguments: list[Any]) -> bool:
 
 
 def size_of(module: nn.Module | int) -> int:
-    return module if isinstance(module, int) else sum(weight.numel() for weight in module.parameters())
+    return module if isinstance(module, int) else sum(weight.numel() for weight in parameters_of(module))
 
 
 def is_function(value: Any) -> bool:
@@ -204,7 +218,7 @@ def _is_being_built(module: nn.Module) -> bool:
 
 
 def has_weights(module: nn.Module) -> bool:
-    return any(True for _ in module.parameters())
+    return any(True for _ in parameters_of(module))
 
 
 def is_wrapper(module: nn.Module) -> bool:

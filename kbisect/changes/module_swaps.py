@@ -25,7 +25,7 @@ from kbisect.changes.wrappers import bare, holders_of, home_of, is_other_code, i
 from kbisect.instrument import internals
 from kbisect.model import quirks
 from kbisect.oracle.leaves import local
-from kbisect.oracle.weights import Matching, Weights, print_of
+from kbisect.oracle.weights import Matching, Weights, parameters_of, print_of
 
 
 class ModuleSwaps:
@@ -189,13 +189,13 @@ class ModuleSwaps:
 
 
 def _is_packed(module: nn.Module) -> bool:
-    tensors = (*module.parameters(), *module.buffers())
+    tensors = (*parameters_of(module), *module.buffers())
     return any(not each.is_floating_point() or each.element_size() == 1 for each in tensors)
 
 
 def _is_an_adapter(other: Any, module: nn.Module) -> bool:
     """Returns whether the module that now does the work has weights of its own, and so changes the model."""
-    if not isinstance(other, nn.Module) or set(map(id, other.parameters())) <= set(map(id, module.parameters())):
+    if not isinstance(other, nn.Module) or set(map(id, parameters_of(other))) <= set(map(id, parameters_of(module))):
         return False
     if size_of(other) == size_of(module):
         raise NoOriginalError("it runs on a copy of the weights")

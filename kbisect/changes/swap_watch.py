@@ -77,19 +77,22 @@ class SwapWatch:
         self._is_in_library = False
         around_imports(self._importing)
         self._watch_classes()
-        self.registry = ModuleRegistry(self._note_classes, lambda kind: kind in self._modules.classes)
+        self.registry = ModuleRegistry(
+            self._note_classes, lambda kind: kind in self._modules.classes, lambda: self.own_work()
+        )
         self._modules = ModuleSwaps(self.registry, self._pristine_forward, self._put_here)
 
     def connect(self, board: Switchboard) -> None:
         """Has this board switch the swaps. A kernel over one of torch's own ops is off if it is never registered."""
 
         def impl(register: Function, library: Any, op_name: Any, fn: Function, *args: Any, **kwargs: Any) -> Any:
-            if library.ns == "aten" and home_of(fn)[0] != "torch":
-                name = (op_name if isinstance(op_name, str) else op_name.name()).removeprefix("aten::")
-                swap = Swap(name_of(fn), f"torch.ops.aten.{name}", None, fn, lambda _: None, name)
-                swap.is_single_call = False
-                self._rebound_names.append(swap)
-                fn = board.add(swap)
+            with self.own_work():
+                if library.ns == "aten" and home_of(fn)[0] != "torch":
+                    name = (op_name if isinstance(op_name, str) else op_name.name()).removeprefix("aten::")
+                    swap = Swap(name_of(fn), f"torch.ops.aten.{name}", None, fn, lambda _: None, name)
+                    swap.is_single_call = False
+                    self._rebound_names.append(swap)
+                    fn = board.add(swap)
             return register(library, op_name, fn, *args, **kwargs) if fn is not None else None
 
         self._board = board
@@ -131,9 +134,8 @@ class SwapWatch:
 
     def _note_classes(self) -> None:
         """Notes the swapped classes now, since one may be swapped for the build alone and then be put back."""
-        with self.own_work():
-            for space, binding in self._bindings():
-                self._note_class(space, binding)
+        for space, binding in self._bindings():
+            self._note_class(space, binding)
 
     def _note_class(self, space: Namespace, binding: Binding) -> None:
         old, new, home = binding.hidden, bare(binding.new), self._homes[id(space.owner)]
@@ -196,8 +198,8 @@ class SwapWatch:
     def _watch_classes(self) -> None:
         def subclassed(kind: type, /, **keywords: Any) -> None:
             super(nn.Module, kind).__init_subclass__(**keywords)  # type: ignore[misc]
-            if is_users(kind):  # the file that defines it may go on to patch it
-                with self.own_work():
+            with self.own_work():
+                if is_users(kind):  # the file that defines it may go on to patch it
                     self._add(dotted_name(kind), kind, "")
 
         patch(nn.Module, "__init_subclass__", classmethod(subclassed))

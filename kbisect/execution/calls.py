@@ -54,6 +54,7 @@ from kbisect.oracle.poison import poisoned_allocations
 from kbisect.oracle.reference import ErrorProfile, Reference
 from kbisect.oracle.tape import Recording
 from kbisect.oracle.tolerance import Criteria, is_rounding, roundoff
+from kbisect.oracle.weights import parameters_of
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _MOST_ELEMENTS = 1 << 20  # past this, the arithmetic costs more than the oracle's bookkeeping
@@ -395,7 +396,7 @@ def left_as_it_was(module: torch.nn.Module) -> Iterator[None]:
     ]
     contents = [dict(table) for table in tables]
     buffers = [(buffer, buffer.data) for buffer in module.buffers()]
-    weights = [(weight, weight.data, weight.grad) for weight in module.parameters()]
+    weights = [(weight, weight.data, weight.grad) for weight in parameters_of(module)]
     for buffer, data in buffers:
         buffer.data = exact_copy(data)
     for weight, _, _ in weights:
@@ -468,7 +469,7 @@ def screen(call: Call, criteria: Criteria, before_the_replacement: Callable[[], 
         return Screened()
     if len({each.untyped_storage().data_ptr() for each in tensors}) < len(tensors):
         return Screened()
-    weights = list(call.module.parameters()) if call.module is not None else []
+    weights = list(parameters_of(call.module)) if call.module is not None else []
     sums = list(map(checksum, weights))
     try:
         expected, state = _run_plainly(call, call.original)

@@ -49,7 +49,7 @@ from kbisect.oracle.nudges import NudgingMode
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.shards import own_parts, placements_of, shards_of, share_out, summed
 from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, EventKind, Tape
-from kbisect.oracle.weights import Matching, Weights, loss_scale_of, print_of, weights_of
+from kbisect.oracle.weights import Matching, Weights, loss_scale_of, parameters_of, print_of, weights_of
 
 T = TypeVar("T")
 Scope = Callable[[], AbstractContextManager[Any]]
@@ -310,7 +310,7 @@ class Lockstep:
     def _call_in_float64(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
         models = [module] if isinstance(module, torch.nn.Module) else list(self._models)
-        tensors = (*(weight for model in models for weight in model.parameters()), *given)
+        tensors = (*(weight for model in models for weight in parameters_of(model)), *given)
         types = [each.dtype for each in tensors if each.is_floating_point()]
         kind = NudgingMode if self.head.is_nudged else Float64Mode
         self._mode = mode = self._mode or kind(next(iter(types), torch.get_default_dtype()))
@@ -577,7 +577,7 @@ class Lockstep:
     def _forget_dropped_models(self) -> None:
         """Collects a model that has become garbage, whose old gradients must not linger in some runs by chance."""
         if len(self._models) > 1 and any(
-            prefix not in self._called and any(each.grad is not None for each in model.parameters())
+            prefix not in self._called and any(each.grad is not None for each in parameters_of(model))
             for model, prefix in self._models.items()
         ):
             gc.collect()
@@ -588,7 +588,7 @@ class Lockstep:
         if is_new and has_weights(model):
             self._models[model] = next(self._prefixes)
         self._called.add(self._models.get(model, ""))
-        self._types |= {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+        self._types |= {weight.dtype for weight in parameters_of(model) if weight.is_floating_point()}
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             self.note_autocast(torch.get_autocast_dtype(device))
 

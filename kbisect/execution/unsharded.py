@@ -15,6 +15,7 @@ from kbisect.model import quirks
 from kbisect.oracle.guards import CollectiveError
 from kbisect.oracle.layouts import exact_copy
 from kbisect.oracle.leaves import is_inexact, local, map_tensors, named_tensors
+from kbisect.oracle.weights import parameters_of
 
 
 def is_a_rank() -> bool:
@@ -34,7 +35,7 @@ def on_own_shards(
     """Returns the arguments with plain modules and tensors, which neither FSDP nor DDP knows of."""
     modules = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.nn.Module)]
     given = list(named_tensors((args, kwargs), "").values())
-    weights = [each for module in modules for each in module.parameters()]
+    weights = [each for module in modules for each in parameters_of(module)]
     is_cut = any(local(each).shape != each.shape for each in (*given, *weights))
     if is_cut and any(not is_inexact(each) and each.dtype != torch.bool for each in given):
         raise CollectiveError("its indices may point into another rank's shard")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -58,8 +59,8 @@ def _states_of_gradients(weights: Iterable[torch.Tensor]) -> set[tuple[int, int]
 
 
 class Vitals:
-    def __init__(self) -> None:
-        self.has_scaler = False
+    def __init__(self, own_work: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
+        self.has_scaler, self._own_work = False, own_work
         self._losses: list[torch.Tensor] = []
         self._scale: torch.Tensor | None = None
         self._unclipped: torch.Tensor | None = None
@@ -71,7 +72,8 @@ class Vitals:
         def scale(usual: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
             scaled = usual(scaler, outputs)
             if scaler.is_enabled() and not torch.compiler.is_compiling():
-                self.has_scaler, self._scale = True, scale_of(scaler).clone()
+                with self._own_work():
+                    self.has_scaler, self._scale = True, scale_of(scaler).clone()
             return scaled
 
         def clip(usual: Callable[..., torch.Tensor], parameters: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -79,7 +81,8 @@ class Vitals:
                 return usual(parameters, *args, **kwargs)
             weights = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
             norm = usual(weights, *args, **kwargs)
-            self._unclipped, self._clipped = local(norm).detach(), _states_of_gradients(weights)
+            with self._own_work():
+                self._unclipped, self._clipped = local(norm).detach(), _states_of_gradients(weights)
             return norm
 
         wrap(torch.amp.GradScaler, "scale", untraced(scale))

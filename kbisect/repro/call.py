@@ -51,7 +51,7 @@ class Started(BaseException):
 
 
 def stop(module, _):
-    if any(True for _ in module.parameters()):
+    if any(True for _ in module.named_parameters()):
         raise Started(module)
 
 

@@ -22,6 +22,7 @@ from kbisect.oracle.layouts import layout_in_words
 from kbisect.oracle.leaves import GRADIENT, leaf_name, leaves_with_paths, pytree
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.tolerance import Calibrated, Criteria, Fixed
+from kbisect.oracle.weights import parameters_of
 from kbisect.repro.call import SHOW_UNWRITTEN, as_one_rank, tensor_names
 from kbisect.repro.script import Script, path_literal
 from kbisect.repro.source import InexpressibleError, SourceWriter, excerpt
@@ -143,7 +144,7 @@ class _Writer(SourceWriter):
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) or isinstance(kept, torch.Tensor):
                 continue
             if kept is parameter.empty:
-                choices[name] = list(dict.fromkeys(size for each in module.parameters() for size in each.shape))
+                choices[name] = list(dict.fromkeys(size for each in parameters_of(module) for size in each.shape))
             elif repr(kept) != repr(parameter.default):
                 choices[name] = [kept]
         for values in itertools.islice(itertools.product(*choices.values()), 64):
@@ -153,7 +154,7 @@ class _Writer(SourceWriter):
                     break
         else:
             raise InexpressibleError
-        weight = next(module.parameters(), torch.empty(0))
+        weight = next(parameters_of(module), torch.empty(0))
         placing = [] if weight.is_cpu else [repr(weight.device.type)]
         placing += [] if weight.dtype == torch.float32 else [str(weight.dtype)]
         line = f"module = {self.name_of(type(module))}({self.arguments((), given)})"

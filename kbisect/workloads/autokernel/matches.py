@@ -19,6 +19,7 @@ from kbisect.execution.loader import import_file
 from kbisect.instrument.patches import patch
 from kbisect.oracle.leaves import flatten
 from kbisect.oracle.suites import randomise_parameters
+from kbisect.oracle.weights import parameters_of
 from kbisect.workloads.autokernel.forms import FORMS, HAS_A_SITE, REFERENCES, ROTARY, Form
 
 _loaded: dict[Path, Callable[..., Any]] = {}
@@ -178,7 +179,7 @@ def _error_on_a_probe(form: Form, module: torch.nn.Module, shape: torch.Size | N
         return 0.0
     probe = copy.deepcopy(module).float()
     randomise_parameters(probe)
-    device = next((weight.device for weight in probe.parameters()), None)
+    device = next((weight.device for weight in parameters_of(probe)), None)
     x = 1 + 2 * torch.randn([min(size, 3) for size in shape[:-1]] + [shape[-1]], device=device)
     try:
         with torch.no_grad():

@@ -15,6 +15,7 @@ import torch
 from kbisect.errors import UsageError, did_you_mean
 from kbisect.model.declaration import required_arguments
 from kbisect.oracle.leaves import flatten, map_tensors
+from kbisect.oracle.weights import parameters_of
 from kbisect.workloads.cuda.compiler import Binary, compile_source, included_files, own_folders
 from kbisect.workloads.cuda.launch import Guarded, Launch, check_bands, start, typed_arguments
 from kbisect.workloads.cuda.shipped import SHIPPED
@@ -99,7 +100,7 @@ class CudaKernel:
         """Runs it. In a `Replace`, the module's parameters follow the inputs, as far as the reference asks for more."""
         if inputs and isinstance(inputs[0], torch.nn.Module):
             count = max(required_arguments(self.reference) or 0, len(inputs) - 1)
-            inputs = (*inputs[1:], *inputs[0].parameters())[:count]
+            inputs = (*inputs[1:], *parameters_of(inputs[0]))[:count]
         return self.run(inputs, self.outputs_like(inputs))
 
     def outputs_like(self, inputs: tuple[Any, ...]) -> Any:

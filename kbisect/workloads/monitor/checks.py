@@ -238,20 +238,13 @@ class LiveChecks:
     @untraced
     def _prepared(self, name: str, kernel: Function, against: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """Copies a call that is due to be checked, and returns what checks it once the job's own call has returned."""
-        self.coverage.meet(name, is_grad_enabled := torch.is_grad_enabled())
-        given = (*args, *kwargs.values())
-        likeness: tuple[Any, ...] = kernel_name(name), is_grad_enabled
-        for each in given:
-            if type(each) is torch.Tensor and is_strided(each):
-                likeness += each.shape, each.stride(), each.dtype
-        if not self.budget.may_claim(likeness) or self._is_exempt(name):
-            return None
-        # A CUDA graph's capture must run the same ops as it would alone.
-        if internals.is_transforming() or is_capturing():
-            return None
-        if internals.backward_task() >= 0 and not self._can_wait(likeness):
-            return None
-        if (is_new := self.budget.claim(name, likeness)) is None:
+        given, is_grad_enabled, is_new = (*args, *kwargs.values()), torch.is_grad_enabled(), None
+        try:
+            is_new = self._claim(name, given, is_grad_enabled)
+        except Exception:
+            with self._guarded():  # which is too slow to enter at every call of every kernel
+                raise
+        if is_new is None:
             return None
         with self._guarded(), self.budget.spending(is_new):
             original = against()
@@ -274,6 +267,22 @@ class LiveChecks:
             self.coverage.meet(site, is_grad_enabled + call.backward)
             return partial(self._after_call, site, replace(call, generators=[], lease=lease), is_new, _Generators(call))
         return None
+
+    def _claim(self, name: str, given: tuple[Any, ...], is_grad_enabled: bool) -> bool | None:
+        """Returns None if this call is not to be checked, and otherwise whether it is of a new kind."""
+        self.coverage.meet(name, is_grad_enabled)
+        likeness: tuple[Any, ...] = kernel_name(name), is_grad_enabled
+        for each in given:
+            if type(each) is torch.Tensor and is_strided(each):
+                likeness += each.shape, each.stride(), each.dtype
+        if not self.budget.may_claim(likeness) or self._is_exempt(name):
+            return None
+        # A CUDA graph's capture must run the same ops as it would alone.
+        if internals.is_transforming() or is_capturing():
+            return None
+        if internals.backward_task() >= 0 and not self._can_wait(likeness):
+            return None
+        return self.budget.claim(name, likeness)
 
     def _can_wait(self, likeness: object) -> bool:
         """Tells whether a call within a backward pass is one to copy, and to check after that pass."""

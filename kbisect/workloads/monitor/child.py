@@ -47,7 +47,7 @@ from kbisect.oracle.layouts import is_strided
 from kbisect.oracle.leaves import local
 from kbisect.oracle.spikes import SpikeWatch
 from kbisect.oracle.tolerance import Criteria
-from kbisect.oracle.weights import weights_of
+from kbisect.oracle.weights import parameters_of, weights_of
 from kbisect.process.jobs import Replay
 from kbisect.workloads.monitor.checks import LiveChecks, is_capturing
 from kbisect.workloads.monitor.news import BATCH_HEADER, RUNNING_BYTES, STOPPED, RankFiles, RankNews, read_news
@@ -71,12 +71,20 @@ class _JobSteps(ScriptSteps):
     has_stepped_within: bool = False  # an optimizer has stepped within a backward pass, from one of its hooks
 
     @untraced
+    def is_event(self, called: Any) -> bool:
+        if not (self._is_in_call or self._is_paused or self.monitor.has_failed):
+            with self.guarded():
+                return super().is_event(called)
+        return False
+
+    @untraced
     def outermost(self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_module = isinstance(called, torch.nn.Module)
-        if not is_module or has_weights(called):
-            if is_module and (model := uncompiled(called)) not in self._models:
-                self._know(model)
-            self.monitor.before_call(called, args, kwargs)
+        with self.guarded():
+            is_module = isinstance(called, torch.nn.Module)
+            if not is_module or has_weights(called):
+                if is_module and (model := uncompiled(called)) not in self._models:
+                    self._know(model)
+                self.monitor.before_call(called, args, kwargs)
         with patch(torch.nn.Module, "__call__", self._module_call), patch(self, "_is_in_call", True):
             return called(*args, **kwargs)
 
@@ -102,7 +110,8 @@ class _JobSteps(ScriptSteps):
 class Monitor:
     def __init__(self, session: Path, options: Options, stops: bool) -> None:
         self._session, self._options, self._stops = session, options, stops
-        self._news, self._log, self._vitals = RankNews(), StepLog(), Vitals()
+        self.has_failed = False  # kbisect's own code has, so the job goes on unwatched
+        self._news, self._log, self._vitals = RankNews(), StepLog(), Vitals(self._guarded)
         self._watch, self._board = SwapWatch(None), Switchboard(None)
         self._watch.connect(self._board)
         self._watch.undoes_draws, self._watch.own_work = False, self._guarded
@@ -268,6 +277,9 @@ class Monitor:
             if (verdict := verdict_of(chain_of(error))).cause == Cause.DEVICE_FAULT:
                 raise  # a fault on the device is the job's, which merely came to light here
             release_frames(error)
+            if self.has_failed:
+                return
+            self.has_failed = True
             self._stop(STOPPED)  # which takes no room on the disk
             words = f"The watching stopped at step {self._news.steps}, and the job went on: {verdict.detail}"
             with suppress(Exception):
@@ -282,7 +294,7 @@ class Monitor:
         """Runs a check. A kernel may reach real weights by itself, so their gradients are put aside meanwhile."""
         # Under a check's modes, Dynamo would give up on a function that the job has compiled, and never try it again.
         with self._steps.paused(), internals.eagerly(), ExitStack() as stack:
-            for weight in (each for model in self._steps.known_models for each in model.parameters()):
+            for weight in (each for model in self._steps.known_models for each in parameters_of(model)):
                 if weight.requires_grad and weight.is_leaf and not internals.is_flattened(weight):
                     stack.callback(setattr, weight, "grad", weight.grad)
                     weight.grad = None

@@ -156,7 +156,7 @@ class Probe:
             steps.counts["updates"] = steps.head.step = job.replay.step
             steps.replay = StepReplay(job.replay)
             if self.given.is_first:
-                steps.vitals, steps.before_update = Vitals(), self._read_vitals
+                steps.vitals, steps.before_update = Vitals(self._own_work), self._read_vitals
                 steps.vitals.install()
 
     def _catch(self, wanted: Replay) -> None:

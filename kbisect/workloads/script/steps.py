@@ -26,6 +26,7 @@ from kbisect.oracle.heads import Judge, Player, Recorder
 from kbisect.oracle.leaves import Leaves, Observed, checksum, dense, generator_hash
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.tape import BACKWARD, CALL, EventKind
+from kbisect.oracle.weights import parameters_of
 
 _DATA_LOADING = os.path.join(torch_folder(), "utils", "data")
 _MOST_BACKWARDS_A_STEP, _MOST_CALLS_A_STEP = 256, 1024
@@ -71,7 +72,8 @@ class ScriptSteps(Lockstep):
             self.replay.load_scale(scaler)
         scaled = usual(scaler, outputs)
         if self.log and scaler.is_enabled():
-            self.log.scale = internals.scale_of(scaler).clone()
+            with self.guarded():
+                self.log.scale = internals.scale_of(scaler).clone()
         return scaled
 
     def _as_a_step(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,7 +117,7 @@ class ScriptSteps(Lockstep):
                 for model in [] if is_module else self.models():
                     self._know(model)
                 if counts and self.replay:
-                    weights = (each.device for each in (called.parameters() if is_module else ()))
+                    weights = (each.device for each in (parameters_of(called) if is_module else ()))
                     args, kwargs = self.replay.call(called, args, kwargs, next(weights, "cpu"))
                 if counts and self.log:
                     self.log.note_call(called, args, kwargs)
