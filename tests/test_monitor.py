@@ -175,7 +175,7 @@ def test_a_script_may_name_the_arguments_of_what_is_hooked(project, command):
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["monitor", "run"])
 @pytest.mark.parametrize("factor", variants([1.0, 1.1], [1.1]))
-def test_a_model_may_give_an_optimizers_groups_as_its_parameters(project, command, factor):
+def test_a_model_may_use_the_names_of_torchs_methods_for_its_own_things(project, command, factor):
     project.write(
         "job.py",
         f"""
@@ -183,12 +183,15 @@ def test_a_model_may_give_an_optimizers_groups_as_its_parameters(project, comman
 
         class Norm(torch.nn.LayerNorm):
             def parameters(self): return [dict(params=[self.weight, self.bias], weight_decay=0.0)]
+            def train(self, mode=True): super().train(mode)
 
         class Net(torch.nn.Sequential):
             def parameters(self): return [dict(params=list(self[0].parameters())), *self[1].parameters()]
+            def named_parameters(self): return super().named_parameters()
 
         Norm.forward = lambda self, x: {factor} * torch.nn.functional.layer_norm(x, [16], self.weight, self.bias)
         model = Net(torch.nn.Linear(4, 16), Norm(16))
+        model.modules = model.buffers = model[1].modules = model[1].buffers = []
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         for _ in range(3):
             model(torch.randn(8, 4)).relu().mean().backward()
@@ -198,6 +201,8 @@ def test_a_model_may_give_an_optimizers_groups_as_its_parameters(project, comman
     result = project.json(command, "--", "python", "job.py")
     blamed = [[each["site"]] for each in result["alarms"]] if command == "monitor" else culprits(result)
     assert (result["exit"], blamed) == ((0, []) if factor == 1 else (1, [["lambda@1"]])), result
+    if command == "run" and factor != 1:
+        assert project.json("repro", "-o", "repro.py")["reproduces"]
 
 
 def test_the_job_goes_on_if_the_watch_cannot_write(job):

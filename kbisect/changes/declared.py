@@ -12,6 +12,7 @@ from kbisect.changes.inventory import binding_of, site_id, sites_of
 from kbisect.changes.patchers import is_module_class, pieces_of, takes_model
 from kbisect.changes.swaps import Function, Swap, Switchboard, mark_ran, never_ran, start_watching, watched
 from kbisect.model.changes import Change, Env, Flag, Patch, Patcher, Replace, Toggle
+from kbisect.oracle.parts import modules_of
 
 
 class DeclaredChanges:
@@ -59,7 +60,7 @@ class DeclaredChanges:
                     if (change_id := site_id(change, site)) in self._on:
                         self._replace_forward(change_id, module, change.fn)
         for change_id, kind in self._classes:
-            if not isinstance(model, torch.nn.Module) or any(isinstance(part, kind) for part in model.modules()):
+            if not isinstance(model, torch.nn.Module) or any(isinstance(part, kind) for part in modules_of(model)):
                 mark_ran(change_id)
 
     def _set(self, flag: Flag) -> None:

@@ -149,7 +149,7 @@ def _pieces(patcher: Patcher, model: Any) -> list[tuple[str, Any, bool]]:
     # Imported late, since a command's changes are listed without torch.
     from kbisect.changes.patchers import pieces_of, takes_model
     from kbisect.oracle.leaves import checksum
-    from kbisect.oracle.weights import parameters_of
+    from kbisect.oracle.parts import parameters_of
 
     def weights() -> list[str]:
         return list(map(checksum, parameters_of(model))) if hasattr(model, "named_parameters") else []
@@ -181,7 +181,7 @@ def _why_no_sites(change: Replace, model: Any) -> str:
     if not hasattr(model, "named_modules"):
         return f"Replace needs a torch.nn.Module, but model= returned a {type(model).__name__}. Use Patch."
     if isinstance(change.target, type):
-        classes = ", ".join(sorted({type(module).__name__ for module in model.modules()})[:20])
+        classes = ", ".join(sorted({type(module).__name__ for _, module in model.named_modules()})[:20])
         return f"Replace({change.target.__name__}) matches no module. The model has: {classes}."
     names = [name for name, _ in model.named_modules() if name]
     hint = did_you_mean(change.target, names) or f" Its names look like: {', '.join(names[:6])}."

@@ -24,7 +24,7 @@ from kbisect.instrument.internals import untraced
 from kbisect.instrument.patches import patch
 from kbisect.model import quirks
 from kbisect.model.divergence import OUTSIDE
-from kbisect.oracle.weights import parameters_of
+from kbisect.oracle.parts import parameters_of
 
 _OLDEST_GENERATION = 2
 MODULE_CALL = internals.module_call.__code__

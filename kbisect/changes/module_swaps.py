@@ -25,7 +25,8 @@ from kbisect.changes.wrappers import bare, holders_of, home_of, is_other_code, i
 from kbisect.instrument import internals
 from kbisect.model import quirks
 from kbisect.oracle.leaves import local
-from kbisect.oracle.weights import Matching, Weights, parameters_of, print_of
+from kbisect.oracle.parts import buffers_of, modules_of, parameters_of
+from kbisect.oracle.weights import Matching, Weights, print_of
 
 
 class ModuleSwaps:
@@ -189,7 +190,7 @@ class ModuleSwaps:
 
 
 def _is_packed(module: nn.Module) -> bool:
-    tensors = (*parameters_of(module), *module.buffers())
+    tensors = (*parameters_of(module), *buffers_of(module))
     return any(not each.is_floating_point() or each.element_size() == 1 for each in tensors)
 
 
@@ -243,7 +244,7 @@ def _offset(old: torch.Tensor, new: torch.Tensor, by_value: bool) -> int:
 
 def forward_of(plain: nn.Module, module: nn.Module, by_value: bool) -> Callable[..., Any]:
     """Returns a `forward` for `module` that runs `plain`. With `by_value`, `module` was made from `plain`'s weights."""
-    if any(part is plain for part in module.modules()):
+    if any(part is plain for part in modules_of(module)):
         return lambda _, *args, **kwargs: plain.forward(*args, **kwargs)
     own: Weights = dict(module.named_parameters())
     # What both have stays one thing, so that a swap inside it has a switch of its own.

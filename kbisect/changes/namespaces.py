@@ -15,7 +15,7 @@ from kbisect.changes.wrappers import dotted_name
 from kbisect.instrument.patches import around_imports, patch
 from kbisect.model import quirks
 from kbisect.model.places import is_local_file
-from kbisect.oracle.weights import parameters_of
+from kbisect.oracle.parts import own_parameters_of
 
 _LARGEST_TABLE = 1000
 _SCALARS = (bool, int, float, str, type(None))
@@ -62,9 +62,7 @@ def rebound_by(function: Callable[[], None], model: Any) -> Seen:
     parts = list(model.named_modules()) if isinstance(model, torch.nn.Module) else []
     own = list({id(space.owner): space for site, part in parts[::-1] for space in _spaces_of(site, part)}.values())
     kinds = [(site, part, type(part)) for site, part in parts]
-    weights = [
-        (site, part, weight, weight.data) for site, part in parts for weight in parameters_of(part, recurse=False)
-    ]
+    weights = [(site, part, weight, weight.data) for site, part in parts for weight in own_parameters_of(part)]
     watch = _GlobalWatch({kind for _, part in parts for kind in type(part).__mro__})
     with around_imports(watch.importing):
         function()

@@ -50,11 +50,11 @@ from kbisect.oracle.leaves import (
     tensors_among,
 )
 from kbisect.oracle.nudges import nudged
+from kbisect.oracle.parts import buffers_of, modules_of, parameters_of
 from kbisect.oracle.poison import poisoned_allocations
 from kbisect.oracle.reference import ErrorProfile, Reference
 from kbisect.oracle.tape import Recording
 from kbisect.oracle.tolerance import Criteria, is_rounding, roundoff
-from kbisect.oracle.weights import parameters_of
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _MOST_ELEMENTS = 1 << 20  # past this, the arithmetic costs more than the oracle's bookkeeping
@@ -358,7 +358,7 @@ class Call:
         loose = [each for each in arguments if isinstance(each, torch.Tensor)]
         known: dict[int, Any] = dict(zip(map(id, loose), map_aliased(copied_argument, loose), strict=True))
         modules = [each for each in (self.module, *arguments) if isinstance(each, torch.nn.Module)]
-        known |= {id(part): part for module in modules for part in module.modules()}
+        known |= {id(part): part for module in modules for part in modules_of(module)}
         instance = self._subject(*deep_copy((self.args, self.kwargs), copied_argument, known))
         with ExitStack() as stack:
             stack.enter_context(refusing_collectives(CollectiveError()))
@@ -392,10 +392,10 @@ def copied_argument(tensor: torch.Tensor) -> torch.Tensor:
 @contextmanager
 def left_as_it_was(module: torch.nn.Module) -> Iterator[None]:
     tables: list[dict[str, Any]] = [
-        table for part in module.modules() for table in (vars(part), part._parameters, part._buffers)
+        table for part in modules_of(module) for table in (vars(part), part._parameters, part._buffers)
     ]
     contents = [dict(table) for table in tables]
-    buffers = [(buffer, buffer.data) for buffer in module.buffers()]
+    buffers = [(buffer, buffer.data) for buffer in buffers_of(module)]
     weights = [(weight, weight.data, weight.grad) for weight in parameters_of(module)]
     for buffer, data in buffers:
         buffer.data = exact_copy(data)
@@ -494,7 +494,7 @@ def _run_plainly(call: Call, function: Callable[..., Any]) -> tuple[Any, list[to
     with torch.no_grad(), nullcontext() if call.module is None else left_as_it_was(call.module):
         output = call.bound(function)(*args, **kwargs)
         wait_for_device()
-        buffers = [] if call.module is None else [each.data for each in call.module.buffers()]
+        buffers = [] if call.module is None else [each.data for each in buffers_of(call.module)]
     return output, [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)] + buffers
 
 

@@ -46,10 +46,11 @@ from kbisect.oracle.leaves import (
     narrowest,
 )
 from kbisect.oracle.nudges import NudgingMode
+from kbisect.oracle.parts import modules_of, parameters_of
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.shards import own_parts, placements_of, shards_of, share_out, summed
 from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, EventKind, Tape
-from kbisect.oracle.weights import Matching, Weights, loss_scale_of, parameters_of, print_of, weights_of
+from kbisect.oracle.weights import Matching, Weights, loss_scale_of, print_of, weights_of
 
 T = TypeVar("T")
 Scope = Callable[[], AbstractContextManager[Any]]
@@ -463,7 +464,7 @@ class Lockstep:
                 name: dense(made[name]) if name in made else torch.zeros_like(each)
                 for name, each in own_parts(held).items()
             }
-            has_fsdp = any(own_class(part) is not type(part) for model in self._models for part in model.modules())
+            has_fsdp = any(own_class(part) is not type(part) for model in self._models for part in modules_of(model))
             shards = shards_of(weights, self.wrappers(), has_fsdp)
             observed = Observed(own_parts(weights), _named(GRADIENT, parts), shards=shards)
             observed.narrowest, observed.autocast = self.narrowest, self.head.autocast
@@ -584,7 +585,7 @@ class Lockstep:
         self._called.clear()
 
     def _know(self, model: torch.nn.Module) -> None:
-        is_new = model not in self._models and not any(model in each.modules() for each in self._models)
+        is_new = model not in self._models and not any(model in modules_of(each) for each in self._models)
         if is_new and has_weights(model):
             self._models[model] = next(self._prefixes)
         self._called.add(self._models.get(model, ""))

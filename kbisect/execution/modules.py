@@ -18,6 +18,7 @@ from kbisect.model.quirks import is_sharded
 from kbisect.oracle import limits
 from kbisect.oracle.conditions import are_same_weights, weight_sums
 from kbisect.oracle.leaves import GRADIENT, Leaves, local, named_tensors
+from kbisect.oracle.parts import modules_of
 from kbisect.oracle.suites import SECOND_CALL
 from kbisect.oracle.tape import Edge, ModuleCall
 
@@ -186,7 +187,7 @@ class ModuleWatch:
 
     def _name(self, module: torch.nn.Module) -> str:
         if module not in self._names:
-            holders = (model for model in map(unwrapped, self.lockstep.known_models) if module in model.modules())
+            holders = (model for model in map(unwrapped, self.lockstep.known_models) if module in modules_of(model))
             root = next(holders, module)
             is_main = has_weights(root) and self.root not in self._names.values() and not self.stack
             label = type(root).__name__

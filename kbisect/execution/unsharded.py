@@ -15,7 +15,7 @@ from kbisect.model import quirks
 from kbisect.oracle.guards import CollectiveError
 from kbisect.oracle.layouts import exact_copy
 from kbisect.oracle.leaves import is_inexact, local, map_tensors, named_tensors
-from kbisect.oracle.weights import parameters_of
+from kbisect.oracle.parts import parameters_of
 
 
 def is_a_rank() -> bool:

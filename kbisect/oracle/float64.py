@@ -20,6 +20,7 @@ from kbisect.instrument.errors import chain_of
 from kbisect.model import quirks
 from kbisect.model.failures import lacks_memory
 from kbisect.oracle.leaves import map_plain, map_tensors, named_tensors, narrowest, pytree
+from kbisect.oracle.parts import modules_of
 from kbisect.oracle.tolerance import PRECISIONS
 
 aten = torch.ops.aten
@@ -167,7 +168,7 @@ def as_coarse_as_allowed(args: tuple[Any, ...], kind: str) -> tuple[Any, ...]:
 @contextmanager
 def widened_for_a_call(models: Iterable[torch.nn.Module], whole: bool, keeps_buffers: bool = True) -> Iterator[None]:
     """Puts wide stand-ins in for buffers and small weights. Gradients flow on to the optimizer's real ones."""
-    tables: list[Any] = [(part._parameters, part._buffers) for model in models for part in model.modules()]
+    tables: list[Any] = [(part._parameters, part._buffers) for model in models for part in modules_of(model)]
     places = [
         (table, name, tensor, table is buffers)
         for weights, buffers in tables

@@ -4,7 +4,7 @@ A weight is found by its values, row by row. A vector's values say little, so it
 """
 
 import math
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Set
 from os.path import commonprefix
 from typing import NamedTuple
 
@@ -25,11 +25,6 @@ class _Piece(NamedTuple):
     holder: str
     is_turned: bool  # they are the holder's columns
     held_at: torch.Tensor
-
-
-def parameters_of(module: torch.nn.Module, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
-    """Yields a module's weights. Some models override `parameters()` to give an optimizer's groups, or only a few."""
-    return (weight for _, weight in module.named_parameters(recurse=recurse))
 
 
 def weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

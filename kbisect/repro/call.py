@@ -74,7 +74,7 @@ store = importlib.import_module("{2}").FakeStore()
 torch.distributed.init_process_group("fake", rank={0}, world_size={1}, store=store)
 torch.distributed.init_process_group = lambda *_, **__: None"""
 _ON_ITS_OWN_SHARDS = """\
-for part in module.modules():  # these hooks would talk to other ranks
+for _, part in module.named_modules():  # these hooks would talk to other ranks
     part._forward_pre_hooks.clear()
     part._forward_hooks.clear()"""
 _SLOPES = """\
@@ -132,7 +132,8 @@ def script_within(
         kernel = f"operator.attrgetter({site!r})(model)"
     else:
         kernel, state = "module", [*call.module.named_parameters(), *call.module.named_buffers()]
-        given.append(f"module = model.get_submodule({site if site != 'model' else ''!r}).train({call.module.training})")
+        given.append(f"module = model.get_submodule({site if site != 'model' else ''!r})")
+        given.append(f"module.train({call.module.training})")  # an override of it may return nothing
         given += [_ON_ITS_OWN_SHARDS] if call.rank else []
         for name, each in state:
             owner, _, last = name.rpartition(".")

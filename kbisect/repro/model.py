@@ -40,7 +40,9 @@ def model_script(
     is_module = isinstance(build_model(hunt, shared), torch.nn.Module)
     run = [
         f"torch.manual_seed({hunt.seed})",
-        f"model = {made('model')}" + (f"{placed}.train({hunt.train})" if is_module else ""),
+        f"model = {made('model')}",
+        *([f"model{placed}"] if is_module and placed else []),
+        *([f"model.train({hunt.train})"] if is_module else []),
         f"torch.manual_seed({hunt.seed + 1})",
         f"inputs = {made('inputs')}",
     ]

@@ -20,9 +20,9 @@ from kbisect.model.places import is_user_file
 from kbisect.model.trial import SIDE_EFFECT, Cause
 from kbisect.oracle.layouts import layout_in_words
 from kbisect.oracle.leaves import GRADIENT, leaf_name, leaves_with_paths, pytree
+from kbisect.oracle.parts import modules_of, parameters_of
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.tolerance import Calibrated, Criteria, Fixed
-from kbisect.oracle.weights import parameters_of
 from kbisect.repro.call import SHOW_UNWRITTEN, as_one_rank, tensor_names
 from kbisect.repro.script import Script, path_literal
 from kbisect.repro.source import InexpressibleError, SourceWriter, excerpt
@@ -159,8 +159,8 @@ class _Writer(SourceWriter):
         placing += [] if weight.dtype == torch.float32 else [str(weight.dtype)]
         line = f"module = {self.name_of(type(module))}({self.arguments((), given)})"
         line += f".to({', '.join(placing)})" if placing else ""
-        line += "" if module.training else ".eval()"
         self.lines.append(line if self.call.backward else f"{line}.requires_grad_(False)")
+        self.lines += [] if module.training else ["module.eval()"]
         for name, value in vars(module).items():
             is_setting = type(value) in (bool, int, float, str) and not name.startswith(("_", "training"))
             if is_setting and name.isidentifier() and vars(fresh).get(name) != value:
@@ -239,7 +239,7 @@ def _attribute(name: str) -> str:
 
 
 def _shapes(module: torch.nn.Module) -> object:
-    return {name: each.shape for name, each in module.state_dict().items()}, [type(each) for each in module.modules()]
+    return {name: each.shape for name, each in module.state_dict().items()}, [type(each) for each in modules_of(module)]
 
 
 def _rounded(values: Any) -> Any:

@@ -32,6 +32,7 @@ from kbisect.oracle.guards import CollectiveError
 from kbisect.oracle.heads import StopRun
 from kbisect.oracle.layouts import is_strided
 from kbisect.oracle.leaves import ABOUT_THE_SHAPE, checksum, local, named_tensors
+from kbisect.oracle.parts import modules_of
 from kbisect.process.jobs import Worker
 from kbisect.process.messages import Progress
 from kbisect.workloads.script.census import Leave
@@ -182,7 +183,7 @@ class KernelJudge:
     def _after_model(self, model: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if not self._has_new_layers or output is None:
             return
-        self._has_new_layers, parts = False, set(model.modules())
+        self._has_new_layers, parts = False, set(modules_of(model))
         layers = {name: each for name, each in self._layers.items() if each.module in parts}
         with self.aside():
             call = Call.met(torch.nn.Module.__call__, torch.nn.Module.__call__, (model, *args), kwargs, False)

@@ -36,8 +36,8 @@ from kbisect.oracle import limits
 from kbisect.oracle.heads import StopRun
 from kbisect.oracle.layouts import deep_copy, laid_like, layout_in_words
 from kbisect.oracle.leaves import ABOUT_THE_SHAPE, is_inexact, map_tensors, pytree
+from kbisect.oracle.parts import buffers_of, modules_of, parameters_of
 from kbisect.oracle.tolerance import Criteria
-from kbisect.oracle.weights import parameters_of
 from kbisect.process.jobs import Worker
 from kbisect.process.messages import Progress
 from kbisect.repro.call import call_scripts, op_script, script_within, slope_script
@@ -204,9 +204,9 @@ def vary(call: Call, axes: list[Axis], variation: Variation) -> None:
     if "incoming" in simpler:
         call.incoming = {name: each.contiguous() for name, each in call.incoming.items()}
     if call.module is not None:
-        for tensor in (*parameters_of(call.module), *call.module.buffers()):
+        for tensor in (*parameters_of(call.module), *buffers_of(call.module)):
             tensor.grad, tensor.data = None, varied(tensor)
-        for part in call.module.modules():
+        for part in modules_of(call.module):
             vars(part).update({key: renamed(value) for key, value in vars(part).items()})
 
 

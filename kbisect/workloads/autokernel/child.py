@@ -20,8 +20,8 @@ from kbisect.model.changes import Change, ChangeInfo, Patch, Replace, Toggle
 from kbisect.model.declaration import Hunt
 from kbisect.model.failures import verdict_of
 from kbisect.model.options import Options
+from kbisect.oracle.parts import modules_of, own_parameters_of
 from kbisect.oracle.tolerance import Criteria
-from kbisect.oracle.weights import parameters_of
 from kbisect.process.jobs import Describe, Description, Worker
 from kbisect.workloads.autokernel.forms import FORMS
 from kbisect.workloads.autokernel.matches import Adapted, KernelFile, mark_sites, matches
@@ -133,9 +133,9 @@ def load_model(given: ModelSpec, dtype: torch.dtype) -> torch.nn.Module:
 
 def make_inputs(model: Any, shape: list[int]) -> Any:
     """Returns random tokens for a model that starts with an embedding, and normal values for any other."""
-    first = next((part for part in model.modules() if any(True for _ in parameters_of(part, recurse=False))), None)
+    first = next((part for part in modules_of(model) if own_parameters_of(part)), None)
     takes_ids = "input_ids" in inspect.signature(model.forward).parameters
-    table = next((part for part in model.modules() if isinstance(part, torch.nn.Embedding)), None)
+    table = next((part for part in modules_of(model) if isinstance(part, torch.nn.Embedding)), None)
     if table is None or not (takes_ids or first is table):
         return torch.randn(shape)
     tokens = torch.randint(table.num_embeddings, shape)

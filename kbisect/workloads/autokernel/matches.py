@@ -18,8 +18,8 @@ from kbisect.changes.swaps import Function
 from kbisect.execution.loader import import_file
 from kbisect.instrument.patches import patch
 from kbisect.oracle.leaves import flatten
+from kbisect.oracle.parts import modules_of, parameters_of
 from kbisect.oracle.suites import randomise_parameters
-from kbisect.oracle.weights import parameters_of
 from kbisect.workloads.autokernel.forms import FORMS, HAS_A_SITE, REFERENCES, ROTARY, Form
 
 _loaded: dict[Path, Callable[..., Any]] = {}
@@ -69,7 +69,7 @@ class KernelFile:
 
 
 def mark_sites(model: torch.nn.Module) -> torch.nn.Module:
-    for module in model.modules():
+    for module in modules_of(model):
         if isinstance(weight := getattr(module, "weight", None), torch.Tensor) and any(
             form.fits and form.fits(module) for form in FORMS.values()
         ):
@@ -190,7 +190,7 @@ def _error_on_a_probe(form: Form, module: torch.nn.Module, shape: torch.Size | N
 
 
 def _rotary_functions(model: torch.nn.Module) -> list[str]:
-    homes = dict.fromkeys(type(module).__module__ for module in model.modules())
+    homes = dict.fromkeys(type(module).__module__ for module in modules_of(model))
     return [
         f"{home}.{name}"
         for home in homes

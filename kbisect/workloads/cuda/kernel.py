@@ -15,7 +15,7 @@ import torch
 from kbisect.errors import UsageError, did_you_mean
 from kbisect.model.declaration import required_arguments
 from kbisect.oracle.leaves import flatten, map_tensors
-from kbisect.oracle.weights import parameters_of
+from kbisect.oracle.parts import parameters_of
 from kbisect.workloads.cuda.compiler import Binary, compile_source, included_files, own_folders
 from kbisect.workloads.cuda.launch import Guarded, Launch, check_bands, start, typed_arguments
 from kbisect.workloads.cuda.shipped import SHIPPED

@@ -10,6 +10,7 @@ from kbisect.errors import UsageError
 from kbisect.execution.instance import ModelInstance
 from kbisect.execution.loader import import_file
 from kbisect.model.declaration import Hunt
+from kbisect.oracle.parts import modules_of
 
 _ASSUMED = {"torch": torch, "nn": nn, "F": nn.functional}
 
@@ -29,7 +30,7 @@ class BenchProblem:
         def model() -> nn.Module:
             built = self.build(self.module.Model)
             choose_mode(built, like=built)
-            modes.update((module, module.training) for module in built.modules())
+            modes.update((module, module.training) for module in modules_of(built))
             return built
 
         hunt = Hunt(model, self._inputs, device=self.device, dtype=self.dtype, seed=self.seed)
@@ -70,10 +71,10 @@ def choose_mode(model: nn.Module, like: nn.Module) -> None:
         rate = module.p if isinstance(module, nn.modules.dropout._DropoutNd) else getattr(module, "dropout", 0)
         return isinstance(rate, float) and rate > 0
 
-    uses_batch = any(getattr(module, "track_running_stats", False) for module in like.modules())
-    if not uses_batch and any(map(drops, like.modules())):
+    uses_batch = any(getattr(module, "track_running_stats", False) for module in modules_of(like))
+    if not uses_batch and any(map(drops, modules_of(like))):
         model.eval()
-    for module in filter(drops, model.modules()):
+    for module in filter(drops, modules_of(model)):
         module.training = False
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from kbisect.instrument import internals
 from kbisect.instrument.patches import wrap
+from kbisect.oracle.parts import buffers_of
 
 Tensors = dict[str, torch.Tensor]
 
@@ -100,7 +101,7 @@ class Substitution:
 
         def then_offered(initialise: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             result, target = initialise(*args, **kwargs), args[0] if args else kwargs.get("tensor")
-            for tensor in target.buffers() if isinstance(target, nn.Module) else [target]:
+            for tensor in buffers_of(target) if isinstance(target, nn.Module) else [target]:
                 self._offer(tensor)
             return result
 

@@ -45,9 +45,10 @@ from kbisect.model.trial import Cause, Status, Verdict
 from kbisect.oracle import limits
 from kbisect.oracle.layouts import is_strided
 from kbisect.oracle.leaves import local
+from kbisect.oracle.parts import parameters_of
 from kbisect.oracle.spikes import SpikeWatch
 from kbisect.oracle.tolerance import Criteria
-from kbisect.oracle.weights import parameters_of, weights_of
+from kbisect.oracle.weights import weights_of
 from kbisect.process.jobs import Replay
 from kbisect.workloads.monitor.checks import LiveChecks, is_capturing
 from kbisect.workloads.monitor.news import BATCH_HEADER, RUNNING_BYTES, STOPPED, RankFiles, RankNews, read_news

@@ -24,9 +24,9 @@ from kbisect.model.trial import UNSTABLE_REFERENCE, Status, Verdict
 from kbisect.oracle.finiteness import first_not_finite
 from kbisect.oracle.heads import Judge, Player, Recorder
 from kbisect.oracle.leaves import Leaves, Observed, checksum, dense, generator_hash
+from kbisect.oracle.parts import parameters_of
 from kbisect.oracle.reference import Reference
 from kbisect.oracle.tape import BACKWARD, CALL, EventKind
-from kbisect.oracle.weights import parameters_of
 
 _DATA_LOADING = os.path.join(torch_folder(), "utils", "data")
 _MOST_BACKWARDS_A_STEP, _MOST_CALLS_A_STEP = 256, 1024
