@@ -21,7 +21,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from kbisect.changes.bindings import plain_function
 from kbisect.instrument import internals
 from kbisect.instrument.internals import untraced
-from kbisect.instrument.patches import patch
+from kbisect.instrument.patches import Scope, patch
 from kbisect.model import quirks
 from kbisect.model.divergence import OUTSIDE
 from kbisect.oracle.parts import parameters_of
@@ -58,7 +58,7 @@ class ModuleRegistry:
         self,
         on_new_class: Callable[[], None],
         is_a_swap: Callable[[type], bool],
-        own_work: Callable[[], AbstractContextManager[Any]],
+        own_work: Scope,
     ) -> None:
         """Starts to note each module that is built.
 

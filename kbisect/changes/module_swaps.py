@@ -14,6 +14,7 @@ from kbisect.changes.bindings import ABSENT, Binding, unbound_forward
 from kbisect.changes.module_registry import (
     ModuleRecord,
     ModuleRegistry,
+    has_weights,
     is_function,
     own_class,
     sites_in,
@@ -63,7 +64,7 @@ class ModuleSwaps:
             if hasattr(nn.Module, key) or key == quirks.PICKED_FORWARD or id(new) in self._put_here:
                 continue
             old, owner = self.registry.function(module, key), getattr(new, "__self__", new)
-            if isinstance(owner, nn.Module) and owner is not module and any(owner.named_parameters()):
+            if isinstance(owner, nn.Module) and owner is not module and has_weights(owner):
                 continue  # an adapter, or a wrapper round the model that takes a job over, as PEFT's does
             if not is_other_code(new, old, home_of(kind)[0]):
                 continue

@@ -11,7 +11,7 @@ import math
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import CodeType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ from kbisect.changes.wrappers import (
     is_users,
     name_of,
 )
-from kbisect.instrument.patches import after_import, around_imports, patch, wrap
+from kbisect.instrument.patches import Scope, after_import, around_imports, patch, wrap
 from kbisect.model.places import is_local_file
 from kbisect.model.quirks import is_triton_kernel
 
@@ -61,7 +61,7 @@ class SwapWatch:
         self._only = only
         self.undoes_draws = True  # those that a library makes as it is imported
         # Is held round the watch's own work, so that the script does not take the watch's errors for its own.
-        self.own_work: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.own_work: Scope = nullcontext
         self._spaces: dict[int, Namespace] = {}
         self._homes: dict[int, str] = {}  # for each namespace, the module that it was found in
         self._put_here: dict[int, Any] = {}

@@ -9,7 +9,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, ClassVar, TypeVar
@@ -21,7 +21,7 @@ from kbisect.changes.module_registry import has_weights, own_class
 from kbisect.execution.trouble import own_work
 from kbisect.instrument import internals
 from kbisect.instrument.internals import patch_traced, uncompiled, uncompiled_name, untraced, without_dispatch_modes
-from kbisect.instrument.patches import patch
+from kbisect.instrument.patches import Scope, patch
 from kbisect.model import quirks
 from kbisect.model.places import DEMOS, PACKAGE, torch_folder
 from kbisect.model.trial import Steps
@@ -53,7 +53,6 @@ from kbisect.oracle.tape import BACKWARD, CALL, UPDATE, EventKind, Tape
 from kbisect.oracle.weights import Matching, Weights, loss_scale_of, print_of, weights_of
 
 T = TypeVar("T")
-Scope = Callable[[], AbstractContextManager[Any]]
 _NOT_THE_USERS = (f"{PACKAGE}{os.sep}", torch_folder())
 _LOOSE = "parameter "  # begins the name of an optimizer's weight that belongs to no model
 _AFTERWARDS = " after the call"

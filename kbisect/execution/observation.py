@@ -12,8 +12,9 @@ import torch
 from kbisect.changes.swaps import Function
 from kbisect.errors import UsageError
 from kbisect.execution.instance import ModelInstance, autocast_of
-from kbisect.execution.lockstep import Lockstep, Scope, at_the_bottom
+from kbisect.execution.lockstep import Lockstep, at_the_bottom
 from kbisect.execution.trouble import own_work
+from kbisect.instrument.patches import Scope
 from kbisect.oracle.float64 import Float64Mode, dithered, widen
 from kbisect.oracle.layouts import Writable, changed_in_memory, laid_like, map_aliased
 from kbisect.oracle.leaves import (
@@ -37,9 +38,7 @@ _STEPS_BY_DEFAULT = 10
 Enter = Callable[[str], None]  # is told each phase
 
 
-def run_program(
-    instance: ModelInstance, call: Callable[..., Any], autocast: Callable[[], AbstractContextManager[Any]]
-) -> Any:
+def run_program(instance: ModelInstance, call: Callable[..., Any], autocast: Scope) -> Any:
     """Runs a hunt's test, generation or training. `call` is the model, or its compiled form."""
     hunt, model = instance.hunt, instance.model
     if hunt.test:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from kbisect.instrument import internals
 from kbisect.instrument.internals import scale_of, untraced, version_of
-from kbisect.instrument.patches import wrap
+from kbisect.instrument.patches import Scope, wrap
 from kbisect.oracle.layouts import is_strided
 from kbisect.oracle.leaves import local, map_plain
 from kbisect.oracle.weights import loss_scale_of, weights_of
@@ -59,7 +59,7 @@ def _states_of_gradients(weights: Iterable[torch.Tensor]) -> set[tuple[int, int]
 
 
 class Vitals:
-    def __init__(self, own_work: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
+    def __init__(self, own_work: Scope = nullcontext) -> None:
         self.has_scaler, self._own_work = False, own_work
         self._losses: list[torch.Tensor] = []
         self._scale: torch.Tensor | None = None

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+Scope = Callable[[], AbstractContextManager[Any]]
 _LONGEST_SOCKET_PATH = 107
 
 

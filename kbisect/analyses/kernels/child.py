@@ -18,12 +18,12 @@ from kbisect.changes.swaps import Swap
 from kbisect.execution.calls import Call, not_judged
 from kbisect.execution.checks import KernelChecks
 from kbisect.execution.kernels import AutogradFunction, CustomOp, Kernel
-from kbisect.execution.lockstep import Scope
 from kbisect.execution.ops import TorchOp
 from kbisect.execution.optimizers import UpdateComparison
 from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.trouble import users_failure
 from kbisect.execution.workload import SwapWorkload
+from kbisect.instrument.patches import Scope
 from kbisect.model.changes import kernel_name
 from kbisect.model.sections import ORIGINAL, PROPERTIES, REFERENCE
 from kbisect.model.trial import Cause, Check, SiteRow, Status, Verdict

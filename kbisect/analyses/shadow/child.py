@@ -16,14 +16,13 @@ from kbisect.changes.swaps import Function
 from kbisect.changes.wrappers import place_of
 from kbisect.execution.calls import Call, not_judged, screen
 from kbisect.execution.checks import odd_layout
-from kbisect.execution.lockstep import Scope
 from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.tuning import each_config
 from kbisect.execution.unsharded import is_a_rank
 from kbisect.execution.workload import SwapWorkload
 from kbisect.instrument import internals
 from kbisect.instrument.errors import chain_of
-from kbisect.instrument.patches import patch
+from kbisect.instrument.patches import Scope, patch
 from kbisect.model.changes import kernel_name
 from kbisect.model.failures import verdict_of
 from kbisect.model.trial import SIDE_EFFECT, Cause, ConfigRow, SiteRow, Status, Verdict

@@ -23,7 +23,6 @@ from kbisect.errors import OwnTrouble
 from kbisect.execution.calls import Call, not_judged
 from kbisect.execution.checks import KernelChecks
 from kbisect.execution.kernels import AutogradFunction, CustomOp, Kernel
-from kbisect.execution.lockstep import Scope
 from kbisect.execution.pending import PendingCalls, copy_of
 from kbisect.execution.references import TableReference, reference_table
 from kbisect.execution.trouble import release_frames
@@ -31,7 +30,7 @@ from kbisect.execution.unsharded import Lease, on_own_shards
 from kbisect.instrument import internals
 from kbisect.instrument.errors import chain_of
 from kbisect.instrument.internals import untraced
-from kbisect.instrument.patches import patch, wrap
+from kbisect.instrument.patches import Scope, patch, wrap
 from kbisect.model.changes import kernel_name
 from kbisect.model.failures import lacks_memory
 from kbisect.model.trial import SIDE_EFFECT, Check, Status, Verdict

@@ -168,7 +168,7 @@ class Monitor:
             return
         if not self._steps.trains:
             self.end_step()
-        with self._guarded(), self._steps.paused():
+        with self._steps.paused():
             self._calls += 1
             if self._calls in _CALLS_BEFORE_SCANS:
                 self._watch.update()
@@ -223,28 +223,27 @@ class Monitor:
             raise SystemExit(1)
 
     def _begin(self) -> None:
-        with self._guarded():
-            rank = Rank()
-            if torch.distributed.is_available() and torch.distributed.is_initialized():
-                rank.number, rank.size = str(torch.distributed.get_rank()), torch.distributed.get_world_size()
-            Rank.current, self._rank, self._pid = rank, rank, os.getpid()
-            files = RankFiles(self._session, int(rank.number or 0))
-            running = os.open(files.running, os.O_RDWR | os.O_CREAT, 0o600)
-            try:
-                fcntl.lockf(running, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError:
-                return  # a helper of this rank's, such as a data loader's worker
-            os.pwrite(running, b" " * RUNNING_BYTES, 0)
-            self._files, self._running = files, mmap.mmap(running, RUNNING_BYTES)
-            self._news = read_news(self._session).get(files.rank, self._news)  # a later script of the job goes on
-            if not faulthandler.is_enabled():
-                faulthandler.enable(os.open(files.dump, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
-            self._flags = os.open(self._session / MONITOR / "flags", os.O_RDWR | os.O_CREAT, 0o600)
-            self._batch = os.open(files.batch, os.O_WRONLY | os.O_CREAT, 0o600)
-            self._is_on, self._checks.thread = True, threading.get_ident()
-            self._mark_step()
-            self._write_news()
-            atexit.register(self._end)
+        rank = Rank()
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            rank.number, rank.size = str(torch.distributed.get_rank()), torch.distributed.get_world_size()
+        Rank.current, self._rank, self._pid = rank, rank, os.getpid()
+        files = RankFiles(self._session, int(rank.number or 0))
+        running = os.open(files.running, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.lockf(running, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return  # a helper of this rank's, such as a data loader's worker
+        os.pwrite(running, b" " * RUNNING_BYTES, 0)
+        self._files, self._running = files, mmap.mmap(running, RUNNING_BYTES)
+        self._news = read_news(self._session).get(files.rank, self._news)  # a later script of the job goes on
+        if not faulthandler.is_enabled():
+            faulthandler.enable(os.open(files.dump, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+        self._flags = os.open(self._session / MONITOR / "flags", os.O_RDWR | os.O_CREAT, 0o600)
+        self._batch = os.open(files.batch, os.O_WRONLY | os.O_CREAT, 0o600)
+        self._is_on, self._checks.thread = True, threading.get_ident()
+        self._mark_step()
+        self._write_news()
+        atexit.register(self._end)
 
     def _end(self) -> None:
         if self._pid == os.getpid() and self._is_on:

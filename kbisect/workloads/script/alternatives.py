@@ -25,10 +25,9 @@ from kbisect.changes.wrappers import dotted_name, home_of, is_users, layers, nam
 from kbisect.errors import OwnTrouble
 from kbisect.execution.fast_paths import PlainAttention, StockPath
 from kbisect.execution.kernels import AutogradFunction, CustomOp, Kernel, as_function
-from kbisect.execution.lockstep import Scope
 from kbisect.execution.optimizers import Twin, unhooked_step
 from kbisect.instrument import internals
-from kbisect.instrument.patches import after_import, patch, wrap
+from kbisect.instrument.patches import Scope, after_import, patch, wrap
 from kbisect.model import quirks
 
 OPTIMIZER = "optimizer"  # the site of one

@@ -24,12 +24,11 @@ from kbisect.changes.swap_watch import SwapWatch
 from kbisect.changes.swaps import Swap, Switchboard, watched
 from kbisect.changes.wrappers import OWN_PACKAGES, bare, home_of, inside
 from kbisect.execution.kernels import AutogradFunction, CustomOp, Kernel
-from kbisect.execution.lockstep import Scope
 from kbisect.execution.ops import ATTENTION, TorchOp, checked_ops
 from kbisect.execution.optimizers import Delegation
 from kbisect.execution.references import TableReference, reference_table
 from kbisect.instrument import internals
-from kbisect.instrument.patches import after_import, around_imports, patch, wrap
+from kbisect.instrument.patches import Scope, after_import, around_imports, patch, wrap
 from kbisect.model import quirks
 from kbisect.model.trial import KernelUse, Status, Steps, Verdict
 from kbisect.workloads.script.alternatives import OPTIMIZER, GivenReferences, picked
