@@ -221,7 +221,7 @@ class ProgressPrinter:
 
     def __init__(self, session: Session, verbose: bool) -> None:
         self.session, self.verbose = session, verbose
-        self._findings = 0
+        self._findings: list[set[str]] = []
         self._said: set[str] = set()
 
     def __call__(self, event: Event) -> None:
@@ -238,11 +238,11 @@ class ProgressPrinter:
             case Planned(plan, result):
                 if plan.request:
                     self._print_news(result)
-                self._findings = len(result.findings)
+                self._findings = [set(each.changes) for each in result.findings]
 
     def _print_news(self, result: Result) -> None:
-        if len(result.findings) > self._findings and not (result.validation or result.recheck or result.evaluations):
-            say(("found: ", "bold"), name_some(result.findings[-1].changes), error=True)
+        if not (result.validation or result.recheck or result.evaluations):
+            self._print_findings(result)
         descent = wording.location_lines(result.location)[:3] if result.location else []
         news = [(line, "bold") for line in descent if not line.endswith(("...", " left"))]
         news += [(fact, "dim") for each in result.findings for fact in wording.shrunk_facts(each.shrunk or {})[:1]]
@@ -250,6 +250,16 @@ class ProgressPrinter:
             if line not in self._said:
                 self._said.add(line)
                 say((f"      {line}", style), error=True)
+
+    def _print_findings(self, result: Result) -> None:
+        """Announces each finding that later trials have made smaller, and a new one."""
+        now = [set(each.changes) for each in result.findings]
+        gone = [earlier for earlier in self._findings if earlier not in now]
+        for finding, changes in zip(result.findings, now, strict=True):
+            if changes not in self._findings and any(changes < earlier for earlier in gone):
+                say(("narrowed to: ", "bold"), name_some(finding.changes), error=True)
+        if len(now) > len(self._findings):
+            say(("found: ", "bold"), name_some(result.findings[-1].changes), error=True)
 
 
 def can_ask() -> bool:

@@ -1,4 +1,4 @@
-"""Bad input, and the commands that run nothing."""
+"""Bad input, the commands that run nothing, and the lines of progress."""
 
 import codecs
 
@@ -6,10 +6,15 @@ import pytest
 
 import kbisect
 from kbisect import UsageError
+from kbisect.cli.output import ProgressPrinter
+from kbisect.engine.events import Planned
 from kbisect.model.assignments import read_configurations, read_flags
 from kbisect.model.options import Options
+from kbisect.model.result import Finding, Result
 from kbisect.model.traits import Traits
+from kbisect.model.trial import Status
 from kbisect.process.jobs import Spec
+from kbisect.search.model import Plan, Request
 from kbisect.workloads.hunt_file.parent import DemoHunt
 
 
@@ -99,3 +104,11 @@ def test_an_empty_replay_file_is_refused(scripted, text):
     scripted.hunt("changes, trial = toggles(2), lambda on: True")
     scripted.write("sets.json", text)
     assert "holds no configuration" in scripted.json("run", "hunt.py", "--replay", "sets.json")["error"]
+
+
+def test_progress_says_when_an_announced_finding_is_narrowed(capsys):
+    printer = ProgressPrinter(session=None, verbose=False)
+    for sets in (["abc"], ["abc"], ["abc", "de"], ["b", "de"], ["b", "de"], ["b", "def"]):
+        findings = [Finding("culprit", list(changes), Status.COMPILE_ERROR, "", 1.0, 0.999, []) for changes in sets]
+        printer(Planned(Plan(Request(0, "search")), Result("hunt-1", "found", 0, findings)))
+    assert capsys.readouterr().err.splitlines() == ["found: a, b, c", "found: d, e", "narrowed to: b"]
