@@ -252,14 +252,13 @@ class ProgressPrinter:
                 say((f"      {line}", style), error=True)
 
     def _print_findings(self, result: Result) -> None:
-        """Announces each finding that later trials have made smaller, and a new one."""
+        """Announces each new finding, and each that later trials have made smaller."""
         now = [set(each.changes) for each in result.findings]
         gone = [earlier for earlier in self._findings if earlier not in now]
         for finding, changes in zip(result.findings, now, strict=True):
-            if changes not in self._findings and any(changes < earlier for earlier in gone):
-                say(("narrowed to: ", "bold"), name_some(finding.changes), error=True)
-        if len(now) > len(self._findings):
-            say(("found: ", "bold"), name_some(result.findings[-1].changes), error=True)
+            if changes not in self._findings:
+                news = "narrowed to: " if any(changes < earlier for earlier in gone) else "found: "
+                say((news, "bold"), name_some(finding.changes), error=True)
 
 
 def can_ask() -> bool:

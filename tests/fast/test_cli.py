@@ -106,9 +106,10 @@ def test_an_empty_replay_file_is_refused(scripted, text):
     assert "holds no configuration" in scripted.json("run", "hunt.py", "--replay", "sets.json")["error"]
 
 
-def test_progress_says_when_an_announced_finding_is_narrowed(capsys):
+def test_progress_announces_each_finding_once_and_says_when_it_is_narrowed(capsys):
     printer = ProgressPrinter(session=None, verbose=False)
-    for sets in (["abc"], ["abc"], ["abc", "de"], ["b", "de"], ["b", "de"], ["b", "def"]):
+    for sets in (["abc"], ["abc"], ["abc", "de"], ["b", "de"], ["b", "de"], ["b", "f"], ["g", "b", "f", "h"]):
         findings = [Finding("culprit", list(changes), Status.COMPILE_ERROR, "", 1.0, 0.999, []) for changes in sets]
         printer(Planned(Plan(Request(0, "search")), Result("hunt-1", "found", 0, findings)))
-    assert capsys.readouterr().err.splitlines() == ["found: a, b, c", "found: d, e", "narrowed to: b"]
+    said = capsys.readouterr().err.splitlines()
+    assert said == ["found: a, b, c", "found: d, e", "narrowed to: b", "found: f", "found: g", "found: h"]
