@@ -33,6 +33,13 @@ def test_the_gate_passes_all_nine_and_fails_each_with_a_fault(project):
     assert "compile_error" not in [row["status"] for row in result["validation"]]
 
 
+def test_the_gate_fails_a_kernel_that_multiplies_unwritten_shared_memory_by_zero(project):
+    stale = CudaKernel.shipped("matmul_ta").text.replace("of_b[down][across] = 0.0f;", "")
+    (row,) = project.json("validate", project.write("matmul_ta.cu", stale))["validation"]
+    # The other suites are deep enough that their first tile writes all of it.
+    assert [suite["suite"] for suite in row["suites"] if suite["status"] != "pass"] == ["thin", "wide"]
+
+
 @pytest.mark.skipif(not find_sanitizer(), reason="needs compute-sanitizer")
 def test_every_suite_runs_after_a_device_fault_and_the_sanitizer_names_the_line(project):
     wild = project.write(

@@ -17,12 +17,19 @@ from kbisect.model.declaration import required_arguments
 from kbisect.oracle.leaves import flatten, map_tensors
 from kbisect.oracle.parts import parameters_of
 from kbisect.workloads.cuda.compiler import Binary, compile_source, included_files, own_folders
-from kbisect.workloads.cuda.launch import Guarded, Launch, check_bands, start, typed_arguments
+from kbisect.workloads.cuda.launch import (
+    Guarded,
+    Launch,
+    check_bands,
+    current_arch,
+    poison_shared_memory,
+    start,
+    typed_arguments,
+)
 from kbisect.workloads.cuda.shipped import SHIPPED
 
 # Set under compute-sanitizer, which needs line numbers, and would take a write to a band for a legal one.
 SANITIZING = "KBISECT_SANITIZING"
-_ARCH_WITHOUT_A_GPU = "sm_90"
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,10 +90,8 @@ class CudaKernel:
 
     @functools.cached_property
     def binary(self) -> Binary:
-        has_gpu = torch.cuda.is_available()
-        arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if has_gpu else _ARCH_WITHOUT_A_GPU
         options = {**self.options, **({"lineinfo": True} if SANITIZING in os.environ else {})}
-        return compile_source(self.text, self.path, self.entries, options.pop("arch", arch), options)
+        return compile_source(self.text, self.path, self.entries, options.pop("arch", current_arch()), options)
 
     def edited(self, text: str) -> "CudaKernel":
         return dataclasses.replace(self, source=text)
@@ -120,14 +125,20 @@ class CudaKernel:
         if device.type != self.device_type:
             raise TypeError(f"{self.__name__} is a CUDA kernel, and was given a tensor on the {device}")
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            if self.guarded and SANITIZING not in os.environ:
+            if self._is_guarded:
                 return self._call_guarded(inputs, like, device)
             outputs = map_tensors(lambda each: torch.empty(each.shape, dtype=each.dtype, device=device), like)
             self._start_all(inputs, outputs)
             return outputs
 
     def start(self, entry: str, launch: Launch) -> None:
+        if self._is_guarded:
+            poison_shared_memory()
         start(self.binary, entry, launch)
+
+    @property
+    def _is_guarded(self) -> bool:
+        return self.guarded and SANITIZING not in os.environ
 
     def _call_guarded(self, inputs: tuple[Any, ...], like: Any, device: torch.device) -> Any:
         pairs: list[tuple[torch.Tensor, Guarded]] = []

@@ -1,15 +1,16 @@
-"""Launching a compiled kernel on torch's stream, and the bands round its tensors that show a stray write."""
+"""Launching a compiled kernel on torch's stream, and the guards that show its stray reads and writes."""
 
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from kbisect.workloads.cuda.compiler import Binary, cuda_core
+from kbisect.workloads.cuda.compiler import Binary, compile_source, cuda_core
 
 _SCALARS: dict[str, Any] = {
     "bool": np.bool_,
@@ -40,6 +41,13 @@ _USUAL_SHARED_BYTES = 48 << 10
 # Bytes. A multiple of every alignment that a kernel may count on.
 _BAND = 1 << 16
 _PATTERN = 0x5A
+_ARCH_WITHOUT_A_GPU = "sm_90"
+_POISON = """
+__global__ void poison(int words) {
+    extern __shared__ volatile int shared[];
+    for (int i = threadIdx.x; i < words; i += blockDim.x) shared[i] = -1;  // NaN in every floating-point type
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,10 @@ def typed_arguments(entry: str, parameters: list[str], args: Sequence[Any]) -> l
     return typed
 
 
+def current_arch() -> str:
+    return "sm_{}{}".format(*torch.cuda.get_device_capability()) if torch.cuda.is_available() else _ARCH_WITHOUT_A_GPU
+
+
 class _CurrentStream:
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, torch.cuda.current_stream().cuda_stream
@@ -102,6 +114,19 @@ def _loaded(cubin: bytes, symbol: str, device: int, shared: int) -> tuple[Any, A
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.cuKernelSetAttribute(limit, shared, kernel.handle, device)  # if it is refused, so is the launch
     return library, kernel
+
+
+def poison_shared_memory() -> None:
+    """Fills shared memory with NaN, which the next kernel then meets wherever it reads before it has written."""
+    start(*_poison_for(torch.cuda.current_device()))
+
+
+@functools.cache
+def _poison_for(device: int) -> tuple[Binary, str, Launch]:
+    card = cuda_core().Device(device).properties
+    size = card.max_shared_memory_per_block_optin  # two such blocks do not fit a multiprocessor, so each gets one
+    binary = compile_source(_POISON, Path("poison.cu"), ("poison",), current_arch(), {})
+    return binary, "poison", Launch(card.multiprocessor_count, 1024, (size // 4,), shared=size)
 
 
 class StrayWriteError(RuntimeError):
