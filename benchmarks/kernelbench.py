@@ -45,6 +45,7 @@ def timed(name, count, evaluate, *arguments):
 
 def main(checkout, solutions, level, arch, *problems):
     checkout = Path(checkout).absolute()
+    os.environ["TORCH_CUDA_ARCH_LIST"] = arch  # as KernelBench does, so that both tools compile for the same target
     files = {problem: f"level_{level}_problem_{problem}_sample_0_kernel.py" for problem in problems}
     with tempfile.TemporaryDirectory() as scratch:
         (run := Path(scratch, "run")).mkdir()
